@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(headrace LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/bindings/module.cpp
+  csrc/executor/attention_stage.cpp
+  csrc/executor/executor.cpp
+  csrc/executor/matmul_stage.cpp
+  csrc/executor/matrix.cpp
+  csrc/executor/plan.cpp
+  csrc/executor/sampler.cpp
+  csrc/kernels/dispatch.cpp
+  csrc/runtime/memory.cpp
+  csrc/runtime/thread_pool.cpp)
+
+# A contracted multiply and add rounds once, so the compiler's choices would reach the results.
+set(common_flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(_native PRIVATE ${common_flags})
+target_include_directories(_native PRIVATE csrc)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are one source, compiled once for each instruction set.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE HEADRACE_ISA=${isa} HEADRACE_SIMD_HEADER="simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${common_flags} ${ARGN})
+  target_include_directories(kernels_${isa} PRIVATE csrc)
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" HEADRACE_X86)
+if(HEADRACE_X86)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION headrace/backends/cpu)

@@ -1,0 +1,167 @@
+// The Python module. backends/cpu/_native.pyi declares its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "executor/executor.h"
+
+namespace nb = nanobind;
+
+namespace headrace {
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Vector = std::optional<nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<float> copy_of(const Vector& vector) {
+  return vector ? std::vector<float>(vector->data(), vector->data() + vector->size()) : std::vector<float>();
+}
+
+// The step's data arrives as the plain classes of core/batch.py, read here field by field.
+template <class T>
+T field(nb::handle object, const char* name) {
+  T value{};
+  if (!nb::try_cast(object.attr(name), value)) {
+    throw std::invalid_argument(std::string("the CPU back end cannot take this value of ") + name);
+  }
+  return value;
+}
+
+Chunk to_chunk(nb::handle chunk) {
+  return {field<std::vector<int>>(chunk, "token_ids"), field<int>(chunk, "start"),
+          field<std::vector<int>>(chunk, "block_ids")};
+}
+
+Sampling to_sampling(nb::handle sampling) {
+  return {
+      .temperature = field<float>(sampling, "temperature"),
+      .top_k = field<int>(sampling, "top_k"),
+      .top_p = field<float>(sampling, "top_p"),
+      .min_p = field<float>(sampling, "min_p"),
+      .repetition_penalty = field<float>(sampling, "repetition_penalty"),
+      .presence_penalty = field<float>(sampling, "presence_penalty"),
+      .frequency_penalty = field<float>(sampling, "frequency_penalty"),
+      .logit_bias = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
+      .seed = field<uint64_t>(sampling, "seed"),
+      .sample_index = field<int>(sampling, "sample_index"),
+  };
+}
+
+Readout to_readout(nb::handle readout) {
+  const nb::object sampling = readout.attr("sampling");
+  return {
+      .row = field<int>(readout, "row"),
+      .num_logprobs = field<std::optional<int>>(readout, "num_logprobs").value_or(-1),
+      .target_id = field<int>(readout, "target_id"),
+      .sampling = sampling.is_none() ? std::nullopt : std::optional(to_sampling(sampling)),
+      .position = field<int>(readout, "position"),
+      .history = field<std::vector<int>>(readout, "history"),
+      .num_prompt_tokens = field<int>(readout, "num_prompt_tokens"),
+      .banned_ids = field<std::vector<int>>(readout, "banned_ids"),
+  };
+}
+
+void forward(Executor& executor, const nb::list& chunk_objects) {
+  std::vector<Chunk> chunks;
+  for (const nb::handle chunk : chunk_objects) chunks.push_back(to_chunk(chunk));
+  const nb::gil_scoped_release unlocked;
+  executor.forward(chunks);
+}
+
+nb::list sample(Executor& executor, const nb::list& readout_objects) {
+  std::vector<Readout> readouts;
+  for (const nb::handle readout : readout_objects) readouts.push_back(to_readout(readout));
+  const std::vector<Sample> samples = [&] {
+    const nb::gil_scoped_release unlocked;
+    return executor.sample(readouts);
+  }();
+  nb::list tuples;
+  for (const Sample& one : samples) tuples.append(nb::make_tuple(one.token_id, one.logprob, one.rank, one.top));
+  return tuples;
+}
+
+nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
+  std::vector<float> values = [&] {
+    const nb::gil_scoped_release unlocked;
+    return executor.read(rows);
+  }();
+  return nb::ndarray<nb::numpy, float>(values.data(), {rows.size(), size_t(executor.output_width())}).cast();
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<Format, int, int>())
+      .def_static("packed_bytes", &Matrix::packed_bytes)
+      .def(
+          "fill",
+          [](Matrix& matrix, Runtime& runtime, int first_row, Format source, const Bytes& rows) {
+            return matrix.fill(runtime, first_row, source, {rows.data(), rows.size()});
+          },
+          Unlocked());
+  nb::class_<Projection>(module, "Projection")
+      .def(
+          "__init__",
+          [](Projection* self, std::shared_ptr<Matrix> matrix, const Vector& bias) {
+            new (self) Projection{std::move(matrix), copy_of(bias)};
+          },
+          nb::arg("matrix"), nb::arg("bias").none());
+}
+
+void bind_plan(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<int>())
+      .def("buffer", &Plan::buffer)
+      .def("begin_tail", &Plan::begin_tail)
+      .def("finish", &Plan::finish)
+      .def("embed", &Plan::embed)
+      .def(
+          "norm",
+          [](Plan& plan, int x, const Vector& weight, const Vector& bias, float eps, bool centered, int out) {
+            plan.norm(x, copy_of(weight), copy_of(bias), eps, centered, out);
+          },
+          "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, "centered"_a, "out"_a)
+      .def("activate", &Plan::activate)
+      .def("add", &Plan::add)
+      .def("mul", &Plan::mul)
+      .def("quantize", &Plan::quantize)
+      .def("take_rows", &Plan::take_rows)
+      .def("angles", &Plan::angles)
+      .def("rope", &Plan::rope)
+      .def("linear", &Plan::linear, "x"_a, "main"_a, "activation"_a.none(), "up"_a.none(), "residual"_a.none(), "out"_a)
+      .def("attention", &Plan::attention);
+}
+
+}  // namespace
+}  // namespace headrace
+
+NB_MODULE(_native, module) {
+  using namespace headrace;
+  // An engine that is still open when the interpreter exits is not a leak.
+  nb::set_leak_warnings(false);
+  module.def("supported_isas", &supported_isas);
+  nb::class_<Runtime>(module, "Runtime").def(nb::init<const std::string&, int>());
+  bind_weights(module);
+  bind_plan(module);
+  nb::class_<Executor>(module, "Executor")
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int>())
+      .def("forward", &forward)
+      .def("sample", &sample)
+      .def("read", &read_rows);
+}

@@ -1,0 +1,153 @@
+#include "executor/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "executor/runtime.h"
+#include "executor/scalar_math.h"
+
+namespace headrace {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max();
+
+// The threshold that lets `value` itself through a strict comparison.
+float just_below(float value) { return std::nextafter(value, -kInfinity); }
+
+// The `count` largest values above `floor` with their ids, the best first.
+std::vector<std::pair<int, float>> largest(const Kernels& kernels, const float* x, int n, int count, float floor) {
+  const auto better = [](const auto& a, const auto& b) {
+    return a.second != b.second ? a.second > b.second : a.first < b.first;
+  };
+  std::vector<std::pair<int, float>> best;
+  if (count == 0) return best;
+  const auto trim = [&] {
+    std::nth_element(best.begin(), best.begin() + count - 1, best.end(), better);
+    best.resize(count);
+    floor = best.back().second;
+  };
+  for (int i = 0; (i = kernels.find_above(x, i, n, floor)) < n; ++i) {
+    best.emplace_back(i, x[i]);
+    if (best.size() == 2 * size_t(count)) trim();
+  }
+  if (best.size() > size_t(count)) trim();
+  std::ranges::sort(best, better);
+  return best;
+}
+
+// Calls visit(token, count) for each distinct token.
+template <class Visit>
+void for_each_distinct(std::vector<int> tokens, Visit visit) {
+  std::ranges::sort(tokens);
+  for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end) {
+    while (end < tokens.size() && tokens[end] == tokens[begin]) ++end;
+    visit(tokens[begin], static_cast<float>(end - begin));
+  }
+}
+
+void adjust(const Readout& readout, float* logits) {
+  const Sampling& sampling = *readout.sampling;
+  for (const auto& [token, bias] : sampling.logit_bias) logits[token] += bias;
+  if (const float penalty = sampling.repetition_penalty; penalty != 1) {
+    for_each_distinct(readout.history, [&](int token, float) {
+      logits[token] =
+          std::clamp(logits[token] > 0 ? logits[token] / penalty : logits[token] * penalty, -kLargest, kLargest);
+    });
+  }
+  if (!readout.history.empty()) {
+    for_each_distinct({readout.history.begin() + readout.num_prompt_tokens, readout.history.end()},
+                      [&](int token, float count) {
+                        logits[token] -= sampling.frequency_penalty * count + sampling.presence_penalty;
+                      });
+  }
+  for (const int token : readout.banned_ids) logits[token] = -kInfinity;
+}
+
+uint64_t scramble(uint64_t bits) {
+  bits += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// The token above the threshold with the largest weight / exponential noise: a draw in proportion to weight.
+int race(const Kernels& kernels, const float* weights, int n, float threshold, NoiseKey key) {
+  int winner = Sample::kNoCandidate;
+  double best = 0;
+  for (int i = 0; (i = kernels.find_contender(weights, i, n, threshold, static_cast<float>(best), key)) < n; ++i) {
+    const uint32_t bits = noise_bits(static_cast<uint32_t>(i), key, [](uint32_t c) { return c; });
+    const double score = weights[i] / exponential_from_uniform((bits + 0.5) * 0x1p-31);
+    if (score > best) {
+      best = score;
+      winner = i;
+    }
+  }
+  return winner;
+}
+
+int draw(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* weights) {
+  const Sampling& sampling = *readout.sampling;
+  kernels.exponentiate(logits, n, peak, sampling.temperature, weights);  // the best weighs exactly 1
+  float threshold = std::max(0.0f, just_below(sampling.min_p));
+  if (sampling.top_k > 0 && sampling.top_k < n) {
+    threshold = just_below(largest(kernels, weights, n, sampling.top_k, threshold).back().second);
+  }
+  const uint64_t bits = scramble(scramble(scramble(sampling.seed) + sampling.sample_index) + readout.position);
+  const NoiseKey key{static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
+  int token = race(kernels, weights, n, threshold, key);
+  if (sampling.top_p >= 1) return token;
+  // No sort: a winner outside the nucleus rules out every token no heavier than itself, and the same race is rerun.
+  const float nucleus = sampling.top_p * kernels.sum_above(weights, n, threshold);
+  while (kernels.sum_above(weights, n, weights[token]) >= nucleus)
+    token = race(kernels, weights, n, weights[token], key);
+  return token;
+}
+
+int choose(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* scratch) {
+  if (!readout.sampling->logit_bias.empty() || !readout.history.empty() || !readout.banned_ids.empty()) {
+    std::copy_n(logits, n, scratch);
+    adjust(readout, scratch);
+    logits = scratch;
+    peak = kernels.maximum(logits, n);
+    if (!std::isfinite(peak)) return Sample::kNoCandidate;
+  }
+  if (readout.sampling->temperature == 0) return kernels.find_above(logits, 0, n, just_below(peak));
+  return draw(kernels, logits, n, peak, readout, scratch);
+}
+
+}  // namespace
+
+void check_readout(const Readout& readout, int vocab_size) {
+  const auto in_vocabulary = [&](int token) { return token >= 0 && token < vocab_size; };
+  require(readout.num_logprobs >= -1, "a count of logprobs");
+  if (!readout.sampling) return require(in_vocabulary(readout.target_id), "a target inside the vocabulary");
+  const Sampling& sampling = *readout.sampling;
+  require(std::ranges::all_of(readout.history, in_vocabulary) &&
+              std::ranges::all_of(readout.banned_ids, in_vocabulary) &&
+              std::ranges::all_of(sampling.logit_bias, [&](const auto& entry) { return in_vocabulary(entry.first); }),
+          "token ids inside the vocabulary");
+  require(readout.history.empty() || size_t(readout.num_prompt_tokens) <= readout.history.size(),
+          "a whole prompt in the history");
+  require(sampling.temperature == 0 || (sampling.temperature >= 1e-30f && sampling.temperature <= 1e30f),
+          "a usable temperature");
+  require(sampling.top_p > 0 && sampling.min_p <= 1, "filters that leave a token");
+}
+
+Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout,
+                   float* scratch) {
+  const float peak = kernels.maximum(logits, vocab_size);
+  if (!std::isfinite(peak)) return {Sample::kNotFinite};
+  Sample sample{readout.sampling ? choose(kernels, logits, vocab_size, peak, readout, scratch) : readout.target_id};
+  if (sample.token_id < 0 || readout.num_logprobs < 0) return sample;
+
+  const double log_total = peak + logarithm(kernels.exponentiate(logits, vocab_size, peak, 1, scratch));
+  sample.logprob = static_cast<float>(logits[sample.token_id] - log_total);
+  sample.rank = 1 + kernels.count_above(logits, vocab_size, logits[sample.token_id]);
+  sample.top = largest(kernels, logits, vocab_size, readout.num_logprobs, -kInfinity);
+  for (auto& [token, value] : sample.top) value = static_cast<float>(value - log_total);
+  return sample;
+}
+
+}  // namespace headrace

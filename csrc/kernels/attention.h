@@ -1,0 +1,127 @@
+// Attention over spans of 128 absolute positions. A query's result for a span does not depend on the queries beside it,
+// and spans merge in order, so chunking and threading cannot change a bit.
+#pragma once
+
+#include "kernels/matmul_float.h"
+
+namespace headrace::HEADRACE_ISA {
+
+template <class T>
+inline void store_token(int head_dim, const float* key, const float* value, T* block, int slot) {
+  T* values = block + head_dim * kBlockTokens;
+  for_each_vector(head_dim, [&](int dim, int count) {
+    T rounded[kLanes];
+    store(rounded, load_first(key + dim, count));
+    for (int i = 0; i < count; ++i) block[(dim + i) * kBlockTokens + slot] = rounded[i];
+    store(values + dim * kBlockTokens + slot * kLanes, load_first(value + dim, count));
+  });
+}
+
+inline void store_key_value(HeadShape head, const float* key, const float* value, uint8_t* block, int slot) {
+  if (head.format == Format::float16)
+    return store_token(head.head_dim, key, value, reinterpret_cast<Half*>(block), slot);
+  store_token(head.head_dim, key, value, reinterpret_cast<float*>(block), slot);
+}
+
+template <class Float>
+struct Partial {
+  Float *maxima, *sums, *outputs;
+  int stride;
+
+  Partial(Float* data, int num_queries, int head_dim)
+      : maxima(data),
+        sums(maxima + round_up(num_queries, kLanes)),
+        outputs(sums + round_up(num_queries, kLanes)),
+        stride(round_up(head_dim, kLanes)) {}
+};
+
+// Replaces the first `count` scores by exp(score - maximum). Later ones are stale slots or the future, and may be NaN.
+HEADRACE_INLINE void soften(float* scores, int count, float& maximum, float& sum) {
+  const auto visible = [&](int i, int lanes) {
+    return lanes == kLanes ? load(scores + i) : select(first_lanes(lanes), load(scores + i), splat(-kInfinity));
+  };
+  Floats peaks = splat(-kInfinity), sums = splat(0);
+  for_each_vector(count, [&](int i, int lanes) { peaks = max(visible(i, lanes), peaks); });
+  const float peak = max_lanes(peaks);
+  for_each_vector(count, [&](int i, int lanes) {
+    const Floats weights = exp(visible(i, lanes) - splat(peak));
+    store(scores + i, weights);
+    sums = sums + weights;
+  });
+  maximum = peak;
+  sum = sum_lanes(sums);
+}
+
+HEADRACE_INLINE void prefetch(const uint8_t* from, size_t num_bytes) {
+  for (size_t i = 0; i < num_bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
+}
+
+inline void attend_span(const Span& span, float* partial_data, float* scratch) {
+  const Format format = span.head.format;
+  const int head_dim = span.head.head_dim, num_queries = span.num_tokens * span.group;
+  const auto num_keys = [&](int token) { return smaller(span.num_visible + token, kSpanTokens); };
+  const int num_blocks = ceil_div(num_keys(span.num_tokens - 1), kBlockTokens);
+  const size_t key_bytes = panel_bytes(format, head_dim), value_bytes = head_block_bytes(span.head) - key_bytes;
+  const Partial partial(partial_data, num_queries, head_dim);
+  float* scores = scratch;  // [num_queries][128]
+  float* wide = scratch + size_t(num_queries) * kSpanTokens;
+
+  for (int block = 0; block < num_blocks; ++block) {
+    widen_panel(span.blocks[block], format, 0, head_dim, wide);
+    prefetch(span.blocks[block] + key_bytes, value_bytes);
+    multiply_panels<float>(
+        {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kSpanTokens}, num_queries,
+        1);
+  }
+  for (int query = 0; query < num_queries; ++query) {
+    soften(scores + query * kSpanTokens, num_keys(query / span.group), partial.maxima[query], partial.sums[query]);
+  }
+
+  constexpr size_t kPanelFloats = kSpanTokens * kLanes;
+  const int num_panels = partial.stride / kLanes;
+  for (int block = 0; block < num_blocks; ++block) {
+    for (int panel = 0; panel < num_panels; ++panel) {
+      widen_panel(span.blocks[block] + key_bytes + panel * panel_bytes(format, kBlockTokens), format, 0, kBlockTokens,
+                  wide + panel * kPanelFloats + block * kBlockTokens * kLanes);
+    }
+    if (span.upcoming[block]) prefetch(span.upcoming[block], key_bytes);
+  }
+  // Each token stops at its own last key: a zero weight would not hide a later token's infinite value.
+  const int step = span.num_visible >= kSpanTokens ? num_queries : span.group;
+  for (int query = 0; query < num_queries; query += step) {
+    multiply_panels<float>({wide, kPanelFloats, num_keys(query / span.group), scores + query * kSpanTokens, kSpanTokens,
+                            partial.outputs + query * partial.stride, size_t(partial.stride)},
+                           step, num_panels);
+  }
+}
+
+inline void merge_partials(float* total_data, const float* partial_data, int num_queries, int head_dim) {
+  const Partial total(total_data, num_queries, head_dim);
+  const Partial next(partial_data, num_queries, head_dim);
+  for_each_vector(num_queries, [&](int first, int count) {
+    const Floats old_peak = load_first(total.maxima + first, count), next_peak = load_first(next.maxima + first, count);
+    const Floats peak = max(old_peak, next_peak);
+    float keep[kLanes], take[kLanes];
+    store(keep, exp(old_peak - peak));
+    store(take, exp(next_peak - peak));
+    store(total.maxima + first, peak);
+    store(total.sums + first,
+          fma(load_first(next.sums + first, count), load(take), load_first(total.sums + first, count) * load(keep)));
+    for (int i = 0; i < count; ++i) {
+      float* to = total.outputs + (first + i) * total.stride;
+      const float* from = next.outputs + (first + i) * next.stride;
+      for (int dim = 0; dim < total.stride; dim += kLanes) {
+        store(to + dim, fma(load(from + dim), splat(take[i]), load(to + dim) * splat(keep[i])));
+      }
+    }
+  });
+}
+
+inline void finish_query(const float* total_data, int num_queries, int head_dim, int query, float* out) {
+  const Partial total(total_data, num_queries, head_dim);
+  const Floats inverse = splat(1.0f / total.sums[query]);
+  const float* from = total.outputs + query * total.stride;
+  for_each_vector(head_dim, [&](int dim, int count) { store_first(out + dim, load(from + dim) * inverse, count); });
+}
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,133 @@
+// The kernels' data layouts, and the table through which the executor calls one instruction set's copy of them.
+// A kernel runs on one thread, allocates nothing and trusts its arguments.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "simd/common.h"
+
+namespace headrace {
+
+// Static, so that no copy compiled for a wider instruction set can be linked into other code.
+static constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
+static constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
+
+// ---- Matrices ----
+// A matrix is a run of panels of 16 outputs, one output to a lane.
+// Float panel:   [input][16].
+// Integer panel: for each group of 32 inputs, 16 float16 scales and then vectors whose lanes hold four consecutive
+//                inputs. int8 has eight such vectors. int4 has four, of value + 8, with the next four inputs in the
+//                high nibbles. Each group is stored multiplied by the 32-point Hadamard matrix.
+enum class Format { float32, float16, bfloat16, int8, int4 };
+
+constexpr int kGroupSize = 32;
+constexpr int kScaleBytes = kLanes * sizeof(Half);
+
+static constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
+static constexpr int bit_width(Format format) {
+  return format == Format::float32 ? 32 : format == Format::int8 ? 8 : format == Format::int4 ? 4 : 16;
+}
+static constexpr int group_bytes(Format format) { return kScaleBytes + kLanes * kGroupSize * bit_width(format) / 8; }
+static constexpr size_t panel_bytes(Format format, int num_inputs) {
+  return is_integer(format) ? size_t(ceil_div(num_inputs, kGroupSize)) * group_bytes(format)
+                            : size_t(num_inputs) * kLanes * bit_width(format) / 8;
+}
+
+struct Panels {
+  const uint8_t* data;
+  Format format;
+  int num_panels;
+  int num_inputs;
+};
+
+// 32 activations of one row, rotated like the weights and rounded to [-127, 127].
+struct ActivationGroup {
+  int8_t values[kGroupSize];
+  float scale;
+  uint32_t start;  // kMagicBits - 8 * sum(values), which cancels int4's offset
+};
+
+enum class Activation { silu, gelu, gelu_tanh, relu };
+
+// ---- Attention ----
+// One KV head of one cache block: keys as [dim][16 tokens], then values as [dim / 16][16 tokens][16].
+constexpr int kBlockTokens = 16;
+constexpr int kSpanTokens = 128;
+constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
+
+struct HeadShape {
+  Format format;  // float32 or float16
+  int head_dim;
+};
+static constexpr size_t head_block_bytes(HeadShape head) {
+  return panel_bytes(head.format, head.head_dim + round_up(head.head_dim, kLanes));
+}
+
+// Consecutive tokens' queries for one KV head, against one span of its keys.
+struct Span {
+  HeadShape head;
+  const float* queries;  // [num_tokens * group][head_dim], already scaled
+  int num_tokens;
+  int group;        // query heads to a KV head
+  int num_visible;  // keys from the span's start that the first token sees: at least 1, and one more for each later
+                    // token
+  const uint8_t* blocks[kSpanBlocks];
+  const uint8_t* upcoming[kSpanBlocks];  // blocks to prefetch, or null
+};
+
+// An unnormalised softmax over some spans: maxima [n], sums [n], outputs [n][head_dim], all rounded up to 16.
+static constexpr size_t partial_floats(int num_queries, int head_dim) {
+  return size_t(round_up(num_queries, kLanes)) * (2 + round_up(head_dim, kLanes));
+}
+static constexpr size_t span_scratch_floats(int num_queries, int head_dim) {
+  return size_t(kSpanTokens) * (num_queries + round_up(head_dim, kLanes));
+}
+
+// ---- Sampling ----
+struct NoiseKey {
+  uint32_t first, second;
+};
+
+// A token's 31 random bits. `Bits` is uint32_t or a vector of them, and `constant` makes one.
+template <class Bits, class Constant>
+static HEADRACE_INLINE Bits noise_bits(Bits token, NoiseKey key, Constant constant) {
+  Bits bits = (token + constant(key.first)) * constant(0x9e3779b1u);
+  bits = (bits ^ (bits >> 16) ^ constant(key.second)) * constant(0x7feb352du);
+  bits = (bits ^ (bits >> 15)) * constant(0x846ca68bu);
+  return (bits ^ (bits >> 16)) >> 1;
+}
+
+struct Kernels {
+  // Packs up to 16 rows of floats into one panel. False if an integer format cannot hold them.
+  bool (*pack_panel)(const void* rows, Format source, int num_rows, int num_inputs, Format format, uint8_t* panel);
+  void (*read_row)(Panels matrix, int row, float* out);
+  // out is [num_rows][16 * num_panels]; scratch holds one float32 panel.
+  void (*multiply_floats)(Panels matrix, const float* x, size_t x_stride, int num_rows, float* out, size_t out_stride,
+                          float* scratch);
+  void (*multiply_groups)(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride);
+
+  // One row of n values each. The output may be an input.
+  void (*quantize)(const float* x, int n, ActivationGroup* out);
+  void (*norm)(const float* x, int n, const float* weight, const float* bias, float eps, bool centered, float* out);
+  void (*activate)(Activation kind, const float* x, int n, float* out);
+  void (*add)(const float* a, const float* b, int n, float* out);
+  void (*mul)(const float* a, const float* b, int n, float* out);
+  void (*scale)(const float* x, float factor, int n, float* out);
+  void (*rotate_pairs)(const float* x, const float* cos, const float* sin, int num_pairs, float* out);
+
+  void (*store_key_value)(HeadShape head, const float* key, const float* value, uint8_t* block, int slot);
+  void (*attend_span)(const Span& span, float* partial, float* scratch);
+  void (*merge_partials)(float* total, const float* partial, int num_queries, int head_dim);
+  void (*finish_query)(const float* total, int num_queries, int head_dim, int query, float* out);
+
+  // Over n logits or weights. A search returns the first match from `from` on, or n.
+  float (*maximum)(const float* x, int n);                                                  // NaN if any value is
+  float (*exponentiate)(const float* x, int n, float peak, float temperature, float* out);  // returns the sum
+  float (*sum_above)(const float* x, int n, float threshold);
+  int (*count_above)(const float* x, int n, float threshold);
+  int (*find_above)(const float* x, int from, int n, float threshold);
+  int (*find_contender)(const float* weights, int from, int n, float threshold, float score, NoiseKey key);
+};
+
+}  // namespace headrace

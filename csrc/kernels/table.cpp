@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, with HEADRACE_ISA naming it.
+#include "kernels/attention.h"
+#include "kernels/logits.h"
+#include "kernels/matmul_float.h"
+#include "kernels/matmul_int.h"
+#include "kernels/pack.h"
+#include "kernels/rows.h"
+
+namespace headrace::HEADRACE_ISA {
+
+extern const Kernels kKernels = {
+    .pack_panel = pack_panel,
+    .read_row = read_row,
+    .multiply_floats = multiply_floats,
+    .multiply_groups = multiply_groups,
+    .quantize = quantize,
+    .norm = norm,
+    .activate = activate,
+    .add = add,
+    .mul = mul,
+    .scale = scale,
+    .rotate_pairs = rotate_pairs,
+    .store_key_value = store_key_value,
+    .attend_span = attend_span,
+    .merge_partials = merge_partials,
+    .finish_query = finish_query,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .sum_above = sum_above,
+    .count_above = count_above,
+    .find_above = find_above,
+    .find_contender = find_contender,
+};
+
+}  // namespace headrace::HEADRACE_ISA

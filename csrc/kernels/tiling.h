@@ -1,0 +1,48 @@
+// Covers a product with register tiles. Tiles cut rows and outputs only, so they cannot change a result.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace headrace::HEADRACE_ISA {
+
+// Streams of memory that one thread reads at once when there are too few rows to hide the wait for one.
+constexpr int kMaxStreams = 4;
+
+// Runs `tile.run<num_rows, 1>`, for num_rows in [1, Rows].
+template <int Rows, class Tile>
+HEADRACE_INLINE void run_rows(const Tile& tile, int row, int num_rows, int panel) {
+  if constexpr (Rows > 1) {
+    if (num_rows < Rows) return run_rows<Rows - 1>(tile, row, num_rows, panel);
+  }
+  tile.template run<Rows, 1>(row, panel, 0);
+}
+
+// Few rows, in [1, Rows]: each tile takes several panels, far apart, so that each is a long sequential stream.
+template <int Vectors, int Rows, class Tile>
+HEADRACE_INLINE void run_streams(const Tile& tile, int num_rows, int num_panels) {
+  if constexpr (Rows > 1) {
+    if (num_rows < Rows) return run_streams<Vectors, Rows - 1>(tile, num_rows, num_panels);
+  }
+  constexpr int kStreams = Vectors / Rows >= kMaxStreams ? kMaxStreams : 2;
+  const int spacing = num_panels / kStreams;
+  for (int panel = 0; panel < spacing; ++panel) tile.template run<Rows, kStreams>(0, panel, spacing);
+  for (int panel = spacing * kStreams; panel < num_panels; ++panel) tile.template run<Rows, 1>(0, panel, 0);
+}
+
+// `tile.run<Rows, Streams>(row, panel, spacing)` computes rows [row, row + Rows) of panels panel, panel + spacing, ...
+// with Rows * Streams <= Vectors.
+template <int Vectors, class Tile>
+inline void run_tiles(const Tile& tile, int num_rows, int num_panels) {
+  if (num_rows <= Vectors / 2) return run_streams<Vectors, Vectors / 2>(tile, num_rows, num_panels);
+  // Equal shares: 7 rows as 4 + 3 keep the multipliers busy where 6 + 1 would not.
+  const int num_tiles = ceil_div(num_rows, Vectors), share = num_rows / num_tiles, num_larger = num_rows % num_tiles;
+  for (int panel = 0; panel < num_panels; ++panel) {
+    for (int i = 0, row = 0; i < num_tiles; ++i) {
+      const int count = share + (i < num_larger);
+      run_rows<Vectors>(tile, row, count, panel);
+      row += count;
+    }
+  }
+}
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,129 @@
+#include "runtime/thread_pool.h"
+
+#include <unistd.h>
+
+#include <cfenv>
+#include <chrono>
+#include <utility>
+
+namespace headrace {
+namespace {
+
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kSpinsBeforeYield = 256;
+
+// Spins briefly, then offers the core to whoever is runnable: it may be the thread that we wait for.
+template <class Condition>
+bool spin_until(Condition condition) {
+  for (int i = 0; i < kSpinsBeforeYield; ++i) {
+    if (condition()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+// Owners take from the front and thieves from the back, so that an owner's memory stays sequential. -1 if none is left.
+int claim(std::atomic<uint64_t>& share, bool from_front) {
+  uint64_t range = share.load(std::memory_order_relaxed);
+  while (true) {
+    const auto begin = static_cast<uint32_t>(range), end = static_cast<uint32_t>(range >> 32);
+    if (begin == end) return -1;
+    const uint64_t rest = from_front ? range + 1 : range - (uint64_t{1} << 32);
+    if (share.compare_exchange_weak(range, rest, std::memory_order_acquire)) return from_front ? begin : end - 1;
+  }
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int num_threads)
+    : num_threads_(num_threads), process_(getpid()), shares_(num_threads), crew_(std::make_unique<Crew>()) {
+  try {
+    for (int thread = 1; thread < num_threads; ++thread) crew_->threads.emplace_back(&ThreadPool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  if (getpid() == process_) {
+    stop();
+  } else {
+    static_cast<void>(crew_.release());
+  }
+}
+
+void ThreadPool::stop() {
+  {
+    const std::lock_guard lock(crew_->mutex);
+    stopping_ = true;
+    ++num_loops_;
+  }
+  crew_->wake.notify_all();
+  for (std::thread& thread : crew_->threads) thread.join();
+}
+
+void ThreadPool::dispatch(int num_tasks) {
+  num_unfinished_.store(num_tasks, std::memory_order_relaxed);
+  const auto boundary = [&](uint64_t thread) { return (thread * num_tasks + num_threads_ - 1) / num_threads_; };
+  for (int thread = 0; thread < num_threads_; ++thread) {
+    shares_[thread].range.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
+  }
+  ++num_loops_;
+  if (num_sleeping_ > 0 && getpid() == process_) {
+    const std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
+  }
+  work(0);
+  while (!spin_until([&] { return num_unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+  if (failed_.load(std::memory_order_relaxed)) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+}
+
+void ThreadPool::work(int thread) {
+  int num_done = 0;
+  for (int offset = 0; offset < num_threads_; ++offset) {
+    std::atomic<uint64_t>& share = shares_[(thread + offset) % num_threads_].range;
+    for (int task; (task = claim(share, offset == 0)) >= 0; ++num_done) {
+      try {
+        call_(body_, task, thread);
+      } catch (...) {
+        if (!failed_.exchange(true)) error_ = std::current_exception();
+      }
+    }
+  }
+  if (num_done) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
+}
+
+void ThreadPool::serve(int thread) {
+  std::fesetenv(FE_DFL_ENV);
+  for (uint64_t seen = 0;;) {
+    await_loop(seen);
+    seen = num_loops_;
+    if (stopping_) return;
+    work(thread);
+  }
+}
+
+void ThreadPool::await_loop(uint64_t seen) {
+  const auto started = [&] { return num_loops_ != seen; };
+  if (spin_until(started)) return;
+  for (const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+       std::chrono::steady_clock::now() < deadline;) {
+    if (spin_until(started)) return;
+  }
+  std::unique_lock lock(crew_->mutex);
+  ++num_sleeping_;
+  crew_->wake.wait(lock, started);
+  --num_sleeping_;
+}
+
+}  // namespace headrace

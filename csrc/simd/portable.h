@@ -1,0 +1,192 @@
+// The vector layer in plain C++. It defines what every other instruction set must compute, bit for bit.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "simd/common.h"
+
+namespace headrace::portable {
+
+// The largest tiles, in vectors of accumulators, that the registers hold.
+constexpr int kFloatTileVectors = 4;
+constexpr int kNibbleTileVectors = 4;
+constexpr int kByteTileVectors = 4;
+
+struct Floats {
+  float lane[kLanes];
+};
+struct Ints {
+  uint32_t lane[kLanes];
+};
+using Mask = uint32_t;  // bit i is lane i
+
+template <class Result, class Function>
+inline Result lanewise(Function function) {
+  Result result;
+  for (int i = 0; i < kLanes; ++i) result.lane[i] = function(i);
+  return result;
+}
+
+template <class Predicate>
+inline Mask lanes_where(Predicate predicate) {
+  Mask mask = 0;
+  for (int i = 0; i < kLanes; ++i) mask |= Mask{predicate(i)} << i;
+  return mask;
+}
+
+inline float widen(Half half) {
+  const uint32_t magnitude = half.bits & 0x7fffu;
+  const float value = magnitude >= 0x7c00  ? __builtin_bit_cast(float, magnitude << 13 | 0x7f800000)
+                      : magnitude < 0x0400 ? static_cast<float>(magnitude) * 0x1p-24f
+                                           : __builtin_bit_cast(float, (magnitude << 13) + (112u << 23));
+  return half.bits >> 15 ? -value : value;
+}
+
+// To nearest, ties to even.
+inline Half narrow(float value) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, value), magnitude = bits & 0x7fffffff;
+  uint32_t half;
+  if (magnitude > 0x7f800000) {
+    half = 0x7e00;
+  } else if (magnitude >= 0x477ff000) {
+    half = 0x7c00;
+  } else if (magnitude < 0x38800000) {
+    half = static_cast<uint32_t>(__builtin_rintf(__builtin_fabsf(value) * 0x1p24f));
+  } else {
+    half = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  }
+  return {static_cast<uint16_t>(half | (bits >> 16 & 0x8000))};
+}
+
+inline Floats as_floats(Ints a) { return __builtin_bit_cast(Floats, a); }
+inline Ints as_ints(Floats a) { return __builtin_bit_cast(Ints, a); }
+
+inline Floats splat(float value) {
+  return lanewise<Floats>([&](int) { return value; });
+}
+inline Floats load(const float* from) {
+  return lanewise<Floats>([&](int i) { return from[i]; });
+}
+inline Floats load(const Half* from) {
+  return lanewise<Floats>([&](int i) { return widen(from[i]); });
+}
+inline Floats load(const BrainFloat* from) {
+  return as_floats(lanewise<Ints>([&](int i) { return uint32_t{from[i].bits} << 16; }));
+}
+inline void store(float* to, Floats a) { std::memcpy(to, &a, sizeof a); }
+inline void store(Half* to, Floats a) {
+  for (int i = 0; i < kLanes; ++i) to[i] = narrow(a.lane[i]);
+}
+
+inline Floats operator+(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Floats operator-(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Floats operator*(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Floats operator/(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+inline Floats fma(Floats a, Floats b, Floats c) {
+  return lanewise<Floats>([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+}
+// `b` when either is NaN, as x86 has it.
+inline Floats max(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline Floats min(Floats a, Floats b) {
+  return lanewise<Floats>([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline Mask operator<(Floats a, Floats b) {
+  return lanes_where([&](int i) { return a.lane[i] < b.lane[i]; });
+}
+inline Mask operator<=(Floats a, Floats b) {
+  return lanes_where([&](int i) { return a.lane[i] <= b.lane[i]; });
+}
+inline uint32_t bits_of(Mask mask) { return mask; }
+inline Floats select(Mask mask, Floats yes, Floats no) {
+  return lanewise<Floats>([&](int i) { return mask >> i & 1 ? yes.lane[i] : no.lane[i]; });
+}
+// Lane i takes lane i ^ Distance.
+template <int Distance>
+inline Floats exchange(Floats a) {
+  return lanewise<Floats>([&](int i) { return a.lane[i ^ Distance]; });
+}
+inline float first_lane(Floats a) { return a.lane[0]; }
+
+inline Ints splat_int(uint32_t value) {
+  return lanewise<Ints>([&](int) { return value; });
+}
+inline Ints load_ints(const void* from) {
+  Ints a;
+  std::memcpy(&a, from, sizeof a);
+  return a;
+}
+inline void store(void* to, Ints a) { std::memcpy(to, &a, sizeof a); }
+// Each lane must lie in [-128, 127].
+inline void store_bytes(int8_t* to, Ints low, Ints high) {
+  for (int i = 0; i < kLanes; ++i) {
+    to[i] = static_cast<int8_t>(low.lane[i]);
+    to[kLanes + i] = static_cast<int8_t>(high.lane[i]);
+  }
+}
+inline Floats to_floats(Ints a) {
+  return lanewise<Floats>([&](int i) { return static_cast<float>(static_cast<int32_t>(a.lane[i])); });
+}
+
+inline Ints operator+(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Ints operator-(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Ints operator*(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Ints operator&(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] & b.lane[i]; });
+}
+inline Ints operator^(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] ^ b.lane[i]; });
+}
+inline Ints operator<<(Ints a, int count) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] << count; });
+}
+inline Ints operator>>(Ints a, int count) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] >> count; });
+}
+// Unsigned.
+inline Ints max(Ints a, Ints b) {
+  return lanewise<Ints>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+// Dot products over one group. A lane of `weights` or `inputs` is four bytes; `sums` is opaque between begin and end.
+inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+  return lanewise<Ints>([&](int i) {
+    int32_t dot = 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+      dot += static_cast<int8_t>(weights.lane[i] >> shift) * static_cast<int8_t>(inputs.lane[i] >> shift);
+    }
+    return sums.lane[i] + static_cast<uint32_t>(dot);
+  });
+}
+
+// Weights in [0, 15]. The result is `start` plus the products.
+struct NibbleDot {
+  static Ints begin(uint32_t) { return splat_int(0); }
+  static Ints add(Ints sums, Ints weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
+  static Ints end(Ints sums, uint32_t start) { return sums + splat_int(start); }
+};
+
+// Signed weights. The result is kMagicBits plus the products.
+struct ByteDot {
+  static Ints begin(uint32_t) { return splat_int(kMagicBits); }
+  static Ints add(Ints sums, Ints weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
+  static Ints end(Ints sums, uint32_t) { return sums; }
+};
+
+}  // namespace headrace::portable

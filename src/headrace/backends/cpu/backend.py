@@ -1,0 +1,49 @@
+"""Runs each step in two native calls: the layers, then the head and the sampler."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cpu import _native
+from headrace.backends.cpu.lowering import Lowering
+from headrace.backends.protocol import Capacity
+from headrace.core.batch import Batch, Chunk, Sample
+from headrace.core.checks import Checker
+from headrace.core.errors import OptionError
+from headrace.core.weight import Weight, WeightSource
+from headrace.program.program import Program
+
+
+def choose_isa() -> str:
+    supported = _native.supported_isas()
+    forced = os.environ.get("HEADRACE_ISA") or supported[0]
+    return Checker(OptionError, "On this processor, ").choice("HEADRACE_ISA", forced, supported)
+
+
+class CpuBackend:
+    def __init__(
+        self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
+    ) -> None:
+        self.isa = choose_isa()
+        try:
+            runtime = _native.Runtime(self.isa, capacity.num_threads)
+        except RuntimeError as error:
+            raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
+        plan = Lowering(runtime, source, capacity.max_rows, on_loaded).plan(program)
+        self._executor = _native.Executor(runtime, plan, capacity.num_blocks)
+
+    @staticmethod
+    def weight_bytes(weight: Weight) -> int:
+        if len(weight.shape) == 1:
+            return 4 * weight.shape[0]
+        return _native.Matrix.packed_bytes(_native.Format[weight.format], *weight.shape)
+
+    def step(self, batch: Batch) -> list[Sample]:
+        self._executor.forward(batch.chunks)
+        return list(map(Sample._make, self._executor.sample(batch.readouts)))
+
+    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        self._executor.forward(chunks)
+        return self._executor.read(rows)

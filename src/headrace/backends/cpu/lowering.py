@@ -1,0 +1,109 @@
+"""Packs a program's weights, gives its values buffers, and appends its ops to a native plan."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cpu import _native
+from headrace.backends.cpu.fusion import Product, Quantize, fuse
+from headrace.core.weight import Weight, WeightSource
+from headrace.program import ops
+from headrace.program.ops import Op, Value
+from headrace.program.program import Program
+from headrace.weights.floats import read_floats, read_pieces, unquantizable
+
+
+class Lowering:
+    def __init__(
+        self, runtime: _native.Runtime, source: WeightSource, max_rows: int, on_loaded: Callable[[Weight], None]
+    ) -> None:
+        self._runtime = runtime
+        self._source = source
+        self._on_loaded = on_loaded
+        self._plan = _native.Plan(max_rows)
+        self._matrices: dict[Weight, _native.Matrix] = {}
+        self._angle_buffers: dict[tuple[float, ...], int] = {}
+        self._buffers: dict[Value, int] = {}
+
+    def plan(self, program: Program) -> _native.Plan:
+        fused = fuse(program)
+        cut = next(index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows))
+        body, tail = fused[:cut], fused[cut:]
+        self._append_section(body, kept={value for op in tail for value in op.inputs})
+        self._plan.begin_tail()
+        self._append_section(tail, kept={program.output})
+        self._plan.finish(self._buffers[program.output])
+        return self._plan
+
+    def _append_section(self, section: list[Op], kept: set[Value]) -> None:
+        """A value's buffer goes to a later value of its kind, so a model needs about as many as one layer."""
+        last_readers = {value: op for op in section for value in op.inputs}
+        free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        kinds: dict[Value, tuple[int, bool]] = {}
+        for op in section:
+            kind = kinds[op.out] = (op.out.width, isinstance(op, Quantize) or (isinstance(op, Product) and op.grouped))
+            self._buffers[op.out] = free[kind].pop() if free[kind] else self._plan.buffer(*kind)
+            self._append(op)
+            for value in dict.fromkeys(op.inputs):
+                if value in kinds and value not in kept and last_readers[value] is op:
+                    free[kinds[value]].append(self._buffers[value])
+
+    def _append(self, op: Op) -> None:
+        plan, at, out = self._plan, self._buffers, self._buffers[op.out]
+        match op:
+            case ops.Embed():
+                plan.embed(self._matrix(op.table), out)
+            case Product():
+                activation = _native.Activation[op.activation] if op.activation else None
+                main, up = self._projection(op.main), self._projection(op.up) if op.up else None
+                plan.linear(at[op.x], main, activation, up, at[op.residual] if op.residual else None, out)
+            case Quantize():
+                plan.quantize(at[op.x], out)
+            case ops.Norm():
+                bias = self._vector(op.bias) if op.bias else None
+                plan.norm(at[op.x], self._vector(op.weight), bias, op.eps, op.centered, out)
+            case ops.Act():
+                plan.activate(at[op.x], _native.Activation[op.kind], out)
+            case ops.Add():
+                plan.add(at[op.a], at[op.b], out)
+            case ops.Mul():
+                plan.mul(at[op.a], at[op.b], out)
+            case ops.Rope():
+                plan.rope(at[op.x], self._angles(op.frequencies), op.head_dim, out)
+            case ops.Attention():
+                plan.attention(
+                    at[op.q], at[op.k], at[op.v], op.head_dim, op.scale, _native.Format[op.cache_format], out
+                )
+            case ops.TakeRows():
+                plan.take_rows(at[op.x], out)
+            case _:
+                raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
+
+    def _angles(self, frequencies: tuple[float, ...]) -> int:
+        """Computed once a step, for all the layers that share them."""
+        if frequencies not in self._angle_buffers:
+            self._angle_buffers[frequencies] = self._plan.buffer(2 * len(frequencies), False)
+            self._plan.angles(frequencies, self._angle_buffers[frequencies])
+        return self._angle_buffers[frequencies]
+
+    def _projection(self, op: ops.Linear) -> _native.Projection:
+        return _native.Projection(self._matrix(op.weight), self._vector(op.bias) if op.bias else None)
+
+    def _vector(self, weight: Weight) -> NDArray[np.float32]:
+        self._on_loaded(weight)
+        return read_floats(self._source, weight)
+
+    def _matrix(self, weight: Weight) -> _native.Matrix:
+        if weight not in self._matrices:
+            matrix = self._matrices[weight] = _native.Matrix(_native.Format[weight.format], *weight.shape)
+            first_row = 0
+            for rows in read_pieces(self._source, weight):
+                if not matrix.fill(
+                    self._runtime, first_row, _native.Format[rows.dtype.name], rows.reshape(-1).view(np.uint8)
+                ):
+                    raise unquantizable(weight)
+                first_row += len(rows)
+            self._on_loaded(weight)
+        return self._matrices[weight]

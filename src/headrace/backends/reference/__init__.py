@@ -1,0 +1,1 @@
+"""Each op's slow, obvious NumPy twin."""

@@ -1,0 +1,54 @@
+"""The entry point, where errors become one line and an exit status."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from headrace import __version__
+from headrace.cli.bench import bench
+from headrace.cli.generate import chat, generate
+from headrace.core.errors import HeadraceError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
+)
+for command in (generate, chat, bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"headrace {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    try:
+        app(prog_name="headrace")
+    except HeadraceError as error:
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit(
+            "error: Out of memory. Lower --kv-cache-tokens or --max-num-batched-tokens, or use --quantization int4."
+        )
+    except OSError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,69 @@
+"""One step's work, from the scheduler to a back end, and its results. csrc/bindings reads these fields by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+BLOCK_TOKENS = 16
+
+# In place of a sample's token id.
+NOT_FINITE = -1
+NO_CANDIDATE = -2
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence. A batch's rows are its chunks' tokens, in order."""
+
+    token_ids: list[int]
+    start: int  # the first token's position
+    block_ids: list[int]  # the sequence's cache blocks, at least through the last token
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """One sequence's settings, with every default resolved."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    sample_index: int = 0
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(slots=True)
+class Readout:
+    """What to take from one row's logits: a sample, or without `sampling` the score of `target_id`."""
+
+    row: int
+    num_logprobs: int | None  # alternatives to report, or None for no logprobs at all
+    target_id: int = 0
+    sampling: Sampling | None = None
+    position: int = 0  # of the token being chosen
+    history: Sequence[int] = ()  # the prompt and then the output, if a penalty needs them
+    num_prompt_tokens: int = 0
+    banned_ids: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Batch:
+    chunks: list[Chunk] = field(default_factory=list)
+    readouts: list[Readout] = field(default_factory=list)
+
+
+class Sample(NamedTuple):
+    """A readout's result. All but the id mean something only if logprobs were asked for."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # ids and logprobs, the best first

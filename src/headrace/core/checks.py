@@ -1,0 +1,68 @@
+"""Checks of single values, with messages that say what would have been accepted."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NoReturn
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 120
+
+
+def show(value: object) -> str:
+    """`value` for a message: quoted, escaped and short."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge integer"  # repr refuses the largest
+    return _short.repr(value)
+
+
+@dataclass(frozen=True)
+class Checker:
+    """Raises `error`, with `context` before the value's name."""
+
+    error: type[Exception]
+    context: str = ""
+
+    def refuse(self, name: str, value: object, expected: str) -> NoReturn:
+        raise self.error(f"{self.context}{name} must be {expected}, but is {show(value)}.")
+
+    def integer(self, name: str, value: object, low: int, high: int | None = None) -> int:
+        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if not whole or (number := int(value)) < low or (high is not None and number > high):  # type: ignore[call-overload]
+            self.refuse(
+                name, value, f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
+            )
+        return int(number)
+
+    def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
+        """A finite number in [low, high], or with `above` in (low, high]."""
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300:
+            number = float(value)
+            if (number > low if above else number >= low) and number <= high:
+                return number
+        lower = f"above {low:g}" if above else f"of at least {low:g}"
+        self.refuse(name, value, f"a finite number {lower}" + (f" and at most {high:g}" if high < math.inf else ""))
+
+    def flag(self, name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            self.refuse(name, value, "true or false")
+        return value
+
+    def choice(self, name: str, value: object, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(name, value, "one of " + ", ".join(map(repr, choices)))
+        return value
+
+    def text(self, name: str, value: object) -> str:
+        if not isinstance(value, str):
+            self.refuse(name, value, "a string")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(
+                f"{self.context}{name} holds the lone surrogate {value[error.start]!a} at character {error.start}. "
+                "Send valid Unicode text."
+            ) from None
+        return value

@@ -1,0 +1,32 @@
+"""Every error that a user can cause. A message names the offending value and a remedy."""
+
+from collections.abc import Sequence
+
+from headrace.core.outputs import RequestOutput
+
+
+class HeadraceError(Exception):
+    """The base of all the errors below."""
+
+
+class OptionError(HeadraceError, ValueError):
+    """An engine option has a value that cannot be used."""
+
+
+class ModelError(HeadraceError, ValueError):
+    """The model cannot be found, read or run."""
+
+
+class RequestError(HeadraceError, ValueError):
+    """A prompt or a sampling parameter is invalid. Nothing of the call was run."""
+
+
+class GenerationError(HeadraceError, RuntimeError):
+    """A request failed while it ran.
+
+    `outputs` has the whole call's results, in which the failed completions have the finish reason "error".
+    """
+
+    def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
+        super().__init__(message)
+        self.outputs = list(outputs)

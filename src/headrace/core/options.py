@@ -1,0 +1,110 @@
+"""The engine's options, declared once for `LLM(...)` and the command line."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from headrace.core.checks import Checker
+from headrace.core.errors import OptionError
+from headrace.core.log import logger
+
+T = TypeVar("T")
+
+MAX_TOKENS = 1 << 24  # positions up to here are exact in float32
+
+# vLLM's options that change nothing here, and why.
+IGNORED_OPTIONS = {
+    "trust_remote_code": "code from a checkpoint is never run",
+    "enforce_eager": "the CPU back end captures no graphs",
+    "gpu_memory_utilization": "kv_cache_tokens sizes the cache",
+    "swap_space": "preempted requests are recomputed",
+    "enable_chunked_prefill": "prompts are always chunked",
+    "disable_log_stats": "no statistics are logged",
+    "disable_custom_all_reduce": "there is no all-reduce",
+    "tokenizer_mode": "there is one tokenizer",
+    "max_logprobs": "any number of logprobs may be asked for",
+    "block_size": "a cache block always holds 16 tokens",
+}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def option(default: T, description: str) -> T:
+    """A dataclass field that is also a command-line flag."""
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(kw_only=True)
+class EngineOptions:
+    model: str
+    tokenizer: str | None = option(None, "Hub name or folder of the tokenizer, if it is not the model's.")
+    revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    download_dir: str | None = option(None, "Where hub files are cached, in place of the Hugging Face cache.")
+    load_format: str = option("auto", "auto, safetensors, or dummy for random weights from the config alone.")
+    dtype: str = option(
+        "auto",
+        "auto keeps weights as stored; float16 or bfloat16 converts them; float32 makes activations and cache float32.",
+    )
+    quantization: str | None = option(None, "int8 or int4: quantise the weights while loading.")
+    max_model_len: int | None = option(None, "Most tokens in a prompt and its output. Default: the model's context.")
+    max_num_seqs: int = option(256, "Most sequences that run at once.")
+    max_num_batched_tokens: int = option(512, "Most tokens in one step. Longer prompts are read in chunks.")
+    enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
+    kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
+    kv_cache_dtype: str = option("auto", "auto, float16 or float32.")
+    num_threads: int | None = option(None, "Compute threads. Default: the cores that affinity and cgroup allow.")
+    seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
+    generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
+    backend: str = option("cpu", "cpu, or reference for the slow NumPy twin.")
+    tensor_parallel_size: int = option(1, "Must be 1.")
+    pipeline_parallel_size: int = option(1, "Must be 1.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        """None stands for an option's default."""
+        known = [declared.name for declared in fields(cls)]
+        for name in keywords:
+            if name in IGNORED_OPTIONS:
+                logger.info("Ignoring %s: %s.", name, IGNORED_OPTIONS[name])
+            elif name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+                raise OptionError(f"There is no option {name!r}. {remedy}")
+        given = {name: value for name, value in keywords.items() if name in known and value is not None}
+        return cls(**{"model": None, **given})
+
+    def __post_init__(self) -> None:
+        check = Checker(OptionError)
+        for name in ("model", "tokenizer", "revision", "download_dir", "chat_template"):
+            value = getattr(self, name)
+            if isinstance(value, os.PathLike):
+                setattr(self, name, os.fspath(value))
+            elif (value is not None or name == "model") and not (
+                isinstance(value, str) and value and "\0" not in value
+            ):
+                check.refuse(name, value, "a name or a path")
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), ("auto", "float32", "float16", "bfloat16"))
+        if self.quantization is not None:
+            check.choice("quantization", self.quantization, ("int8", "int4"))
+        check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float16", "float32"))
+        check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
+        check.choice("backend", self.backend, ("cpu", "reference"))
+        check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        bounds = {
+            "max_model_len": (1, MAX_TOKENS),
+            "max_num_seqs": (1, 1 << 16),
+            "max_num_batched_tokens": (1, 1 << 20),
+            "kv_cache_tokens": (1, 1 << 28),
+            "num_threads": (1, 1024),
+            "seed": (-(1 << 63), (1 << 64) - 1),
+        }
+        for name, (low, high) in bounds.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, check.integer(name, value, low, high))
+        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+            if getattr(self, name) != 1:
+                check.refuse(name, getattr(self, name), "1, since one process uses all the cores")

@@ -1,0 +1,103 @@
+"""How one request chooses its tokens and when it ends."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from headrace.core.checks import Checker
+from headrace.core.errors import RequestError
+from headrace.core.options import option
+
+MAX_SAMPLES = 4096
+_MAX_ID = (1 << 31) - 1
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's sampling parameters.
+
+    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's generation config
+    decides, and then the neutral value.
+    """
+
+    n: int = option(1, "Completions for each prompt.")
+    temperature: float | None = option(None, "0 always takes the likeliest token. Default: the model's, or 1.")
+    top_p: float | None = option(None, "Keep the likeliest tokens that hold this share of the probability.")
+    top_k: int | None = option(None, "Keep this many of the likeliest tokens; 0 or -1 keeps all.")
+    min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float | None = option(None, "Above 1, discourages tokens of the prompt and the output.")
+    presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the output.")
+    frequency_penalty: float = option(0.0, "Subtracted once for each time that a token is in the output.")
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = option(None, "Makes sampling repeatable.")
+    max_tokens: int | None = option(16, "Most tokens to generate. The context may end the output sooner.")
+    min_tokens: int = option(0, "Tokens to generate before anything may stop the output.")
+    stop: str | Sequence[str] | None = option(None, "End the output before this text. May be repeated.")
+    stop_token_ids: Sequence[int] | None = option(None, "End the output at this token. May be repeated.")
+    ignore_eos: bool = option(False, "Go on past the model's end tokens.")
+    include_stop_str_in_output: bool = option(False, "Keep the stop string or token in the text.")
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
+    detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        check = Checker(RequestError)
+        self.n = check.integer("n", self.n, 1, MAX_SAMPLES)
+        self._check_distribution(check)
+        self._check_ending(check)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, check.integer(name, count, -1))  # -1 is the whole vocabulary
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
+            check.flag(name, getattr(self, name))
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+    def _check_distribution(self, check: Checker) -> None:
+        if self.temperature is not None:
+            self.temperature = check.number("temperature", self.temperature, 0)
+        if self.top_p is not None:
+            self.top_p = check.number("top_p", self.top_p, 0, 1, above=True)
+        if self.top_k is not None:
+            self.top_k = check.integer("top_k", self.top_k, -1)
+        if self.min_p is not None:
+            self.min_p = check.number("min_p", self.min_p, 0, 1)
+        if self.repetition_penalty is not None:
+            self.repetition_penalty = check.number("repetition_penalty", self.repetition_penalty, 0, above=True)
+        self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        if self.seed is not None:
+            self.seed = check.integer("seed", self.seed, -(1 << 63), (1 << 64) - 1)
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                check.refuse("logit_bias", self.logit_bias, "a mapping from token ids to numbers")
+            self.logit_bias = dict(_bias_entry(check, token, bias) for token, bias in self.logit_bias.items())
+
+    def _check_ending(self, check: Checker) -> None:
+        if self.max_tokens is not None:
+            self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
+        self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            check.refuse("min_tokens", self.min_tokens, f"at most max_tokens, {self.max_tokens}")
+        stops = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple | set) or not all(stops):
+            check.refuse("stop", self.stop, "a string or a list of strings, none of them empty")
+        self.stop = [check.text("stop", stop) for stop in stops]
+        if self.stop and not self.detokenize:
+            check.refuse("detokenize", self.detokenize, "true when there are stop strings")
+        stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
+        if not isinstance(stop_ids, list | tuple | set | range):
+            check.refuse("stop_token_ids", stop_ids, "a list of token ids")
+        self.stop_token_ids = [check.integer("a stop token id", token, 0, _MAX_ID) for token in stop_ids]
+
+
+def _bias_entry(check: Checker, token: object, bias: object) -> tuple[int, float]:
+    if isinstance(token, str) and token.isascii() and token.isdigit() and len(token) <= 10:  # as JSON has its keys
+        token = int(token)
+    token_id = check.integer("a token id in logit_bias", token, 0, _MAX_ID)
+    if bias == -math.inf:  # the usual way to ban a token
+        return token_id, -math.inf
+    return token_id, check.number(f"logit_bias[{token_id}]", bias, -1e30, 1e30)

@@ -1,0 +1,40 @@
+"""Reads text as people save it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ending."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+LFS_SIGNATURE = b"version https://git-lfs"
+
+
+def lfs_message(path: Path) -> str:
+    return f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+
+
+def decode_text(data: bytes, origin: object, error: type[Exception]) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as failure:
+        raise error(f"{origin} is not Unicode text (see byte {failure.start}). Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, error: type[Exception]) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as failure:
+        raise error(f"Cannot read {path}: {failure.strerror}. Check the path and its permissions.") from None
+    if data.startswith(LFS_SIGNATURE):
+        raise error(lfs_message(path))
+    return decode_text(data, path, error)
+
+
+def read_json_object(path: Path, error: type[Exception]) -> dict[str, Any]:
+    text = read_text(path, error)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as failure:
+        raise error(f"{path} is not valid JSON ({failure}). Repair it or download it again.") from None
+    if not isinstance(value, dict):
+        raise error(f"{path} must hold a JSON object, but holds a {type(value).__name__}. Download it again.")
+    return value

@@ -1,0 +1,1 @@
+"""Loading, the step loop, and `LLM`."""

@@ -1,0 +1,77 @@
+"""Matches a program's weights with a checkpoint's tensors, leaving none over on either side."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError
+from headrace.core.weight import Weight
+from headrace.program.passes import map_weights
+from headrace.program.program import Program
+from headrace.weights.floats import read_pieces
+from headrace.weights.safetensors import Checkpoint
+
+# transformers 5 calls GPT-NeoX's head this, and may save it so.
+_OTHER_NAMES = {"embed_out.weight": "lm_head.weight"}
+
+
+def bind(program: Program, checkpoint: Checkpoint) -> Program:
+    stored = checkpoint.tensors
+    names = {weight.name: _stored_name(weight.name, stored) for weight in program.weights}
+    for a, b in program.ties:
+        if names[b] not in stored:
+            names[b] = names[a]
+        elif names[a] not in stored:
+            names[a] = names[b]
+    _check_names(program, checkpoint, set(names.values()))
+    program = _rename(program, names)
+    for weight in program.weights:
+        checkpoint.stored_format(weight.name)
+        if stored[weight.name].shape != weight.stored_shape:
+            expected = ", ".join(f"{axis.name} {axis.size}" for axis in weight.axes)
+            raise ModelError(
+                f"The tensor {weight.name} of {checkpoint.name} has shape {list(stored[weight.name].shape)}, but config.json "
+                f"implies [{expected}]. Check that the config and the weights belong to the same model."
+            )
+    # Where both of a tied pair are stored, transformers shares them only if they are equal.
+    weights = {weight.name: weight for weight in program.weights}
+    pairs = [(weights[names[a]], weights[names[b]]) for a, b in program.ties]
+    return _rename(program, {b.name: a.name for a, b in pairs if a == b or _equal(checkpoint, a, b)})
+
+
+def bind_ties(program: Program) -> Program:
+    """For weights that come from no checkpoint."""
+    return _rename(program, {b: a for a, b in program.ties})
+
+
+def _rename(program: Program, names: dict[str, str]) -> Program:
+    return map_weights(program, lambda weight: replace(weight, name=names.get(weight.name, weight.name)))
+
+
+def _stored_name(name: str, stored: Collection[str]) -> str:
+    """A model that was saved without its head has no `model.` before its names."""
+    candidates = (name, _OTHER_NAMES.get(name, name), name.partition(".")[2] if name.count(".") > 1 else name)
+    return next((candidate for candidate in candidates if candidate in stored), name)
+
+
+def _check_names(program: Program, checkpoint: Checkpoint, wanted: set[str]) -> None:
+    def listed(names: Collection[str]) -> str:
+        return ", ".join(map(show, sorted(names)[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+    if missing := wanted - checkpoint.tensors.keys():
+        raise ModelError(
+            f"{checkpoint.name} lacks the tensors {listed(missing)}, which its config.json calls for. "
+            "Check that the download is complete and that the config belongs to these weights."
+        )
+    spare = checkpoint.tensors.keys() - wanted
+    if unclaimed := [name for name in spare if not any(fnmatchcase(name, pattern) for pattern in program.skipped)]:
+        raise ModelError(
+            f"{checkpoint.name} has the tensors {listed(unclaimed)}, for which its config.json has no place. Leaving them "
+            "out could change the results: check that the config belongs to these weights."
+        )
+
+
+def _equal(checkpoint: Checkpoint, a: Weight, b: Weight) -> bool:
+    pieces = zip(read_pieces(checkpoint, a), read_pieces(checkpoint, b), strict=True)
+    return all((ours == theirs).all() for ours, theirs in pieces)

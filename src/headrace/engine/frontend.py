@@ -1,0 +1,169 @@
+"""Checks a user's prompt and parameters against the model, and makes the engine's requests of them."""
+
+import itertools
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from headrace.core.batch import Sampling
+from headrace.core.checks import Checker, show
+from headrace.core.errors import RequestError
+from headrace.core.request import Request
+from headrace.core.sampling_params import SamplingParams
+from headrace.engine.generation import Generation
+from headrace.engine.model import TextSide
+from headrace.text.tokenizer import Tokenizer
+
+_check = Checker(RequestError)
+
+_MIN_TEMPERATURE = 1e-5  # colder is greedy, as in vLLM
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None
+    is_chat: bool = False
+
+
+class Frontend:
+    def __init__(self, text_side: TextSide, *, max_model_len: int, kv_cache_tokens: int, seed: int | None) -> None:
+        self.text_side = text_side
+        self.max_model_len = max_model_len
+        self._kv_cache_tokens = kv_cache_tokens
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.text_side.tokenizer is None:
+            raise RequestError(
+                "This model has no tokenizer.json, so it can take and give only token ids. "
+                "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
+            )
+        return self.text_side.tokenizer
+
+    def prompt(self, given: Any) -> Prompt:
+        """From a string, {"prompt": string}, {"prompt_token_ids": ids}, or the ids themselves."""
+        if isinstance(given, Mapping):
+            if unknown := [key for key in given if key not in ("prompt", "prompt_token_ids") and given[key]]:
+                raise RequestError(f"A prompt cannot have {show(unknown[0])}. Give prompt or prompt_token_ids.")
+            if given.get("prompt_token_ids") is not None:
+                return Prompt(self.token_ids(given["prompt_token_ids"]), given.get("prompt"))
+            given = given.get("prompt")
+        if isinstance(given, list | tuple | np.ndarray):
+            return Prompt(self.token_ids(given))
+        if not isinstance(given, str):
+            _check.refuse("a prompt", given, 'a string or {"prompt_token_ids": [...]}')
+        return Prompt(self.tokenizer.encode(_check.text("the prompt", given)) if given else [], given)
+
+    def chat_prompt(
+        self,
+        messages: Any,
+        *,
+        tools: Any = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        if add_generation_prompt and continue_final_message:
+            _check.refuse("add_generation_prompt", True, "false or left out with continue_final_message")
+        if not isinstance(chat_template_kwargs or {}, Mapping):
+            _check.refuse("chat_template_kwargs", chat_template_kwargs, "a mapping")
+        variables = {
+            **(chat_template_kwargs or {}),
+            "tools": tools or None,
+            "add_generation_prompt": not continue_final_message
+            if add_generation_prompt is None
+            else add_generation_prompt,
+        }
+        text = self.tokenizer.render_chat(
+            messages, variables, template=chat_template, unfinished=continue_final_message
+        )
+        return Prompt(
+            self.tokenizer.encode(text, add_special_tokens=False), text, is_chat=True
+        )  # the template has any BOS
+
+    def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
+        token_ids = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(token_ids, Sequence) or isinstance(token_ids, str | bytes):
+            _check.refuse(f"the token ids of {name}", given, "a list of integers")
+        last = self.text_side.vocab_size - 1
+        return [
+            token
+            if type(token) is int and 0 <= token <= last
+            else _check.integer(f"a token id in {name}", token, 0, last)
+            for token in token_ids
+        ]
+
+    def start(self, prompt: Prompt, params: SamplingParams) -> Generation:
+        if not isinstance(params, SamplingParams):
+            _check.refuse("sampling_params", params, "a headrace.SamplingParams")
+        params = replace(params)  # a checked copy: the caller may have changed it, and may again
+        self._check_length(len(prompt.token_ids))
+        token_ids = self.token_ids(prompt.token_ids)  # a tokenizer may have more tokens than its model
+        side = self.text_side
+        end_ids = frozenset() if params.ignore_eos else side.end_ids | (side.chat_end_ids if prompt.is_chat else set())
+        end_ids |= frozenset(self.token_ids(params.stop_token_ids, "stop_token_ids"))
+        sampling = self._sampling(params)
+        requests = [
+            Request(
+                id=next(self._ids),
+                prompt_token_ids=token_ids,
+                max_tokens=self.max_model_len
+                if params.max_tokens is None
+                else min(params.max_tokens, self.max_model_len),
+                sampling=replace(sampling, sample_index=index),
+                min_tokens=min(params.min_tokens, self.max_model_len),
+                end_ids=end_ids,
+                num_logprobs=self._num_logprobs(params.logprobs),
+                num_prompt_logprobs=None if index else self._num_logprobs(params.prompt_logprobs),
+            )
+            for index in range(params.n)
+        ]
+        tokenizer = self.tokenizer if params.stop else side.tokenizer if params.detokenize else None
+        return Generation(requests, prompt.text, params, tokenizer)
+
+    def _check_length(self, length: int) -> None:
+        if not length:
+            raise RequestError("The prompt is empty. Give at least one token.")
+        if length > self.max_model_len:
+            raise RequestError(
+                f"The prompt has {length} tokens, but this model's maximum context length is {self.max_model_len} tokens. "
+                "Shorten the prompt."
+            )
+        if length > self._kv_cache_tokens:
+            raise RequestError(
+                f"The prompt has {length} tokens, but the KV cache limits the maximum context length to "
+                f"{self._kv_cache_tokens} tokens. Shorten the prompt, or raise kv_cache_tokens."
+            )
+
+    def _num_logprobs(self, count: int | None) -> int | None:
+        return self.text_side.vocab_size if count is not None and not 0 <= count < self.text_side.vocab_size else count
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        def inherited(name: str, neutral: float) -> Any:
+            value = getattr(params, name)
+            return self.text_side.sampling_defaults.get(name, neutral) if value is None else value
+
+        def in_float32(value: float) -> float:
+            return min(max(value, 1e-30), 1e30)
+
+        temperature, top_k = inherited("temperature", 1.0), inherited("top_k", 0)
+        logit_bias = params.logit_bias or {}
+        self.token_ids(list(logit_bias), "logit_bias")
+        return Sampling(
+            temperature=0.0 if temperature < _MIN_TEMPERATURE else in_float32(temperature),
+            top_k=top_k if 0 < top_k < self.text_side.vocab_size else 0,
+            top_p=in_float32(inherited("top_p", 1.0)),
+            min_p=float(inherited("min_p", 0.0)),
+            repetition_penalty=in_float32(inherited("repetition_penalty", 1.0)),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=tuple(logit_bias.items()),
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % (1 << 64),
+        )

@@ -1,0 +1,168 @@
+"""The Python interface."""
+
+import numbers
+import os
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from headrace.core.checks import Checker
+from headrace.core.errors import GenerationError, RequestError
+from headrace.core.options import EngineOptions
+from headrace.core.outputs import CompletionOutput, RequestOutput
+from headrace.core.progress import progress_bar
+from headrace.core.sampling_params import SamplingParams
+from headrace.engine.driver import Driver
+from headrace.engine.frontend import Frontend, Prompt
+from headrace.engine.generation import Generation
+from headrace.engine.loading import load_engine
+from headrace.engine.model import Model, load_text_side
+from headrace.text.tokenizer import Tokenizer, is_batch
+
+PromptInput = str | Mapping[str, Any] | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_check = Checker(RequestError)
+
+
+class LLM:
+    """A loaded model. Its methods may be called from several threads, whose requests are then batched together.
+
+    `model` is a hub name or a folder. The keywords are the engine options of docs/options.md.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        described = Model(EngineOptions.from_keywords({"model": model, **options}))
+        text_side = load_text_side(described)
+        engine = load_engine(described)
+        self._driver = Driver(engine)
+        self._frontend = Frontend(
+            text_side,
+            max_model_len=described.max_model_len,
+            kv_cache_tokens=engine.stats()["kv_cache_tokens"],
+            seed=described.options.seed,
+        )
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. All prompts are checked before any runs."""
+        return self._run(
+            [self._frontend.prompt(one) for one in _as_list(prompts)], sampling_params, use_tqdm, lora_request
+        )
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or a list of them, through the model's chat template."""
+        prompts = [
+            self._frontend.chat_prompt(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in (messages if is_batch(messages) else [messages])
+        ]
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
+
+    def stream(
+        self, prompt: PromptInput, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yields what each step adds to a completion. Closing or dropping the iterator cancels the request."""
+        return self._deltas(self._start(self._frontend.prompt(prompt), sampling_params))
+
+    def stream_chat(
+        self, messages: Conversation, sampling_params: SamplingParams | None = None, **template_options: Any
+    ) -> Generator[CompletionOutput, None, None]:
+        """`stream` for a conversation. It takes the template keywords of `chat`."""
+        return self._deltas(self._start(self._frontend.chat_prompt(messages, **template_options), sampling_params))
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._frontend.tokenizer
+
+    def reset_prefix_cache(self) -> None:
+        with self._driver.exclusive() as engine:
+            engine.scheduler.pool.forget_prefixes()
+
+    def stats(self) -> dict[str, Any]:
+        """What the engine chose, and what it has counted since it started."""
+        with self._driver.exclusive() as engine:
+            return engine.stats()
+
+    def close(self) -> None:
+        """Frees the weights, cache and threads now, as dropping the last reference would."""
+        self._driver.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
+        return self._frontend.start(prompt, SamplingParams() if params is None else params)
+
+    def _deltas(self, generation: Generation) -> Generator[CompletionOutput, None, None]:
+        with closing(self._driver.events([generation])) as events:
+            for _, delta in events:
+                if generation.error:
+                    raise GenerationError(generation.error, [generation.result])
+                yield delta
+
+    def _run(
+        self, prompts: list[Prompt], params: Params, show_progress: bool, lora_request: None
+    ) -> list[RequestOutput]:
+        if lora_request is not None:
+            _check.refuse("lora_request", lora_request, "None, since adapters are not supported")
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one for each."
+            )
+        generations = []
+        for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                generations.append(self._start(prompt, one))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+
+        total = sum(len(generation.requests) for generation in generations)
+        started, num_tokens = time.perf_counter(), 0
+        bar = progress_bar("Generating", total, enabled=bool(show_progress and total))
+        with bar as advance, closing(self._driver.events(generations)) as events:
+            for _, delta in events:
+                num_tokens += len(delta.token_ids)
+                if delta.finished() or num_tokens % 16 == 0:
+                    advance(delta.finished(), f"{num_tokens / (time.perf_counter() - started):.0f} tokens/s")
+        results = [generation.result for generation in generations]
+        for index, generation in enumerate(generations):
+            if generation.error:
+                raise GenerationError(f"Prompt {index} failed. {generation.error}", results)
+        return results
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    is_list = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes)
+    return list(prompts) if is_list and not (prompts and isinstance(prompts[0], numbers.Integral)) else [prompts]

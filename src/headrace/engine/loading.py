@@ -1,0 +1,121 @@
+"""From a model's files to an engine that fits this machine."""
+
+import math
+
+from headrace.backends.protocol import Backend, Capacity
+from headrace.core import resources
+from headrace.core.batch import BLOCK_TOKENS
+from headrace.core.errors import ModelError, OptionError
+from headrace.core.log import logger
+from headrace.core.options import MAX_TOKENS
+from headrace.core.progress import progress_bar
+from headrace.core.resources import format_bytes
+from headrace.core.weight import FloatFormat, WeightSource
+from headrace.engine.binding import bind, bind_ties
+from headrace.engine.engine import Engine
+from headrace.engine.model import Model
+from headrace.engine.precision import apply_precision
+from headrace.program.passes import take_rows_early
+from headrace.program.program import Program
+from headrace.scheduler.scheduler import Scheduler
+from headrace.weights.dummy import DummyWeights
+from headrace.weights.safetensors import Checkpoint
+
+_WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
+
+
+def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
+    options = model.options
+    backend_class = _backend_class(options.backend)
+    program, source = prepare(model)
+    weight_bytes = sum(map(backend_class.weight_bytes, program.weights))
+    num_blocks = _count_blocks(model, program, weight_bytes)
+    capacity = Capacity(
+        max_rows=min(options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS),
+        num_blocks=num_blocks,
+        num_threads=options.num_threads or resources.usable_cores(),
+    )
+    try:
+        with progress_bar("Loading", weight_bytes, enabled=show_progress) as advance:
+            backend = backend_class(
+                program, source, capacity, lambda weight: advance(backend_class.weight_bytes(weight))
+            )
+    except MemoryError:
+        raise ModelError(
+            f"The system refused the memory for {options.model}. "
+            "Lower kv_cache_tokens or max_num_batched_tokens, or use quantization='int4'."
+        ) from None
+    cache_tokens = num_blocks * BLOCK_TOKENS
+    facts = {
+        "backend": options.backend,
+        "isa": backend.isa,
+        "num_threads": capacity.num_threads,
+        "num_ranks": 1,
+        "max_model_len": model.max_model_len,
+        "vocab_size": model.shape.vocab.size,
+        "weight_bytes": weight_bytes,
+        "kv_cache_tokens": cache_tokens,
+        "kv_cache_bytes_per_token": program.cache_bytes_per_token,
+    }
+    logger.info(
+        "%s of weights, %d thread%s (%s), a KV cache of %d tokens (up to %s, committed as it is used).",
+        format_bytes(weight_bytes),
+        capacity.num_threads,
+        "" if capacity.num_threads == 1 else "s",
+        backend.isa,
+        cache_tokens,
+        format_bytes(cache_tokens * program.cache_bytes_per_token),
+    )
+    scheduler = Scheduler(
+        num_blocks=num_blocks,
+        max_model_len=model.max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=capacity.max_rows,
+        prefix_caching=options.enable_prefix_caching,
+    )
+    return Engine(backend, scheduler, facts)
+
+
+def prepare(model: Model) -> tuple[Program, WeightSource]:
+    """The program as a back end gets it, and the source of its weights."""
+    source: WeightSource
+    if model.options.load_format == "dummy":
+        named = model.fields.get("dtype", model.fields.get("torch_dtype"))
+        stored: FloatFormat = named if named in ("float32", "float16") else "bfloat16"
+        source, program = DummyWeights(stored), bind_ties(model.program)
+    else:
+        source = Checkpoint(model.files)
+        program = bind(model.program, source)
+    return take_rows_early(apply_precision(program, source, model.options)), source
+
+
+def _backend_class(name: str) -> type[Backend]:
+    if name == "reference":
+        from headrace.backends.reference.backend import ReferenceBackend
+
+        return ReferenceBackend
+    from headrace.backends.cpu.backend import CpuBackend
+
+    return CpuBackend
+
+
+def _count_blocks(model: Model, program: Program, weight_bytes: int) -> int:
+    options, available = model.options, resources.available_memory()
+    block_bytes = BLOCK_TOKENS * program.cache_bytes_per_token
+    spare = available - weight_bytes - _WORKING_BYTES
+    if spare < 2 * block_bytes:
+        smaller = "" if options.quantization == "int4" else "quantization='int4', "
+        raise ModelError(
+            f"{options.model} needs {format_bytes(weight_bytes + _WORKING_BYTES)} of memory, but only "
+            f"{format_bytes(available)} is available. Use {smaller}a smaller model or more memory."
+        )
+    usable = min(MAX_TOKENS, options.max_num_seqs * math.ceil(model.max_model_len / BLOCK_TOKENS))
+    if options.kv_cache_tokens is None:
+        return min(usable, spare // 2 // block_bytes)
+    num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
+    if num_blocks * block_bytes > spare:
+        raise OptionError(
+            f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}, but the weights leave "
+            f"{format_bytes(spare)} of memory. Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
+        )
+    return num_blocks

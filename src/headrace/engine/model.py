@@ -1,0 +1,120 @@
+"""All that is known of a model without reading its weights."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError, OptionError, RequestError
+from headrace.core.log import logger
+from headrace.core.options import EngineOptions
+from headrace.core.sampling_params import SamplingParams
+from headrace.core.text_files import read_json_object, read_text
+from headrace.models.config import Fields
+from headrace.models.registry import build_program
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer_files import load_tokenizer
+from headrace.weights.files import ModelFiles
+
+INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+class Model:
+    """A checkpoint's files, config and program."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self.files = ModelFiles(options.model, revision=options.revision, download_dir=options.download_dir)
+        config = read_json_object(self.files.require("config.json"), ModelError)
+        self.fields = Fields(config, f"config.json of {options.model}")
+        self.program, self.shape = build_program(self.fields)
+        self.max_model_len = options.max_model_len or self.shape.context_length
+        if self.max_model_len > self.shape.context_length:
+            raise OptionError(
+                f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
+                f"{self.shape.context_length} tokens. Lower it, or leave it out."
+            )
+
+
+@dataclass(frozen=True)
+class TextSide:
+    """What turns a user's request into the engine's."""
+
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    end_ids: frozenset[int]
+    chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
+    sampling_defaults: dict[str, Any]
+
+
+def load_text_side(model: Model) -> TextSide:
+    options = model.options
+    files = ModelFiles(options.tokenizer, download_dir=options.download_dir) if options.tokenizer else model.files
+    tokenizer = load_tokenizer(files.find)
+    if tokenizer is None and options.tokenizer:
+        files.refuse_missing("tokenizer.json")
+    chat_end_ids: list[int | None] = []
+    if tokenizer is not None and options.chat_template:
+        tokenizer.use_chat_template(_read_template(options.chat_template))
+    elif tokenizer is not None and not tokenizer.chat_template and _is_qwen(model.fields):
+        tokenizer.use_chat_template(_CHATML)
+        chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+
+    generation = Fields(model.files.json("generation_config.json"), f"generation_config.json of {options.model}")
+    end_ids = [
+        *_end_ids(model.fields),
+        *_end_ids(generation),
+        tokenizer.eos_token_id if tokenizer is not None else None,
+    ]
+    vocab = range(model.shape.vocab.size)
+    return TextSide(
+        tokenizer=tokenizer,
+        vocab_size=len(vocab),
+        end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),
+        chat_end_ids=frozenset(token for token in chat_end_ids if token is not None and token in vocab),
+        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+    )
+
+
+def _is_qwen(fields: Fields) -> bool:
+    return "qwen" in f"{fields.get('model_type')} {fields.get('architectures')}".lower()
+
+
+def _read_template(given: str) -> str:
+    from headrace.text.chat_template import compile_template
+
+    if os.path.isfile(given):
+        given = read_text(Path(given), OptionError)
+    elif "{" not in given:
+        raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
+    try:
+        compile_template(given)
+    except RequestError as error:
+        raise OptionError(str(error)) from None
+    return given
+
+
+def _end_ids(fields: Fields) -> list[int]:
+    given = fields.get("eos_token_id", [])
+    return [
+        fields.check.integer("eos_token_id", token, -1) for token in (given if isinstance(given, list) else [given])
+    ]
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Any]:
+    defaults = {name: generation.get(name) for name in INHERITED_PARAMETERS if generation.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ModelError(f"In {generation.origin}, {error} Correct it, or pass generation_config='none'.") from None
+    if defaults:
+        listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
+        logger.info("Sampling defaults from the model: %s. generation_config='none' turns them off.", listed)
+    return defaults

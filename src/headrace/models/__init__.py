@@ -1,0 +1,1 @@
+"""The model families, each a function that builds a program."""

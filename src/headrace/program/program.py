@@ -1,0 +1,39 @@
+"""A program, and how it prints."""
+
+from dataclasses import dataclass
+
+from headrace.core.weight import Weight
+from headrace.program.ops import Attention, Op, Value
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: tuple[Op, ...]
+    output: Value
+    ties: tuple[tuple[str, str], ...] = ()  # pairs of tensor names, of which a checkpoint may store only one
+    skipped: tuple[str, ...] = ()  # patterns of tensors that a checkpoint may hold and that change no result
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        attentions = [op for op in self.ops if isinstance(op, Attention)]
+        return sum(2 * op.k.width * (4 if op.cache_format == "float32" else 2) for op in attentions)
+
+    def __str__(self) -> str:
+        return "\n".join([*map(_line, self.ops), f"return {self.output.name}"])
+
+
+def _line(op: Op) -> str:
+    arguments = [_argument(name, part) for name, part in vars(op).items() if name != "out" and part is not None]
+    return f"{op.out.name} [{op.out.width}] = {type(op).__name__}({', '.join(arguments)})"
+
+
+def _argument(name: str, part: object) -> str:
+    if isinstance(part, Value):
+        return part.name
+    if isinstance(part, Weight):
+        return f"<{part.name} {part.format} {list(part.shape)}>"
+    return f"{name}=<{len(part)} values>" if isinstance(part, tuple) else f"{name}={part}"

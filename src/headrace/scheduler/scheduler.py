@@ -1,0 +1,149 @@
+"""Continuous batching under one token budget, first come, first served."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.request import Request, Update
+from headrace.scheduler.block_pool import BlockPool
+from headrace.scheduler.sequence import SequenceState
+
+
+class _Scheduled(NamedTuple):
+    sequence: SequenceState
+    num_tokens: int
+    num_readouts: int
+
+
+class Scheduler:
+    """Call `schedule`, run its batch, and then call `update`; or `restart` if anything in between failed.
+
+    Requests are admitted only while the step has room, so only the newest running one can be in the middle of its prompt,
+    and it gets what the older ones leave: a long prompt never stalls a stream.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_blocks: int,
+        max_model_len: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        prefix_caching: bool,
+    ) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.max_length = min(max_model_len, num_blocks * BLOCK_TOKENS)  # so the oldest request can always finish
+        self._max_num_seqs = max_num_seqs
+        self._max_rows = max_num_batched_tokens
+        self._prefix_caching = prefix_caching
+        self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
+        self.running: dict[int, SequenceState] = {}
+        self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
+        self._scheduled: list[_Scheduled] = []
+        self._num_rows = 0
+        self.num_preemptions = 0
+        self.num_prompt_tokens = 0
+        self.num_cached_tokens = 0
+        self.num_generated_tokens = 0
+
+    def add(self, request: Request) -> None:
+        if not 0 < len(request.prompt_token_ids) <= self.max_length or request.id in self.sequences:
+            raise ValueError(f"Request {request.id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
+        self.waiting[request.id] = self.sequences[request.id] = SequenceState(request, self.max_length)
+
+    def remove(self, request_id: int) -> None:
+        """Ends a request if it has not ended. Its full blocks stay in the prefix cache."""
+        if sequence := self.sequences.pop(request_id, None):
+            self.running.pop(request_id, None)
+            self.waiting.pop(request_id, None)
+            self.pool.release(sequence.block_ids)
+
+    def schedule(self) -> Batch:
+        batch = Batch()
+        self._scheduled, self._num_rows = [], 0
+        num_preemptions = self.num_preemptions
+        for request_id, sequence in list(self.running.items()):
+            if request_id in self.running and self._num_rows < self._max_rows and self._grow(sequence):
+                self._append(batch, sequence)
+        while self.waiting and self.num_preemptions == num_preemptions:
+            sequence = next(iter(self.waiting.values()))
+            if self._num_rows == self._max_rows or len(self.running) == self._max_num_seqs or not self._admit(sequence):
+                break
+            self._append(batch, sequence)
+        return batch
+
+    def update(self, results: list[Sample]) -> list[Update]:
+        updates = []
+        first = 0
+        for sequence, num_tokens, num_readouts in self._scheduled:
+            if update := sequence.advance(num_tokens, results[first : first + num_readouts]):
+                updates.append(update)
+                self.num_generated_tokens += len(update.samples)
+                if update.finish_reason:
+                    self.remove(update.request_id)
+            first += num_readouts
+        self._scheduled = []
+        return updates
+
+    def restart(self) -> None:
+        """Trusts nothing in the cache: every request is recomputed from its tokens."""
+        self.pool = BlockPool(self.pool.num_blocks)
+        for sequence in self.sequences.values():
+            sequence.block_ids, sequence.num_computed = [], 0
+        self.running, self.waiting, self._scheduled = {}, OrderedDict(self.sequences), []
+
+    def _grow(self, sequence: SequenceState) -> bool:
+        """Finds blocks for all of a sequence's tokens, at the cost of the newest requests. False if it was one of them."""
+        while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids):
+            if self.pool.num_free:
+                sequence.block_ids.append(self.pool.allocate())
+            elif self._preempt_newest() is sequence:
+                return False
+        return True
+
+    def _preempt_newest(self) -> SequenceState:
+        request_id, sequence = self.running.popitem()
+        self.pool.release(sequence.block_ids)
+        sequence.block_ids, sequence.num_computed = [], 0
+        self.waiting[request_id] = sequence
+        self.waiting.move_to_end(request_id, last=False)
+        self.num_preemptions += 1
+        return sequence
+
+    def _admit(self, sequence: SequenceState) -> bool:
+        """Only if all its tokens fit: a prompt that was preempted half read would have been wasted work."""
+        cached = self._cached_prefix(sequence)
+        num_new = -(-len(sequence.token_ids) // BLOCK_TOKENS) - len(cached)
+        if num_new + self.pool.count_idle(cached) > self.pool.num_free:
+            return False
+        for block in cached:
+            self.pool.share(block)
+        sequence.block_ids = cached + [self.pool.allocate() for _ in range(num_new)]
+        sequence.num_computed = len(cached) * BLOCK_TOKENS
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed
+            self.num_prompt_tokens += sequence.num_prompt_tokens
+            self.num_cached_tokens += sequence.num_computed
+        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        return True
+
+    def _cached_prefix(self, sequence: SequenceState) -> list[int]:
+        blocks = []
+        for index in range(sequence.num_skippable // BLOCK_TOKENS if self._prefix_caching else 0):
+            if (block := self.pool.find(sequence.block_hash(index))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _append(self, batch: Batch, sequence: SequenceState) -> None:
+        start = sequence.num_computed
+        end = min(len(sequence.token_ids), start + self._max_rows - self._num_rows)
+        readouts = sequence.readouts(end - start, self._num_rows)
+        batch.chunks.append(Chunk(sequence.token_ids[start:end], start, sequence.block_ids))
+        batch.readouts += readouts
+        self._scheduled.append(_Scheduled(sequence, end - start, len(readouts)))
+        self._num_rows += end - start
+        if self._prefix_caching:
+            # Published before they are computed, so that later requests of this very step share them.
+            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))

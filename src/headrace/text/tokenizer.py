@@ -1,0 +1,167 @@
+"""A checkpoint's tokenizer, with the methods of transformers' that scripts use."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from headrace.core.checks import Checker
+from headrace.core.errors import RequestError
+from headrace.text.messages import normalize_messages, plain_data
+
+_check = Checker(RequestError)
+
+# Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Encoding(dict[str, Any]):
+    """What calling a tokenizer returns."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+    ) -> None:
+        """`chat_templates` are by name: "default", and perhaps "tool_use"."""
+        self.backend_tokenizer = backend
+        self.special_tokens_map = dict(special_tokens)
+        self.bos_token, self.eos_token, self.pad_token = (
+            special_tokens.get(f"{k}_token") for k in ("bos", "eos", "pad")
+        )
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
+            backend.token_to_id(token) if token else None for token in (self.bos_token, self.eos_token, self.pad_token)
+        )
+        self.chat_template = chat_templates.get("default")
+        self._tool_template = chat_templates.get("tool_use")
+        self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self._bytes: dict[int, bytes] = {}
+
+    def __len__(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size())
+
+    def __call__(self, text: str | Sequence[str], *, add_special_tokens: bool = True) -> Encoding:
+        if isinstance(text, str):
+            return Encoding(input_ids=self.encode(text, add_special_tokens=add_special_tokens))
+        return Encoding(input_ids=[self.encode(one, add_special_tokens=add_special_tokens) for one in text])
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return sorted(self._special_ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch form releases the GIL and skips the offsets.
+        batch = self.backend_tokenizer.encode_batch_fast(
+            [_check.text("the text", text)], add_special_tokens=add_special_tokens
+        )
+        return list(batch[0].ids)
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        given = token_ids if isinstance(token_ids, Iterable) else [token_ids]
+        checked = [_check.integer("a token id", token, 0, (1 << 32) - 1) for token in given]
+        return str(self.backend_tokenizer.decode(checked, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        find = self.backend_tokenizer.token_to_id
+        return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, token_ids: int | Iterable[int]) -> Any:
+        find = self.backend_tokenizer.id_to_token
+        return [find(token) for token in token_ids] if isinstance(token_ids, Iterable) else find(token_ids)
+
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
+        """What a token adds in the middle of a text. Empty for an id that the model has and the tokenizer lacks."""
+        if skip_special_tokens and token_id in self._special_ids:
+            return b""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(token_id)
+        return self._bytes[token_id]
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        tools: Any = None,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **variables: Any,
+    ) -> Any:
+        """The prompt as token ids, or without `tokenize` as text; for a list of conversations, a list of those."""
+        if add_generation_prompt and continue_final_message:
+            _check.refuse("add_generation_prompt", True, "false with continue_final_message")
+        variables = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
+
+        def apply(messages: Any) -> Any:
+            text = self.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
+            return self.encode(text, add_special_tokens=False) if tokenize else text
+
+        return [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
+
+    def use_chat_template(self, source: str) -> None:
+        self.chat_template, self._tool_template = source, None
+
+    def render_chat(
+        self, conversation: Any, variables: Mapping[str, Any], *, template: str | None = None, unfinished: bool = False
+    ) -> str:
+        from headrace.text.chat_template import render, render_unfinished
+
+        source = template or (variables.get("tools") and self._tool_template) or self.chat_template
+        if not source:
+            raise RequestError(
+                "This model has no chat template, so it is probably a base model. "
+                "Give it a plain prompt, or pass a template as chat_template."
+            )
+        messages = normalize_messages(conversation)
+        if "developer" not in _check.text("chat_template", source):
+            messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
+        known = {
+            "tools": None,
+            "documents": None,
+            **self.special_tokens_map,
+            **plain_data("template arguments", variables),
+        }
+        return (render_unfinished if unfinished else render)(source, messages, known)
+
+    @cached_property
+    def _decoder_description(self) -> str:
+        return repr(self.backend_tokenizer.decoder)
+
+    def _spell(self, token_id: int) -> bytes:
+        token = self.backend_tokenizer.id_to_token(token_id)
+        if token is None:
+            return b""
+        if "ByteLevel" in self._decoder_description:
+            spelled = token_id not in self._added and all(character in _BYTE_OF for character in token)
+            return bytes(_BYTE_OF[character] for character in token) if spelled else str(token).encode()
+        if "ByteFallback" in self._decoder_description and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Other decoders treat a text's first token apart, so take what a second copy adds.
+        return self.decode([token_id, token_id])[len(self.decode(token_id)) :].encode()
+
+
+def is_batch(messages: Any) -> bool:
+    """Whether this is a list of conversations, as against one."""
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)

@@ -1,0 +1,1 @@
+"""Checkpoint files, and the numbers in them."""

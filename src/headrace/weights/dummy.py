@@ -1,0 +1,35 @@
+"""Random weights, for measuring speed without a download. They depend on nothing but the tensor's name and shape."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.weight import FloatFormat, Weight
+from headrace.weights.floats import DTYPES
+
+_NUM_OFFSETS = 1 << 20
+
+
+class DummyWeights:
+    """Each row is a window on one stretch of noise, which is far quicker than drawing billions of numbers."""
+
+    def __init__(self, stored_format: FloatFormat) -> None:
+        self._format = stored_format
+        self._noise: NDArray[Any] = np.empty(0)
+
+    def stored_format(self, name: str) -> FloatFormat:
+        return self._format
+
+    def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
+        width = weight.stored_shape[1] if len(weight.axes) == 2 else 1
+        if len(self._noise) < _NUM_OFFSETS + width:
+            noise = 0.02 * np.random.default_rng(0).standard_normal(_NUM_OFFSETS + width, np.float32)
+            self._noise = noise.astype(DTYPES[self._format])
+        # An odd stride visits every offset before it repeats one.
+        offsets = (zlib.crc32(weight.name.encode()) + 648_055 * np.arange(first, first + count)) % _NUM_OFFSETS
+        rows: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(self._noise, width)[offsets]
+        if len(weight.axes) == 2:
+            return rows
+        return rows[:, 0] if weight.name.endswith("bias") else (rows[:, 0].astype(np.float32) + 1).astype(rows.dtype)
