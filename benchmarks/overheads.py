@@ -36,9 +36,7 @@ def main() -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     cache = (stats["num_prompt_tokens"] + stats["num_generated_tokens"]) * stats["kv_cache_bytes_per_token"]
     rest = peak - stats["weight_bytes"] - cache
-    print(
-        f"peak {peak / 1e6:.0f} MB = weights {stats['weight_bytes'] / 1e6:.0f} + cache {cache / 1e6:.0f} + {rest / 1e6:.0f}"
-    )
+    print(f"peak {peak / 1e6:.0f} MB: weights, {cache / 1e6:.0f} MB of cache, and {rest / 1e6:.0f} MB more")
 
     with llm._driver.exclusive() as engine:
         timed = engine.backend._executor = Timed(engine.backend._executor)

@@ -31,7 +31,10 @@ def engine_flags(command: Command) -> Command:
 
 
 def sampling_flags(command: Command) -> Command:
-    """The same for `sampling` and the sampling parameters. Output is not cut at vLLM's 16 tokens."""
+    """The same for `sampling` and the sampling parameters. Output is not cut at vLLM's 16 tokens.
+
+    Apply it first: its --seed then takes the place of the engine's.
+    """
     flags = _flags(SamplingParams, "Sampling", {"max_tokens": None})
     return _expand(command, "sampling", flags)
 

@@ -31,7 +31,7 @@ def generate(
     engine: dict[str, Any],
 ) -> None:
     """Continue a prompt, and stream the text to standard output."""
-    params = SamplingParams(**sampling | {"seed": engine["seed"]})
+    params = SamplingParams(**sampling)
     if prompt is None:
         if sys.stdin.isatty():
             print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
@@ -53,7 +53,7 @@ def chat(
     model: ModelArgument, system: SystemOption = None, *, sampling: dict[str, Any], engine: dict[str, Any]
 ) -> None:
     """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D ends it; Ctrl-C cuts a reply short."""
-    params = SamplingParams(**sampling | {"seed": engine["seed"]})
+    params = SamplingParams(**sampling)
     if params.n != 1:
         raise RequestError(
             f"--n is {params.n}, but a conversation has one reply at a time. Use `headrace generate --chat`."

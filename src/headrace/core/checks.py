@@ -3,9 +3,12 @@
 import math
 import numbers
 import reprlib
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import numpy as np
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
@@ -38,12 +41,12 @@ class Checker:
 
     def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
         """A finite number in [low, high], or with `above` in (low, high]."""
-        if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300:
-            number = float(value)
-            if (number > low if above else number >= low) and number <= high:
-                return number
-        lower = f"above {low:g}" if above else f"of at least {low:g}"
-        self.refuse(name, value, f"a finite number {lower}" + (f" and at most {high:g}" if high < math.inf else ""))
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        given: Any = value.item() if isinstance(value, np.generic) else value
+        if not (real and (given > low if above else given >= low) and given <= min(high, sys.float_info.max)):
+            lower = f"above {low:g}" if above else f"of at least {low:g}"
+            self.refuse(name, value, f"a finite number {lower}" + (f" and at most {high:g}" if high < math.inf else ""))
+        return float(given)
 
     def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool):

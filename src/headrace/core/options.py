@@ -73,7 +73,7 @@ class EngineOptions:
                 remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
                 raise OptionError(f"There is no option {name!r}. {remedy}")
         given = {name: value for name, value in keywords.items() if name in known and value is not None}
-        return cls(**{"model": None, **given})
+        return cls(model=given.pop("model", ""), **given)
 
     def __post_init__(self) -> None:
         check = Checker(OptionError)

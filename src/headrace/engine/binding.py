@@ -31,8 +31,8 @@ def bind(program: Program, checkpoint: Checkpoint) -> Program:
         if stored[weight.name].shape != weight.stored_shape:
             expected = ", ".join(f"{axis.name} {axis.size}" for axis in weight.axes)
             raise ModelError(
-                f"The tensor {weight.name} of {checkpoint.name} has shape {list(stored[weight.name].shape)}, but config.json "
-                f"implies [{expected}]. Check that the config and the weights belong to the same model."
+                f"The tensor {weight.name} of {checkpoint.name} has shape {list(stored[weight.name].shape)}, but "
+                f"config.json implies [{expected}]. Check that the config belongs to these weights."
             )
     # Where both of a tied pair are stored, transformers shares them only if they are equal.
     weights = {weight.name: weight for weight in program.weights}
@@ -67,8 +67,8 @@ def _check_names(program: Program, checkpoint: Checkpoint, wanted: set[str]) -> 
     spare = checkpoint.tensors.keys() - wanted
     if unclaimed := [name for name in spare if not any(fnmatchcase(name, pattern) for pattern in program.skipped)]:
         raise ModelError(
-            f"{checkpoint.name} has the tensors {listed(unclaimed)}, for which its config.json has no place. Leaving them "
-            "out could change the results: check that the config belongs to these weights."
+            f"{checkpoint.name} has the tensors {listed(unclaimed)}, for which its config.json has no place. "
+            "Leaving them out could change the results: check that the config belongs to these weights."
         )
 
 

@@ -133,8 +133,8 @@ class Frontend:
             raise RequestError("The prompt is empty. Give at least one token.")
         if length > self.max_model_len:
             raise RequestError(
-                f"The prompt has {length} tokens, but this model's maximum context length is {self.max_model_len} tokens. "
-                "Shorten the prompt."
+                f"The prompt has {length} tokens, but this model's maximum context length is "
+                f"{self.max_model_len} tokens. Shorten the prompt."
             )
         if length > self._kv_cache_tokens:
             raise RequestError(

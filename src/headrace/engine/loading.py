@@ -115,7 +115,7 @@ def _count_blocks(model: Model, program: Program, weight_bytes: int) -> int:
     num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
     if num_blocks * block_bytes > spare:
         raise OptionError(
-            f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}, but the weights leave "
-            f"{format_bytes(spare)} of memory. Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
+            f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}, but the "
+            f"weights leave {format_bytes(spare)}. Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
         )
     return num_blocks

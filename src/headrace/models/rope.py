@@ -24,7 +24,7 @@ def read_frequencies(
     if width % 2 or not width:
         rope.check.refuse("the rotated part of a head", width, "a positive even number")
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    frequencies = 1 / np.array([math.pow(np.float32(base), exponent) for exponent in exponents], np.float32)
+    frequencies = np.reciprocal(np.array([math.pow(np.float32(base), power) for power in exponents], np.float32))
 
     kind = rope.check.choice("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default", "llama3"))
     if kind == "llama3":
@@ -40,5 +40,4 @@ def _llama3(frequencies: NDArray[np.float32], rope: Fields, context_length: int)
         rope.check.refuse("high_freq_factor", high, f"at least low_freq_factor, {low}")
     turns = rope.size("original_max_position_embeddings", context_length) / (2 * math.pi / frequencies)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else (turns > high).astype(np.float32)
-    scaled: NDArray[np.float32] = (1 - kept) * frequencies / factor + kept * frequencies
-    return scaled
+    return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)

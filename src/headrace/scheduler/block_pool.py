@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 
 
 def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and all before them. Cryptographic, since a collision would mix two users' text."""
+    """Names a full block by its tokens and all before them. A collision would mix two users' text."""
     return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=24).digest()
 
 
 class BlockPool:
     """A block is in use, or idle with a prefix worth keeping, or empty, or has never been touched.
 
-    Empty blocks are handed out before untouched ones, so the back end commits no more memory than was ever needed at once
-    or holds a prefix.
+    Empty blocks are handed out before untouched ones, so the back end commits no more memory than was ever needed
+    at once or holds a prefix.
     """
 
     def __init__(self, num_blocks: int) -> None:

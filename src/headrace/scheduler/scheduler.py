@@ -18,8 +18,8 @@ class _Scheduled(NamedTuple):
 class Scheduler:
     """Call `schedule`, run its batch, and then call `update`; or `restart` if anything in between failed.
 
-    Requests are admitted only while the step has room, so only the newest running one can be in the middle of its prompt,
-    and it gets what the older ones leave: a long prompt never stalls a stream.
+    Requests are admitted only while the step has room, so only the newest running one can be in the middle of its
+    prompt, and it gets what the older ones leave: a long prompt never stalls a stream.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Scheduler:
         self.running, self.waiting, self._scheduled = {}, OrderedDict(self.sequences), []
 
     def _grow(self, sequence: SequenceState) -> bool:
-        """Finds blocks for all of a sequence's tokens, at the cost of the newest requests. False if it was one of them."""
+        """Finds blocks for all of a sequence's tokens by preempting the newest requests. False if it was one."""
         while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids):
             if self.pool.num_free:
                 sequence.block_ids.append(self.pool.allocate())

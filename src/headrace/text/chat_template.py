@@ -48,9 +48,8 @@ def compile_template(source: str) -> jinja2.Template:
     try:
         return environment.from_string(source)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
-        raise RequestError(
-            f"The chat template is not valid Jinja (line {getattr(error, 'lineno', 1)}: {error}). Pass another as chat_template."
-        ) from None
+        reason = f"line {getattr(error, 'lineno', 1)}: {error}"
+        raise RequestError(f"The chat template is not valid Jinja ({reason}). Pass another as chat_template.") from None
 
 
 def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -92,5 +92,5 @@ class ModelFiles:
                 return None
             reason = str(cause or error).strip().partition("\n")[0]
             raise ModelError(
-                f"Cannot download {filename} of {self.name}: {reason}. Try again, or set download_dir to a folder with room."
+                f"Cannot download {filename} of {self.name}: {reason}. Try again, or set another download_dir."
             ) from None

@@ -20,7 +20,7 @@ _PIECE_VALUES = 1 << 21  # loading holds one piece beside the packed weights
 
 
 def read_pieces(source: WeightSource, weight: Weight) -> Iterator[NDArray[Any]]:
-    """`weight`'s rows in order, a multiple of 16 at a time, in its float format, or as stored if it has an integer one."""
+    """`weight`'s rows in order, a multiple of 16 at a time, in its format if that is a float one, else as stored."""
     max_rows = 16 * max(1, _PIECE_VALUES // 16 // math.prod(weight.shape[1:]))
     for ranges in pieces(weight, max_rows):
         parts = [source.read_rows(weight, rows.start, len(rows)) for rows in ranges]

@@ -1,7 +1,7 @@
 """The int8 and int4 formats in NumPy: the twin of csrc/kernels/pack.h, choosing the same integers and scales.
 
-A row is cut into groups of 32. A group is multiplied by the Hadamard matrix, which spreads an outlier over all 32 values,
-and is then stored as integers under one float16 scale. Activations are rotated alike, so products are unchanged.
+A row is cut into groups of 32. A group is multiplied by the Hadamard matrix, which spreads an outlier over all 32
+values, and is then stored as integers under one float16 scale. Activations are rotated alike, which preserves products.
 """
 
 import numpy as np
@@ -14,21 +14,21 @@ _LEVELS = {"int8": (-127, 127), "int4": (-8, 7)}
 
 
 def round_weights(rows: Floats, format: str) -> Floats:
-    """The values that `rows` stand for once they are stored in `format`."""
+    """The values that `rows` stand for once they are stored in `format`, with the padding of the last group."""
     with np.errstate(all="ignore"):
         groups = _rotate(_to_groups(rows))
         scales = _search_int4_scales(groups) if format == "int4" else np.abs(_extremes(groups)) / np.float32(127)
         scales = scales.astype(np.float16).astype(np.float32)
         levels = np.rint(np.clip(groups * _reciprocal_or_zero(scales), *_LEVELS[format]))
-        return _from_groups(_rotate(levels) * scales, rows.shape[1])
+        return _from_groups(_rotate(levels) * scales)
 
 
 def round_activations(rows: Floats) -> Floats:
-    """The values that an integer matrix sees in place of `rows`."""
+    """The values that an integer matrix sees in place of `rows`, padded likewise."""
     groups = _rotate(_to_groups(rows))
     peaks = np.abs(groups).max(axis=0)
     levels = np.rint(groups * np.divide(np.float32(127), peaks, out=np.zeros_like(peaks), where=peaks > 1e-30))
-    return _from_groups(_rotate(levels) * (peaks / np.float32(127)), rows.shape[1])
+    return _from_groups(_rotate(levels) * (peaks / np.float32(127)))
 
 
 def _to_groups(rows: Floats) -> Floats:
@@ -37,9 +37,9 @@ def _to_groups(rows: Floats) -> Floats:
     return np.ascontiguousarray(padded.reshape(len(rows), -1, GROUP_SIZE).transpose(2, 0, 1))
 
 
-def _from_groups(twice_rotated: Floats, width: int) -> Floats:
+def _from_groups(twice_rotated: Floats) -> Floats:
     rows = twice_rotated.transpose(1, 2, 0).reshape(twice_rotated.shape[1], -1)
-    return rows[:, :width] / np.float32(GROUP_SIZE)
+    return rows / np.float32(GROUP_SIZE)
 
 
 def _rotate(groups: Floats) -> Floats:

@@ -69,10 +69,10 @@ class ReferenceBackend:
         weights = self._weights
         match op:
             case ops.Embed():
-                return weights[op.table][[token for chunk in chunks for token in chunk.token_ids]]
+                return weights[op.table][[token for chunk in chunks for token in chunk.token_ids], : op.out.width]
             case ops.Linear():
                 x = round_activations(values[op.x]) if op.rounds_input else values[op.x]
-                return twins.linear(x, weights[op.weight], weights[op.bias] if op.bias else None)
+                return twins.linear(x, weights[op.weight][:, : x.shape[1]], weights[op.bias] if op.bias else None)
             case ops.Norm():
                 return twins.norm(op, values[op.x], weights[op.weight], weights[op.bias] if op.bias else None)
             case ops.Act():

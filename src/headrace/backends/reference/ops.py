@@ -13,7 +13,8 @@ _erf = np.vectorize(math.erf, otypes=[float])
 
 
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    return x.astype(float) @ weight.T + (0 if bias is None else bias)
+    product: Array = x.astype(float) @ weight.T
+    return product if bias is None else product + bias
 
 
 def norm(op: ops.Norm, x: Array, weight: Array, bias: Array | None) -> Array:
@@ -41,7 +42,7 @@ def act(kind: ops.Activation, x: Array) -> Array:
 
 def rope(op: ops.Rope, x: Array, positions: NDArray[np.integer]) -> Array:
     half = len(op.frequencies)
-    angles = np.outer(positions.astype(np.float32), np.float32(op.frequencies)).astype(float)[:, None]
+    angles = np.outer(positions.astype(np.float32), np.array(op.frequencies, np.float32)).astype(float)[:, None]
     heads = x.reshape(len(x), -1, op.head_dim)
     a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
     cos, sin = np.cos(angles), np.sin(angles)

@@ -1,0 +1,66 @@
+import functools
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from support import checkpoints
+
+from headrace import LLM, ModelError
+from headrace.weights.files import ModelFiles
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny checkpoint, by its name in checkpoints.CONFIGS. Do not alter it."""
+    return functools.cache(lambda name: checkpoints.write_tiny(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def qwen_copy(tiny, tmp_path):
+    return checkpoints.copy_checkpoint(tiny("qwen2"), tmp_path / "a model é")
+
+
+@pytest.fixture(scope="session")
+def qwen(tiny):
+    with LLM(tiny("qwen2"), kv_cache_tokens=8192) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The cached folder of a hub model. Tests load that, so only this download uses the network."""
+
+    @functools.cache
+    def download(name):
+        files = ModelFiles(name)
+        try:
+            for filename in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+                files.require(filename)
+            files.find("generation_config.json")
+            return files.require("config.json").parent
+        except ModelError as error:
+            pytest.skip(f"real weights are out of reach: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def smol(real):
+    with LLM(real(checkpoints.SMOL), kv_cache_tokens=16384) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Published configs and templates, which are other people's work and so not in this repository."""
+    if not (folder := os.environ.get("HEADRACE_TEST_DATA")):
+        pytest.skip("HEADRACE_TEST_DATA does not name a folder of published configs and templates")
+    return Path(folder)

@@ -1,0 +1,95 @@
+"""Tiny random checkpoints, written by transformers, and ways to alter a copy."""
+
+import json
+import shutil
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+
+# Token i is byte i; then come these, and the embedding has spare rows beyond them.
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+PLAIN_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+END_OF_TEXT, IM_START, IM_END = 256, 257, 258
+VOCAB_SIZE = 331
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": END_OF_TEXT,
+}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CONFIGS = {
+    "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
+    "qwen3": ("qwen3", {"num_key_value_heads": 3, "head_dim": 40}),
+    "llama": ("llama", {"num_key_value_heads": 1, "rope_parameters": _LLAMA3}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "neox": ("gpt_neox", {"hidden_size": 96}),
+    "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast", "rotary_pct": 0.5}),
+}
+
+
+def write_tiny(folder: Path, name: str, *, dtype=torch.float32, shard_size="1GB", **overrides) -> Path:
+    model_type, settings = CONFIGS[name]
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_COMMON | settings | overrides)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def randomize(model) -> None:
+    """Biases and norm weights too: their defaults would hide a tensor that was dropped."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            scale = 0.3 if parameter.ndim == 1 else 1.2 * parameter.shape[-1] ** -0.5
+            parameter.copy_(noise * scale + (parameter.ndim == 1 and name.endswith("weight")))
+
+
+def write_byte_tokenizer(folder: Path) -> None:
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({char: byte for byte, char in bytes_to_unicode().items()}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_tokens(PLAIN_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
+
+
+def copy_checkpoint(source: Path, folder: Path) -> Path:
+    return Path(shutil.copytree(source, folder, dirs_exist_ok=True))
+
+
+def edit_json(path: Path, *, drop=(), **changes) -> None:
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in (values | changes).items() if key not in drop}))
+
+
+def edit_tensors(folder: Path, edit) -> None:
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

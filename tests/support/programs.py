@@ -1,0 +1,65 @@
+"""Runs small hand-built programs on each back end."""
+
+import os
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+from headrace.backends.cpu import _native
+from headrace.backends.cpu.backend import CpuBackend
+from headrace.backends.protocol import Capacity
+from headrace.backends.reference.backend import ReferenceBackend
+from headrace.core.batch import Chunk
+from headrace.core.weight import Axis
+from headrace.program import ops
+from headrace.program.builder import Builder
+from headrace.program.passes import take_rows_early
+
+ISAS = _native.supported_isas()
+NUM_BLOCKS = 40
+
+
+class Sketch:
+    """A builder whose weights are arrays. Row i of `inputs` is token i's embedding."""
+
+    def __init__(self, inputs):
+        self.g, self.arrays = Builder(), {}
+        self.num_rows = len(inputs)
+        self.x = self.g.embed(self.weight(inputs))
+
+    def weight(self, values, format="float32"):
+        name = f"w{len(self.arrays)}"
+        self.arrays[name] = np.asarray(values, np.float32)
+        return replace(self.g.weight(name, *(Axis("any", size) for size in np.shape(values))), format=format)
+
+    def stored_format(self, name):
+        return "float32"
+
+    def read_rows(self, weight, first, count):
+        return self.arrays[weight.name][first : first + count].copy()
+
+    def backend(self, output, isa, *, rounds_input=False, num_threads=3):
+        program = self.g.finish(output)
+        rounded = (replace(op, rounds_input=rounds_input) if isinstance(op, ops.Linear) else op for op in program.ops)
+        program = take_rows_early(replace(program, ops=tuple(rounded)))
+        capacity = Capacity(max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads)
+        with mock.patch.dict(os.environ, HEADRACE_ISA=isa):
+            return (ReferenceBackend if isa == "numpy" else CpuBackend)(program, self, capacity, lambda weight: None)
+
+    def chunk(self, start=0, end=None):
+        return Chunk(list(range(start, end or self.num_rows)), start, list(range(NUM_BLOCKS))[::-1])
+
+    def check(self, output, tolerance=2e-5, **options):
+        """Every instruction set gives the same bits, and those are close to the reference's. Returns them."""
+        expected, first, *others = (
+            self.backend(output, isa, **options).outputs([self.chunk()], range(self.num_rows))
+            for isa in ("numpy", *ISAS)
+        )
+        np.testing.assert_allclose(first, expected, atol=tolerance, rtol=tolerance)
+        assert all(other.tobytes() == first.tobytes() for other in others)
+        return first
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)

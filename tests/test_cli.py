@@ -1,0 +1,119 @@
+"""The command, in a process of its own, against local folders and a mock hub."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from support.scoring import complete
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12"]
+
+
+def headrace(*arguments, stdin=b"", env=None):
+    command = [sys.executable, "-m", "headrace", *map(str, arguments)]
+    result = subprocess.run(command, input=stdin, capture_output=True, env=os.environ | (env or {}), timeout=120)
+    assert b"Traceback" not in result.stderr, result.stderr.decode()
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+@pytest.fixture
+def hub(tiny):
+    """The environment that points the hub client at a server with the model ours/tiny, at revisions main and v1."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            repository, _, rest = self.path[1:].partition("/resolve/")
+            revision, _, filename = rest.partition("/")
+            path, body = tiny("qwen2") / filename, b""
+            if repository != "ours/tiny":
+                status, code = 401, "GatedRepo" if repository == "ours/gated" else "RepoNotFound"
+            elif revision not in ("main", "v1", "a" * 40):
+                status, code = 404, "RevisionNotFound"
+            else:
+                status, code, body = (200, "", path.read_bytes()) if path.is_file() else (404, "EntryNotFound", b"")
+            self.send_response(status)
+            headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest()}
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+        server.shutdown()
+
+
+def test_generate_writes_only_the_text(tiny, qwen):
+    expected = complete(qwen, "a\nb", max_tokens=12).text + "\n"
+    assert headrace("generate", tiny("qwen2"), "--prompt", "a\nb", *GREEDY)[:2] == (0, expected)
+    piped = "a\r\nb\r\n".encode("utf-8-sig")
+    assert headrace("generate", tiny("qwen2"), "--top_k=1", "--max_tokens=12", stdin=piped)[:2] == (0, expected)
+
+
+def test_generate_takes_a_seed_and_n(tiny, qwen):
+    _, output, _ = headrace("generate", tiny("qwen2"), "-p", "a", "--seed", "4", "--n", "2", "--max-tokens", "9")
+    assert output.startswith(complete(qwen, "a", temperature=1, seed=4, max_tokens=9).text + "\n\n")
+
+
+def test_chat_remembers_until_cleared_and_survives_a_long_message(tiny):
+    def replies(*lines):
+        status, output, errors = headrace("chat", tiny("qwen2"), *GREEDY, stdin="\n".join(lines).encode())
+        assert status == 0
+        return output, errors
+
+    once, _ = replies("Hi")
+    output, errors = replies("Hi", "", "x" * 2000, "/clear", "Hi", "/exit", "Hi")
+    assert (output, "maximum context length" in errors) == (once * 2, True)
+    assert replies("Hi", "Hi")[0] != once * 2
+
+
+def test_bench_reports_each_row(tiny):
+    _, output, _ = headrace(
+        "bench", tiny("qwen2"), "--input-len", "40", "--output-len", "4", "--repeats", "1", "--json"
+    )
+    rates = json.loads(output)["tokens_per_second"]
+    assert list(rates) == ["prefill 40", "decode, 1 stream", "decode, 16 streams"]
+    assert min(rates.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "empty"), (["-p", "a", "--top-p", "7"], "top_p"), (["-p", "a", "-q", "int3"], "int3")]
+)
+def test_errors_are_one_line(tiny, flags, message):
+    status, output, errors = headrace("generate", tiny("qwen2"), *flags)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+
+
+def test_a_hub_model_downloads_and_then_works_offline(hub, qwen, tmp_path):
+    command = ["generate", "ours/tiny", "-p", "a", *GREEDY, "--revision", "v1", "--download-dir", tmp_path]
+    expected = (0, complete(qwen, "a", max_tokens=12).text + "\n")
+    assert headrace(*command, env=hub)[:2] == expected
+    assert list(tmp_path.rglob("model.safetensors"))
+    assert headrace(*command, env=hub | {"HF_HUB_OFFLINE": "1"})[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "offline", "message"),
+    [
+        (["ours/gated"], "0", "gated. Ask for access"),
+        (["ours/absent"], "0", "unknown"),
+        (["ours/tiny", "--revision", "v9"], "0", "no revision 'v9'"),
+        (["not a name"], "0", "neither a folder nor a hub name"),
+        (["ours/tiny"], "1", "cannot be reached"),
+    ],
+)
+def test_hub_errors(hub, tmp_path, arguments, offline, message):
+    env = hub | {"HF_HUB_OFFLINE": offline}
+    status, _, errors = headrace("generate", *arguments, "-p", "a", "--download-dir", tmp_path, env=env)
+    assert status == 1
+    assert message in errors

@@ -1,0 +1,140 @@
+"""Every op, on every instruction set, against the reference, at awkward sizes."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.programs import ISAS, NUM_BLOCKS, Sketch, normal
+
+from headrace.backends.cpu import _native
+from headrace.core.batch import Batch, Chunk, Readout, Sampling
+
+FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@given(rows=st.integers(1, 70), outputs=st.integers(1, 200), inputs=st.integers(1, 130), rounds=st.booleans())
+def test_linear(format, rows, outputs, inputs, rounds):
+    s = Sketch(normal(rows, inputs))
+    y = s.g.linear(s.x, s.weight(normal(outputs, inputs, seed=1) / inputs**0.5, format), s.weight(normal(outputs)))
+    s.check(y, rounds_input=rounds and format.startswith("int"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_embedding_rows_come_from_the_packed_table(format):
+    s = Sketch(normal(37, 1))
+    table = normal(37, 45) * np.logspace(-7, 2, 37)[:, None]
+    table[3] = 0
+    np.testing.assert_array_equal(s.check(s.g.embed(s.weight(table, format)), tolerance=0)[3], 0)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_integer_sums_do_not_overflow_at_their_extremes(format):
+    spikes = np.kron([[1], [-1]], np.eye(64)[[0, 5, 32]])  # rotated, a spike fills its group with the largest level
+    s = Sketch(spikes)
+    s.check(s.g.linear(s.x, s.weight(spikes, format)), rounds_input=True)
+
+
+@pytest.mark.parametrize("format", ["float16", "int4"])
+@pytest.mark.parametrize("rows", [1, 150])
+def test_fused_mlp(format, rows):
+    s = Sketch(normal(rows, 40))
+    gate, up = (s.g.linear(s.x, s.weight(normal(75, 40, seed=seed) / 6, format)) for seed in (1, 2))
+    down = s.g.linear(s.g.mul(s.g.act(gate, "silu"), up), s.weight(normal(40, 75) / 9, format))
+    y = s.g.rope(s.g.add(s.x, down), head_dim=40, frequencies=[0.1])  # keeps the MLP in the body, with all its rows
+    s.check(y, tolerance=2e-5 if format == "float16" else 0.02, rounds_input=format == "int4")
+
+
+def test_a_product_with_two_readers_is_not_fused_away():
+    s = Sketch(normal(5, 20))
+    y = s.g.linear(s.x, s.weight(normal(20, 20)))
+    s.check(s.g.add(s.g.mul(s.g.act(y, "relu"), y), y))
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_activations(kind):
+    s = Sketch(np.concatenate([np.linspace(-12, 12, 995), [-1e4, -90, 0, 90, 1e4, 1e-30]]).reshape(13, 77))
+    s.check(s.g.act(s.x, kind), tolerance=1e-6)
+
+
+@given(size=st.integers(2, 70), runs=st.integers(1, 3), centered=st.booleans())
+def test_norm(size, runs, centered):
+    s = Sketch(3 * normal(5, size * runs) + 1)
+    bias = s.weight(normal(size, seed=1)) if centered else None
+    s.check(s.g.norm(s.x, s.weight(normal(size)), bias, eps=1e-5, centered=centered))
+
+
+@given(pairs=st.integers(1, 20), rest=st.integers(0, 9))
+def test_rope(pairs, rest):
+    s = Sketch(normal(200, 3 * (2 * pairs + rest)))
+    s.check(s.g.rope(s.x, head_dim=2 * pairs + rest, frequencies=np.geomspace(5000, 1e-5, pairs)), tolerance=1e-6)
+
+
+def attention_sketch(rows, kv_heads, group, head_dim, wide):
+    s = Sketch(normal(rows, kv_heads * group * head_dim))
+    k, v = (s.g.embed(s.weight(normal(rows, kv_heads * head_dim, seed=seed))) for seed in (1, 2))
+    return s, s.g.attention(s.x, k, v, head_dim=head_dim, wide_cache=wide)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 2), (17, 2, 7, 64), (129, 3, 1, 40), (600, 1, 2, 24)])
+def test_attention(sizes, wide):
+    s, y = attention_sketch(*sizes, wide)
+    whole = s.check(y)
+    backend = s.backend(y, ISAS[0])
+    for row in range(s.num_rows):
+        assert backend.outputs([s.chunk(row, row + 1)], [0]).tobytes() == whole[row].tobytes()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_attention_is_untouched_by_later_and_stale_tokens(isa):
+    s, y = attention_sketch(40, 1, 2, 16, False)
+    clean = s.backend(y, isa).outputs([s.chunk()], range(20))
+    s.arrays["w1"][20:] = s.arrays["w2"][20:] = np.nan
+    backend = s.backend(y, isa)
+    assert backend.outputs([s.chunk()], range(20)).tobytes() == clean.tobytes()
+    assert backend.outputs([s.chunk(0, 20)], range(20)).tobytes() == clean.tobytes()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_nan_survives_rounding_to_8_bits(isa):
+    inputs = normal(2, 40)
+    inputs[1, 7] = np.nan
+    s = Sketch(inputs)
+    backend = s.backend(s.g.linear(s.x, s.weight(normal(5, 40), "int4")), isa, rounds_input=True)
+    assert np.isnan(backend.outputs([s.chunk()], [0, 1])).tolist() == [[False] * 5, [True] * 5]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch([Chunk([20], 0, [0])]),
+        Batch([Chunk([-1], 0, [0])]),
+        Batch([Chunk([1 << 40], 0, [0])]),
+        Batch([Chunk([], 0, [0])]),
+        Batch([Chunk([1] * 21, 0, [0, 1])]),
+        Batch([Chunk([1], 16, [0])]),
+        Batch([Chunk([1], -1, [0])]),
+        Batch([Chunk([1], 0, [NUM_BLOCKS])]),
+        Batch([Chunk([1], 0, [0])], [Readout(1, 0)]),
+        Batch([Chunk([1], 0, [0])], [Readout(0, 0, target_id=32)]),
+        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(logit_bias=((32, 1.0),)))]),
+        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(), banned_ids=[-1])]),
+        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(), history=[1], num_prompt_tokens=2)]),
+        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(temperature=float("nan")))]),
+    ],
+)
+def test_the_native_boundary_refuses_bad_indices(batch):
+    s, y = attention_sketch(20, 1, 2, 16, False)
+    backend = s.backend(y, ISAS[0])
+    with pytest.raises(ValueError, match="CPU back end"):
+        backend.step(batch)
+    assert np.isfinite(backend.outputs([s.chunk()], [19])).all()
+
+
+def test_a_plan_refuses_mismatched_buffers():
+    plan = _native.Plan(4)
+    narrow, wide = plan.buffer(8, False), plan.buffer(16, False)
+    for bad in ((narrow, narrow, wide), (narrow, narrow, 99)):
+        with pytest.raises(ValueError, match="CPU back end"):
+            plan.add(*bad)
