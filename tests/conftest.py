@@ -7,8 +7,10 @@ import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"
 
-from support import checkpoints
+from support import checkpoints, templates
+from support.servers import Server
 
 from headrace import LLM, ModelError
 from headrace.weights.files import ModelFiles
@@ -56,6 +58,29 @@ def real():
 def smol(real):
     with LLM(real(checkpoints.SMOL), kv_cache_tokens=16384) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """A tiny Qwen whose template has JSON tool calls and reasoning."""
+    with Server(tiny("qwen2"), "--chat-template", templates.JSON_CALLS, "--api-key", "k", key="k") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol_server(real):
+    with Server(real(checkpoints.SMOL), "--quantization", "int8", "--kv-cache-tokens", 16384) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def slow_model(tmp_path_factory):
+    """Flags for a model that needs no download, and is slow enough to be caught in the middle of a request."""
+    folder = checkpoints.write_tiny(tmp_path_factory.mktemp("slow"), "qwen2", max_position_embeddings=100_000)
+    checkpoints.edit_json(
+        folder / "config.json", hidden_size=384, intermediate_size=2048, num_hidden_layers=4, layer_types=None
+    )
+    return folder, "--load-format", "dummy", "--num-threads", 1
 
 
 @pytest.fixture(scope="session")

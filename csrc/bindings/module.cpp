@@ -54,6 +54,7 @@ Sampling to_sampling(nb::handle sampling) {
 
 Readout to_readout(nb::handle readout) {
   const nb::object sampling = readout.attr("sampling");
+  const auto mask = nb::cast<nb::bytes>(readout.attr("mask"));
   return {
       .row = field<int>(readout, "row"),
       .num_logprobs = field<std::optional<int>>(readout, "num_logprobs").value_or(-1),
@@ -63,6 +64,7 @@ Readout to_readout(nb::handle readout) {
       .history = field<std::vector<int>>(readout, "history"),
       .num_prompt_tokens = field<int>(readout, "num_prompt_tokens"),
       .banned_ids = field<std::vector<int>>(readout, "banned_ids"),
+      .mask = {mask.c_str(), mask.c_str() + mask.size()},
   };
 }
 

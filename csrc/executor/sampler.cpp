@@ -47,7 +47,16 @@ void for_each_distinct(std::vector<int> tokens, Visit visit) {
   }
 }
 
-void adjust(const Readout& readout, float* logits) {
+void apply_mask(const std::vector<uint8_t>& mask, float* logits, int n) {
+  for (int first = 0; first < n; first += 8) {
+    const uint8_t allowed = mask[first / 8];
+    if (allowed == 0xff) continue;
+    for (int i = 0; i < std::min(8, n - first); ++i)
+      logits[first + i] = allowed >> i & 1 ? logits[first + i] : -kInfinity;
+  }
+}
+
+void adjust(const Readout& readout, float* logits, int n) {
   const Sampling& sampling = *readout.sampling;
   for (const auto& [token, bias] : sampling.logit_bias) logits[token] += bias;
   if (const float penalty = sampling.repetition_penalty; penalty != 1) {
@@ -63,6 +72,7 @@ void adjust(const Readout& readout, float* logits) {
                       });
   }
   for (const int token : readout.banned_ids) logits[token] = -kInfinity;
+  if (!readout.mask.empty()) apply_mask(readout.mask, logits, n);
 }
 
 uint64_t scramble(uint64_t bits) {
@@ -106,9 +116,10 @@ int draw(const Kernels& kernels, const float* logits, int n, float peak, const R
 }
 
 int choose(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* scratch) {
-  if (!readout.sampling->logit_bias.empty() || !readout.history.empty() || !readout.banned_ids.empty()) {
+  if (!readout.sampling->logit_bias.empty() || !readout.history.empty() || !readout.banned_ids.empty() ||
+      !readout.mask.empty()) {
     std::copy_n(logits, n, scratch);
-    adjust(readout, scratch);
+    adjust(readout, scratch, n);
     logits = scratch;
     peak = kernels.maximum(logits, n);
     if (!std::isfinite(peak)) return Sample::kNoCandidate;
@@ -132,6 +143,7 @@ void check_readout(const Readout& readout, int vocab_size) {
           "a whole prompt in the history");
   require(sampling.temperature == 0 || (sampling.temperature >= 1e-30f && sampling.temperature <= 1e30f),
           "a usable temperature");
+  require(readout.mask.empty() || readout.mask.size() * 8 >= size_t(vocab_size), "a mask bit for each token");
   require(sampling.top_p > 0 && sampling.min_p <= 1, "filters that leave a token");
 }
 

@@ -34,6 +34,7 @@ struct Readout {
   std::vector<int> history;  // the prompt and then the output, if a penalty needs them
   int num_prompt_tokens;
   std::vector<int> banned_ids;
+  std::vector<uint8_t> mask;  // if not empty, a bit for each token that is allowed
 };
 
 struct Sample {

@@ -3,6 +3,7 @@
 from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RequestError
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.core.sampling_params import SamplingParams
+from headrace.core.structured import StructuredOutputsParams
 from headrace.engine.llm import LLM
 
 __version__ = "0.1.0"
@@ -17,4 +18,5 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.flags import ModelArgument, engine_flags
+from headrace.cli.flags import OptionalModelArgument, engine_flags
 from headrace.core.errors import OptionError
 from headrace.core.progress import progress_bar
 from headrace.core.sampling_params import SamplingParams
@@ -17,18 +17,55 @@ from headrace.engine.llm import LLM
 _DECODE_PROMPT_TOKENS = 16
 
 
+def _remote(description: str, **settings: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel="With --url", **settings)
+
+
 @engine_flags
 def bench(
-    model: ModelArgument,
-    input_len: Annotated[int, typer.Option(min=1, help="Tokens in the prefill's prompt.")] = 512,
+    model: OptionalModelArgument = None,
+    input_len: Annotated[int, typer.Option(min=1, help="Tokens in a prompt.")] = 512,
     output_len: Annotated[int, typer.Option(min=1, help="Tokens that each stream decodes.")] = 64,
     streams: Annotated[list[int], typer.Option(min=1, help="Streams decoding at once. May be repeated.")] = [1, 16],  # noqa: B006
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each row, of which the median is shown.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    url: Annotated[str | None, _remote("Load this OpenAI-compatible server, in place of a local model.")] = None,
+    num_prompts: Annotated[int, _remote("Requests in all.", min=1)] = 32,
+    max_concurrency: Annotated[int, _remote("Requests at once.", min=1, max=4096)] = 16,
+    api_key: Annotated[str | None, _remote("The server's key.", envvar="HEADRACE_API_KEY")] = None,
+    chat: Annotated[bool, _remote("Use /v1/chat/completions, not /v1/completions.")] = False,
     *,
     engine: dict[str, Any],
 ) -> None:
-    """Measure prefill and decode speed on random tokens, without the prefix cache."""
+    """Measure a model's prefill and decode speed, or a server's throughput and latencies."""
+    if url:
+        from headrace.cli.bench_url import Target, format_report, measure
+
+        sizes = {
+            "num_prompts": num_prompts,
+            "concurrency": max_concurrency,
+            "input_len": input_len,
+            "output_len": output_len,
+        }
+        report = measure(Target(url, model, api_key, chat=chat), **sizes)
+        print(json.dumps(report) if as_json else format_report(report))
+    elif model:
+        _bench_model(model, engine, input_len, output_len, streams, repeats=repeats, as_json=as_json)
+    else:
+        raise OptionError("There is nothing to measure. Name a model, or a server with --url.")
+
+
+def _bench_model(
+    model: str,
+    engine: dict[str, Any],
+    input_len: int,
+    output_len: int,
+    streams: list[int],
+    *,
+    repeats: int,
+    as_json: bool,
+) -> None:
+    """On random tokens, without the prefix cache."""
     with LLM(model, **engine | {"enable_prefix_caching": False}) as llm:
         stats = llm.stats()
         needed = max(input_len + 1, _DECODE_PROMPT_TOKENS + output_len + 1)

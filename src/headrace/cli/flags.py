@@ -7,36 +7,66 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from headrace.core.options import IGNORED_OPTIONS, EngineOptions
+from headrace.core.options import IGNORED_OPTIONS, EngineOptions, note_ignored
 from headrace.core.sampling_params import SamplingParams
 
 Command = Callable[..., None]
-ModelArgument = Annotated[str, typer.Argument(help="A hub name such as Qwen/Qwen3-0.6B, or a checkpoint's folder.")]
+
+_MODEL_HELP = "A hub name such as Qwen/Qwen3-0.6B, or a checkpoint's folder."
+ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
+OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
-_IGNORED_SWITCHES = {
-    "trust_remote_code",
-    "enforce_eager",
-    "enable_chunked_prefill",
-    "disable_log_stats",
-    "disable_custom_all_reduce",
-}
+_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_")
+_VARIADIC_FLAGS = ("--served-model-name", "--api-key")
 
 
-def engine_flags(command: Command) -> Command:
-    """Replaces the command's `engine` parameter by a flag for each engine option. It receives a dict of them."""
-    ignored = [_ignored_flag(name) for name in IGNORED_OPTIONS]
-    return _expand(command, "engine", [*_flags(EngineOptions, "Engine", {}), *ignored])
+def dataclass_flags(
+    options: type[Any], target: str, panel: str, *, ignored: Mapping[str, str] = {}, defaults: Mapping[str, Any] = {}
+) -> Callable[[Command], Command]:
+    """Replaces a command's `target` parameter by a flag for each field of `options`; it receives a dict of them.
 
-
-def sampling_flags(command: Command) -> Command:
-    """The same for `sampling` and the sampling parameters. Output is not cut at vLLM's 16 tokens.
-
-    Apply it first: its --seed then takes the place of the engine's.
+    The `ignored` flags are accepted with their notice. Where two decorators bring one flag, the inner one gets it.
     """
-    flags = _flags(SamplingParams, "Sampling", {"max_tokens": None})
-    return _expand(command, "sampling", flags)
+
+    def decorate(command: Command) -> Command:
+        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != target]
+        flags = [*_flags(options, panel, defaults), *map(_ignored_flag, ignored)]
+        flags = [flag for flag in flags if flag.name not in (parameter.name for parameter in own)]
+
+        def expanded(**arguments: Any) -> None:
+            values = {flag.name: arguments.pop(flag.name) for flag in flags}
+            for name, reason in ignored.items():
+                if values.pop(name, None) is not None:
+                    note_ignored("--" + name.replace("_", "-"), reason)
+            command(**arguments, **{target: values})
+
+        expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
+        expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        expanded.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        return expanded
+
+    return decorate
+
+
+engine_flags = dataclass_flags(EngineOptions, "engine", "Engine", ignored=IGNORED_OPTIONS)
+sampling_flags = dataclass_flags(SamplingParams, "sampling", "Sampling", defaults={"max_tokens": None})
+
+
+def repeat_variadic_flags(arguments: list[str]) -> list[str]:
+    """vLLM's `--served-model-name a b` as the parser needs it, unless the last word may be the model."""
+    if len(arguments) < 2 or (arguments[1].startswith("-") and "--model" not in arguments):
+        return arguments
+    result: list[str] = []
+    flag = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            flag = argument if argument.replace("_", "-") in _VARIADIC_FLAGS else None
+        elif flag and result[-1] != flag:
+            result.append(flag)
+        result.append(argument)
+    return result
 
 
 def _parameter(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:
@@ -59,18 +89,5 @@ def _flags(options: type[Any], panel: str, defaults: Mapping[str, Any]) -> list[
 
 
 def _ignored_flag(name: str) -> inspect.Parameter:
-    return _parameter(name, bool | None if name in _IGNORED_SWITCHES else str | None, None, typer.Option(hidden=True))
-
-
-def _expand(command: Command, target: str, flags: list[inspect.Parameter]) -> Command:
-    def expanded(**arguments: Any) -> None:
-        values = {flag.name: arguments.pop(flag.name) for flag in flags}
-        given = {name: value for name, value in values.items() if value is not None or name not in IGNORED_OPTIONS}
-        command(**arguments, **{target: given})
-
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != target]
-    flags = [flag for flag in flags if flag.name not in (parameter.name for parameter in own)]
-    expanded.__name__, expanded.__doc__ = command.__name__, command.__doc__
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
-    expanded.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    return expanded
+    kind = bool | None if name.startswith(_SWITCH_PREFIXES) else str | None
+    return _parameter(name, kind, None, typer.Option(hidden=True))

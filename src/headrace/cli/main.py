@@ -8,7 +8,9 @@ import typer
 
 from headrace import __version__
 from headrace.cli.bench import bench
+from headrace.cli.flags import repeat_variadic_flags
 from headrace.cli.generate import chat, generate
+from headrace.cli.serve import run_batch, serve
 from headrace.core.errors import HeadraceError
 
 app = typer.Typer(
@@ -20,7 +22,7 @@ app = typer.Typer(
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-for command in (generate, chat, bench):
+for command in (serve, generate, chat, run_batch, bench):
     app.command()(command)
 
 
@@ -36,14 +38,14 @@ def _top(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Run Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
+    """Run and serve Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
-        app(prog_name="headrace")
+        app(repeat_variadic_flags(sys.argv[1:]), prog_name="headrace")
     except HeadraceError as error:
         sys.exit(f"error: {error}")
     except MemoryError:

@@ -52,6 +52,7 @@ class Readout:
     history: Sequence[int] = ()  # the prompt and then the output, if a penalty needs them
     num_prompt_tokens: int = 0
     banned_ids: Sequence[int] = ()
+    mask: bytes = b""  # if not empty, a bit for each token that is allowed, the lowest bit first
 
 
 @dataclass(slots=True)

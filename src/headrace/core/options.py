@@ -25,9 +25,26 @@ IGNORED_OPTIONS = {
     "disable_custom_all_reduce": "there is no all-reduce",
     "tokenizer_mode": "there is one tokenizer",
     "max_logprobs": "any number of logprobs may be asked for",
+    "cpu_offload_gb": "the weights are already on the CPU",
+    "compilation_config": "nothing is compiled",
+    "cudagraph_capture_sizes": "the CPU back end captures no graphs",
+    "max_seq_len_to_capture": "the CPU back end captures no graphs",
+    "attention_backend": "there is one attention kernel",
+    "async_scheduling": "scheduling takes no time to hide",
+    "num_scheduler_steps": "scheduling takes no time to hide",
+    "use_v2_block_manager": "there is one block manager",
+    "use_tqdm_on_load": "loading always shows its progress",
+    "prefix_caching_hash_algo": "prefixes are hashed with BLAKE2",
+    "guided_decoding_backend": "llguidance follows all grammars",
+    "structured_outputs_config": "llguidance follows all grammars",
+    "limit_mm_per_prompt": "prompts are text",
     "block_size": "a cache block always holds 16 tokens",
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def note_ignored(name: str, reason: str) -> None:
+    logger.info("Ignoring %s: %s.", name, reason)
 
 
 def option(default: T, description: str) -> T:
@@ -67,7 +84,7 @@ class EngineOptions:
         known = [declared.name for declared in fields(cls)]
         for name in keywords:
             if name in IGNORED_OPTIONS:
-                logger.info("Ignoring %s: %s.", name, IGNORED_OPTIONS[name])
+                note_ignored(name, IGNORED_OPTIONS[name])
             elif name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
                 remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."

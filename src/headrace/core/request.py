@@ -1,8 +1,31 @@
 """What the engine is asked and what it answers, all in token ids."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from headrace.core.batch import Sample, Sampling
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str  # in llguidance's JSON form
+    max_thought_tokens: int | None = None  # if it lets the output begin with a think block
+    starts_in_thought: bool = False
+
+
+class Constraint(Protocol):
+    """One sequence's place in its grammar."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
+
+    def mask(self) -> bytes:
+        """One bit for each token that may come next, the lowest bit first."""
+
+    def accept(self, token_id: int) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +40,8 @@ class Request:
     end_ids: frozenset[int] = frozenset()  # tokens that end the output
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
+    cache_salt: str = ""  # only requests with the same salt share prefixes
 
 
 @dataclass(slots=True)
@@ -26,6 +51,7 @@ class Update:
     request_id: int
     samples: list[Sample]
     num_cached_tokens: int
+    admitted_at: float  # by time.monotonic, which all processes share
     prompt_scores: list[Sample] | None = None  # once, for every prompt token but the first
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: str | None = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.options import option
+from headrace.core.structured import StructuredOutputsParams
 
 MAX_SAMPLES = 4096
 _MAX_ID = (1 << 31) - 1
@@ -41,12 +42,15 @@ class SamplingParams:
     detokenize: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         check = Checker(RequestError)
         self.n = check.integer("n", self.n, 1, MAX_SAMPLES)
         self._check_distribution(check)
         self._check_ending(check)
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, count, -1))  # -1 is the whole vocabulary

@@ -3,12 +3,13 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from headrace.core.errors import HeadraceError
 from headrace.core.outputs import CompletionOutput
+from headrace.core.request import Constraint, Request
 from headrace.engine.engine import Engine
 from headrace.engine.generation import Generation
 
@@ -18,7 +19,8 @@ Event = tuple[Generation, CompletionOutput]
 class Driver:
     """Any number of threads and open streams share the engine: each step serves them all."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, constrain: Callable[[Request], Constraint | None]) -> None:
+        self._constrain = constrain
         self._engine: Engine | None = engine
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
@@ -29,12 +31,13 @@ class Driver:
         """Runs `generations` to their end. Closing the iterator cancels the rest."""
         inbox: deque[Event] = deque()
         requests = [(request, generation) for generation in generations for request in generation.requests]
+        constraints = [self._constrain(request) for request, _ in requests]
         num_unfinished = len(requests)
         try:
             with self.exclusive() as engine:
-                for request, generation in requests:
+                for (request, generation), constraint in zip(requests, constraints, strict=True):
                     self._inboxes[request.id] = (generation, inbox)
-                    engine.scheduler.add(request)
+                    engine.scheduler.add(request, constraint)
             while num_unfinished:
                 if not inbox:
                     with self.exclusive() as engine:

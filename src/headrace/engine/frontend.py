@@ -11,14 +11,19 @@ import numpy as np
 from headrace.core.batch import Sampling
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.request import Request
+from headrace.core.log import logger
+from headrace.core.request import Grammar, Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.engine.generation import Generation
 from headrace.engine.model import TextSide
+from headrace.text import grammar
+from headrace.text.reply_parser import Thinking, thinking_of
 from headrace.text.tokenizer import Tokenizer
 
 _check = Checker(RequestError)
 
+_SAMPLE_CHARACTERS = 1 << 17
+_ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer
 _MIN_TEMPERATURE = 1e-5  # colder is greedy, as in vLLM
 
 
@@ -27,6 +32,7 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None
     is_chat: bool = False
+    thinking: Thinking = "none"
 
 
 class Frontend:
@@ -36,17 +42,14 @@ class Frontend:
         self._kv_cache_tokens = kv_cache_tokens
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
+        if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
+            logger.info("Sampling defaults from the model: %s. generation_config='none' turns them off.", listed)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.text_side.tokenizer is None:
-            raise RequestError(
-                "This model has no tokenizer.json, so it can take and give only token ids. "
-                "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
-            )
-        return self.text_side.tokenizer
+        return self.text_side.require_tokenizer()
 
-    def prompt(self, given: Any) -> Prompt:
+    def prompt(self, given: Any, *, add_special_tokens: bool = True) -> Prompt:
         """From a string, {"prompt": string}, {"prompt_token_ids": ids}, or the ids themselves."""
         if isinstance(given, Mapping):
             if unknown := [key for key in given if key not in ("prompt", "prompt_token_ids") and given[key]]:
@@ -58,7 +61,7 @@ class Frontend:
             return Prompt(self.token_ids(given))
         if not isinstance(given, str):
             _check.refuse("a prompt", given, 'a string or {"prompt_token_ids": [...]}')
-        return Prompt(self.tokenizer.encode(_check.text("the prompt", given)) if given else [], given)
+        return Prompt(self._encode(given, add_special_tokens) if given else [], given)
 
     def chat_prompt(
         self,
@@ -84,9 +87,8 @@ class Frontend:
         text = self.tokenizer.render_chat(
             messages, variables, template=chat_template, unfinished=continue_final_message
         )
-        return Prompt(
-            self.tokenizer.encode(text, add_special_tokens=False), text, is_chat=True
-        )  # the template has any BOS
+        thinking = thinking_of(chat_template or self.tokenizer.template_for(tools=bool(tools)) or "", text)
+        return Prompt(self._encode(text, False), text, True, thinking)  # the template writes any BOS
 
     def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
@@ -100,7 +102,15 @@ class Frontend:
             for token in token_ids
         ]
 
-    def start(self, prompt: Prompt, params: SamplingParams) -> Generation:
+    def start(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        tool_grammar: grammar.Grammars | None = None,
+        cache_salt: str = "",
+    ) -> Generation:
+        """`tool_grammar` takes the place of `params.structured_outputs`."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a headrace.SamplingParams")
         params = replace(params)  # a checked copy: the caller may have changed it, and may again
@@ -110,6 +120,7 @@ class Frontend:
         end_ids = frozenset() if params.ignore_eos else side.end_ids | (side.chat_end_ids if prompt.is_chat else set())
         end_ids |= frozenset(self.token_ids(params.stop_token_ids, "stop_token_ids"))
         sampling = self._sampling(params)
+        constraint = self._grammar(prompt, params, tool_grammar)
         requests = [
             Request(
                 id=next(self._ids),
@@ -122,11 +133,42 @@ class Frontend:
                 end_ids=end_ids,
                 num_logprobs=self._num_logprobs(params.logprobs),
                 num_prompt_logprobs=None if index else self._num_logprobs(params.prompt_logprobs),
+                grammar=constraint,
+                cache_salt=cache_salt,
             )
             for index in range(params.n)
         ]
         tokenizer = self.tokenizer if params.stop else side.tokenizer if params.detokenize else None
         return Generation(requests, prompt.text, params, tokenizer)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
+        size = max(_SAMPLE_CHARACTERS, 8 * self.max_model_len)
+        while 2 * size < len(_check.text("the prompt", text)):
+            if (count := len(self.tokenizer.encode(text[:size], False))) > 2 * self.max_model_len:
+                raise RequestError(
+                    f"The prompt has {len(text)} characters and over {count} tokens, but this model's maximum context "
+                    f"length is {self.max_model_len} tokens. Shorten the prompt."
+                )
+            size *= 2
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _grammar(self, prompt: Prompt, params: SamplingParams, grammars: grammar.Grammars | None) -> Grammar | None:
+        """JSON and tool calls let the model reason first. Other constraints do only if the prompt has begun to."""
+        reasons = prompt.thinking != "none"
+        if grammars is None:
+            if (structured := params.structured_outputs) is None:
+                return None
+            grammars = grammar.structured_grammar(structured)
+            if source := grammars[0].get("lark_grammar"):
+                reasons = prompt.thinking == "open" and "think>" not in source
+        if not reasons:
+            return Grammar(grammar.serialize(grammars))
+        room = min(self.max_model_len, self._kv_cache_tokens) - len(prompt.token_ids)
+        room = room if params.max_tokens is None else min(room, params.max_tokens)
+        opened = prompt.thinking == "open"
+        text = grammar.serialize(grammar.after_reasoning(grammars, opened=opened))
+        return Grammar(text, max(room // 2, room - _ANSWER_TOKENS), opened)
 
     def _check_length(self, length: int) -> None:
         if not length:

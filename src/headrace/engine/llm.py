@@ -37,7 +37,7 @@ class LLM:
         described = Model(EngineOptions.from_keywords({"model": model, **options}))
         text_side = load_text_side(described)
         engine = load_engine(described)
-        self._driver = Driver(engine)
+        self._driver = Driver(engine, text_side.constraint)
         self._frontend = Frontend(
             text_side,
             max_model_len=described.max_model_len,

@@ -1,5 +1,6 @@
 """From a model's files to an engine that fits this machine."""
 
+import hashlib
 import math
 
 from headrace.backends.protocol import Backend, Capacity
@@ -21,6 +22,7 @@ from headrace.scheduler.scheduler import Scheduler
 from headrace.weights.dummy import DummyWeights
 from headrace.weights.safetensors import Checkpoint
 
+_NUMERICS_REVISION = 1  # raise it with any change to a kernel's, a quantiser's or the sampler's results
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
 
 
@@ -51,6 +53,7 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
         "isa": backend.isa,
         "num_threads": capacity.num_threads,
         "num_ranks": 1,
+        "fingerprint": _fingerprint(program, source, options.backend),
         "max_model_len": model.max_model_len,
         "vocab_size": model.shape.vocab.size,
         "weight_bytes": weight_bytes,
@@ -87,6 +90,15 @@ def prepare(model: Model) -> tuple[Program, WeightSource]:
         source = Checkpoint(model.files)
         program = bind(model.program, source)
     return take_rows_early(apply_precision(program, source, model.options)), source
+
+
+def _fingerprint(program: Program, source: WeightSource, backend: str) -> str:
+    """Changes with whatever can change a logprob. Of each weight it reads only the first and last rows."""
+    digest = hashlib.blake2b(repr((_NUMERICS_REVISION, backend, program.ops)).encode(), digest_size=6)
+    for weight in program.weights:
+        for row in (0, weight.stored_shape[0] - 1):
+            digest.update(source.read_rows(weight, row, 1).tobytes())
+    return digest.hexdigest()
 
 
 def _backend_class(name: str) -> type[Backend]:

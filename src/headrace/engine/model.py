@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
-from headrace.core.log import logger
 from headrace.core.options import EngineOptions
+from headrace.core.request import Constraint, Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.text_files import read_json_object, read_text
 from headrace.models.config import Fields
@@ -16,6 +17,9 @@ from headrace.models.registry import build_program
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
 from headrace.weights.files import ModelFiles
+
+if TYPE_CHECKING:
+    from headrace.text.constraint import GrammarCompiler
 
 INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CHATML = (
@@ -43,7 +47,7 @@ class Model:
             )
 
 
-@dataclass(frozen=True)
+@dataclass
 class TextSide:
     """What turns a user's request into the engine's."""
 
@@ -52,6 +56,23 @@ class TextSide:
     end_ids: frozenset[int]
     chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
     sampling_defaults: dict[str, Any]
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                "This model has no tokenizer.json, so it can take and give only token ids. "
+                "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
+            )
+        return self.tokenizer
+
+    def constraint(self, request: Request) -> Constraint | None:
+        return self._grammars.start(request.grammar) if request.grammar else None
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from headrace.text.constraint import GrammarCompiler
+
+        return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
 
 
 def load_text_side(model: Model) -> TextSide:
@@ -114,7 +135,4 @@ def _sampling_defaults(generation: Fields) -> dict[str, Any]:
         SamplingParams(**defaults)
     except RequestError as error:
         raise ModelError(f"In {generation.origin}, {error} Correct it, or pass generation_config='none'.") from None
-    if defaults:
-        listed = ", ".join(f"{name}={value}" for name, value in defaults.items())
-        logger.info("Sampling defaults from the model: %s. generation_config='none' turns them off.", listed)
     return defaults

@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def salt_hash(salt: str) -> bytes:
+    """What a sequence's first block has for a parent. It cannot equal a block's hash, which is longer."""
+    return hashlib.blake2b(salt.encode(), digest_size=23).digest()
+
+
 def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block by its tokens and all before them. A collision would mix two users' text."""
     return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=24).digest()

@@ -1,10 +1,11 @@
 """Continuous batching under one token budget, first come, first served."""
 
+import time
 from collections import OrderedDict
 from typing import NamedTuple
 
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
-from headrace.core.request import Request, Update
+from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.block_pool import BlockPool
 from headrace.scheduler.sequence import SequenceState
 
@@ -46,10 +47,10 @@ class Scheduler:
         self.num_cached_tokens = 0
         self.num_generated_tokens = 0
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
         if not 0 < len(request.prompt_token_ids) <= self.max_length or request.id in self.sequences:
             raise ValueError(f"Request {request.id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
-        self.waiting[request.id] = self.sequences[request.id] = SequenceState(request, self.max_length)
+        self.waiting[request.id] = self.sequences[request.id] = SequenceState(request, self.max_length, constraint)
 
     def remove(self, request_id: int) -> None:
         """Ends a request if it has not ended. Its full blocks stay in the prefix cache."""
@@ -121,7 +122,7 @@ class Scheduler:
         sequence.block_ids = cached + [self.pool.allocate() for _ in range(num_new)]
         sequence.num_computed = len(cached) * BLOCK_TOKENS
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = sequence.num_computed
+            sequence.num_cached_tokens, sequence.admitted_at = sequence.num_computed, time.monotonic()
             self.num_prompt_tokens += sequence.num_prompt_tokens
             self.num_cached_tokens += sequence.num_computed
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)

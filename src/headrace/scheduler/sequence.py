@@ -1,21 +1,23 @@
 """A request's progress."""
 
 from headrace.core.batch import BLOCK_TOKENS, NOT_FINITE, Readout, Sample
-from headrace.core.request import Request, Update
-from headrace.scheduler.block_pool import chain_hash
+from headrace.core.request import Constraint, Request, Update
+from headrace.scheduler.block_pool import chain_hash, salt_hash
 
 _NOT_FINITE = (
     "The model produced NaN or infinite logits. Its weights may be damaged; "
     "if its keys or values are beyond float16's range, use kv_cache_dtype='float32'."
 )
-_NO_CANDIDATE = "No token is left to choose from. Ban fewer tokens with logit_bias, stop_token_ids and min_tokens."
+_NO_CANDIDATE = "No token is left to choose from. Loosen logit_bias, min_tokens or structured_outputs."
 
 
 class SequenceState:
     """`num_computed`, the tokens whose keys and values are in `block_ids`, chases `len(token_ids)`."""
 
-    def __init__(self, request: Request, max_length: int) -> None:
+    def __init__(self, request: Request, max_length: int, constraint: Constraint | None) -> None:
         self.request = request
+        self._constraint = constraint
+        self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = min(max_length, self.num_prompt_tokens + request.max_tokens)
@@ -35,7 +37,12 @@ class SequenceState:
         hashes = self._block_hashes
         while len(hashes) <= index:
             first = len(hashes) * BLOCK_TOKENS
-            hashes.append(chain_hash(hashes[-1] if hashes else b"", self.token_ids[first : first + BLOCK_TOKENS]))
+            hashes.append(
+                chain_hash(
+                    hashes[-1] if hashes else salt_hash(self.request.cache_salt),
+                    self.token_ids[first : first + BLOCK_TOKENS],
+                )
+            )
         return hashes[index]
 
     def readouts(self, num_tokens: int, first_row: int) -> list[Readout]:
@@ -58,6 +65,7 @@ class SequenceState:
                     history=self.token_ids if request.sampling.penalizes else (),
                     num_prompt_tokens=self.num_prompt_tokens,
                     banned_ids=sorted(request.end_ids) if end - self.num_prompt_tokens < request.min_tokens else (),
+                    mask=self._constraint.mask() if self._constraint else b"",
                 )
             )
         return readouts
@@ -65,7 +73,7 @@ class SequenceState:
     def advance(self, num_tokens: int, results: list[Sample]) -> Update | None:
         """Takes the results of `readouts`. None while the prompt is still being read."""
         self.num_computed += num_tokens
-        update = Update(self.request.id, [], self.num_cached_tokens or 0)
+        update = Update(self.request.id, [], self.num_cached_tokens or 0, self.admitted_at)
         for result in results:
             if result.token_id < 0:
                 update.finish_reason = "error"
@@ -80,7 +88,12 @@ class SequenceState:
             return None
         update.prompt_scores, self._prompt_scores = self._prompt_scores, None
         self.token_ids += [sample.token_id for sample in update.samples]
-        if update.samples and self.token_ids[-1] in self.request.end_ids:
+        constraint = self._constraint
+        if constraint and update.samples:
+            constraint.accept(self.token_ids[-1])
+        if constraint and constraint.error:
+            update.finish_reason, update.error = "error", constraint.error
+        elif update.samples and (self.token_ids[-1] in self.request.end_ids or (constraint and constraint.finished)):
             update.finish_reason = "stop"
         elif len(self.token_ids) >= self.max_length:
             update.finish_reason = "length"

@@ -41,7 +41,7 @@ def _normalize(name: str, given: Any) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "content" not in message and message["role"] != "assistant":
         _check.refuse(f"{name}.content", None, "a string or a list of text parts")
-    message["content"] = _text_of(f"{name}.content", message.get("content", ""))
+    message["content"] = text_of(f"{name}.content", message.get("content", ""))
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if calls := message.pop("tool_calls", None):
@@ -51,14 +51,14 @@ def _normalize(name: str, given: Any) -> Message:
     return message
 
 
-def _text_of(name: str, content: Any) -> str:
+def text_of(name: str, content: Any) -> str:
     if not isinstance(content, list):
         return _check.text(name, content)
     texts = []
     for part in content:
         if isinstance(part, dict):
             kind = part.get("type", "text")
-            if kind not in ("text", "input_text", "output_text", "refusal"):
+            if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
                 raise RequestError(
                     f"{name} has a part of type {show(kind)}, but only text is supported. Send text parts."
                 )

@@ -18,6 +18,8 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+# Replies are parsed by these, so they are text even where a tokenizer calls them special.
+_REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -46,6 +48,7 @@ class Tokenizer:
         self._tool_template = chat_templates.get("tool_use")
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self._hidden_ids = self._special_ids - set(self.convert_tokens_to_ids(_REPLY_MARKERS))
         self._bytes: dict[int, bytes] = {}
 
     def __len__(self) -> int:
@@ -90,9 +93,13 @@ class Tokenizer:
         find = self.backend_tokenizer.id_to_token
         return [find(token) for token in token_ids] if isinstance(token_ids, Iterable) else find(token_ids)
 
+    def is_hidden(self, token_id: int) -> bool:
+        """Whether skipping special tokens leaves this one out of generated text."""
+        return token_id in self._hidden_ids
+
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         """What a token adds in the middle of a text. Empty for an id that the model has and the tokenizer lacks."""
-        if skip_special_tokens and token_id in self._special_ids:
+        if skip_special_tokens and token_id in self._hidden_ids:
             return b""
         if token_id not in self._bytes:
             self._bytes[token_id] = self._spell(token_id)
@@ -120,6 +127,9 @@ class Tokenizer:
 
         return [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
 
+    def template_for(self, *, tools: bool) -> str | None:
+        return (self._tool_template if tools else None) or self.chat_template
+
     def use_chat_template(self, source: str) -> None:
         self.chat_template, self._tool_template = source, None
 
@@ -128,7 +138,7 @@ class Tokenizer:
     ) -> str:
         from headrace.text.chat_template import render, render_unfinished
 
-        source = template or (variables.get("tools") and self._tool_template) or self.chat_template
+        source = template or self.template_for(tools=bool(variables.get("tools")))
         if not source:
             raise RequestError(
                 "This model has no chat template, so it is probably a base model. "

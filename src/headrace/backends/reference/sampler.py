@@ -31,6 +31,10 @@ def _choose(logits: Array, readout: Readout, sampling: Sampling) -> int:
     counts = np.bincount(np.array(readout.history[readout.num_prompt_tokens :], int), minlength=len(logits))
     logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     logits[list(readout.banned_ids)] = -np.inf
+    if readout.mask:
+        logits[
+            np.unpackbits(np.frombuffer(readout.mask, np.uint8), count=len(logits), bitorder="little") == 0
+        ] = -np.inf
     if not np.isfinite(logits.max()):
         return NO_CANDIDATE
     if sampling.temperature == 0:

@@ -1,0 +1,63 @@
+"""`headrace serve` and `headrace run-batch`. The server's libraries are imported only when one of them runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.flags import OptionalModelArgument, dataclass_flags, engine_flags, sampling_flags
+from headrace.core.errors import OptionError
+from headrace.core.options import EngineOptions
+from headrace.core.sampling_params import SamplingParams
+from headrace.server.options import IGNORED_SERVER_OPTIONS, ServerOptions, ServiceOptions
+
+ModelOption = Annotated[str | None, typer.Option("--model", help="The model, as vLLM also takes it.")]
+
+
+@engine_flags
+@dataclass_flags(ServerOptions, "server", "Server", ignored=IGNORED_SERVER_OPTIONS)
+def serve(
+    model: OptionalModelArgument = None,
+    model_option: ModelOption = None,
+    *,
+    server: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Serve a model over OpenAI's and Anthropic's APIs, with a chat page."""
+    from headrace.server.serve import serve as run_server
+
+    run_server(_engine_options(model or model_option, engine), ServerOptions(**server))
+
+
+@engine_flags
+@sampling_flags
+@dataclass_flags(ServiceOptions, "service", "Requests", ignored=IGNORED_SERVER_OPTIONS)
+def run_batch(
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="Requests in OpenAI's batch format, or prompts.")
+    ],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Appears when every line has its row.")],
+    model: OptionalModelArgument = None,
+    model_option: ModelOption = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send plain prompts as users' messages, not as raw text.")
+    ] = False,
+    *,
+    service: dict[str, Any],
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Run a file with one request on each line. After an interruption, the same command goes on where it stopped."""
+    from headrace.server import batch
+
+    chosen, unchosen = SamplingParams(**sampling), SamplingParams(max_tokens=None)
+    defaults = {name: getattr(chosen, name) for name in sampling if getattr(chosen, name) != getattr(unchosen, name)}
+    requests = batch.BatchFile(input_file, defaults, chat=chat)
+    engine_options = _engine_options(model or model_option or requests.named_model, engine)
+    batch.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
+
+
+def _engine_options(model: str | None, flags: dict[str, Any]) -> EngineOptions:
+    if not model:
+        raise OptionError("No model is named. Give a hub name or a folder, such as Qwen/Qwen3-0.6B, after the command.")
+    return EngineOptions.from_keywords({"model": model, **flags})

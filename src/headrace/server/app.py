@@ -1,0 +1,137 @@
+"""The FastAPI application."""
+
+import hmac
+import os
+import time
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace import __version__
+from headrace.core.checks import show
+from headrace.core.errors import HeadraceError
+from headrace.server.errors import ApiError
+from headrace.server.exchange import Exchange, error_response, json_response
+from headrace.server.options import ServerOptions
+from headrace.server.protocols.routes import ROUTES, Route
+from headrace.server.protocols.tokens import tokenizer_info
+from headrace.server.service import Service
+
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def create_app(service: Service, options: ServerOptions, max_num_seqs: int) -> FastAPI:
+    # FastAPI's documentation pages would load scripts from elsewhere.
+    app = FastAPI(title="Headrace", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+
+    def post(route: Route) -> Callable[[], Awaitable[Response]]:
+        async def endpoint() -> Response:
+            return Exchange(route, service, options, max_num_seqs + options.max_num_queued_reqs)
+
+        return endpoint
+
+    for path, route in ROUTES.items():
+        body = {"required": True, "content": {"application/json": {"schema": route.body_type.model_json_schema()}}}
+        app.post(path, name=path.strip("/"), openapi_extra={"requestBody": body})(post(route))
+    for path, (filename, media_type) in _PAGE_FILES.items():
+        app.get(path, include_in_schema=False)(_page_file(filename, media_type))
+    _add_status_routes(app, service)
+
+    app.exception_handler(HTTPException)(_on_error)
+    app.exception_handler(HeadraceError)(_on_error)
+    if options.api_key:
+        app.add_middleware(_KeyGuard, keys=options.api_key)
+    if options.cors["allow_origins"]:  # outermost, since a preflight carries no key
+        settings: dict[str, Any] = {**options.cors, "allow_credentials": options.allow_credentials}
+        app.add_middleware(CORSMiddleware, **settings)
+    return app
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    facts = {
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "headrace",
+        "max_model_len": service.frontend.max_model_len,
+    }
+
+    @app.get("/health")
+    async def health() -> Response:
+        service.engine.check_alive()
+        return Response()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [{"id": name, **facts} for name in service.model_names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response({"id": service.model_name(name), **facts})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer() -> Response:
+        return json_response(tokenizer_info(service))
+
+
+def _page_file(filename: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = (resources.files("headrace.server") / "static" / filename).read_bytes()
+
+    async def endpoint() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return endpoint
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            error.status_code, f"There is no route {request.method} {show(path)}. /openapi.json lists them."
+        )
+    return error_response(ApiError.of(error), path)
+
+
+class _KeyGuard:
+    """Guards every path but the health check and the chat page's files, so a new route cannot be forgotten."""
+
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app = app
+        self._keys = [os.fsencode(key.strip()) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not self._admits(scope):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
+            await error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in ("/health", *_PAGE_FILES):
+            return True
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
+        return any(hmac.compare_digest(one.encode("latin-1"), key) for one in offered for key in self._keys)

@@ -1,0 +1,100 @@
+"""The files of `run-batch`: its input, and a journal from which the output is written whole."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from headrace.core.errors import OptionError
+from headrace.core.text_files import decode_text
+from headrace.server.protocols.common import Json
+
+_KEY_BYTES = 32
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes  # UTF-8, unless the line is bad
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The lines that are not blank. One that is not UTF-8 is kept, to get an error row of its own."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}. Check --input-file.") from None
+    if not json.detect_encoding(data).startswith("utf-8"):
+        data = decode_text(data, path, OptionError).encode()
+    lines = (line.removeprefix(b"\xef\xbb\xbf") for line in data.splitlines())  # joined files have a mark each
+    return [Line(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def holds_requests(lines: list[Line]) -> bool:
+    """Whether these are JSON requests, some perhaps broken, as against prompts."""
+    objects = [line.data for line in lines if line.data.lstrip().startswith((b"{", b"[{"))]
+    return any(b'"body"' in data or b'"custom_id"' in data for data in objects) or 2 * len(objects) > len(lines)
+
+
+class Journal:
+    """Finished rows beside the output, each line a key, a space and a row. A torn last line is dropped."""
+
+    def __init__(self, output: Path) -> None:
+        self._output = output.resolve()
+        self.path = self._output.with_name(self._output.name + ".partial")
+        self._offsets: dict[bytes, int] = {}
+        if output.exists() and not output.is_file():
+            raise OptionError(f"{output} is not a regular file. Name one with --output-file.")
+        try:
+            self._file = self.path.open("a+b")
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OptionError(f"Another run is writing {output}. Wait for it, or name another --output-file.") from None
+        except OSError as error:
+            raise OptionError(f"Cannot write beside {output}: {error.strerror}. Check --output-file.") from None
+        self._file.seek(0)
+        self._length = 0
+        for record in self._file:
+            if not record.endswith(b"}\n") or b"\0" in record:
+                break
+            self._offsets[record[:_KEY_BYTES]] = self._length
+            self._length += len(record)
+        self._file.truncate(self._length)
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._length:
+            self.path.unlink(missing_ok=True)
+        self._file.close()
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._offsets
+
+    def append(self, key: bytes, row: Json) -> None:
+        record = key + b" " + msgspec.json.encode(row) + b"\n"
+        self._file.write(record)
+        self._file.flush()
+        self._offsets[key] = self._length
+        self._length += len(record)
+
+    def publish(self, keys: Iterable[bytes]) -> int:
+        """Writes these rows as the output, and removes the journal. Returns how many are errors."""
+        unfinished, num_errors = self.path.with_suffix(".writing"), 0
+        try:
+            with unfinished.open("wb") as file:
+                for key in keys:
+                    self._file.seek(self._offsets[key] + _KEY_BYTES + 1)
+                    file.write(row := self._file.readline())
+                    num_errors += not row.endswith(b'"error":null}\n')
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(self._output)
+        finally:
+            unfinished.unlink(missing_ok=True)
+        self._length = 0
+        return num_errors

@@ -1,0 +1,111 @@
+"""Starts the engine's process and passes it requests, from an event loop."""
+
+import asyncio
+import dataclasses
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from headrace.core.errors import ModelError
+from headrace.core.options import EngineOptions
+from headrace.core.request import Request, Update
+from headrace.server import wire
+from headrace.server.errors import ApiError
+
+Listener = Callable[[Update | ApiError], None]
+
+
+class EngineClient:
+    """`death` completes, with the reason, if the process ends before `close`."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.stats: dict[str, Any] = {}
+        self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._listeners: dict[int, Listener] = {}
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, so that Ctrl-C or a signal to the group leaves it to finish what is running.
+            # The current folder stays off its path: a checkpoint's code could lie there.
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *filter(None, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._socket.sendall(wire.frame(wire.Load(dataclasses.asdict(options))))
+        self._writer: asyncio.StreamWriter | None = None
+        self._receiving: asyncio.Task[None] | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._listeners)
+
+    async def wait_until_loaded(self) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        if reason := await self._receive(reader):
+            raise ModelError(reason)
+        self._receiving = asyncio.create_task(self._receive_all(reader))
+
+    def add(self, requests: Sequence[Request], listener: Listener) -> None:
+        self.check_alive()
+        self._listeners.update({request.id: listener for request in requests})
+        self._send(wire.Add(list(requests)))
+
+    def cancel(self, request_ids: Sequence[int]) -> None:
+        if live := [request_id for request_id in request_ids if self._listeners.pop(request_id, None)]:
+            self._send(wire.Cancel(live))
+
+    def check_alive(self) -> None:
+        if self.death.done():
+            raise ApiError(503, self.death.result(), code="engine_stopped")
+
+    def fail_all(self, error: ApiError) -> None:
+        for listener in set(self._listeners.values()):
+            listener(error)
+        self.cancel(list(self._listeners))
+
+    def close(self) -> None:
+        if self._receiving:
+            self._receiving.cancel()
+        self._process.kill()  # it holds nothing that needs saving
+        self._process.wait()
+        (self._writer or self._socket).close()
+
+    def _send(self, message: wire.Add | wire.Cancel) -> None:
+        if self._writer and not self.death.done():
+            self._writer.write(wire.frame(message))
+
+    async def _receive_all(self, reader: asyncio.StreamReader) -> None:
+        reason = "The server lost track of its engine."
+        try:
+            while not (ended := await self._receive(reader)):
+                pass
+            reason = ended
+        finally:
+            self.death.set_result(reason)
+            self.fail_all(ApiError(503, reason, code="engine_stopped"))
+
+    async def _receive(self, reader: asyncio.StreamReader) -> str | None:
+        """Handles one message. Returns the reason if the engine has stopped."""
+        try:
+            length = int.from_bytes(await reader.readexactly(wire.LENGTH_BYTES), "little")
+            message = wire.from_engine.decode(await reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await asyncio.to_thread(self._process.wait)
+            hint = " If memory ran out, lower --kv-cache-tokens." if status == -signal.SIGKILL else ""
+            how = f"by signal {-status}" if status < 0 else f"with status {status}"
+            return f"The engine's process ended {how}, so Headrace must be started again.{hint}"
+        if isinstance(message, wire.Failure):
+            return message.message
+        self.stats = message.stats
+        for update in message.updates:
+            find = self._listeners.pop if update.finish_reason else self._listeners.get
+            if listener := find(update.request_id, None):
+                listener(update)
+        return None
+
+
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from headrace.server.worker import main; main(int(sys.argv[1]))"

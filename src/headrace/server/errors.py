@@ -1,0 +1,46 @@
+"""Errors with an HTTP status, and their bodies in each API's shape."""
+
+from typing import Any
+
+from headrace.core.errors import HeadraceError, RequestError
+from headrace.core.log import logger
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class ApiError(HeadraceError):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+        self.kind = _TYPES.get(status, "invalid_request_error")
+        self.code = code or self.kind
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, RequestError):
+            too_long = "maximum context length" in str(error)
+            return cls(400, str(error), code="context_length_exceeded" if too_long else None)
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        return cls(500, "The server failed on this request. Its log has the cause; please report it.")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+    def openai(self) -> dict[str, Any]:
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
+
+    def anthropic(self) -> dict[str, Any]:
+        return {"type": "error", "error": {"type": self.kind, "message": str(self)}}
+
+    def body_for(self, path: str) -> dict[str, Any]:
+        return self.anthropic() if "/v1/messages" in path else self.openai()

@@ -1,0 +1,100 @@
+"""The server's own options."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.core.checks import Checker
+from headrace.core.errors import OptionError
+from headrace.core.options import option
+
+_check = Checker(OptionError)
+
+# The flags of `vllm serve` that change nothing here, and why.
+IGNORED_SERVER_OPTIONS = {
+    "enable_auto_tool_choice": "tool calls are always parsed",
+    "tool_call_parser": "the chat template shows the form of tool calls",
+    "enable_reasoning": "reasoning is always parsed",
+    "reasoning_parser": "the chat template shows whether the model reasons",
+    "chat_template_content_format": "text parts are always joined",
+    "enable_prompt_tokens_details": "usage always reports cached tokens",
+    "enable_tokenizer_info_endpoint": "/tokenizer_info is always served",
+    "enable_log_requests": "prompts are never logged",
+    "disable_log_requests": "prompts are never logged",
+    "max_log_len": "prompts are never logged",
+    "disable_fastapi_docs": "there are no documentation pages",
+    "disable_frontend_multiprocessing": "the engine always has its own process",
+    "api_server_count": "one process keeps up with the engine",
+}
+
+
+@dataclass(kw_only=True)
+class ServiceOptions:
+    """What `serve` and `run-batch` share."""
+
+    served_model_name: list[str] | None = option(None, "Names that requests may use. Default: the model's.")
+    max_logprobs: int = option(100, "Most alternatives that a request may ask for at each token.")
+    default_chat_template_kwargs: str | None = option(None, 'Template variables as JSON: {"enable_thinking": false}.')
+
+    def __post_init__(self) -> None:
+        _check.integer("max_logprobs", self.max_logprobs, 0)
+        self.template_defaults: dict[str, Any] = _json(
+            "default_chat_template_kwargs", self.default_chat_template_kwargs, dict
+        )
+
+
+@dataclass(kw_only=True)
+class ServerOptions(ServiceOptions):
+    host: str = option("127.0.0.1", "0.0.0.0 accepts other machines; set --api-key then.")
+    port: int = option(8000, "0 takes any free one.")
+    api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
+    root_path: str = option("", "The prefix under which a proxy shows this server.")
+    max_num_queued_reqs: int = option(512, "Sequences that may wait beyond --max-num-seqs. More get a 429.")
+    max_body_bytes: int = option(16 << 20, "Largest request body.")
+    keep_alive_seconds: float = option(1.0, "A stream that is silent for this long gets a comment line.")
+    shutdown_timeout: float = option(300.0, "Seconds that running requests get after SIGTERM.")
+    ssl_certfile: str | None = option(None, "Serve TLS with this certificate.")
+    ssl_keyfile: str | None = option(None, "Its private key.")
+    ssl_ca_certs: str | None = option(None, "Authorities for clients' certificates.")
+    ssl_cert_reqs: int = option(0, "Clients' certificates are ignored (0), optional (1) or required (2).")
+    allowed_origins: str | None = option(None, 'Turns CORS on for a JSON list of origins: ["https://example.com"].')
+    allowed_methods: str = option('["*"]', "CORS methods, as a JSON list.")
+    allowed_headers: str = option('["*"]', "CORS headers, as a JSON list.")
+    allow_credentials: bool = option(False, "Let CORS requests carry credentials.")
+    uvicorn_log_level: str = option("info", "critical, error, warning, info or debug.")
+    disable_uvicorn_access_log: bool = option(False, "Do not log each request.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check.integer("port", self.port, 0, 65535)
+        _check.integer("max_num_queued_reqs", self.max_num_queued_reqs, 0)
+        _check.integer("max_body_bytes", self.max_body_bytes, 1)
+        _check.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
+        _check.number("keep_alive_seconds", self.keep_alive_seconds, 0.01)
+        _check.number("shutdown_timeout", self.shutdown_timeout, 0)
+        _check.choice(
+            "uvicorn_log_level", self.uvicorn_log_level, ("critical", "error", "warning", "info", "debug", "trace")
+        )
+        if not self.api_key and "HEADRACE_API_KEY" in os.environ:
+            self.api_key = [os.environ["HEADRACE_API_KEY"]]
+        if self.api_key and not all(key.strip() for key in self.api_key):
+            raise OptionError(
+                "The API key is empty, which would guard nothing. Set --api-key or HEADRACE_API_KEY, or neither."
+            )
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise OptionError("The TLS options need a certificate. Add --ssl-certfile.")
+        self.cors: dict[str, list[str]] = {
+            f"allow_{kind}": list(map(str, _json(f"allowed_{kind}", getattr(self, f"allowed_{kind}"), list)))
+            for kind in ("origins", "methods", "headers")
+        }
+
+
+def _json(name: str, text: str | None, kind: type) -> Any:
+    try:
+        value = kind() if text is None else json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, kind):
+        _check.refuse(name, text, 'a JSON list such as ["a", "b"]' if kind is list else "a JSON object")
+    return value

@@ -1,0 +1,54 @@
+"""The event order that the Responses API and Anthropic's share: one block after another, each opened and closed."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+
+from headrace.server.job import Block, Job, Progress
+from headrace.server.protocols.common import Json, Reply, event
+
+
+class BlocksReply(Reply):
+    """Each abstract method gives events as objects with a "type"."""
+
+    def __init__(self, job: Job, model: str, *, stream: bool) -> None:
+        super().__init__(job, model, stream=stream)
+        self.choice = job.choices[0]
+        self.begun = False
+        self._open: Block | None = None
+
+    @abstractmethod
+    def begin(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def open_block(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def extend_block(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def close_block(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def end(self) -> Iterable[Json]: ...
+
+    def encode(self, data: Json) -> bytes:
+        return event(data, data["type"])
+
+    def events(self, progress: Progress) -> Iterator[bytes]:
+        if not self.begun:
+            self.begun = True
+            yield from map(self.encode, self.begin())
+        for block, is_new, text in progress.edits:
+            if is_new:
+                yield from self._close()
+                self._open = block
+                yield from map(self.encode, self.open_block(block))
+            if text:
+                yield from map(self.encode, self.extend_block(block, text))
+
+    def closing_events(self) -> Iterator[bytes]:
+        yield from self._close()
+        yield from map(self.encode, self.end())
+
+    def _close(self) -> Iterator[bytes]:
+        return map(self.encode, self.close_block(self._open) if self._open else ())

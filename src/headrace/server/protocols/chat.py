@@ -1,0 +1,144 @@
+"""/v1/chat/completions"""
+
+from typing import Any, ClassVar
+
+from headrace.core.outputs import CompletionOutput, Logprob
+from headrace.server.job import Block, Choice, Job, Progress
+from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
+from headrace.server.protocols.common import Json, check, finite, thinking_variables
+from headrace.server.service import Conversation, Service
+
+
+class ChatBody(ChoicesBody):
+    unsupported: ClassVar[tuple[str, ...]] = (
+        *ChoicesBody.unsupported,
+        "audio",
+        "echo",
+        "function_call",
+        "functions",
+        "web_search_options",
+    )
+
+    messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    modalities: list[Any] | None = None
+    reasoning_effort: str | None = None
+    documents: list[Any] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+def prepare(service: Service, body: ChatBody) -> "ChatReply":
+    if body.modalities and body.modalities != ["text"]:
+        check.refuse("modalities", body.modalities, '["text"]')
+    params = body.sampling_params(
+        body.response_format,
+        n=body.n,
+        max_tokens=body.token_limit(None),
+        logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
+    )
+    variables = {**thinking_variables(body.reasoning_effort), "documents": body.documents}
+    conversation = Conversation(
+        messages=body.messages,
+        tools=body.tools or [],
+        parallel_tool_calls=body.parallel_tool_calls,
+        template_variables=variables | (body.chat_template_kwargs or {}),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+    choose_tools(conversation, body.tool_choice)
+    return ChatReply(service.chat_job(conversation, params, body.cache_salt), service, body)
+
+
+def choose_tools(conversation: Conversation, tool_choice: Any) -> None:
+    """Reads tool_choice as the chat API or the Responses API spells it."""
+    match tool_choice:
+        case "auto" | "none" | "required":
+            conversation.tool_choice = tool_choice
+        case {"function": {"name": name}} | {"type": "function", "name": name}:
+            conversation.tool_choice, conversation.allowed_tools = "required", [name]
+            conversation.parallel_tool_calls = False
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
+            "mode": "auto" | "required" as mode,
+            "tools": list(tools),
+        }:
+            conversation.tool_choice, conversation.allowed_tools = mode, list(map(_tool_name, tools))
+        case _:
+            check.refuse("tool_choice", tool_choice, '"auto", "none", "required" or a named function')
+
+
+def _tool_name(tool: Any) -> Any:
+    match tool:
+        case {"function": {"name": name}} | {"name": name}:
+            return name
+    return tool
+
+
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, job: Job, service: Service, body: ChatBody) -> None:
+        super().__init__(job, service, body)
+        self._num_alternatives = body.top_logprobs
+
+    def whole(self) -> Json:
+        """vLLM shows the prompt's ids and scores at the top of a chat reply."""
+        whole = super().whole()
+        moved = ("prompt_token_ids", "prompt_logprobs")
+        return whole | {key: choice.pop(key) for choice in whole["choices"] for key in moved if key in choice}
+
+    def whole_fields(self, choice: Choice) -> Json:
+        content, reasoning = choice.text_of("content"), choice.text_of("reasoning")
+        message: Json = {"role": "assistant", "content": content or (None if choice.calls or reasoning else "")}
+        if reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients are split between the two
+        if choice.calls:
+            message["tool_calls"] = [_call(block, block.text) for block in choice.calls]
+        return {"message": message, "logprobs": self._logprobs(choice.output)}
+
+    def chunk_fields(self, progress: Progress, *, first: bool) -> Json | None:
+        delta: Json = {"role": "assistant", "content": ""} if first else {}
+        calls: dict[int, Json] = {}
+        for block, is_new, text in progress.edits:
+            if block.kind == "content":
+                delta["content"] = delta.get("content", "") + text
+            elif block.kind == "reasoning":
+                delta["reasoning"] = delta["reasoning_content"] = text
+            else:
+                fragment = _call(block, "") if is_new else {"function": {"arguments": ""}}
+                calls.setdefault(block.call_index, {"index": block.call_index, **fragment})["function"][
+                    "arguments"
+                ] += text
+        if calls:
+            delta["tool_calls"] = list(calls.values())
+        logprobs = self._logprobs(progress.delta)
+        wanted = delta or logprobs or progress.delta.finished() or self.body.return_token_ids
+        return {"delta": delta, "logprobs": logprobs} if wanted else None
+
+    def _logprobs(self, output: CompletionOutput) -> Json | None:
+        if output.logprobs is None:
+            return None
+        content = []
+        for token, step in zip(output.token_ids, output.logprobs, strict=True):
+            best = sorted(step, key=lambda other: (-step[other].logprob, other))[: self._num_alternatives]
+            content.append(self._entry(token, step[token]) | {"top_logprobs": [self._entry(t, step[t]) for t in best]})
+        return {"content": content}
+
+    def _entry(self, token: int, entry: Logprob) -> Json:
+        return {
+            "token": self.token_text(token),
+            "logprob": finite(entry.logprob),
+            "bytes": list(self.token_bytes(token)),
+        }
+
+
+def _call(block: Block, arguments: str) -> Json:
+    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}

@@ -1,0 +1,122 @@
+"""The envelope that OpenAI's chat and text completions share."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import ClassVar
+
+from headrace.core.outputs import RequestOutput
+from headrace.server.errors import ApiError
+from headrace.server.job import Choice, Job, Progress, new_id
+from headrace.server.protocols.common import GenerationBody, Json, Reply, check, event, finite
+from headrace.server.service import Service
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChoicesBody(GenerationBody):
+    n: int = 1
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    response_format: Json | None = None
+    stream_options: Json | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def token_limit(self, default: int | None) -> int | None:
+        if self.best_of not in (None, 1, self.n):
+            check.refuse("best_of", self.best_of, "equal to n, or left out")
+        return next((limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None), default)
+
+
+class ChoicesReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, job: Job, service: Service, body: ChoicesBody) -> None:
+        super().__init__(job, service.model_name(body.model), stream=body.stream)
+        self.body = body
+        self._tokenizer = service.frontend.text_side.tokenizer
+        self._begun: set[int] = set()
+        self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))
+        self._usage_throughout = self._usage_at_end and bool((body.stream_options or {}).get("continuous_usage_stats"))
+        self._envelope = {
+            "id": new_id(self.id_prefix),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": job.created,
+            "model": self.model,
+            "system_fingerprint": service.fingerprint,
+        }
+
+    @abstractmethod
+    def whole_fields(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def chunk_fields(self, progress: Progress, *, first: bool) -> Json | None:
+        """None if there is nothing to send."""
+
+    def whole(self) -> Json:
+        choices = [
+            self._choice(choice, self.whole_fields(choice), choice.output.token_ids, first=True)
+            for choice in self.job.choices
+        ]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def events(self, progress: Progress) -> Iterator[bytes]:
+        first = progress.choice.index not in self._begun
+        self._begun.add(progress.choice.index)
+        if (fields := self.chunk_fields(progress, first=first)) is not None:
+            chunk = {
+                **self._envelope,
+                "choices": [self._choice(progress.choice, fields, progress.delta.token_ids, first=first)],
+            }
+            yield event(chunk | {"usage": self._usage()} if self._usage_throughout else chunk)
+
+    def closing_events(self) -> Iterator[bytes]:
+        if self._usage_at_end:
+            yield event({**self._envelope, "choices": [], "usage": self._usage()})
+        yield _DONE
+
+    def error_events(self, error: ApiError) -> Iterable[bytes]:
+        return event(error.openai()), _DONE
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token_id)
+
+    def token_text(self, token_id: int) -> str:
+        if self.body.return_tokens_as_token_ids or self._tokenizer is None:
+            return f"token_id:{token_id}"
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def prompt_logprobs(self, result: RequestOutput) -> list[Json | None]:
+        """In vLLM's shape."""
+        return [
+            None
+            if step is None
+            else {str(token): asdict(entry) | {"logprob": finite(entry.logprob)} for token, entry in step.items()}
+            for step in result.prompt_logprobs or ()
+        ]
+
+    def _choice(self, choice: Choice, fields: Json, token_ids: list[int], *, first: bool) -> Json:
+        shown = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}
+        if choice.finish_reason:
+            shown["stop_reason"] = choice.output.stop_reason
+        if self.body.return_token_ids:
+            shown["token_ids"] = token_ids
+        if self.body.return_token_ids and first:
+            shown["prompt_token_ids"] = choice.result.prompt_token_ids
+        if self.body.prompt_logprobs is not None and first:
+            shown["prompt_logprobs"] = self.prompt_logprobs(choice.result)
+        return shown
+
+    def _usage(self) -> Json:
+        job = self.job
+        return {
+            "prompt_tokens": job.num_prompt_tokens,
+            "completion_tokens": job.num_output_tokens,
+            "total_tokens": job.num_prompt_tokens + job.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": job.num_cached_tokens},
+        }

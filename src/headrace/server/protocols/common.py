@@ -1,0 +1,146 @@
+"""What the APIs share: reading a body, the sampling fields, and the interface of a reply."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import pydantic
+
+from headrace.core.checks import Checker, show
+from headrace.core.errors import RequestError
+from headrace.core.sampling_params import SamplingParams
+from headrace.core.structured import StructuredOutputsParams
+from headrace.server.errors import ApiError
+from headrace.server.job import Job, Progress
+
+Json = dict[str, Any]
+BodyType = TypeVar("BodyType", bound="Body")
+
+check = Checker(RequestError)
+
+
+class Body(pydantic.BaseModel):
+    """Null means omitted. Unknown fields are ignored, but known ones that cannot be honoured are refused."""
+
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls: type[BodyType], data: Json) -> BodyType:
+        for name in cls.unsupported:
+            if data.get(name):
+                raise ApiError(400, f"{name} is not supported, but is {show(data[name])}. Leave it out.", param=name)
+        try:
+            return cls.model_validate({name: value for name, value in data.items() if value is not None})
+        except pydantic.ValidationError as failure:
+            first = failure.errors(include_url=False)[0]
+            name = str(first["loc"][0])
+            problem = (
+                "is missing. Add it" if first["type"] == "missing" else f"is {show(first['input'])}. {first['msg']}"
+            )
+            raise ApiError(400, f"{name} {problem}.", param=name) from None
+
+
+class GenerationBody(Body):
+    """OpenAI's sampling fields and vLLM's extensions, which every generating route takes."""
+
+    unsupported: ClassVar[tuple[str, ...]] = (
+        "allowed_token_ids",
+        "bad_words",
+        "chat_template",
+        "logits_processors",
+        "prompt_embeds",
+        "truncate_prompt_tokens",
+        "use_beam_search",
+    )
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Json | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | list[Any] | None = None
+    stop_token_ids: list[Any] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: Json | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[Any] | None = None
+    guided_grammar: str | None = None
+    cache_salt: str = ""
+
+    def sampling_params(self, response_format: Any = None, **others: Any) -> SamplingParams:
+        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        values = {name: getattr(self, name) for name in shared} | others
+        stops = [values["stop"]] if isinstance(values["stop"], str) else values["stop"] or []
+        values["stop"] = [stop for stop in stops if stop != ""]  # some clients send an empty one for none
+        values["structured_outputs"] = self._constraint(response_format)
+        return SamplingParams(**values)
+
+    def _constraint(self, response_format: Any) -> StructuredOutputsParams | None:
+        guided = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
+        sources = [self.structured_outputs or {}, guided, _format_constraint(response_format)]
+        given = [source for source in sources if any(value not in (None, False) for value in source.values())]
+        if len(given) > 1:
+            raise RequestError("The request has more than one of structured_outputs, guided_* and a format. Keep one.")
+        return StructuredOutputsParams.of(given[0]) if given else None
+
+
+def _format_constraint(response_format: Any) -> Json:
+    """From chat's response_format, the Responses API's text.format or Anthropic's output format."""
+    match response_format:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json_schema",
+            "schema": dict(schema),
+        }:
+            return {"json": schema}
+    check.refuse("the response format", response_format, "of type text, json_object, or json_schema with a schema")
+
+
+def thinking_variables(effort: Any) -> Json:
+    return {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if math.isfinite(logprob) else -9999.0
+
+
+def event(data: Json, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+class Reply(ABC):
+    """A job as one API shows it: `whole` once it has finished, or else the events of the other three methods."""
+
+    def __init__(self, job: Job, model: str, *, stream: bool) -> None:
+        self.job = job
+        self.model = model
+        self.stream = stream
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def events(self, progress: Progress) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def closing_events(self) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> Iterable[bytes]: ...

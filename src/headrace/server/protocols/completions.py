@@ -1,0 +1,96 @@
+"""/v1/completions"""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from headrace.core.outputs import CompletionOutput, Logprob
+from headrace.server import limits
+from headrace.server.job import Choice, Job, Progress
+from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
+from headrace.server.protocols.common import Json, finite
+from headrace.server.service import Service
+
+
+class CompletionBody(ChoicesBody):
+    unsupported: ClassVar[tuple[str, ...]] = (*ChoicesBody.unsupported, "suffix")
+
+    prompt: str | list[Any]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+def prepare(service: Service, body: CompletionBody) -> "CompletionReply":
+    several = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
+    given = body.prompt if several else [body.prompt]
+    limits.at_most("prompts", len(given), limits.MAX_SEQUENCES)
+    echoed = body.logprobs if body.echo else None
+    params = body.sampling_params(
+        body.response_format,
+        n=body.n,
+        max_tokens=body.token_limit(16),
+        logprobs=body.logprobs,
+        prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
+    )
+    prompts = [service.frontend.prompt(one, add_special_tokens=body.add_special_tokens) for one in given]
+    return CompletionReply(service.text_job(prompts, params, body.cache_salt), service, body)
+
+
+class _Offsets:
+    """Where each token's text begins. The tokens of one character share its offset."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._length = 0
+
+    def advance(self, token: bytes) -> int:
+        offset = self._length
+        self._length += len(self._decoder.decode(token))
+        return offset
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, job: Job, service: Service, body: CompletionBody) -> None:
+        super().__init__(job, service, body)
+        self._echo = body.echo
+        self._offsets = [_Offsets() for _ in job.choices]
+
+    def whole_fields(self, choice: Choice) -> Json:
+        return self._fields(choice, choice.output, echo=self._echo)
+
+    def chunk_fields(self, progress: Progress, *, first: bool) -> Json | None:
+        fields = self._fields(progress.choice, progress.delta, echo=self._echo and first)
+        wanted = (
+            first or fields["text"] or fields["logprobs"] or progress.delta.finished() or self.body.return_token_ids
+        )
+        return fields if wanted else None
+
+    def _fields(self, choice: Choice, output: CompletionOutput, *, echo: bool) -> Json:
+        result, text, token_ids = choice.result, output.text, output.token_ids
+        steps: list[dict[int, Logprob] | None] = list(output.logprobs or ())
+        if echo:
+            spelled = b"".join(map(self.token_bytes, result.prompt_token_ids)).decode(errors="replace")
+            text = (spelled if result.prompt is None else result.prompt) + text
+            token_ids, steps = result.prompt_token_ids + token_ids, [*(result.prompt_logprobs or ()), *steps]
+        return {"text": text, "logprobs": None if output.logprobs is None else self._logprobs(choice, token_ids, steps)}
+
+    def _logprobs(self, choice: Choice, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None]) -> Json:
+        return {
+            "tokens": list(map(self.token_text, token_ids)),
+            "token_logprobs": [
+                step and finite(step[token].logprob) for token, step in zip(token_ids, steps, strict=True)
+            ],
+            "top_logprobs": [step and self._alternatives(step) for step in steps],
+            "text_offset": [self._offsets[choice.index].advance(self.token_bytes(token)) for token in token_ids],
+        }
+
+    def _alternatives(self, step: dict[int, Logprob]) -> dict[str, float]:
+        """Of tokens with one text, such as parts of characters, the likeliest stands: lm-eval takes the maximum."""
+        alternatives: dict[str, float] = {}
+        for token, entry in sorted(step.items(), key=lambda item: item[1].rank):
+            alternatives.setdefault(self.token_text(token), finite(entry.logprob))
+        return alternatives

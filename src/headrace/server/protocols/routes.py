@@ -1,0 +1,36 @@
+"""The POST routes, for the server and for batch files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.server.protocols import chat, completions, messages, responses, tokens
+from headrace.server.protocols.common import Body, GenerationBody, Json, Reply
+from headrace.server.service import Service
+
+
+@dataclass(frozen=True)
+class Route:
+    body_type: type[Body]
+    handler: Callable[[Service, Any], Reply | Json]
+
+    @property
+    def generates(self) -> bool:
+        return issubclass(self.body_type, GenerationBody) and self.body_type is not messages.CountBody
+
+    def prepare(self, service: Service, data: Json) -> Reply | Json:
+        """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
+        body = self.body_type.read(data)
+        service.model_name(body.model)
+        return self.handler(service, body)
+
+
+ROUTES = {
+    "/v1/chat/completions": Route(chat.ChatBody, chat.prepare),
+    "/v1/completions": Route(completions.CompletionBody, completions.prepare),
+    "/v1/responses": Route(responses.ResponsesBody, responses.prepare),
+    "/v1/messages": Route(messages.MessagesBody, messages.prepare),
+    "/v1/messages/count_tokens": Route(messages.CountBody, messages.count_tokens),
+    "/tokenize": Route(tokens.TokenizeBody, tokens.tokenize),
+    "/detokenize": Route(tokens.DetokenizeBody, tokens.detokenize),
+}

@@ -1,0 +1,56 @@
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any
+
+from headrace.core.errors import RequestError
+from headrace.server.protocols.common import Body, Json
+from headrace.server.service import Conversation, Service
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[Any]
+
+
+def tokenize(service: Service, body: TokenizeBody) -> Json:
+    tokenizer = service.frontend.tokenizer
+    if body.messages is not None:
+        conversation = Conversation(
+            messages=body.messages,
+            tools=body.tools or [],
+            template_variables=body.chat_template_kwargs or {},
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
+        tokens = service.chat_prompt(conversation).token_ids
+    elif body.prompt is not None:
+        tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
+    else:
+        raise RequestError("There is nothing to tokenize. Add a prompt or messages.")
+    spelled = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": service.frontend.max_model_len,
+        "tokens": tokens,
+        "token_strs": spelled,
+    }
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    return {"prompt": service.frontend.tokenizer.decode(service.frontend.token_ids(body.tokens, "tokens"))}
+
+
+def tokenizer_info(service: Service) -> Json:
+    tokenizer = service.frontend.tokenizer
+    named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.special_tokens_map}
+    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": service.frontend.max_model_len}

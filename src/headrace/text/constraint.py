@@ -1,0 +1,101 @@
+"""Follows a grammar token by token, with llguidance."""
+
+from collections.abc import Collection, Sequence
+
+import llguidance
+
+from headrace.core.errors import RequestError
+from headrace.core.request import Grammar
+from headrace.text.tokenizer import Tokenizer
+
+_THINK, _END_THINK = b"<think>", b"</think>"
+
+
+class _Vocabulary:
+    """The model's rows as llguidance wants them, and one more that stands for the end where there is no end token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [*map(tokenizer.token_bytes, range(vocab_size)), b"<end>"]
+        self.eos_token_id = min(end_ids, default=vocab_size)
+        self.special_token_ids = [token for token in range(vocab_size) if tokenizer.is_hidden(token)] + [vocab_size]
+        self._special = frozenset(self.special_token_ids)
+        self._bytes = {text: token for token, text in enumerate(self.tokens) if len(text) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        """Text that a grammar forces. Where the tokenizer would change it, as by normalising, it goes byte by byte."""
+        tokens, spelled = self._tokenizer.encode(text, add_special_tokens=False), text.encode()
+        ordinary = all(token < len(self.tokens) and token not in self._special for token in tokens)
+        if ordinary and b"".join(self.tokens[token] for token in tokens) == spelled:
+            return tokens
+        return [
+            self._bytes[byte] for index in range(len(spelled)) if (byte := spelled[index : index + 1]) in self._bytes
+        ]
+
+
+class GrammarCompiler:
+    """For any thread. Building one reads the whole vocabulary, which takes up to a second."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
+        self.vocabulary = _Vocabulary(tokenizer, vocab_size, end_ids)
+        self.tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(self.vocabulary), eos_token=sorted(end_ids) or None
+        )
+
+    def start(self, grammar: Grammar) -> "GrammarConstraint":
+        """Each constraint has a matcher of its own: copies share a lexer, whose limits one request could exhaust."""
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.tokenizer, grammar.text, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            raise RequestError(f"The schema or grammar cannot be used: {_reason(matcher)}. Correct or simplify it.")
+        return GrammarConstraint(matcher, self.vocabulary, grammar)
+
+
+class GrammarConstraint:
+    """A `Constraint`. It closes a think block that has used its share of the tokens, so that the answer fits."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: _Vocabulary, grammar: Grammar) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._thought_tokens_left = grammar.max_thought_tokens
+        self._thought = bytearray(_THINK if grammar.starts_in_thought else b"")
+        self._closing: Sequence[int] = ()
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return f"The schema or grammar could not be followed: {_reason(self._matcher)}. Simplify it."
+
+    def mask(self) -> bytes:
+        if not self._closing:
+            return self._matcher.compute_bitmask()
+        return (1 << self._closing[0]).to_bytes(-(-len(self._vocabulary.tokens) // 32) * 4, "little")
+
+    def accept(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        if self._thought_tokens_left is None:
+            return
+        self._thought_tokens_left -= 1
+        self._closing = self._closing[1:]
+        text = self._vocabulary.tokens[token_id]
+        self._thought += text
+        if _END_THINK in self._thought[-len(text) - len(_END_THINK) :] or not _THINK.startswith(
+            self._thought[: len(_THINK)]
+        ):
+            self._thought_tokens_left, self._closing = None, ()
+        elif self._thought_tokens_left <= 0 and not self._closing:
+            closing = self._vocabulary(_END_THINK.decode())
+            if self._matcher.validate_tokens(closing) == len(closing):  # not in the middle of a character
+                self._closing = closing
+
+
+def _reason(matcher: llguidance.LLMatcher) -> str:
+    return " ".join(matcher.get_error().partition("<state>")[0].split())[:400].rstrip(".")

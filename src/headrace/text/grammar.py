@@ -1,0 +1,91 @@
+"""Writes llguidance grammars: for structured outputs, and for a reply that reasons before it answers."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.core.checks import show
+from headrace.core.errors import RequestError
+from headrace.core.structured import StructuredOutputsParams
+from headrace.text.messages import plain_data
+
+MAX_GRAMMAR_BYTES = 1 << 20
+ANY_TEXT = "/(?s:.*)/"
+
+# A Lark grammar that refers to others as @name, and those others. The first is the whole.
+Grammars = list[dict[str, Any]]
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def lark(name: str, *rules: str) -> dict[str, Any]:
+    return {"name": name, "lark_grammar": "\n".join(rules)}
+
+
+def json_grammar(
+    name: str, schema: Mapping[str, Any], *, compact: bool = False, lenient: bool = False
+) -> dict[str, Any]:
+    """With `lenient`, keywords that cannot be enforced are passed over, not refused."""
+    # Unbounded whitespace would let a model that is stuck write it until max_tokens.
+    spacing: dict[str, Any] = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,16}"}
+    if compact:
+        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return {
+        "name": name,
+        "json_schema": {**schema, "x-guidance": {**spacing, "coerce_one_of": True, "lenient": lenient}},
+    }
+
+
+def structured_grammar(params: StructuredOutputsParams) -> Grammars:
+    from llguidance import gbnf_to_lark, regex_to_lark
+
+    check_size(params.regex or params.grammar or "")
+    if params.regex is not None:
+        return [lark("output", f"start: /{regex_to_lark(params.regex)}/" if params.regex else 'start: ""')]
+    if params.choice is not None:
+        return [lark("output", "start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice)))]
+    if params.grammar is not None:
+        try:
+            return [lark("output", gbnf_to_lark.any_to_lark(params.grammar))]
+        except Exception as error:  # its parser raises several kinds
+            raise RequestError(
+                f"The grammar is neither Lark, with a `start:` rule, nor GBNF ({show(str(error))})."
+            ) from None
+    return [json_grammar("output", _schema_of(params), compact=params.disable_any_whitespace)]
+
+
+def after_reasoning(grammars: Grammars, *, opened: bool) -> Grammars:
+    """A think block, which is optional unless the prompt has `opened` it, and then `grammars`."""
+    thought = r"thought /\n{0,2}/" if opened else r'("<think>" thought /\n{0,2}/)?'
+    rules = [f"start: {thought} @{grammars[0]['name']}", f'thought[lazy]: {ANY_TEXT} "</think>"']
+    return [lark("reply", *rules), *grammars]
+
+
+def serialize(grammars: Grammars) -> str:
+    return check_size(json.dumps({"grammars": grammars}))
+
+
+def check_size(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise RequestError(
+            f"The schema or grammar has {len(text)} bytes, but the limit is {MAX_GRAMMAR_BYTES}. Simplify it."
+        )
+    return text
+
+
+def _schema_of(params: StructuredOutputsParams) -> Mapping[str, Any]:
+    if params.json is None:
+        return {"type": "object"}
+    try:
+        schema = (
+            json.loads(check_size(params.json))
+            if isinstance(params.json, str)
+            else plain_data("The schema", params.json)
+        )
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise RequestError(f"The schema is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(schema, dict):
+        raise RequestError(f"The schema must be a JSON object, but is {show(schema)}.")
+    return schema

@@ -1,0 +1,204 @@
+"""Keys, TLS, load, disconnects, shutdown and the engine's death."""
+
+import json
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import httpx
+import openai
+import psutil
+import pytest
+from support.scoring import complete, random_tokens
+from support.servers import HI, Server, wait_for
+
+PATH = "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "logit_bias": {"97": 100}}
+
+
+def headrace(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "headrace", *map(str, arguments)], capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.fixture(scope="module")
+def slow(slow_model):
+    flags = [
+        "--max-num-seqs",
+        1,
+        "--max-num-queued-reqs",
+        1,
+        "--max-num-batched-tokens",
+        64,
+        "--keep-alive-seconds",
+        0.02,
+    ]
+    with Server(*slow_model, *flags, key="k", env={"HEADRACE_API_KEY": "k"}) as running:
+        yield running
+
+
+def test_the_key_guards_all_but_health_and_the_page(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as client:
+        assert [client.get(path).status_code for path in ("/health", "/", "/chat.js")] == [200] * 3
+        for path in ("/metrics", "/v1/models", "/tokenizer_info", "/openapi.json", "/absent"):
+            assert (
+                client.get(path).status_code
+                == client.get(path, headers={"Authorization": "Bearer é".encode()}).status_code
+                == 401
+            )
+        assert client.post("/tokenize", json={"prompt": "a"}).status_code == 401
+        assert "access-control-allow-origin" not in client.get("/health", headers={"Origin": "http://a.test"}).headers
+    with pytest.raises(anthropic.AuthenticationError):
+        server.anthropic.with_options(api_key="wrong").messages.create(model="m", messages=HI, max_tokens=1)
+
+
+def test_tls_cors_and_vllm_s_flags(tiny, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject],
+        check=True,
+    )
+    flags = [
+        "other-name",
+        "--ssl-keyfile",
+        key,
+        "--ssl_certfile",
+        certificate,
+        "--allowed-origins",
+        '["http://a.test"]',
+    ]
+    flags += ["--api-key", "k", "--enforce-eager", "--gpu-memory-utilization", 0.9, "--tool-call-parser", "hermes"]
+    with Server(tiny("qwen2"), *flags) as server:
+        client = httpx.Client(
+            base_url=server.url, verify=ssl.create_default_context(cafile=certificate), trust_env=False
+        )
+        assert server.url.startswith("https")
+        assert [model["id"] for model in client.get("/v1/models", headers={"x-api-key": "k"}).json()["data"]] == [
+            "m",
+            "other-name",
+        ]
+        preflight = client.options(PATH, headers={"Origin": "http://a.test", "Access-Control-Request-Method": "POST"})
+        assert preflight.headers["access-control-allow-origin"] == "http://a.test"
+        assert server.log.count("Ignoring --") == 3
+
+
+def test_start_up_errors_are_one_line(tiny, qwen_copy):
+    (qwen_copy / "model.safetensors").write_bytes(b"cut")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, message in (
+            ([tiny("qwen2"), "--port", taken.getsockname()[1]], "--port"),
+            ([qwen_copy, "--port", 0], "truncated"),
+            ([tiny("qwen2"), "--api-key", ""], "empty"),
+            ([tiny("qwen2"), "--ssl-certfile", "absent.pem"], "absent.pem"),
+        ):
+            result = headrace("serve", *arguments)
+            assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+            assert message in result.stderr
+
+
+def test_200_clients_on_a_small_cache(tiny, qwen):
+    def ask(index):
+        body = {"prompt": random_tokens(5 + index % 60, index % 70), "seed": index, "max_tokens": 60, "logprobs": 0}
+        return body, server.http.post(PATH, json=body | {"return_token_ids": True})
+
+    flags = ["--kv-cache-tokens", 256, "--max-num-seqs", 16, "--max-num-queued-reqs", 64]
+    with Server(tiny("qwen2"), *flags) as server, ThreadPoolExecutor(200) as clients:
+        exchanges = list(clients.map(ask, range(200)))
+        assert server.metric("num_preemptions_total") > 0
+        assert server.metric("kv_cache_usage_perc") == 0
+    assert {response.status_code for _, response in exchanges} in ({200}, {200, 429})
+    for body, response in (exchange for exchange in exchanges if exchange[1].status_code == 200):
+        solo = complete(qwen, body.pop("prompt"), temperature=1, **body)
+        choice = response.json()["choices"][0]
+        assert (choice["token_ids"], sum(choice["logprobs"]["token_logprobs"])) == (
+            solo.token_ids,
+            solo.cumulative_logprob,
+        )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_and_disconnects_while_queued_and_decoding(slow, stream):
+    with slow.open_request(PATH, stream=stream, **ENDLESS):
+        wait_for(lambda: slow.metric("num_requests_running") == 1)
+        with slow.open_request(PATH, stream=stream, **ENDLESS):
+            wait_for(lambda: slow.metric("num_requests_waiting") == 1)
+            refused = slow.http.post(PATH, json=ENDLESS)
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        wait_for(lambda: slow.metric("num_requests_waiting") == 0)
+    wait_for(lambda: slow.metric("num_requests_running") == slow.metric("kv_cache_usage_perc") == 0)
+    assert slow.post(PATH, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_long_prefill_is_kept_alive_and_a_retry_reuses_it(slow):
+    with slow.http.stream("POST", PATH, json={"prompt": "b" * 50_000, "stream": True}) as response:
+        lines = response.iter_lines()
+        assert [next(lines) for _ in range(4)] == [": ping", ""] * 2
+        wait_for(lambda: slow.metric("num_requests_running") == 1)
+    wait_for(lambda: slow.metric("kv_cache_usage_perc") == 0)
+    assert slow.post(PATH, prompt="b" * 200)["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+
+
+def test_sigterm_drains(slow_model):
+    with Server(*slow_model) as server:
+        (engine,) = psutil.Process(server.process.pid).children()
+        with server.http.stream("POST", PATH, json=ENDLESS | {"max_tokens": 400, "stream": True}) as response:
+            lines = (line for line in response.iter_lines() if line.startswith("data: "))
+            next(lines)
+            server.process.send_signal(signal.SIGTERM)
+            *_, last, done = lines
+        assert (json.loads(last[6:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
+        assert (server.process.wait(60), engine.is_running()) == (0, False)
+
+
+def test_draining_has_a_limit(slow_model):
+    with Server(*slow_model, "--shutdown-timeout", 0.2) as server:
+        stream = server.openai.completions.create(model="m", prompt="a", stream=True, extra_body=ENDLESS)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0
+
+
+def test_the_engine_s_death_ends_streams_and_the_server(slow_model):
+    with Server(*slow_model) as server:
+        endless = {"ignore_eos": True}
+        streams = [
+            server.openai.chat.completions.create(model="m", messages=HI, stream=True, extra_body=endless),
+            server.openai.responses.create(model="m", input="Hi", stream=True, extra_body=endless),
+            server.anthropic.messages.create(
+                model="m", messages=HI, max_tokens=90_000, stream=True, extra_body=endless
+            ),
+        ]
+        psutil.Process(server.process.pid).children()[0].kill()
+        for stream in streams:
+            with pytest.raises((openai.APIError, anthropic.APIError), match="signal 9"):
+                list(stream)
+        assert server.http.get("/health").status_code == server.http.post(PATH, json=ENDLESS).status_code == 503
+        assert server.process.wait(60) == 1
+
+
+def test_the_engine_does_not_outlive_a_killed_server(slow_model):
+    with Server(*slow_model) as server, server.open_request(PATH, **ENDLESS):
+        (engine,) = psutil.Process(server.process.pid).children()
+        wait_for(lambda: server.metric("num_requests_running") == 1)
+        server.process.kill()
+        wait_for(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize("flags", [[], ["--chat"]])
+def test_bench_measures_a_server(server, flags):
+    sizes = ["--num-prompts", 5, "--input-len", 8, "--output-len", 9]
+    report = json.loads(headrace("bench", "--url", server.url, "--api-key", "k", "--json", *sizes, *flags).stdout)
+    assert (report["completed"], report["failed"], round(report["output_tokens_per_second"] * report["seconds"])) == (
+        5,
+        0,
+        45,
+    )
+    assert 0 < report["first_token_ms"]["p50"] <= report["first_token_ms"]["p99"]
+    assert "401" in headrace("bench", "--url", server.url, *flags).stderr

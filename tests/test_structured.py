@@ -1,0 +1,140 @@
+"""Structured output, from a model with random weights: only the grammar makes its text valid."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from support import templates
+from support.scoring import complete
+from support.servers import HI
+
+from headrace import LLM, GenerationError, RequestError, SamplingParams, StructuredOutputsParams
+from headrace.text.reply_parser import ReplyParser
+from headrace.text.tool_grammar import tool_grammar
+from headrace.text.tools import Function, Toolbox
+
+SCHEMA = {
+    "$ref": "#/$defs/item",
+    "$defs": {
+        "item": {
+            "type": "object",
+            "properties": {
+                "name": {"type": "string", "minLength": 2, "maxLength": 6},
+                "code": {"type": "string", "pattern": "^[A-Z]{2}\\d$"},
+                "size": {"type": "integer", "minimum": 3, "maximum": 40},
+                "kind": {"$ref": "#/$defs/kind"},
+                "tags": {"type": "array", "items": {"$ref": "#/$defs/kind"}, "maxItems": 2},
+                "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+            },
+            "required": ["name", "code", "size", "kind"],
+            "additionalProperties": False,
+        },
+        "kind": {"enum": ["世", "b c"]},
+    },
+}
+
+
+def sample(llm, **constraint):
+    params = SamplingParams(n=6, seed=0, max_tokens=900, structured_outputs=StructuredOutputsParams(**constraint))
+    outputs = llm.generate("x", params, use_tqdm=False)[0].outputs
+    assert {output.finish_reason for output in outputs} == {"stop"}
+    return [output.text for output in outputs]
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)])
+def test_json_schema(qwen, schema):
+    for text in sample(qwen, json=schema):
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"\d{3}/(世|é)+\."}, r"\d{3}/(世|é)+\."),
+        ({"regex": r"<\|im_end\|>"}, r"<\|im_end\|>"),
+        ({"choice": ["yes", "yes!", 'a "b"\n']}, 'yes!?|a "b"\n'),
+        ({"grammar": 'start: "(" ("a" | "b") ")"'}, r"\([ab]\)"),
+        ({"grammar": 'root ::= "<" [0-9] ">"'}, r"<\d>"),
+        ({"json": {"const": {"a": [1, 2]}}, "disable_any_whitespace": True}, r'\{"a": \[1, 2\]\}'),
+    ],
+)
+def test_other_constraints(qwen, constraint, pattern):
+    assert all(re.fullmatch(pattern, text) for text in sample(qwen, **constraint))
+
+
+def test_whitespace_is_bounded(qwen):
+    bias = {ord(" "): 100, ord("}"): 50}
+    assert (
+        complete(qwen, "x", max_tokens=99, logit_bias=bias, structured_outputs={"json_object": True}).text
+        == "{" + " " * 16 + "}"
+    )
+
+
+def test_the_reference_back_end_and_preemption_follow_the_same_grammar(tiny, qwen):
+    cramped = LLM(tiny("qwen2"), kv_cache_tokens=96)
+    constraint = {"regex": "[a-z]{60}"}
+    assert (
+        sample(cramped, **constraint)
+        == sample(qwen, **constraint)
+        == sample(LLM(tiny("qwen2"), backend="reference"), **constraint)
+    )
+    assert cramped.stats()["num_preemptions"] > 0
+
+
+@pytest.mark.parametrize("enable_thinking", [True, None])
+def test_reasoning_comes_first_and_leaves_room_for_the_answer(qwen, enable_thinking):
+    think, end_think = qwen.get_tokenizer().convert_tokens_to_ids(["<think>", "</think>"])
+    params = SamplingParams(
+        seed=1,
+        max_tokens=60,
+        logit_bias={think: 100 * (not enable_thinking), end_think: -100},
+        structured_outputs={"json": {"const": 7}},
+    )
+    options = {"chat_template": templates.JSON_CALLS, "chat_template_kwargs": {"enable_thinking": enable_thinking}}
+    output = qwen.chat(HI, params, **options)[0].outputs[0]
+    thought, _, answer = output.text.partition("</think>")
+    assert (len(thought) > 20, json.loads(answer), output.finish_reason) == (True, 7, "stop")
+
+
+@pytest.mark.parametrize("form", ["json", "tags", "llama"])
+def test_forced_calls_parse_and_validate(qwen, form):
+    toolbox = Toolbox({"f": Function("f", SCHEMA), "g": Function("g", {})}, form, required=True)
+    frontend = qwen._frontend
+    generation = frontend.start(
+        frontend.prompt("x"), SamplingParams(n=12, seed=0, max_tokens=1000), tool_grammar=tool_grammar(toolbox)
+    )
+    list(qwen._driver.events([generation]))
+    names = set()
+    for output in (output for output in generation.result.outputs if output.finish_reason == "stop"):
+        fragments = ReplyParser("none", toolbox).feed(output.text, last=True)
+        assert [kind for kind, _ in fragments] == ["call", "arguments"] * (len(fragments) // 2)
+        for (_, name), (_, arguments) in zip(fragments[::2], fragments[1::2], strict=True):
+            names.add(name)
+            jsonschema.validate(json.loads(arguments), SCHEMA if name == "f" else {"const": {}})
+    assert names == {"f", "g"}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ({}, "no constraint"),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"choice": []}, "at least one"),
+        ({"json": "{"}, "not valid JSON"),
+        ({"json": {"type": "spoon"}}, "spoon"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"grammar": "???"}, "neither Lark"),
+        ({"regex": "a" * 2_000_000}, "limit"),
+    ],
+)
+def test_bad_constraints(qwen, constraint, message):
+    with pytest.raises(RequestError, match=message):
+        complete(qwen, "x", structured_outputs=constraint)
+
+
+def test_a_ban_on_all_that_the_grammar_allows(qwen):
+    with pytest.raises(GenerationError, match="No token is left"):
+        complete(qwen, "x", structured_outputs={"regex": "a"}, logit_bias={97: float("-inf")})
