@@ -156,6 +156,19 @@ def test_sigterm_drains(slow_model):
         assert (server.process.wait(60), engine.is_running()) == (0, False)
 
 
+def test_sigterm_works_when_nobody_reads_the_log(tiny):
+    with subprocess.Popen(
+        [sys.executable, "-m", "headrace", "serve", tiny("qwen2"), "--port", "0"], stderr=subprocess.PIPE
+    ) as server:
+        try:
+            assert any(b"Serving" in line for line in server.stderr)
+            server.stderr.close()
+            server.terminate()
+            assert server.wait(60) in (0, 120)  # 120 is Python's status when it cannot flush a stream
+        finally:
+            server.kill()
+
+
 def test_draining_has_a_limit(slow_model):
     with Server(*slow_model, "--shutdown-timeout", 0.2) as server:
         stream = server.openai.completions.create(model="m", prompt="a", stream=True, extra_body=ENDLESS)

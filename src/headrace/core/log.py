@@ -1,5 +1,6 @@
 """The package's logger. It writes to standard error until the application configures logging itself."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -10,7 +11,8 @@ logger = logging.getLogger("headrace")
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers and logger.handlers == [self]:
-            print(f"headrace: {self.format(record)}", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError, ValueError):  # a closed standard error must not stop the work
+                print(f"headrace: {self.format(record)}", file=sys.stderr, flush=True)
 
 
 logger.addHandler(_Fallback())
