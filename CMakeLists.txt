@@ -14,9 +14,11 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bindings/module.cpp
   csrc/executor/attention_stage.cpp
   csrc/executor/executor.cpp
-  csrc/executor/matmul_stage.cpp
+  csrc/executor/experts_stage.cpp
   csrc/executor/matrix.cpp
   csrc/executor/plan.cpp
+  csrc/executor/product.cpp
+  csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/memory.cpp

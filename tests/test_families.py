@@ -10,8 +10,7 @@ from support.checkpoints import CONFIGS, PYTHIA, SMOL, copy_checkpoint, edit_jso
 from support.scoring import PROSE, complete, our_logprobs, random_tokens, their_logprobs
 
 from headrace import LLM
-from headrace.models.config import Fields
-from headrace.models.registry import build_program
+from headrace.models.registry import build_program, language_fields
 
 TOKENS = random_tokens(300)
 
@@ -126,7 +125,9 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     [("Qwen2.5-0.5B", 494_032_768), ("Qwen3-0.6B", 596_049_920), ("Llama-3.1-8B", 8_030_261_248)],
 )
 def test_published_configs_have_their_published_sizes(published, name, num_parameters):
-    program, _ = build_program(Fields(json.loads((published / "configs" / name / "config.json").read_text()), name))
+    program, _ = build_program(
+        language_fields(json.loads((published / "configs" / name / "config.json").read_text()), name)
+    )
     tied = {head for _, head in program.ties}
     assert sum(np.prod(weight.shape) for weight in program.weights if weight.name not in tied) == num_parameters
 

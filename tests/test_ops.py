@@ -8,6 +8,7 @@ from support.programs import ISAS, NUM_BLOCKS, Sketch, normal
 
 from headrace.backends.cpu import _native
 from headrace.core.batch import Batch, Chunk, Readout, Sampling
+from headrace.program.ops import Rotation, Visibility
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
 
@@ -41,7 +42,7 @@ def test_fused_mlp(format, rows):
     s = Sketch(normal(rows, 40))
     gate, up = (s.g.linear(s.x, s.weight(normal(75, 40, seed=seed) / 6, format)) for seed in (1, 2))
     down = s.g.linear(s.g.mul(s.g.act(gate, "silu"), up), s.weight(normal(40, 75) / 9, format))
-    y = s.g.rope(s.g.add(s.x, down), head_dim=40, frequencies=[0.1])  # keeps the MLP in the body, with all its rows
+    y = s.g.rope(s.g.add(s.x, down), 40, Rotation((0.1,)))  # keeps the MLP in the body, with all its rows
     s.check(y, tolerance=2e-5 if format == "float16" else 0.02, rounds_input=format == "int4")
 
 
@@ -51,7 +52,7 @@ def test_a_product_with_two_readers_is_not_fused_away():
     s.check(s.g.add(s.g.mul(s.g.act(y, "relu"), y), y))
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid"])
 def test_activations(kind):
     s = Sketch(np.concatenate([np.linspace(-12, 12, 995), [-1e4, -90, 0, 90, 1e4, 1e-30]]).reshape(13, 77))
     s.check(s.g.act(s.x, kind), tolerance=1e-6)
@@ -67,19 +68,23 @@ def test_norm(size, runs, centered):
 @given(pairs=st.integers(1, 20), rest=st.integers(0, 9))
 def test_rope(pairs, rest):
     s = Sketch(normal(200, 3 * (2 * pairs + rest)))
-    s.check(s.g.rope(s.x, head_dim=2 * pairs + rest, frequencies=np.geomspace(5000, 1e-5, pairs)), tolerance=1e-6)
+    s.check(s.g.rope(s.x, 2 * pairs + rest, Rotation(tuple(np.geomspace(5000, 1e-5, pairs)))), tolerance=1e-6)
 
 
-def attention_sketch(rows, kv_heads, group, head_dim, wide):
+def attention_sketch(rows, kv_heads, group, head_dim, wide, **visibility):
     s = Sketch(normal(rows, kv_heads * group * head_dim))
     k, v = (s.g.embed(s.weight(normal(rows, kv_heads * head_dim, seed=seed))) for seed in (1, 2))
-    return s, s.g.attention(s.x, k, v, head_dim=head_dim, wide_cache=wide)
+    queries = [s.x, s.g.act(s.x, "relu"), s.g.act(s.x, "gelu")] if "chunk_length" in visibility else [s.x]
+    return s, s.g.attention(queries, k, v, head_dim=head_dim, visibility=Visibility(**visibility), wide_cache=wide)
 
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 2), (17, 2, 7, 64), (129, 3, 1, 40), (600, 1, 2, 24)])
-def test_attention(sizes, wide):
-    s, y = attention_sketch(*sizes, wide)
+@pytest.mark.parametrize(
+    "visibility", [{}, {"window": 1}, {"window": 20}, {"window": 200}, {"chunk_length": 75}], ids=str
+)
+def test_attention(sizes, wide, visibility):
+    s, y = attention_sketch(*sizes, wide, **visibility)
     whole = s.check(y)
     backend = s.backend(y, ISAS[0])
     for row in range(s.num_rows):
@@ -112,6 +117,8 @@ def test_nan_survives_rounding_to_8_bits(isa):
         Batch([Chunk([-1], 0, [0])]),
         Batch([Chunk([1 << 40], 0, [0])]),
         Batch([Chunk([], 0, [0])]),
+        Batch([Chunk([1], 0, [0], coordinates=[1, 2])]),
+        Batch([Chunk([1], 0, [0], embeddings=bytes(8))]),
         Batch([Chunk([1] * 21, 0, [0, 1])]),
         Batch([Chunk([1], 16, [0])]),
         Batch([Chunk([1], -1, [0])]),
@@ -130,6 +137,38 @@ def test_the_native_boundary_refuses_bad_indices(batch):
     with pytest.raises(ValueError, match="CPU back end"):
         backend.step(batch)
     assert np.isfinite(backend.outputs([s.chunk()], [19])).all()
+
+
+def test_bidirectional_attention():
+    s, y = attention_sketch(150, 2, 2, 20, False, causal=False)
+    s.check(y)
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize(("rows", "top_k", "normalize"), [(1, 5, False), (90, 2, True)])
+def test_experts(format, rows, top_k, normalize):
+    s = Sketch(normal(rows, 40))
+    logits = s.g.embed(s.weight(normal(rows, 5).round()))  # with ties, which go to the lower id
+    shapes = {"gate": (5, 21, 40), "up": (5, 21, 40), "down": (5, 40, 21)}
+    matrices = {name: s.weight(normal(*shape, seed=len(name)) / 6, format, "experts") for name, shape in shapes.items()}
+    y = s.g.experts(s.x, logits, **matrices, activation="silu", top_k=top_k, normalize=normalize)
+    s.check(y, tolerance=2e-5 if format == "bfloat16" else 0.02, rounds_input=format != "bfloat16")
+
+
+@pytest.mark.parametrize(("taps", "key_dim", "value_dim"), [(1, 3, 5), (4, 32, 140)])
+def test_recurrent_layers(taps, key_dim, value_dim):
+    s = Sketch(normal(150, 4 * value_dim))
+    v = s.g.causal_conv(s.x, s.weight(normal(4 * value_dim, 1, taps)))
+    q, k = (s.g.l2_norm(s.g.embed(s.weight(normal(150, 2 * key_dim, seed=seed))), key_dim, length=1) for seed in (1, 2))
+    a, b = (s.g.embed(s.weight(30 * normal(150, 4, seed=seed) ** 3)) for seed in (3, 4))
+    y = s.g.gated_delta(
+        q, k, v, a, b, key_dim=key_dim, log_rates=s.weight([-6, -3, 0, 2]), gate_bias=s.weight(normal(4))
+    )
+    whole, backend = s.check(y), s.backend(y, ISAS[0])
+    for start, end in ((0, 1), (1, 3), (3, 80), (80, 150)):
+        assert backend.outputs([s.chunk(start, end)], range(end - start)).tobytes() == whole[start:end].tobytes()
+    with pytest.raises(ValueError, match="state slots"):
+        backend.step(Batch([Chunk([1], 0, [0], state_snapshot=1)]))
 
 
 def test_a_plan_refuses_mismatched_buffers():

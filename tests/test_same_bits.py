@@ -11,13 +11,20 @@ from support.scoring import PROSE, bits, complete, our_logprobs, random_tokens
 
 from headrace import LLM, SamplingParams
 
+MODELS = ["qwen2", "qwen3", "neox", "qwen2-window", "qwen2-moe", "qwen3-next", "qwen3.5"]
 PROMPT = random_tokens(270, seed=1)
 SETTINGS = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "max_tokens": 40, "logprobs": 3, "ignore_eos": True}
 CROWD = [random_tokens(length, seed=length) for length in (1, 15, 16, 33, 129, 200, 64)]
 
 
 @pytest.fixture(
-    scope="module", params=[(n, q) for n in ("qwen2", "qwen3", "neox") for q in (None, "int8", "int4")], ids=str
+    scope="module",
+    params=[
+        *((name, quantization) for name in MODELS for quantization in (None, "int4")),
+        ("qwen2", "int8"),
+        ("qwen2-moe", "int8"),
+    ],
+    ids=str,
 )
 def load(request, tiny):
     name, quantization = request.param

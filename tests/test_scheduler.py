@@ -18,11 +18,14 @@ def next_token(tokens):
 class FakeBackend:
     """A slot holds a checksum of its token and all before it, so a block in the wrong place is noticed."""
 
-    def __init__(self):
-        self.slots = {}
+    def __init__(self, recurrent=False):
+        self.recurrent = recurrent
+        self.slots, self.states = {}, {}
 
     def step(self, batch):
         contexts = []
+        for chunk in (chunk for chunk in batch.chunks if chunk.start == 0 or chunk.state_source >= 0):
+            self.states[chunk.state_slot] = self.states[chunk.state_source] if chunk.start else []
         for chunk in batch.chunks:
             slots = [(block, offset) for block in chunk.block_ids for offset in range(BLOCK_TOKENS)]
             tokens = []
@@ -33,19 +36,22 @@ class FakeBackend:
                 tokens = [*tokens, token]
                 self.slots[slots[len(tokens) - 1]] = (token, zlib.crc32(bytes(tokens)))
                 contexts.append(tokens)
+            assert not self.recurrent or self.states[chunk.state_slot] == tokens[: chunk.start]
+            self.states[chunk.state_slot] = self.states[chunk.state_snapshot] = tokens
         return [
             Sample(next_token(contexts[r.row]) if r.sampling else r.target_id, len(contexts[r.row]), 1, [])
             for r in batch.readouts
         ]
 
 
-def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True):
+def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0):
     return Scheduler(
         num_blocks=num_blocks,
         max_model_len=1000,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=budget,
         prefix_caching=caching,
+        num_states=num_states,
     )
 
 
@@ -55,6 +61,9 @@ def audit(scheduler):
     assert held == pool._references
     assert sorted([*held, *pool._idle, *pool._empty]) == list(range(pool._num_touched))
     assert [*scheduler.running, *scheduler.waiting] == list(scheduler.sequences)
+    if states := scheduler._states:
+        slots = [*states._free, *states._snapshots.values(), *(one.state_slot for one in scheduler.running.values())]
+        assert sorted(slots) == list(range(states.num_slots))
 
 
 def expected_output(request, max_length):
@@ -66,11 +75,13 @@ def expected_output(request, max_length):
     return tokens[len(request.prompt_token_ids) :]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_workloads(seed):
     rng = random.Random(seed)
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
-    scheduler, backend = make_scheduler(rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0), FakeBackend()
+    num_states = rng.choice([0, 0, 1, 4, 30])
+    scheduler = make_scheduler(rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states)
+    backend = FakeBackend(recurrent=num_states > 0)
     stems = [rng.choices(range(50), k=96) for _ in range(3)]
     requests = [
         Request(

@@ -33,8 +33,21 @@ T field(nb::handle object, const char* name) {
 }
 
 Chunk to_chunk(nb::handle chunk) {
-  return {field<std::vector<int>>(chunk, "token_ids"), field<int>(chunk, "start"),
-          field<std::vector<int>>(chunk, "block_ids")};
+  const auto bytes = nb::cast<nb::bytes>(chunk.attr("embeddings"));
+  std::vector<float> embeddings(bytes.size() / sizeof(float));
+  std::copy_n(bytes.c_str(), embeddings.size() * sizeof(float), reinterpret_cast<char*>(embeddings.data()));
+  return {
+      .token_ids = field<std::vector<int>>(chunk, "token_ids"),
+      .start = field<int>(chunk, "start"),
+      .block_ids = field<std::vector<int>>(chunk, "block_ids"),
+      .prompt_length = field<int>(chunk, "prompt_length"),
+      .frequencies = field<std::vector<float>>(chunk, "frequencies"),
+      .coordinates = field<std::vector<int>>(chunk, "coordinates"),
+      .embeddings = std::move(embeddings),
+      .state_slot = field<int>(chunk, "state_slot"),
+      .state_source = field<int>(chunk, "state_source"),
+      .state_snapshot = field<int>(chunk, "state_snapshot"),
+  };
 }
 
 Sampling to_sampling(nb::handle sampling) {
@@ -126,7 +139,11 @@ void bind_plan(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
+  nb::class_<Rotation>(module, "Rotation").def(nb::init<std::vector<float>, std::vector<int>, float, int, int, int>());
+  nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int>());
+  nb::class_<Routing>(module, "Routing").def(nb::init<int, bool>());
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<int>())
       .def("buffer", &Plan::buffer)
@@ -145,6 +162,10 @@ void bind_plan(nb::module_& module) {
       .def("quantize", &Plan::quantize)
       .def("take_rows", &Plan::take_rows)
       .def("angles", &Plan::angles)
+      .def("length_scale", &Plan::length_scale)
+      .def("experts", &Plan::experts)
+      .def("convolve", &Plan::convolve)
+      .def("gated_delta", &Plan::gated_delta)
       .def("rope", &Plan::rope)
       .def("linear", &Plan::linear, "x"_a, "main"_a, "activation"_a.none(), "up"_a.none(), "residual"_a.none(), "out"_a)
       .def("attention", &Plan::attention);
@@ -162,7 +183,7 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int>())
       .def("forward", &forward)
       .def("sample", &sample)
       .def("read", &read_rows);

@@ -10,17 +10,37 @@ static_assert(kSpanTokens % kTileTokens == 0);
 
 void AttentionStage::cut_tiles(const Step& step) {
   tiles_.clear();
-  int first_row = 0;
-  for (const Chunk& chunk : step.chunks) {
+  segments_.clear();
+  for (size_t i = 0; i < step.chunks.size(); ++i) {
+    const Chunk& chunk = step.chunks[i];
     const int end = chunk.start + static_cast<int>(chunk.token_ids.size());
-    for (int kv_head = 0; kv_head < shape_.num_kv_heads; ++kv_head) {
-      for (int position = chunk.start, next; position < end; position = next) {
-        next = std::min(end, round_up(position + 1, kTileTokens));
-        tiles_.push_back({&chunk, first_row + position - chunk.start, position, next - position, kv_head});
+    for (int position = chunk.start, next; position < end; position = next) {
+      next = std::min(end, round_up(position + 1, kTileTokens));
+      if (visibility_.chunk_length) next = std::min(next, round_up(position + 1, visibility_.chunk_length));
+      const int first = static_cast<int>(segments_.size()), row = step.first_rows[i] + position - chunk.start;
+      cut_segments(position, next - position, end);
+      for (int kv_head = 0; kv_head < shape_.num_kv_heads; ++kv_head) {
+        tiles_.push_back({&chunk, row, next - position, kv_head, first, static_cast<int>(segments_.size()) - first});
       }
     }
-    first_row += end - chunk.start;
   }
+}
+
+void AttentionStage::cut_segments(int position, int num_tokens, int chunk_end) {
+  const auto add = [&](int query, KeyRange keys) {
+    const int end = keys.end + keys.end_step * (num_tokens - 1);
+    for (int span = std::max(0, keys.begin) / kSpanTokens; keys.begin < end && span * kSpanTokens < end; ++span) {
+      const int first = span * kSpanTokens;
+      segments_.push_back({span, query, {keys.begin - first, keys.begin_step, keys.end - first, keys.end_step}});
+    }
+  };
+  if (!visibility_.causal) return add(0, {0, 0, chunk_end, 0});
+  if (visibility_.window) return add(0, {position + 1 - visibility_.window, 1, position + 1, 1});
+  const int length = visibility_.chunk_length, own = length ? position / length * length : 0,
+            previous = std::max(0, own - length);
+  add(2, {0, 0, previous, 0});
+  add(1, {previous, 0, own, 0});
+  add(0, {own, 0, position + 1, 1});
 }
 
 // A tile that is more than half of one thread's share is split by span, so that one long sequence uses every thread.
@@ -28,28 +48,28 @@ void AttentionStage::cut_tasks(int num_threads) {
   tasks_.clear();
   split_tiles_.clear();
   int64_t work = 0;
-  for (const Tile& tile : tiles_) work += int64_t{tile.num_tokens} * tile.num_spans();
+  for (const Tile& tile : tiles_) work += int64_t{tile.num_tokens} * tile.num_segments;
   size_t num_floats = 0;
   for (int i = 0; i < static_cast<int>(tiles_.size()); ++i) {
     const Tile& tile = tiles_[i];
-    const int num_spans = tile.num_spans();
-    int task_spans = num_spans;
+    const int num_segments = tile.num_segments;
+    int task_segments = num_segments;
     if (num_threads > 1 && tile.num_tokens <= kMaxSplitTokens) {
-      task_spans = static_cast<int>(std::clamp<int64_t>(work / (2 * num_threads * tile.num_tokens), 2, kMaxSize));
+      task_segments = static_cast<int>(std::clamp<int64_t>(work / (2 * num_threads * tile.num_tokens), 2, kMaxSize));
     }
-    if (task_spans < num_spans) {
+    if (task_segments < num_segments) {
       split_tiles_.push_back(i);
-      num_floats += num_spans * partial_size(tile);
+      num_floats += num_segments * partial_size(tile);
     }
-    for (int span = 0; span < num_spans; span += task_spans) {
-      tasks_.push_back({i, span, std::min(num_spans, span + task_spans)});
+    for (int first = 0; first < num_segments; first += task_segments) {
+      tasks_.push_back({i, first, std::min(num_segments, first + task_segments)});
     }
   }
   if (partials_.num_bytes() < num_floats * sizeof(float)) partials_ = Mapping(2 * num_floats * sizeof(float));
   float* next = partials_.data<float>();
   for (const int i : split_tiles_) {
     tiles_[i].partials = next;
-    next += tiles_[i].num_spans() * partial_size(tiles_[i]);
+    next += tiles_[i].num_segments * partial_size(tiles_[i]);
   }
 }
 
@@ -61,8 +81,8 @@ void AttentionStage::run(const Step& step) {
   pool.run(static_cast<int>(tasks_.size()), [&](int task, int thread) { run_task(step, tasks_[task], thread); });
   pool.run(static_cast<int>(split_tiles_.size()), [&](int task, int) {
     const Tile& tile = tiles_[split_tiles_[task]];
-    for (int span = 1; span < tile.num_spans(); ++span) {
-      kernels.merge_partials(tile.partials, tile.partials + span * partial_size(tile), tile.num_tokens * shape_.group(),
+    for (int i = 1; i < tile.num_segments; ++i) {
+      kernels.merge_partials(tile.partials, tile.partials + i * partial_size(tile), tile.num_tokens * shape_.group(),
                              shape_.head.head_dim);
     }
     finish(kernels, tile, tile.partials);
@@ -77,20 +97,21 @@ void AttentionStage::run_task(const Step& step, const Task& task, int thread) co
   float* total = step.runtime.scratch(thread, 3 * size + span_scratch_floats(num_queries, head_dim));
   float *latest = total + size, *queries = latest + size, *scratch = queries + size;
   const int width = group * head_dim;
-  for (int token = 0; token < tile.num_tokens; ++token) {
-    kernels.scale(queries_.floats(tile.first_row + token) + tile.kv_head * width, scale_, width,
-                  queries + token * width);
-  }
-
-  const int num_blocks = ceil_div(tile.first_position + tile.num_tokens, kBlockTokens);
+  const int num_blocks = ceil_div(tile.chunk->start + static_cast<int>(tile.chunk->token_ids.size()), kBlockTokens);
   const auto block = [&](int index) -> const uint8_t* {
     return index < num_blocks ? step.cache.at(tile.chunk->block_ids[index], shape_.head_offset(tile.kv_head)) : nullptr;
   };
-  for (int index = task.first_span; index < task.end_span; ++index) {
-    Span span{shape_.head, queries, tile.num_tokens, group, tile.first_position + 1 - index * kSpanTokens, {}, {}};
+  for (int index = task.begin, gathered = -1; index < task.end; ++index) {
+    const Segment& segment = segments_[tile.first_segment + index];
+    for (int token = 0; token < tile.num_tokens && gathered != segment.query; ++token) {
+      const float* row = queries_[segment.query]->floats(tile.first_row + token);
+      kernels.scale(row + tile.kv_head * width, scale_, width, queries + token * width);
+    }
+    gathered = segment.query;
+    Span span{shape_.head, queries, tile.num_tokens, group, segment.keys, {}, {}};
     for (int i = 0; i < kSpanBlocks; ++i) {
-      span.blocks[i] = block(index * kSpanBlocks + i);
-      span.upcoming[i] = block((index + 1) * kSpanBlocks + i);
+      span.blocks[i] = block(segment.span * kSpanBlocks + i);
+      span.upcoming[i] = index + 1 < task.end ? block((segment.span + 1) * kSpanBlocks + i) : nullptr;
     }
     float* partial = tile.partials ? tile.partials + index * size : index == 0 ? total : latest;
     kernels.attend_span(span, partial, scratch);

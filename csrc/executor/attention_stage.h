@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "executor/stage.h"
 
 namespace headrace {
@@ -14,29 +16,46 @@ struct AttentionShape {
   int group() const { return num_heads / num_kv_heads; }
 };
 
-// Causal attention over the cache, into which an earlier stage has written this step's keys and values.
+// Which keys a token sees.
+struct Visibility {
+  bool causal;       // otherwise a chunk is a whole sequence, and each token sees all of it
+  int window;        // the latest keys that it sees, or 0 for all
+  int chunk_length;  // of dual chunk attention, or 0
+};
+
+// Attention over the cache, into which an earlier stage has written this step's keys and values.
 class AttentionStage : public Stage {
  public:
+  // A token's query for its own dual chunk, for the one before, and for older ones. Only the first is used without
+  // them.
+  using Queries = std::array<const Buffer*, 3>;
+
   // `partials` is working memory that all of a plan's attention stages share.
-  AttentionStage(AttentionShape shape, float scale, const Buffer& queries, const Buffer& out, Mapping& partials)
-      : shape_(shape), scale_(scale), queries_(queries), out_(out), partials_(partials) {}
+  AttentionStage(AttentionShape shape, Visibility visibility, float scale, Queries queries, const Buffer& out,
+                 Mapping& partials)
+      : shape_(shape), visibility_(visibility), scale_(scale), queries_(queries), out_(out), partials_(partials) {}
 
   void run(const Step& step) override;
 
  private:
-  // Tokens of one chunk that end in the same span, for one KV head.
+  // The part of a span that one of the three queries sees.
+  struct Segment {
+    int span, query;
+    KeyRange keys;
+  };
+  // Tokens of one chunk that lie in the same span and dual chunk, for one KV head.
   struct Tile {
     const Chunk* chunk;
-    int first_row, first_position, num_tokens, kv_head;
-    float* partials = nullptr;  // one for each span, if the tile is split between threads
-
-    int num_spans() const { return first_position / kSpanTokens + 1; }
+    int first_row, num_tokens, kv_head;
+    int first_segment, num_segments;
+    float* partials = nullptr;  // one for each segment, if the tile is split between threads
   };
   struct Task {
-    int tile, first_span, end_span;
+    int tile, begin, end;  // of the tile's segments
   };
 
   void cut_tiles(const Step& step);
+  void cut_segments(int position, int num_tokens, int chunk_end);
   void cut_tasks(int num_threads);
   void run_task(const Step& step, const Task& task, int thread) const;
   void finish(const Kernels& kernels, const Tile& tile, const float* total) const;
@@ -45,9 +64,12 @@ class AttentionStage : public Stage {
   }
 
   const AttentionShape shape_;
+  const Visibility visibility_;
   const float scale_;
-  const Buffer &queries_, &out_;
+  const Queries queries_;
+  const Buffer& out_;
   Mapping& partials_;
+  std::vector<Segment> segments_;
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
   std::vector<int> split_tiles_;

@@ -4,38 +4,67 @@
 
 namespace headrace {
 
-Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks)
-    : runtime_(std::move(runtime)), plan_(std::move(plan)), num_blocks_(checked_size(num_blocks)) {
+Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states)
+    : runtime_(std::move(runtime)),
+      plan_(std::move(plan)),
+      num_blocks_(checked_size(num_blocks)),
+      num_states_(num_states) {
   require(runtime_ && plan_ && plan_->output_, "a runtime and a finished plan");
   // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
   const size_t stride = plan_->block_bytes_ + (plan_->block_bytes_ % 16384 == 0 ? 4096 : 0);
   require(stride <= SIZE_MAX / num_blocks, "a cache that can be addressed");
   cache_memory_ = Mapping(stride * num_blocks);
   cache_ = {cache_memory_.data(), stride};
+  if (!plan_->state_floats_) return;
+  require(plan_->state_floats_ <= SIZE_MAX / sizeof(float) / checked_size(num_states), "states that can be addressed");
+  state_memory_ = Mapping(plan_->state_floats_ * sizeof(float) * num_states);
+  states_ = {state_memory_.data<float>(), plan_->state_floats_};
+}
+
+void Executor::check(const Chunk& chunk) const {
+  const size_t num_tokens = chunk.token_ids.size();
+  const auto all_below = [](const std::vector<int>& ids, int limit) {
+    return std::ranges::all_of(ids, [&](int id) { return id >= 0 && id < limit; });
+  };
+  require(num_tokens > 0 && all_below(chunk.token_ids, plan_->num_token_ids_), "token ids inside the vocabulary");
+  require(
+      chunk.start >= 0 && chunk.start <= kMaxSize && chunk.start + num_tokens <= chunk.block_ids.size() * kBlockTokens,
+      "a cache block for every position");
+  require(all_below(chunk.block_ids, num_blocks_), "blocks inside the cache");
+  require(are_frequencies(chunk.frequencies), "finite frequencies");
+  require((chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens) &&
+              all_below(chunk.coordinates, 4 * kMaxSize),
+          "three coordinates for each token");
+  require(chunk.embeddings.size() % plan_->embedding_width_ == 0, "whole embeddings");
+  require(!states_.data || (chunk.state_slot >= 0 &&
+                            std::max({chunk.state_slot, chunk.state_source, chunk.state_snapshot}) < num_states_),
+          "state slots inside the pool");
+}
+
+void Executor::copy_state(int from, int to) {
+  if (from >= 0 && to >= 0 && from != to) std::copy_n(states_.at(from), states_.slot_floats, states_.at(to));
 }
 
 void Executor::forward(const std::vector<Chunk>& chunks) {
   const Runtime::Entry entry(*runtime_);
   num_rows_ = 0;
   std::vector<Row> rows;
+  std::vector<int> first_rows;
   for (const Chunk& chunk : chunks) {
-    require(!chunk.token_ids.empty() && rows.size() + chunk.token_ids.size() <= size_t(plan_->max_rows_),
-            "chunks that are not empty and fit the step");
-    require(chunk.start >= 0 && chunk.start <= kMaxSize &&
-                chunk.start + chunk.token_ids.size() <= chunk.block_ids.size() * kBlockTokens,
-            "a cache block for every position");
-    require(std::ranges::all_of(chunk.block_ids, [&](int id) { return id >= 0 && id < num_blocks_; }),
-            "blocks inside the cache");
-    int position = chunk.start;
-    for (const int token_id : chunk.token_ids) {
-      require(token_id >= 0 && token_id < plan_->num_token_ids_, "token ids inside the vocabulary");
-      rows.push_back({token_id, position, chunk.block_ids[position / kBlockTokens]});
-      ++position;
-    }
+    check(chunk);
+    require(rows.size() + chunk.token_ids.size() <= size_t(plan_->max_rows_), "chunks that fit the step");
+    first_rows.push_back(static_cast<int>(rows.size()));
+    for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) rows.push_back({&chunk, i});
   }
   if (rows.empty()) return;
-  const Step step{*runtime_, cache_, static_cast<int>(rows.size()), chunks, rows, {}};
+  const std::span<const Chunk> with_state = states_.data ? chunks : std::span<const Chunk>();
+  for (const Chunk& chunk : with_state) {
+    if (chunk.start == 0) std::fill_n(states_.at(chunk.state_slot), states_.slot_floats, 0.0f);
+    copy_state(chunk.state_source, chunk.state_slot);
+  }
+  const Step step{*runtime_, cache_, states_, static_cast<int>(rows.size()), chunks, first_rows, rows, {}};
   for (const auto& stage : plan_->body_) stage->run(step);
+  for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
   num_rows_ = step.num_rows;
 }
 
@@ -45,7 +74,7 @@ void Executor::run_tail(const std::vector<int>& rows, const std::function<void(i
   const int total = static_cast<int>(rows.size());
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
     const int count = std::min(plan_->max_tail_rows(), total - first);
-    const Step step{*runtime_, cache_, count, {}, {}, std::span(rows).subspan(first, count)};
+    const Step step{*runtime_, cache_, states_, count, {}, {}, {}, std::span(rows).subspan(first, count)};
     for (const auto& stage : plan_->tail_) stage->run(step);
     consume(first, count);
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "executor/attention_stage.h"
+#include "executor/recurrent_stages.h"
 #include "executor/scalar_math.h"
 
 namespace headrace {
@@ -57,8 +57,14 @@ void Plan::append(RowStage::Op op) {
 void Plan::embed(std::shared_ptr<Matrix> table, int out) {
   require(table && !in_tail_, "an embedding table, in the body");
   num_token_ids_ = std::min(num_token_ids_, table->num_outputs);
+  embedding_width_ = table->num_inputs;
   append([table, &to = floats(out, table->num_inputs)](const Step& step, int row) {
-    step.runtime.kernels.read_row(table->panels(0, table->num_panels()), step.rows[row].token_id, to.floats(row));
+    const auto [chunk, index] = step.rows[row];
+    if (size_t(index + 1) * to.width <= chunk->embeddings.size()) {
+      std::copy_n(&chunk->embeddings[size_t(index) * to.width], to.width, to.floats(row));
+    } else {
+      step.runtime.kernels.read_row(table->panels(0, table->num_panels()), chunk->token_ids[index], to.floats(row));
+    }
   });
 }
 
@@ -90,7 +96,13 @@ void Plan::elementwise(int a, int b, int out, decltype(&Kernels::add) kernel) {
 }
 
 void Plan::add(int a, int b, int out) { elementwise(a, b, out, &Kernels::add); }
-void Plan::mul(int a, int b, int out) { elementwise(a, b, out, &Kernels::mul); }
+
+void Plan::mul(int a, int b, int out) {
+  if (floats(b).width > 1) return elementwise(a, b, out, &Kernels::mul);
+  append([&from = floats(a), &factors = floats(b), &to = floats(out, floats(a).width)](const Step& step, int row) {
+    step.runtime.kernels.scale(from.floats(row), *factors.floats(row), to.width, to.floats(row));
+  });
+}
 
 void Plan::quantize(int x, int out) {
   const Buffer &to = any(out), &from = floats(x, to.width);
@@ -108,18 +120,40 @@ void Plan::take_rows(int x, int out) {
   });
 }
 
-void Plan::angles(std::vector<float> frequencies, int out) {
+void Plan::angles(Rotation rotation, int out) {
   const Buffer& to = floats(out);
-  require(!in_tail_ && size_t(to.width) == 2 * frequencies.size(),
-          "a cosine and a sine for each frequency, in the body");
-  require(std::ranges::all_of(frequencies, [](float f) { return std::abs(f) <= 1e6f; }), "finite frequencies");
-  append([frequencies, &to](const Step& step, int row) {
-    for (size_t i = 0; i < frequencies.size(); ++i) {
+  const size_t n = rotation.frequencies.size();
+  require(!in_tail_ && size_t(to.width) == 2 * n, "a cosine and a sine for each frequency, in the body");
+  require(
+      rotation.axes.size() == n && std::ranges::all_of(rotation.axes, [](int axis) { return axis >= 0 && axis < 3; }),
+      "an axis for each frequency");
+  require(are_frequencies(rotation.frequencies) && rotation.period > 0 && rotation.offset >= 0 &&
+              rotation.offset <= kMaxSize,
+          "a finite rotation");
+  append([=, &to](const Step& step, int row) {
+    const auto [chunk, index] = step.rows[row];
+    const std::vector<float>& frequencies = chunk->frequencies.size() == n ? chunk->frequencies : rotation.frequencies;
+    for (size_t i = 0; i < n; ++i) {
+      const int coordinate =
+          chunk->coordinates.empty() ? chunk->start + index : chunk->coordinates[3 * index + rotation.axes[i]];
+      const int position = std::min(coordinate % rotation.period + rotation.offset, rotation.cap);
       // The angle is rounded to float32 first, as it was when the models were trained.
-      const auto [cosine, sine] = cosine_and_sine(static_cast<float>(step.rows[row].position) * frequencies[i]);
-      to.floats(row)[i] = static_cast<float>(cosine);
-      to.floats(row)[frequencies.size() + i] = static_cast<float>(sine);
+      const auto [cosine, sine] = cosine_and_sine(static_cast<float>(position) * frequencies[i]);
+      to.floats(row)[i] = static_cast<float>(cosine * rotation.magnitude);
+      to.floats(row)[n + i] = static_cast<float>(sine * rotation.magnitude);
     }
+  });
+}
+
+void Plan::length_scale(int x, int trained_length, bool dual_chunk, int out) {
+  const Buffer &from = floats(x), &to = floats(out, from.width);
+  require(!in_tail_ && trained_length > 1, "a trained length above 1, in the body");
+  append([=, &from, &to, trained = logarithm(trained_length)](const Step& step, int row) {
+    const int length = std::max(step.rows[row].position() + 1, dual_chunk ? step.rows[row].chunk->prompt_length : 0);
+    const double factor = length <= trained_length ? 1
+                          : dual_chunk             ? 1 + (logarithm(length) - trained) / 10
+                                                   : logarithm(length) / trained;
+    step.runtime.kernels.scale(from.floats(row), static_cast<float>(factor), to.width, to.floats(row));
   });
 }
 
@@ -146,23 +180,65 @@ void Plan::linear(int x, Projection main, std::optional<Activation> activation, 
   last_stage<MatmulStage>(stages())->append(std::move(product));
 }
 
-void Plan::attention(int q, int k, int v, int head_dim, float scale, Format cache_format, int out) {
-  const Buffer &queries = floats(q), &keys = floats(k), &values = floats(v, keys.width),
-               &to = floats(out, queries.width);
-  require(!in_tail_ && out != q, "attention in the body, apart from its queries");
-  require(keys.width % checked_size(head_dim) == 0 && queries.width % keys.width == 0, "whole groups of whole heads");
+void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_dim, float scale, Visibility visibility,
+                     Format cache_format, int out) {
+  const Buffer &keys = floats(k), &values = floats(v, keys.width), &to = floats(out);
+  require(!in_tail_ && std::ranges::count(query_ids, out) == 0, "attention in the body, apart from its queries");
+  require(query_ids.size() == (visibility.chunk_length ? 3 : 1), "three queries under dual chunks, and otherwise one");
+  require(std::min(visibility.window, visibility.chunk_length) == 0 &&
+              std::max(visibility.window, visibility.chunk_length) <= kMaxSize,
+          "a window or dual chunks, not both");
+  AttentionStage::Queries queries{};
+  for (size_t i = 0; i < query_ids.size(); ++i) queries[i] = &floats(query_ids[i], to.width);
+  require(keys.width % checked_size(head_dim) == 0 && to.width % keys.width == 0, "whole groups of whole heads");
   require(cache_format == Format::float32 || cache_format == Format::float16, "a float32 or float16 cache");
-  const AttentionShape shape{{cache_format, head_dim}, queries.width / head_dim, keys.width / head_dim, block_bytes_};
+  const AttentionShape shape{{cache_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
   block_bytes_ = shape.head_offset(shape.num_kv_heads);
   append([=, &keys, &values](const Step& step, int row) {
-    const Row& token = step.rows[row];
+    const int position = step.rows[row].position(), block_id = step.rows[row].chunk->block_ids[position / kBlockTokens];
     for (int head = 0; head < shape.num_kv_heads; ++head) {
-      step.runtime.kernels.store_key_value(
-          shape.head, keys.floats(row) + head * head_dim, values.floats(row) + head * head_dim,
-          step.cache.at(token.block_id, shape.head_offset(head)), token.position % kBlockTokens);
+      step.runtime.kernels.store_key_value(shape.head, keys.floats(row) + head * head_dim,
+                                           values.floats(row) + head * head_dim,
+                                           step.cache.at(block_id, shape.head_offset(head)), position % kBlockTokens);
     }
   });
-  stages().push_back(std::make_unique<AttentionStage>(shape, scale, queries, to, partials_));
+  stages().push_back(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
+}
+
+const Buffer& Plan::sorted_rows(int role, int top_k, int width, bool grouped) {
+  require(int64_t{checked_size(top_k)} * max_rows_ <= kMaxSize, "at most 2^24 routed rows");
+  return sorted_rows_.try_emplace({role, top_k, width, grouped}, top_k * max_rows_, width, grouped).first->second;
+}
+
+void Plan::experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
+                   Activation activation, int out) {
+  const Buffer &from = any(x), &to = floats(out);
+  require(down.matrix != nullptr, "a matrix");
+  const Buffer& inputs = sorted_rows(0, routing.top_k, from.width, from.grouped);
+  const Buffer& inner = sorted_rows(1, routing.top_k, down.matrix->num_inputs, from.grouped);
+  const Buffer& results = sorted_rows(2, routing.top_k, to.width, false);
+  stages().push_back(std::make_unique<ExpertsStage>(
+      from, floats(logits), routing, Product{&inputs, std::move(gate), activation, std::move(up), nullptr, &inner},
+      Product{&inner, std::move(down), {}, {}, nullptr, &results}, to));
+}
+
+void Plan::convolve(int x, std::vector<float> weights, int out) {
+  require(!in_tail_, "a convolution in the body");
+  auto stage =
+      std::make_unique<ConvolutionStage>(floats(x), std::move(weights), floats(out, floats(x).width), state_floats_);
+  state_floats_ += stage->state_floats();
+  stages().push_back(std::move(stage));
+}
+
+void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
+                       const std::vector<float>& log_rates, std::vector<float> gate_biases, int out) {
+  require(!in_tail_ && out != q && out != k, "a recurrence in the body, apart from its inputs");
+  const DeltaStage::Inputs inputs{floats(q), floats(k, floats(q).width), floats(v), floats(decay_gates),
+                                  floats(write_gates, floats(decay_gates).width)};
+  auto stage = std::make_unique<DeltaStage>(inputs, key_dim, log_rates, std::move(gate_biases),
+                                            floats(out, floats(v).width), state_floats_);
+  state_floats_ += stage->state_floats();
+  stages().push_back(std::move(stage));
 }
 
 }  // namespace headrace

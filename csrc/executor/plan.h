@@ -1,13 +1,29 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 
+#include "executor/attention_stage.h"
+#include "executor/experts_stage.h"
 #include "executor/matmul_stage.h"
 #include "executor/row_stage.h"
 
 namespace headrace {
+
+// angle = min(coordinate % period + offset, cap) * frequency
+struct Rotation {
+  std::vector<float> frequencies;
+  std::vector<int> axes;  // which of a token's three coordinates each frequency takes
+  float magnitude;
+  int period, offset, cap;
+};
+
+inline bool are_frequencies(const std::vector<float>& values) {
+  return std::ranges::all_of(values, [](float value) { return value >= 0 && value <= 1e6f; });
+}
 
 // A program as buffers and stages, appended op by op. Buffers are named by number. The body runs on every row of a
 // step; the tail, from begin_tail() on, runs only on the rows that are read, a few at a time.
@@ -29,15 +45,25 @@ class Plan {
   void norm(int x, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);
   void activate(int x, Activation kind, int out);
   void add(int a, int b, int out);
+  // `b` may be one value wide.
   void mul(int a, int b, int out);
   void quantize(int x, int out);
   void take_rows(int x, int out);
   // Each row's cosines, then its sines.
-  void angles(std::vector<float> frequencies, int out);
+  void angles(Rotation rotation, int out);
+  // Scales by max(1, log(length) / log(trained)); or with `dual_chunk`, by max(1, 1 + log(length / trained) / 10).
+  void length_scale(int x, int trained_length, bool dual_chunk, int out);
   void rope(int x, int angles, int head_dim, int out);
   void linear(int x, Projection main, std::optional<Activation> activation, std::optional<Projection> up,
               std::optional<int> residual, int out);
-  void attention(int q, int k, int v, int head_dim, float scale, Format cache_format, int out);
+  // `queries` are three under dual chunk attention, and otherwise one.
+  void attention(const std::vector<int>& queries, int k, int v, int head_dim, float scale, Visibility visibility,
+                 Format cache_format, int out);
+  void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
+               Activation activation, int out);
+  void convolve(int x, std::vector<float> weights, int out);
+  void gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
+                   const std::vector<float>& log_rates, std::vector<float> gate_biases, int out);
 
  private:
   friend class Executor;
@@ -45,19 +71,23 @@ class Plan {
   const Buffer& any(int id) const;
   const Buffer& floats(int id) const;
   const Buffer& floats(int id, int width) const;
+  const Buffer& sorted_rows(int role, int top_k, int width, bool grouped);
   Stages& stages();
   void append(RowStage::Op op);
   void elementwise(int a, int b, int out, decltype(&Kernels::add) kernel);
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
 
   const int max_rows_;
-  std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
+  std::deque<Buffer> buffers_;                                     // a deque keeps the stages' references valid
+  std::map<std::tuple<int, int, int, bool>, Buffer> sorted_rows_;  // shared by all the layers of experts
   Stages body_, tail_;
   bool in_tail_ = false;
   int num_body_buffers_ = 0;
   const Buffer* output_ = nullptr;
   int num_token_ids_ = kMaxSize;
+  int embedding_width_ = 1;
   size_t block_bytes_ = 0;
+  size_t state_floats_ = 0;
   Mapping partials_;
 };
 

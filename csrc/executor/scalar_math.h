@@ -21,6 +21,21 @@ inline double logarithm(double x) {
   return (exponent - 1) * std::numbers::ln2 + twice_atanh((mantissa - 1) / (mantissa + 1));
 }
 
+// NaN stays NaN.
+inline double exponential(double x) {
+  if (!(std::abs(x) < 700)) return x < 0 ? 0 : x * HUGE_VAL;
+  const double power = std::floor(x / std::numbers::ln2 + 0.5), r = x - power * std::numbers::ln2;
+  double series = 1;
+  for (int n = 10; n >= 1; --n) series = 1 + series * (r * (1.0 / n));
+  return std::ldexp(series, static_cast<int>(power));
+}
+
+// log(1 + exp(x))
+inline double softplus(double x) {
+  const double small = exponential(-std::abs(x));
+  return (x > 0 ? x : 0) + twice_atanh(small / (2 + small));
+}
+
 // -log(1 - u), for u in (0, 1), without cancellation near 0.
 inline double exponential_from_uniform(double u) { return u < 0.5 ? twice_atanh(u / (2 - u)) : -logarithm(1 - u); }
 

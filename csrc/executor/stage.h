@@ -13,12 +13,28 @@ struct Chunk {
   std::vector<int> token_ids;
   int start;                   // the first token's position
   std::vector<int> block_ids;  // the sequence's cache blocks, through the last token
+  int prompt_length;
+  std::vector<float> frequencies;  // in place of the plan's, if not empty
+  std::vector<int> coordinates;    // [token][3] in place of positions, if not empty
+  std::vector<float> embeddings;   // [token][width] in place of the table's, for the leading tokens
+  int state_slot;                  // the sequence's recurrent state
+  int state_source;                // a slot to copy it from first, or -1
+  int state_snapshot;              // a slot to copy it to afterwards, or -1
 };
 
 struct Row {
-  int token_id;
-  int position;
-  int block_id;
+  const Chunk* chunk;
+  int index;  // within the chunk
+
+  int position() const { return chunk->start + index; }
+};
+
+// [slot][recurrent op]
+struct States {
+  float* data;
+  size_t slot_floats;
+
+  float* at(int slot) const { return data + slot * slot_floats; }
 };
 
 // [block][attention op][KV head]
@@ -32,10 +48,12 @@ struct Cache {
 struct Step {
   Runtime& runtime;
   Cache cache;
+  States states;
   int num_rows;
-  std::span<const Chunk> chunks;  // in the body
-  std::span<const Row> rows;      // in the body
-  std::span<const int> taken;     // in the tail: the body's row behind each row
+  std::span<const Chunk> chunks;    // in the body
+  std::span<const int> first_rows;  // of each chunk
+  std::span<const Row> rows;        // in the body
+  std::span<const int> taken;       // in the tail: the body's row behind each row
 };
 
 // A value [rows, width] as float32, or as activation groups. Float rows are padded to whole groups.
@@ -45,8 +63,10 @@ class Buffer {
       : width(checked_size(width)),
         grouped(grouped),
         stride(grouped ? ceil_div(width, kGroupSize) : round_up(width, kGroupSize)),
-        memory_(max_rows * stride * (grouped ? sizeof(ActivationGroup) : sizeof(float))) {}
+        memory_(checked_size(max_rows) * row_bytes()) {}
 
+  size_t row_bytes() const { return stride * (grouped ? sizeof(ActivationGroup) : sizeof(float)); }
+  uint8_t* bytes(int row) const { return memory_.data() + row * row_bytes(); }
   float* floats(int row) const { return memory_.data<float>() + row * stride; }
   ActivationGroup* groups(int row) const { return memory_.data<ActivationGroup>() + row * stride; }
 

@@ -40,7 +40,8 @@ HEADRACE_INLINE void soften(float* scores, int count, float& maximum, float& sum
   const auto visible = [&](int i, int lanes) {
     return lanes == kLanes ? load(scores + i) : select(first_lanes(lanes), load(scores + i), splat(-kInfinity));
   };
-  Floats peaks = splat(-kInfinity), sums = splat(0);
+  // A finite floor, so that merging a span with no visible key changes no bit and makes no NaN.
+  Floats peaks = splat(-3e38f), sums = splat(0);
   for_each_vector(count, [&](int i, int lanes) { peaks = max(visible(i, lanes), peaks); });
   const float peak = max_lanes(peaks);
   for_each_vector(count, [&](int i, int lanes) {
@@ -59,38 +60,43 @@ HEADRACE_INLINE void prefetch(const uint8_t* from, size_t num_bytes) {
 inline void attend_span(const Span& span, float* partial_data, float* scratch) {
   const Format format = span.head.format;
   const int head_dim = span.head.head_dim, num_queries = span.num_tokens * span.group;
-  const auto num_keys = [&](int token) { return smaller(span.num_visible + token, kSpanTokens); };
-  const int num_blocks = ceil_div(num_keys(span.num_tokens - 1), kBlockTokens);
+  const auto within = [](int key) { return key < 0 ? 0 : smaller(key, kSpanTokens); };
+  const auto begin = [&](int token) { return within(span.keys.begin + token * span.keys.begin_step); };
+  const auto end = [&](int token) { return within(span.keys.end + token * span.keys.end_step); };
+  const int last = span.num_tokens - 1, first_block = begin(0) / kBlockTokens,
+            num_blocks = ceil_div(end(last), kBlockTokens);
   const size_t key_bytes = panel_bytes(format, head_dim), value_bytes = head_block_bytes(span.head) - key_bytes;
   const Partial partial(partial_data, num_queries, head_dim);
-  float* scores = scratch;  // [num_queries][128]
-  float* wide = scratch + size_t(num_queries) * kSpanTokens;
+  float* scores = scratch;  // [num_queries][kScoreStride]
+  float* wide = scratch + size_t(num_queries) * kScoreStride;
 
-  for (int block = 0; block < num_blocks; ++block) {
+  for (int block = first_block; block < num_blocks; ++block) {
     widen_panel(span.blocks[block], format, 0, head_dim, wide);
     prefetch(span.blocks[block] + key_bytes, value_bytes);
     multiply_panels<float>(
-        {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kSpanTokens}, num_queries,
+        {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kScoreStride}, num_queries,
         1);
   }
   for (int query = 0; query < num_queries; ++query) {
-    soften(scores + query * kSpanTokens, num_keys(query / span.group), partial.maxima[query], partial.sums[query]);
+    const int first = begin(query / span.group), count = end(query / span.group) - first;
+    soften(scores + query * kScoreStride + first, count, partial.maxima[query], partial.sums[query]);
   }
 
   constexpr size_t kPanelFloats = kSpanTokens * kLanes;
   const int num_panels = partial.stride / kLanes;
-  for (int block = 0; block < num_blocks; ++block) {
+  for (int block = first_block; block < num_blocks; ++block) {
     for (int panel = 0; panel < num_panels; ++panel) {
       widen_panel(span.blocks[block] + key_bytes + panel * panel_bytes(format, kBlockTokens), format, 0, kBlockTokens,
                   wide + panel * kPanelFloats + block * kBlockTokens * kLanes);
     }
     if (span.upcoming[block]) prefetch(span.upcoming[block], key_bytes);
   }
-  // Each token stops at its own last key: a zero weight would not hide a later token's infinite value.
-  const int step = span.num_visible >= kSpanTokens ? num_queries : span.group;
+  // Each token reads only its own keys' values: a zero weight would not hide another's infinity.
+  const int step = begin(0) == begin(last) && end(0) == end(last) ? num_queries : span.group;
   for (int query = 0; query < num_queries; query += step) {
-    multiply_panels<float>({wide, kPanelFloats, num_keys(query / span.group), scores + query * kSpanTokens, kSpanTokens,
-                            partial.outputs + query * partial.stride, size_t(partial.stride)},
+    const int first = begin(query / span.group), count = end(query / span.group) - first;
+    multiply_panels<float>({wide + first * kLanes, kPanelFloats, count, scores + query * kScoreStride + first,
+                            kScoreStride, partial.outputs + query * partial.stride, size_t(partial.stride)},
                            step, num_panels);
   }
 }

@@ -48,12 +48,13 @@ struct ActivationGroup {
   uint32_t start;  // kMagicBits - 8 * sum(values), which cancels int4's offset
 };
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid };
 
 // ---- Attention ----
 // One KV head of one cache block: keys as [dim][16 tokens], then values as [dim / 16][16 tokens][16].
 constexpr int kBlockTokens = 16;
 constexpr int kSpanTokens = 128;
+constexpr int kScoreStride = kSpanTokens + kLanes;  // room for a whole vector from any key
 constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
 
 struct HeadShape {
@@ -64,14 +65,18 @@ static constexpr size_t head_block_bytes(HeadShape head) {
   return panel_bytes(head.format, head.head_dim + round_up(head.head_dim, kLanes));
 }
 
+// Token t sees the keys [begin + t * begin_step, end + t * end_step) of a span, as far as they lie inside it.
+struct KeyRange {
+  int begin, begin_step, end, end_step;
+};
+
 // Consecutive tokens' queries for one KV head, against one span of its keys.
 struct Span {
   HeadShape head;
   const float* queries;  // [num_tokens * group][head_dim], already scaled
   int num_tokens;
-  int group;        // query heads to a KV head
-  int num_visible;  // keys from the span's start that the first token sees: at least 1, and one more for each later
-                    // token
+  int group;  // query heads to a KV head
+  KeyRange keys;
   const uint8_t* blocks[kSpanBlocks];
   const uint8_t* upcoming[kSpanBlocks];  // blocks to prefetch, or null
 };
@@ -81,8 +86,19 @@ static constexpr size_t partial_floats(int num_queries, int head_dim) {
   return size_t(round_up(num_queries, kLanes)) * (2 + round_up(head_dim, kLanes));
 }
 static constexpr size_t span_scratch_floats(int num_queries, int head_dim) {
-  return size_t(kSpanTokens) * (num_queries + round_up(head_dim, kLanes));
+  return size_t(kScoreStride) * (num_queries + round_up(head_dim, kLanes));
 }
+
+// ---- Gated delta ----
+struct DeltaHead {
+  float* state;  // [value_dim / 16][key_dim][16]
+  int key_dim, value_dim;
+};
+struct DeltaToken {
+  const float *query, *key, *value;
+  float* out;
+  float decay, beta;
+};
 
 // ---- Sampling ----
 struct NoiseKey {
@@ -120,6 +136,11 @@ struct Kernels {
   void (*attend_span)(const Span& span, float* partial, float* scratch);
   void (*merge_partials)(float* total, const float* partial, int num_queries, int head_dim);
   void (*finish_query)(const float* total, int num_queries, int head_dim, int query, float* out);
+
+  // out = the sum over taps of taps[tap] * weights[tap * weight_stride ...], for n channels.
+  void (*convolve)(const float* const* taps, const float* weights, size_t weight_stride, int num_taps, int n,
+                   float* out);
+  void (*gated_delta)(const DeltaHead& head, const DeltaToken* tokens, int num_tokens);
 
   // Over n logits or weights. A search returns the first match from `from` on, or n.
   float (*maximum)(const float* x, int n);                                                  // NaN if any value is

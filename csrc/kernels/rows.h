@@ -75,6 +75,8 @@ inline void activate(Activation kind, const float* x, int n, float* out) {
     case Activation::gelu_tanh:  // (1 + tanh(z)) / 2 is sigmoid(2z)
       return apply(
           [](Floats v) { return times_sigmoid(v, v * fma(v * v, splat(0.07135481627f), splat(1.595769122f))); });
+    case Activation::sigmoid:
+      return apply([](Floats v) { return times_sigmoid(splat(1), v); });
     case Activation::relu:
       return apply([](Floats v) { return max(splat(0), v); });
   }

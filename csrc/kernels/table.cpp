@@ -4,6 +4,7 @@
 #include "kernels/matmul_float.h"
 #include "kernels/matmul_int.h"
 #include "kernels/pack.h"
+#include "kernels/recurrent.h"
 #include "kernels/rows.h"
 
 namespace headrace::HEADRACE_ISA {
@@ -24,6 +25,8 @@ extern const Kernels kKernels = {
     .attend_span = attend_span,
     .merge_partials = merge_partials,
     .finish_query = finish_query,
+    .convolve = convolve,
+    .gated_delta = gated_delta,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .sum_above = sum_above,

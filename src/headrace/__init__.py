@@ -2,6 +2,7 @@
 
 from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RequestError
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
+from headrace.core.pooling import PoolingParams, PoolingRequestOutput
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import StructuredOutputsParams
 from headrace.engine.llm import LLM
@@ -15,6 +16,8 @@ __all__ = [
     "Logprob",
     "ModelError",
     "OptionError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -40,6 +40,7 @@ GOOD_BODIES = {
         "stop_sequences": ["a"],
     },
     "/tokenize": {"messages": HI, "tools": [TOOL], "return_token_strs": True},
+    "/v1/embeddings": {"input": ["a"], "dimensions": 2},
     "/detokenize": {"tokens": [1]},
 }
 ODD_VALUES = [None, True, -1, 0, 1.5, 10**30, 1e308, "", "x", "\0", [], [None], [[]], [{}], {}, {"type": []}]

@@ -18,7 +18,7 @@ PLAIN_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
 VOCAB_SIZE = 331
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -36,6 +36,21 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 100}
+_DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 150}
+_GROUPED = {"num_key_value_heads": 2}
+_EXPERTS = _GROUPED | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_SHARED = {"shared_expert_intermediate_size": 50}
+HYBRID = _GROUPED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 24,
+}
 CONFIGS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"num_key_value_heads": 3, "head_dim": 40}),
@@ -43,13 +58,28 @@ CONFIGS = {
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
     "neox": ("gpt_neox", {"hidden_size": 96}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast", "rotary_pct": 0.5}),
+    "qwen2-window": ("qwen2", _GROUPED | {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}),
+    "qwen2-linear": (
+        "qwen2",
+        _GROUPED | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
+    ),
+    "qwen3-yarn": ("qwen3", _GROUPED | {"head_dim": 32, "rope_parameters": _YARN, "max_position_embeddings": 100}),
+    "qwen3-dynamic": (
+        "qwen3",
+        _GROUPED | {"head_dim": 32, "rope_parameters": _DYNAMIC, "max_position_embeddings": 128},
+    ),
+    "qwen2-moe": ("qwen2_moe", _EXPERTS | _SHARED | {"num_hidden_layers": 3, "mlp_only_layers": [1], **_WINDOW}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True, "head_dim": 16, **_WINDOW}),
+    "qwen3-next": ("qwen3_next", _EXPERTS | _SHARED | HYBRID | {"decoder_sparse_step": 2}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _EXPERTS | _SHARED | HYBRID),
 }
 
 
-def write_tiny(folder: Path, name: str, *, dtype=torch.float32, shard_size="1GB", **overrides) -> Path:
+def write_tiny(folder: Path, name: str, *, dtype=torch.float32, shard_size="1GB", kind="CausalLM", **overrides) -> Path:
     model_type, settings = CONFIGS[name]
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_COMMON | settings | overrides)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings | overrides)))
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
     randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_byte_tokenizer(folder)
@@ -63,6 +93,7 @@ def randomize(model) -> None:
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             scale = 0.3 if parameter.ndim == 1 else 1.2 * parameter.shape[-1] ** -0.5
+            noise -= 10 * name.endswith("A_log")  # slow decay, so that a state lasts for many tokens
             parameter.copy_(noise * scale + (parameter.ndim == 1 and name.endswith("weight")))
 
 

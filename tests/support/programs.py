@@ -28,10 +28,10 @@ class Sketch:
         self.num_rows = len(inputs)
         self.x = self.g.embed(self.weight(inputs))
 
-    def weight(self, values, format="float32"):
+    def weight(self, values, format="float32", axis="any"):
         name = f"w{len(self.arrays)}"
         self.arrays[name] = np.asarray(values, np.float32)
-        return replace(self.g.weight(name, *(Axis("any", size) for size in np.shape(values))), format=format)
+        return replace(self.g.weight(name, *(Axis(axis, size) for size in np.shape(values))), format=format)
 
     def stored_format(self, name):
         return "float32"
@@ -41,9 +41,12 @@ class Sketch:
 
     def backend(self, output, isa, *, rounds_input=False, num_threads=3):
         program = self.g.finish(output)
-        rounded = (replace(op, rounds_input=rounds_input) if isinstance(op, ops.Linear) else op for op in program.ops)
+        rounded = (
+            replace(op, rounds_input=rounds_input) if isinstance(op, ops.Linear | ops.Experts) else op
+            for op in program.ops
+        )
         program = take_rows_early(replace(program, ops=tuple(rounded)))
-        capacity = Capacity(max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads)
+        capacity = Capacity(max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads, num_states=1)
         with mock.patch.dict(os.environ, HEADRACE_ISA=isa):
             return (ReferenceBackend if isa == "numpy" else CpuBackend)(program, self, capacity, lambda weight: None)
 

@@ -29,9 +29,10 @@ def our_logprobs(llm, token_ids):
 
 
 def their_logprobs(model, token_ids):
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    """`model` is a folder or a loaded model."""
+    loaded = model if callable(model) else transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        logprobs = loaded(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1)
+        logprobs = loaded(input_ids=torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1)
     return logprobs[range(len(token_ids) - 1), token_ids[1:]].numpy()
 
 

@@ -17,6 +17,7 @@ class Capacity:
     max_rows: int  # in one step
     num_blocks: int
     num_threads: int
+    num_states: int = 0  # slots of recurrent state
 
 
 class Backend(Protocol):

@@ -18,6 +18,14 @@ class Chunk:
     token_ids: list[int]
     start: int  # the first token's position
     block_ids: list[int]  # the sequence's cache blocks, at least through the last token
+    prompt_length: int = 0
+    frequencies: Sequence[float] = ()  # in place of the program's rotary frequencies
+    coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
+    embeddings: bytes = b""  # float32 rows in place of the table's, for the leading tokens
+    # Slots of recurrent state. All chunks' copies into `state_slot` happen first, in order; position 0 starts afresh.
+    state_slot: int = 0
+    state_source: int = -1
+    state_snapshot: int = -1  # gets a copy of the state after this chunk
 
 
 @dataclass(frozen=True, slots=True)

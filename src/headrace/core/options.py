@@ -1,6 +1,7 @@
 """The engine's options, declared once for `LLM(...)` and the command line."""
 
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -38,6 +39,7 @@ IGNORED_OPTIONS = {
     "guided_decoding_backend": "llguidance follows all grammars",
     "structured_outputs_config": "llguidance follows all grammars",
     "limit_mm_per_prompt": "prompts are text",
+    "enable_prompt_embeds": "LLM always takes prompt_embeds",
     "block_size": "a cache block always holds 16 tokens",
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -58,7 +60,10 @@ class EngineOptions:
     tokenizer: str | None = option(None, "Hub name or folder of the tokenizer, if it is not the model's.")
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     download_dir: str | None = option(None, "Where hub files are cached, in place of the Hugging Face cache.")
-    load_format: str = option("auto", "auto, safetensors, or dummy for random weights from the config alone.")
+    load_format: str = option("auto", "auto, safetensors, pt, or dummy for random weights from the config alone.")
+    hf_overrides: str | None = option(None, "A JSON object of config fields to change.")
+    runner: str = option("auto", "generate, or pooling to embed with a language model.")
+    convert: str = option("auto", "embed, or classify to score with a language model's yes and no.")
     dtype: str = option(
         "auto",
         "auto keeps weights as stored; float16 or bfloat16 converts them; float32 makes activations and cache float32.",
@@ -106,7 +111,10 @@ class EngineOptions:
         self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), ("auto", "float32", "float16", "bfloat16"))
         if self.quantization is not None:
             check.choice("quantization", self.quantization, ("int8", "int4"))
-        check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "dummy"))
+        check.choice("runner", self.runner, ("auto", "generate", "pooling"))
+        check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))
+        self.hf_overrides = _overrides_as_json(self.hf_overrides)
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float16", "float32"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
         check.choice("backend", self.backend, ("cpu", "reference"))
@@ -125,3 +133,15 @@ class EngineOptions:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
             if getattr(self, name) != 1:
                 check.refuse(name, getattr(self, name), "1, since one process uses all the cores")
+
+
+def _overrides_as_json(given: object) -> str | None:
+    """Python gives a dict, and the command line its text."""
+    if given is None:
+        return None
+    try:
+        if isinstance(overrides := json.loads(given) if isinstance(given, str) else given, dict):
+            return json.dumps(overrides)
+    except (TypeError, ValueError, RecursionError):
+        pass
+    Checker(OptionError).refuse("hf_overrides", given, "a JSON object of config fields")

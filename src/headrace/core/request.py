@@ -28,9 +28,17 @@ class Constraint(Protocol):
     def accept(self, token_id: int) -> None: ...
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """The rows at `positions`, or at all if there are none: each of them, or folded into one by each of `modes`."""
+
+    positions: tuple[int, ...] = ()
+    modes: tuple[str, ...] = ()  # cls, max, mean, mean_sqrt_len, weightedmean or lasttoken
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One sequence to generate. It has been checked against the model."""
+    """One sequence to generate or to pool. It has been checked against the model."""
 
     id: int
     prompt_token_ids: list[int]
@@ -42,6 +50,12 @@ class Request:
     num_prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     cache_salt: str = ""  # only requests with the same salt share prefixes
+    pooling: Pooling | None = None
+    frequencies: tuple[float, ...] = ()  # its own rotary frequencies, if they depend on the prompt's length
+    embeddings: bytes = b""  # float32, one row for each prompt token
+    coordinates: tuple[int, ...] = ()  # three for each prompt token
+    has_token_ids: bool = True  # otherwise the prompt's ids only stand in for its embeddings
+    num_lasting_tokens: int = 0  # of a chat prompt, those that the next turn's will begin with
 
 
 @dataclass(slots=True)
@@ -55,3 +69,4 @@ class Update:
     prompt_scores: list[Sample] | None = None  # once, for every prompt token but the first
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: str | None = None
+    pooled: bytes = b""  # float32

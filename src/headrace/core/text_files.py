@@ -29,12 +29,16 @@ def read_text(path: Path, error: type[Exception]) -> str:
     return decode_text(data, path, error)
 
 
-def read_json_object(path: Path, error: type[Exception]) -> dict[str, Any]:
+def read_json(path: Path, error: type[Exception]) -> Any:
     text = read_text(path, error)
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as failure:
         raise error(f"{path} is not valid JSON ({failure}). Repair it or download it again.") from None
+
+
+def read_json_object(path: Path, error: type[Exception]) -> dict[str, Any]:
+    value = read_json(path, error)
     if not isinstance(value, dict):
         raise error(f"{path} must hold a JSON object, but holds a {type(value).__name__}. Download it again.")
     return value

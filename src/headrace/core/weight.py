@@ -18,7 +18,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """Some rows of a checkpoint's tensor. A matrix is [outputs, inputs]."""
+    """Some rows of a checkpoint's tensor. A matrix is [outputs, inputs], or for experts [expert, outputs, inputs]."""
 
     name: str
     axes: tuple[Axis, ...]  # of the whole tensor
@@ -28,6 +28,10 @@ class Weight:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.axes) == 2 or self.axes[0].name == "experts"
 
     @property
     def row_ranges(self) -> tuple[range, ...]:

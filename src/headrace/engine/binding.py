@@ -9,8 +9,8 @@ from headrace.core.errors import ModelError
 from headrace.core.weight import Weight
 from headrace.program.passes import map_weights
 from headrace.program.program import Program
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.floats import read_pieces
-from headrace.weights.safetensors import Checkpoint
 
 # transformers 5 calls GPT-NeoX's head this, and may save it so.
 _OTHER_NAMES = {"embed_out.weight": "lm_head.weight"}
@@ -35,7 +35,7 @@ def bind(program: Program, checkpoint: Checkpoint) -> Program:
                 f"config.json implies [{expected}]. Check that the config belongs to these weights."
             )
     # Where both of a tied pair are stored, transformers shares them only if they are equal.
-    weights = {weight.name: weight for weight in program.weights}
+    weights = {weight.name: weight.take(()) for weight in program.weights}
     pairs = [(weights[names[a]], weights[names[b]]) for a, b in program.ties]
     return _rename(program, {b.name: a.name for a, b in pairs if a == b or _equal(checkpoint, a, b)})
 

@@ -11,7 +11,8 @@ from headrace.scheduler.scheduler import Scheduler
 class Engine:
     """For one thread at a time. Requests are added to and removed from `scheduler` between steps."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any]) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
+        self._pools = pools
         self.backend = backend
         self.scheduler = scheduler
         self._facts = facts
@@ -19,7 +20,11 @@ class Engine:
 
     def step(self) -> list[Update]:
         try:
-            updates = self.scheduler.update(self.backend.step(self.scheduler.schedule()))
+            batch = self.scheduler.schedule()
+            if self._pools:
+                updates = self.scheduler.update(self.backend.outputs(batch.chunks, [one.row for one in batch.readouts]))
+            else:
+                updates = self.scheduler.update(self.backend.step(batch))
         except BaseException:
             self.scheduler.restart()
             raise

@@ -12,16 +12,18 @@ from headrace.core.batch import Sampling
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.log import logger
-from headrace.core.request import Grammar, Request
+from headrace.core.request import Grammar, Pooling, Request
 from headrace.core.sampling_params import SamplingParams
+from headrace.engine.embedded_prompts import read_coordinates, read_embeddings
 from headrace.engine.generation import Generation
-from headrace.engine.model import TextSide
+from headrace.engine.text_side import TextSide
 from headrace.text import grammar
 from headrace.text.reply_parser import Thinking, thinking_of
 from headrace.text.tokenizer import Tokenizer
 
 _check = Checker(RequestError)
 
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "position_ids")
 _SAMPLE_CHARACTERS = 1 << 17
 _ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer
 _MIN_TEMPERATURE = 1e-5  # colder is greedy, as in vLLM
@@ -33,6 +35,10 @@ class Prompt:
     text: str | None = None
     is_chat: bool = False
     thinking: Thinking = "none"
+    num_lasting_tokens: int = 0
+    embeddings: bytes = b""
+    coordinates: tuple[int, ...] = ()
+    has_token_ids: bool = True
 
 
 class Frontend:
@@ -50,18 +56,36 @@ class Frontend:
         return self.text_side.require_tokenizer()
 
     def prompt(self, given: Any, *, add_special_tokens: bool = True) -> Prompt:
-        """From a string, {"prompt": string}, {"prompt_token_ids": ids}, or the ids themselves."""
+        """From a string, {"prompt": string}, {"prompt_token_ids": ids}, the ids themselves, or prompt_embeds."""
         if isinstance(given, Mapping):
-            if unknown := [key for key in given if key not in ("prompt", "prompt_token_ids") and given[key]]:
-                raise RequestError(f"A prompt cannot have {show(unknown[0])}. Give prompt or prompt_token_ids.")
-            if given.get("prompt_token_ids") is not None:
-                return Prompt(self.token_ids(given["prompt_token_ids"]), given.get("prompt"))
-            given = given.get("prompt")
+            return self._mapped_prompt(given, add_special_tokens)
         if isinstance(given, list | tuple | np.ndarray):
             return Prompt(self.token_ids(given))
         if not isinstance(given, str):
             _check.refuse("a prompt", given, 'a string or {"prompt_token_ids": [...]}')
         return Prompt(self._encode(given, add_special_tokens) if given else [], given)
+
+    def _mapped_prompt(self, given: Mapping[str, Any], add_special_tokens: bool) -> Prompt:
+        if unknown := [key for key in given if key not in _PROMPT_KEYS and given[key] is not None]:
+            raise RequestError(f"A prompt cannot have {show(unknown[0])}. Its keys may be {', '.join(_PROMPT_KEYS)}.")
+        text, token_ids, embeds, positions = map(given.get, _PROMPT_KEYS)
+        model = self.text_side.model
+        embeddings = None if embeds is None else read_embeddings(embeds, model)
+        if token_ids is not None:
+            prompt = Prompt(self.token_ids(token_ids), text)
+        elif embeddings is not None:
+            prompt = Prompt([0] * len(embeddings), text, has_token_ids=False)
+        else:
+            prompt = self.prompt(_check.text("prompt", text), add_special_tokens=add_special_tokens)
+        if embeddings is not None:
+            if len(embeddings) != len(prompt.token_ids):
+                _check.refuse(
+                    "the number of prompt_embeds", len(embeddings), f"that of the token ids, {len(prompt.token_ids)}"
+                )
+            prompt = replace(prompt, embeddings=embeddings.tobytes())
+        if positions is not None:
+            prompt = replace(prompt, coordinates=read_coordinates(positions, len(prompt.token_ids), model))
+        return prompt
 
     def chat_prompt(
         self,
@@ -88,7 +112,10 @@ class Frontend:
             messages, variables, template=chat_template, unfinished=continue_final_message
         )
         thinking = thinking_of(chat_template or self.tokenizer.template_for(tools=bool(tools)) or "", text)
-        return Prompt(self._encode(text, False), text, True, thinking)  # the template writes any BOS
+        token_ids = self._encode(text, False)  # the template writes any BOS
+        # Templates drop a think block from earlier turns, so the next turn's prompt parts from this one there.
+        fleeting = self.tokenizer.encode(text[at:], False) if (at := text.rfind("<think>", -32)) >= 0 else []
+        return Prompt(token_ids, text, True, thinking, len(token_ids) - len(fleeting))
 
     def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
@@ -102,6 +129,23 @@ class Frontend:
             for token in token_ids
         ]
 
+    def request(self, prompt: Prompt, *, pooling: Pooling | None = None, cache_salt: str = "") -> Request:
+        """The part of a request that its prompt decides."""
+        self._check_length(len(prompt.token_ids))
+        frequencies, scaling = self.text_side.model.rotary.for_prompt(len(prompt.token_ids))
+        return Request(
+            id=next(self._ids),
+            prompt_token_ids=self.token_ids(prompt.token_ids),  # a tokenizer may have more tokens than its model
+            max_tokens=0,
+            cache_salt=f"{scaling}|{cache_salt}",
+            pooling=pooling,
+            frequencies=frequencies,
+            embeddings=prompt.embeddings,
+            coordinates=prompt.coordinates,
+            has_token_ids=prompt.has_token_ids,
+            num_lasting_tokens=prompt.num_lasting_tokens,
+        )
+
     def start(
         self,
         prompt: Prompt,
@@ -114,17 +158,19 @@ class Frontend:
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a headrace.SamplingParams")
         params = replace(params)  # a checked copy: the caller may have changed it, and may again
-        self._check_length(len(prompt.token_ids))
-        token_ids = self.token_ids(prompt.token_ids)  # a tokenizer may have more tokens than its model
+        self.text_side.model.task.require("generate")
+        if params.prompt_logprobs is not None and not prompt.has_token_ids:
+            raise RequestError("prompt_logprobs needs the prompt's tokens. Add prompt_token_ids beside prompt_embeds.")
+        base = self.request(prompt, cache_salt=cache_salt)
         side = self.text_side
         end_ids = frozenset() if params.ignore_eos else side.end_ids | (side.chat_end_ids if prompt.is_chat else set())
         end_ids |= frozenset(self.token_ids(params.stop_token_ids, "stop_token_ids"))
         sampling = self._sampling(params)
         constraint = self._grammar(prompt, params, tool_grammar)
         requests = [
-            Request(
-                id=next(self._ids),
-                prompt_token_ids=token_ids,
+            replace(
+                base,
+                id=next(self._ids) if index else base.id,
                 max_tokens=self.max_model_len
                 if params.max_tokens is None
                 else min(params.max_tokens, self.max_model_len),
@@ -134,7 +180,6 @@ class Frontend:
                 num_logprobs=self._num_logprobs(params.logprobs),
                 num_prompt_logprobs=None if index else self._num_logprobs(params.prompt_logprobs),
                 grammar=constraint,
-                cache_salt=cache_salt,
             )
             for index in range(params.n)
         ]

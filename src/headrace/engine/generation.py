@@ -17,6 +17,7 @@ class Generation:
         self.requests = requests
         self.params = params
         self.error: str | None = None
+        self.pooled = b""  # the result of a pooling request
         self._tokenizer = tokenizer
         self._indices = {request.id: index for index, request in enumerate(requests)}
         self._detokenizers = [
@@ -40,7 +41,7 @@ class Generation:
             self.result.num_cached_tokens = update.num_cached_tokens
         if update.prompt_scores is not None:
             self.result.prompt_logprobs = [None, *map(self._logprobs, update.prompt_scores)]
-        self.error = self.error or update.error
+        self.error, self.pooled = self.error or update.error, update.pooled
 
         delta = CompletionOutput(index, logprobs=None if output.logprobs is None else [])
         for sample in update.samples:

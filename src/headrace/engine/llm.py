@@ -9,15 +9,24 @@ from typing import Any
 
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
-from headrace.core.options import EngineOptions
 from headrace.core.outputs import CompletionOutput, RequestOutput
+from headrace.core.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    RewardOutput,
+    ScoringOutput,
+)
 from headrace.core.progress import progress_bar
 from headrace.core.sampling_params import SamplingParams
 from headrace.engine.driver import Driver
 from headrace.engine.frontend import Frontend, Prompt
 from headrace.engine.generation import Generation
+from headrace.engine.in_memory import describe
 from headrace.engine.loading import load_engine
-from headrace.engine.model import Model, load_text_side
+from headrace.engine.pooler import Output, Pooler, PoolingBatch
+from headrace.engine.text_side import load_text_side
 from headrace.text.tokenizer import Tokenizer, is_batch
 
 PromptInput = str | Mapping[str, Any] | Sequence[int]
@@ -30,13 +39,13 @@ _check = Checker(RequestError)
 class LLM:
     """A loaded model. Its methods may be called from several threads, whose requests are then batched together.
 
-    `model` is a hub name or a folder. The keywords are the engine options of docs/options.md.
+    `model` is a hub name, a folder or a transformers model. The keywords are the engine options of docs/options.md.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        described = Model(EngineOptions.from_keywords({"model": model, **options}))
-        text_side = load_text_side(described)
-        engine = load_engine(described)
+    def __init__(self, model: str | os.PathLike[str] | Any, **options: Any) -> None:
+        with describe(model, options) as described:
+            text_side = load_text_side(described)
+            engine = load_engine(described)
         self._driver = Driver(engine, text_side.constraint)
         self._frontend = Frontend(
             text_side,
@@ -72,6 +81,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
+        self._frontend.text_side.model.task.require("generate")
         prompts = [
             self._frontend.chat_prompt(
                 conversation,
@@ -97,12 +107,55 @@ class LLM:
         """`stream` for a conversation. It takes the template keywords of `chat`."""
         return self._deltas(self._start(self._frontend.chat_prompt(messages, **template_options), sampling_params))
 
+    def embed(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Each result has `outputs.embedding`."""
+        return self._pool(Pooler(self._frontend, pooling_params).embed(_as_list(prompts)), use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Each result has `outputs.probs`, one for each label."""
+        return self._pool(Pooler(self._frontend, pooling_params).classify(_as_list(prompts)), use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        instruction: str | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """`outputs.score` for one query and each document, or for each pair. `instruction` is Qwen3-Reranker's."""
+        return self._pool(Pooler(self._frontend, pooling_params).score(queries, documents, instruction), use_tqdm)
+
+    def reward(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[RewardOutput]]:
+        """Each result has `outputs.data`, with a row for each token, or for each step of a process reward model."""
+        return self._pool(Pooler(self._frontend, pooling_params).reward(_as_list(prompts)), use_tqdm)
+
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.tokenizer
 
     def reset_prefix_cache(self) -> None:
         with self._driver.exclusive() as engine:
-            engine.scheduler.pool.forget_prefixes()
+            engine.scheduler.forget_prefixes()
 
     def stats(self) -> dict[str, Any]:
         """What the engine chose, and what it has counted since it started."""
@@ -145,13 +198,19 @@ class LLM:
                 generations.append(self._start(prompt, one))
             except RequestError as error:
                 raise RequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+        return self._finish(generations, "Generating", show_progress)
 
+    def _pool(self, batch: PoolingBatch[Output], show_progress: bool) -> list[PoolingRequestOutput[Output]]:
+        self._finish(batch.generations, "Reading", show_progress)
+        return batch.results()
+
+    def _finish(self, generations: list[Generation], activity: str, show_progress: bool) -> list[RequestOutput]:
         total = sum(len(generation.requests) for generation in generations)
         started, num_tokens = time.perf_counter(), 0
-        bar = progress_bar("Generating", total, enabled=bool(show_progress and total))
+        bar = progress_bar(activity, total, enabled=bool(show_progress and total))
         with bar as advance, closing(self._driver.events(generations)) as events:
-            for _, delta in events:
-                num_tokens += len(delta.token_ids)
+            for generation, delta in events:
+                num_tokens += len(generation.result.prompt_token_ids if generation.pooled else delta.token_ids)
                 if delta.finished() or num_tokens % 16 == 0:
                     advance(delta.finished(), f"{num_tokens / (time.perf_counter() - started):.0f} tokens/s")
         results = [generation.result for generation in generations]

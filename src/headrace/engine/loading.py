@@ -19,8 +19,8 @@ from headrace.engine.precision import apply_precision
 from headrace.program.passes import take_rows_early
 from headrace.program.program import Program
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.state_pool import MAX_SNAPSHOTS
 from headrace.weights.dummy import DummyWeights
-from headrace.weights.safetensors import Checkpoint
 
 _NUMERICS_REVISION = 1  # raise it with any change to a kernel's, a quantiser's or the sampler's results
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
@@ -31,9 +31,11 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
     backend_class = _backend_class(options.backend)
     program, source = prepare(model)
     weight_bytes = sum(map(backend_class.weight_bytes, program.weights))
-    num_blocks = _count_blocks(model, program, weight_bytes)
+    num_blocks, num_states = _size_caches(model, program, weight_bytes)
+    budget = min(options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS)
     capacity = Capacity(
-        max_rows=min(options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS),
+        max_rows=budget if program.is_causal else max(budget, min(model.max_model_len, num_blocks * BLOCK_TOKENS)),
+        num_states=num_states,
         num_blocks=num_blocks,
         num_threads=options.num_threads or resources.usable_cores(),
     )
@@ -57,6 +59,7 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
         "max_model_len": model.max_model_len,
         "vocab_size": model.shape.vocab.size,
         "weight_bytes": weight_bytes,
+        "num_recurrent_states": num_states,
         "kv_cache_tokens": cache_tokens,
         "kv_cache_bytes_per_token": program.cache_bytes_per_token,
     }
@@ -73,10 +76,12 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
         num_blocks=num_blocks,
         max_model_len=model.max_model_len,
         max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=capacity.max_rows,
+        max_num_batched_tokens=budget,
+        num_states=num_states,
+        whole_prompts=not program.is_causal,
         prefix_caching=options.enable_prefix_caching,
     )
-    return Engine(backend, scheduler, facts)
+    return Engine(backend, scheduler, facts, pools=model.task.head != "generate")
 
 
 def prepare(model: Model) -> tuple[Program, WeightSource]:
@@ -87,7 +92,7 @@ def prepare(model: Model) -> tuple[Program, WeightSource]:
         stored: FloatFormat = named if named in ("float32", "float16") else "bfloat16"
         source, program = DummyWeights(stored), bind_ties(model.program)
     else:
-        source = Checkpoint(model.files)
+        source = model.open_checkpoint()
         program = bind(model.program, source)
     return take_rows_early(apply_precision(program, source, model.options)), source
 
@@ -111,23 +116,29 @@ def _backend_class(name: str) -> type[Backend]:
     return CpuBackend
 
 
-def _count_blocks(model: Model, program: Program, weight_bytes: int) -> int:
+def _size_caches(model: Model, program: Program, weight_bytes: int) -> tuple[int, int]:
+    """The counts of KV blocks and of recurrent states."""
     options, available = model.options, resources.available_memory()
-    block_bytes = BLOCK_TOKENS * program.cache_bytes_per_token
+    block_bytes = BLOCK_TOKENS * max(1, program.cache_bytes_per_token)
     spare = available - weight_bytes - _WORKING_BYTES
-    if spare < 2 * block_bytes:
+    if spare < 2 * block_bytes + program.state_bytes:
         smaller = "" if options.quantization == "int4" else "quantization='int4', "
         raise ModelError(
             f"{options.model} needs {format_bytes(weight_bytes + _WORKING_BYTES)} of memory, but only "
             f"{format_bytes(available)} is available. Use {smaller}a smaller model or more memory."
         )
+    # States get up to a quarter: one for each running sequence, and the rest for snapshots.
+    num_states = program.state_bytes and max(
+        1, min(options.max_num_seqs + MAX_SNAPSHOTS, spare // 4 // program.state_bytes)
+    )
+    spare -= num_states * program.state_bytes
     usable = min(MAX_TOKENS, options.max_num_seqs * math.ceil(model.max_model_len / BLOCK_TOKENS))
     if options.kv_cache_tokens is None:
-        return min(usable, spare // 2 // block_bytes)
+        return min(usable, spare // 2 // block_bytes), num_states
     num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
     if num_blocks * block_bytes > spare:
         raise OptionError(
             f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}, but the "
             f"weights leave {format_bytes(spare)}. Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
         )
-    return num_blocks
+    return num_blocks, num_states

@@ -1,138 +1,102 @@
 """All that is known of a model without reading its weights."""
 
-import os
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from headrace.core.checks import show
-from headrace.core.errors import ModelError, OptionError, RequestError
-from headrace.core.options import EngineOptions
-from headrace.core.request import Constraint, Request
-from headrace.core.sampling_params import SamplingParams
-from headrace.core.text_files import read_json_object, read_text
-from headrace.models.config import Fields
-from headrace.models.registry import build_program
+from headrace.core.errors import ModelError, OptionError
+from headrace.core.options import MAX_TOKENS, EngineOptions
+from headrace.core.text_files import read_json_object
+from headrace.engine.task import choose_task
+from headrace.models.registry import build_program, language_fields
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
+from headrace.weights import pytorch, tensorrt
+from headrace.weights.checkpoint import Checkpoint, read_files
 from headrace.weights.files import ModelFiles
 
-if TYPE_CHECKING:
-    from headrace.text.constraint import GrammarCompiler
-
-INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+_WINDOW_FIELDS = {"use_sliding_window", "max_window_layers", "full_attention_interval"}
 
 
 class Model:
-    """A checkpoint's files, config and program."""
+    """A checkpoint's files, config and program. `module` is a transformers model that stands in for the files."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, module: Any = None) -> None:
         self.options = options
+        self._module = module
         self.files = ModelFiles(options.model, revision=options.revision, download_dir=options.download_dir)
         config = read_json_object(self.files.require("config.json"), ModelError)
-        self.fields = Fields(config, f"config.json of {options.model}")
-        self.program, self.shape = build_program(self.fields)
-        self.max_model_len = options.max_model_len or self.shape.context_length
-        if self.max_model_len > self.shape.context_length:
+        self._is_tensorrt = tensorrt.is_tensorrt(config)
+        config = tensorrt.original_config(config) if self._is_tensorrt else config
+        overrides = json.loads(options.hf_overrides or "{}")
+        self.fields = language_fields(_override(config, overrides), f"config.json of {options.model}")
+        self.task = choose_task(options, self.fields, self.files)
+        self.program, trunk = build_program(
+            self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
+        )
+        self.shape, self.rotary = trunk.shape, trunk.rotary
+        self.max_model_len = options.max_model_len or self.rotary.context_length
+        if self.max_model_len > (MAX_TOKENS if self.rotary.extends else self.rotary.context_length):
             raise OptionError(
                 f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
-                f"{self.shape.context_length} tokens. Lower it, or leave it out."
+                f"{self.rotary.context_length} tokens. Lower it, or add a rope scaling with hf_overrides."
             )
-
-
-@dataclass
-class TextSide:
-    """What turns a user's request into the engine's."""
-
-    tokenizer: Tokenizer | None
-    vocab_size: int
-    end_ids: frozenset[int]
-    chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
-    sampling_defaults: dict[str, Any]
-
-    def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(
-                "This model has no tokenizer.json, so it can take and give only token ids. "
-                "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
-            )
-        return self.tokenizer
-
-    def constraint(self, request: Request) -> Constraint | None:
-        return self._grammars.start(request.grammar) if request.grammar else None
 
     @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from headrace.text.constraint import GrammarCompiler
+    def tokenizer(self) -> Tokenizer | None:
+        options = self.options
+        files = ModelFiles(options.tokenizer, download_dir=options.download_dir) if options.tokenizer else self.files
+        tokenizer = load_tokenizer(files.find)
+        if tokenizer is None and options.tokenizer:
+            files.refuse_missing("tokenizer.json")
+        return tokenizer
 
-        return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
+    def token_id(self, token: str) -> int:
+        token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
+        if token_id is None or token_id >= self.fields.get("vocab_size", MAX_TOKENS):
+            raise ModelError(
+                f"{self.options.model} needs the token {show(token)}, which its tokenizer lacks. Name another."
+            )
+        return int(token_id)
 
-
-def load_text_side(model: Model) -> TextSide:
-    options = model.options
-    files = ModelFiles(options.tokenizer, download_dir=options.download_dir) if options.tokenizer else model.files
-    tokenizer = load_tokenizer(files.find)
-    if tokenizer is None and options.tokenizer:
-        files.refuse_missing("tokenizer.json")
-    chat_end_ids: list[int | None] = []
-    if tokenizer is not None and options.chat_template:
-        tokenizer.use_chat_template(_read_template(options.chat_template))
-    elif tokenizer is not None and not tokenizer.chat_template and _is_qwen(model.fields):
-        tokenizer.use_chat_template(_CHATML)
-        chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
-
-    generation = Fields(model.files.json("generation_config.json"), f"generation_config.json of {options.model}")
-    end_ids = [
-        *_end_ids(model.fields),
-        *_end_ids(generation),
-        tokenizer.eos_token_id if tokenizer is not None else None,
-    ]
-    vocab = range(model.shape.vocab.size)
-    return TextSide(
-        tokenizer=tokenizer,
-        vocab_size=len(vocab),
-        end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),
-        chat_end_ids=frozenset(token for token in chat_end_ids if token is not None and token in vocab),
-        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
-    )
-
-
-def _is_qwen(fields: Fields) -> bool:
-    return "qwen" in f"{fields.get('model_type')} {fields.get('architectures')}".lower()
+    def open_checkpoint(self) -> Checkpoint:
+        if quantization := self.fields.section("quantization_config") or self.fields.section("compression_config"):
+            raise ModelError(
+                f"{self.options.model} is quantised with {show(quantization.get('quant_method'))}, which Headrace "
+                "cannot read. Load the original float checkpoint with quantization='int4' or 'int8'."
+            )
+        if self._module is not None:
+            tensors = pytorch.from_state_dict(self._module.state_dict())
+            self._module = None  # the caller may want its memory back
+        elif self._is_tensorrt:
+            sizes = {"vocab_size": self.shape.vocab.size, "hidden_size": self.shape.hidden.size}
+            heads = {"num_attention_heads": self.shape.num_heads, "num_key_value_heads": self.shape.num_kv_heads}
+            tensors = tensorrt.Ranks(self.files, {**self.fields.values, **sizes, **heads}).tensors()
+        else:
+            tensors = read_files(self.files, self.options.load_format)
+        return Checkpoint(self.options.model, tensors, self.shape.hidden.size)
 
 
-def _read_template(given: str) -> str:
-    from headrace.text.chat_template import compile_template
-
-    if os.path.isfile(given):
-        given = read_text(Path(given), OptionError)
-    elif "{" not in given:
-        raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
-    try:
-        compile_template(given)
-    except RequestError as error:
-        raise OptionError(str(error)) from None
-    return given
-
-
-def _end_ids(fields: Fields) -> list[int]:
-    given = fields.get("eos_token_id", [])
-    return [
-        fields.check.integer("eos_token_id", token, -1) for token in (given if isinstance(given, list) else [given])
-    ]
-
-
-def _sampling_defaults(generation: Fields) -> dict[str, Any]:
-    defaults = {name: generation.get(name) for name in INHERITED_PARAMETERS if generation.get(name) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise ModelError(f"In {generation.origin}, {error} Correct it, or pass generation_config='none'.") from None
-    return defaults
+def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override wins over both spellings of its field, and reaches into a multimodal model's text_config."""
+    result = {**config, **overrides}
+    parameters = config.get("rope_parameters")
+    if isinstance(parameters, dict) and isinstance(given := overrides.get("rope_parameters", {}), dict):
+        moved = {name: overrides[name] for name in ("rope_theta", "partial_rotary_factor") if name in overrides}
+        unscaled = {"rope_type": "default"} if overrides.get("rope_scaling", True) is None else {}
+        retyped = {"rope_type": given["type"]} if "type" in given else {}
+        result["rope_parameters"] = {**parameters, **moved, **unscaled, **retyped, **given}
+    if "rope_parameters" in overrides and "rope_scaling" not in overrides:
+        result["rope_scaling"] = None
+    if _WINDOW_FIELDS & overrides.keys() and "layer_types" not in overrides:
+        result["layer_types"] = None
+    if "num_experts" in overrides:
+        result["num_local_experts"] = overrides["num_experts"]
+    if isinstance(text := config.get("text_config"), dict) and isinstance(
+        nested := overrides.get("text_config", {}), dict
+    ):
+        shared = {name: value for name, value in overrides.items() if name not in ("text_config", "model_type")}
+        result["text_config"] = _override(text, shared | nested)
+    return result

@@ -36,6 +36,9 @@ class Fields:
     def size(self, name: str, default: int | None = None, *, high: int = MAX_TOKENS) -> int:
         return self.check.integer(name, self.get(name, default), 1, high)
 
+    def count(self, name: str) -> int:
+        return self.check.integer(name, self.get(name), 0, MAX_TOKENS)
+
     def positive(self, name: str, default: float | None = None) -> float:
         return self.check.number(name, self.get(name, default), 0, 1e30, above=True)
 
@@ -72,7 +75,6 @@ class Shape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    context_length: int
 
     @property
     def q_heads(self) -> Axis:
@@ -96,5 +98,4 @@ def read_shape(fields: Fields) -> Shape:
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=fields.size("head_dim", hidden // num_heads, high=4096),
-        context_length=min(MAX_TOKENS, fields.size("max_position_embeddings", high=1 << 62)),
     )

@@ -1,65 +1,106 @@
 """From a config to a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
-from headrace.models import gpt_neox, llama, qwen2, qwen3
 from headrace.models.blocks import Trunk
-from headrace.models.config import Fields, Shape
+from headrace.models.config import Fields
+from headrace.models.gpt_neox import GptNeox
+from headrace.models.heads import Head, add_head
+from headrace.models.llama import Llama
+from headrace.models.qwen import Qwen
+from headrace.models.qwen2 import Qwen2
+from headrace.models.qwen3 import Qwen3
+from headrace.models.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
+from headrace.models.qwen_moe import Qwen2Moe, Qwen3Moe
+from headrace.models.qwen_vl import Qwen2Vl, Qwen3Vl, Qwen3VlMoe
 from headrace.program.builder import Builder
 from headrace.program.program import Program
 
-# model_type: the stem of the class names under `architectures`, and the build function.
-FAMILIES: dict[str, tuple[str, Callable[[Builder, Fields], Trunk]]] = {
-    "gpt_neox": ("GPTNeoX", gpt_neox.build),
-    "llama": ("Llama", llama.build),
-    "qwen2": ("Qwen2", qwen2.build),
-    "qwen3": ("Qwen3", qwen3.build),
+
+class Family(Protocol):
+    def build(self, g: Builder) -> Trunk: ...
+
+
+# By model_type.
+FAMILIES: dict[str, Callable[[Fields], Family]] = {
+    "gpt_neox": GptNeox,
+    "llama": Llama,
+    "qwen": Qwen,
+    "qwen2": Qwen2,
+    "qwen2_moe": Qwen2Moe,
+    "qwen2_vl": Qwen2Vl,
+    "qwen2_5_vl": Qwen2Vl,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3VlMoe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+}
+_WRAPPERS = ("llava_onevision", "qwen2_audio")  # whose text_config names the family
+_OTHER_PARTS = ("visual.*", "vision_tower.*", "audio_tower.*", "multi_modal_projector.*", "image_newline", "mtp.*")
+# By the end of a class name under `architectures`, the longest first.
+_HEADS: dict[str, Head] = {
+    "ForSequenceClassification": "classify",
+    "ForConditionalGeneration": "generate",
+    "ForProcessRewardModel": "step_reward",
+    "ForRewardModel": "reward",
+    "ForCausalLM": "generate",
+    "LMHeadModel": "generate",
+    "Model": "embed",
 }
 
 
-def build_program(fields: Fields) -> tuple[Program, Shape]:
-    """The program whose output is the next token's logits."""
-    build = _find_family(fields)
-    _refuse_unimplemented(fields)
-    g = Builder()
-    trunk = build(g, fields)
-    head = g.at(trunk.head_name)
-    weight = head.weight("weight", trunk.shape.vocab, trunk.shape.hidden)
-    if fields.flag("tie_word_embeddings", False):
-        g.tie(trunk.embedding, weight)
-    return g.finish(head.linear(trunk.hidden, weight)), trunk.shape
+def language_fields(config: Mapping[str, Any], origin: str) -> Fields:
+    """The language model's fields, wherever the config nests them, with `model_type` one of FAMILIES."""
+    outer = Fields(config, origin)
+    text = outer.section("text_config")
+    named = config.get("model_type") or _type_of_class(outer)
+    family = str(text.get("model_type", "qwen2") if named in _WRAPPERS else named).removesuffix("_text")
+    if family not in FAMILIES:
+        _refuse(outer)
+    tied = outer.flag("tie_word_embeddings", False) or text.get("tie_word_embeddings")
+    shared = {"model_type": family, "tie_word_embeddings": tied, "architectures": config.get("architectures")}
+    labels = {name: config[name] for name in ("id2label", "num_labels", "problem_type") if config.get(name)}
+    return Fields({**config, **text, **labels, **shared}, origin)
 
 
-def _find_family(fields: Fields) -> Callable[[Builder, Fields], Trunk]:
-    model_type, architectures = fields.get("model_type"), fields.get("architectures", [])
-    if not isinstance(architectures, list):
-        fields.check.refuse("architectures", architectures, "a list")
-    for name, (stem, build) in FAMILIES.items():
-        named = f"{stem}ForCausalLM".lower() in (str(architecture).lower() for architecture in architectures)
-        if (model_type == name and not architectures) or (model_type in (name, None) and named):
-            return build
-    supported = ", ".join(f"{stem}ForCausalLM ({name})" for name, (stem, _) in FAMILIES.items())
-    raise ModelError(
-        f"{fields.origin} has model_type {show(model_type)} and architectures {show(architectures)}, "
-        f"which Headrace does not run. Use one of {supported}."
-    )
+def declared_head(fields: Fields) -> Head:
+    for name in _class_names(fields):
+        for ending, head in _HEADS.items():
+            if name.endswith(ending):
+                return head
+    return _refuse(fields) if _class_names(fields) else "generate"
 
 
-def _refuse_unimplemented(fields: Fields) -> None:
-    """Fields that would change the result in any family."""
-    if quantization := fields.section("quantization_config") or fields.section("compression_config"):
-        raise ModelError(
-            f"{fields.origin} describes a checkpoint quantised with {show(quantization.get('quant_method'))}, which "
-            "Headrace cannot read. Load the original float checkpoint with quantization='int4' or 'int8'."
-        )
-    if not fields.flag("is_causal", True):
-        fields.unsupported("is_causal", "bidirectional attention")
-    if fields.get("dual_chunk_attention_config"):
-        fields.unsupported("dual_chunk_attention_config", "dual chunk attention")
+def build_program(fields: Fields, head: Head = "generate", label_ids: Sequence[int] = ()) -> tuple[Program, Trunk]:
     if fields.get("rope_interleaved"):
         fields.unsupported("rope_interleaved", "rotating neighbouring dimensions")
-    layer_types = fields.get("layer_types", [])
-    if not isinstance(layer_types, list) or any(kind != "full_attention" for kind in layer_types):
-        fields.unsupported("layer_types", "layers other than full_attention, such as sliding windows")
+    g = Builder()
+    g.skip(*_OTHER_PARTS, *(f"model.{pattern}" for pattern in _OTHER_PARTS))
+    trunk = FAMILIES[fields.get("model_type")](fields).build(g)
+    return g.finish(add_head(g, trunk, fields, head, label_ids)), trunk
+
+
+def _class_names(fields: Fields) -> list[str]:
+    if not isinstance(names := fields.get("architectures", []), list):
+        fields.check.refuse("architectures", names, "a list")
+    return list(map(str, names))
+
+
+def _type_of_class(fields: Fields) -> str | None:
+    stems = {name.partition("For")[0].lower().replace("_", "") for name in _class_names(fields)}
+    return next((family for family in FAMILIES if family.replace("_", "") in stems), None)
+
+
+def _refuse(fields: Fields) -> NoReturn:
+    raise ModelError(
+        f"{fields.origin} has model_type {show(fields.get('model_type'))} and architectures "
+        f"{show(fields.get('architectures'))}, which Headrace does not run. It runs "
+        f"{', '.join([*FAMILIES, *_WRAPPERS])}, as language models (such as Qwen2ForCausalLM), "
+        "embedders, sequence classifiers and reward models."
+    )

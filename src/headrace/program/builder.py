@@ -50,8 +50,25 @@ class Builder:
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
         return self._emit(ops.Linear(self._value("linear", weight.shape[0]), x, weight, bias))
 
-    def norm(self, x: Value, weight: Weight, bias: Weight | None = None, *, eps: float, centered: bool) -> Value:
-        return self._emit(ops.Norm(self._value("norm", x.width), x, weight, bias, eps, centered))
+    def norm(
+        self,
+        x: Value,
+        weight: Weight,
+        bias: Weight | None = None,
+        *,
+        eps: float,
+        centered: bool = False,
+        offset: float = 0.0,
+    ) -> Value:
+        return self._emit(
+            ops.Norm(self._value("norm", x.width), x, weight.shape[0], weight, offset, bias, eps, centered)
+        )
+
+    def l2_norm(self, x: Value, size: int, *, length: float, eps: float = 1e-6) -> Value:
+        """Scales each run of `size` values to this Euclidean length."""
+        return self._emit(
+            ops.Norm(self._value("norm", x.width), x, size, None, length * size**-0.5, None, eps / size, False)
+        )
 
     def act(self, x: Value, kind: ops.Activation) -> Value:
         return self._emit(ops.Act(self._value("act", x.width), x, kind))
@@ -62,13 +79,61 @@ class Builder:
     def mul(self, a: Value, b: Value) -> Value:
         return self._emit(ops.Mul(self._value("mul", a.width), a, b))
 
-    def rope(self, x: Value, *, head_dim: int, frequencies: Sequence[float]) -> Value:
-        return self._emit(ops.Rope(self._value("rope", x.width), x, head_dim, tuple(frequencies)))
+    def rope(self, x: Value, head_dim: int, rotation: ops.Rotation) -> Value:
+        return self._emit(ops.Rope(self._value("rope", x.width), x, head_dim, rotation))
 
-    def attention(self, q: Value, k: Value, v: Value, *, head_dim: int, wide_cache: bool = False) -> Value:
-        """`wide_cache` says that float16 keys and values would change this family's results."""
-        out = self._value("attention", q.width)
-        return self._emit(ops.Attention(out, q, k, v, head_dim, head_dim**-0.5, "float32" if wide_cache else "float16"))
+    def length_scale(self, x: Value, trained_length: int, *, dual_chunk: bool) -> Value:
+        return self._emit(ops.LengthScale(self._value("scale", x.width), x, trained_length, dual_chunk))
+
+    def attention(
+        self,
+        queries: Sequence[Value],
+        k: Value,
+        v: Value,
+        *,
+        head_dim: int,
+        visibility: ops.Visibility,
+        wide_cache: bool = False,
+    ) -> Value:
+        """One query, or three under dual chunks. `wide_cache` says that float16 would change this family's results."""
+        q, *others = queries
+        out, scale = self._value("attention", q.width), head_dim**-0.5
+        return self._emit(
+            ops.Attention(out, q, k, v, head_dim, scale, "float32" if wide_cache else "float16", visibility, *others)
+        )
+
+    def experts(
+        self,
+        x: Value,
+        logits: Value,
+        *,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        activation: ops.Activation,
+        top_k: int,
+        normalize: bool,
+    ) -> Value:
+        out = self._value("experts", down.shape[1])
+        return self._emit(ops.Experts(out, x, logits, gate, up, down, activation, top_k, normalize))
+
+    def causal_conv(self, x: Value, kernel: Weight) -> Value:
+        return self._emit(ops.CausalConv(self._value("conv", x.width), x, kernel))
+
+    def gated_delta(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        decay_gates: Value,
+        write_gates: Value,
+        *,
+        key_dim: int,
+        log_rates: Weight,
+        gate_bias: Weight,
+    ) -> Value:
+        out = self._value("delta", v.width)
+        return self._emit(ops.GatedDelta(out, q, k, v, decay_gates, write_gates, key_dim, log_rates, gate_bias))
 
     def _qualify(self, name: str) -> str:
         return f"{self.scope}.{name}" if self.scope else name

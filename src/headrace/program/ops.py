@@ -6,8 +6,10 @@ from typing import Literal, TypeVar
 
 from headrace.core.weight import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 Part = TypeVar("Part")
+
+_NEVER = 1 << 30  # beyond every position
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,27 @@ class Value:
 
     name: str
     width: int
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The angle of pair i is min(position % period + offset, cap) * frequencies[i]."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...] = ()  # which of a token's three coordinates each pair takes as its position
+    magnitude: float = 1.0
+    period: int = _NEVER
+    offset: int = 0
+    cap: int = _NEVER
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys a row sees. At most one field differs from its default."""
+
+    causal: bool = True
+    window: int = 0  # the latest keys, its own among them
+    chunk_length: int = 0  # of dual chunk attention
 
 
 @dataclass(frozen=True)
@@ -50,10 +73,12 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """Normalises each run of values as long as `weight`: the whole row, or a head."""
+    """Normalises each run of `size` values, the whole row or a head, and multiplies it by weight + offset."""
 
     x: Value
-    weight: Weight
+    size: int
+    weight: Weight | None
+    offset: float
     bias: Weight | None
     eps: float
     centered: bool  # layer norm, as against RMS norm
@@ -74,16 +99,28 @@ class Add(Op):
 @dataclass(frozen=True)
 class Mul(Op):
     a: Value
-    b: Value
+    b: Value  # as wide as `a`, or one value wide
 
 
 @dataclass(frozen=True)
 class Rope(Op):
-    """Rotates dimensions i and i + len(frequencies) of each head by the row's position times frequencies[i]."""
+    """Rotates dimensions i and i + len(frequencies) of each head."""
 
     x: Value
     head_dim: int
-    frequencies: tuple[float, ...]
+    rotation: Rotation
+
+
+@dataclass(frozen=True)
+class LengthScale(Op):
+    """Beyond the trained length T, scales a row at position L - 1 by log(L) / log(T).
+
+    With `dual_chunk` the factor is 1 + log(L / T) / 10, and L is at least the prompt's length.
+    """
+
+    x: Value
+    trained_length: int
+    dual_chunk: bool
 
 
 @dataclass(frozen=True)
@@ -96,6 +133,46 @@ class Attention(Op):
     head_dim: int
     scale: float
     cache_format: Literal["float16", "float32"]
+    visibility: Visibility
+    q_previous: Value | None = None  # the query for the dual chunk before the row's own
+    q_older: Value | None = None  # and for those before that
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """Sums the gated MLPs of a row's `top_k` likeliest experts, weighted by the softmax of `logits`."""
+
+    x: Value
+    logits: Value
+    gate: Weight
+    up: Weight
+    down: Weight
+    activation: Activation
+    top_k: int
+    normalize: bool  # the chosen experts' weights, to a sum of 1
+    rounds_input: bool = False
+
+
+@dataclass(frozen=True)
+class CausalConv(Op):
+    """Each channel is a weighted sum of its latest values in the sequence."""
+
+    x: Value
+    kernel: Weight  # [channels, 1, taps]
+
+
+@dataclass(frozen=True)
+class GatedDelta(Op):
+    """Each value head has a [key_dim, value_dim] state that decays, is corrected towards v at k, and is read at q."""
+
+    q: Value
+    k: Value
+    v: Value
+    decay_gates: Value
+    write_gates: Value
+    key_dim: int
+    log_rates: Weight
+    gate_bias: Weight
 
 
 @dataclass(frozen=True)
@@ -106,4 +183,4 @@ class TakeRows(Op):
 
 
 # These read a row's token, position or sequence; every other op sees nothing but its input row.
-POSITIONAL_OPS = (Embed, Rope, Attention)
+POSITIONAL_OPS = (Embed, Rope, LengthScale, Attention, CausalConv, GatedDelta)

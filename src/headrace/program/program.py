@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.core.weight import Weight
-from headrace.program.ops import Attention, Op, Value
+from headrace.program.ops import Attention, CausalConv, GatedDelta, Op, Rotation, Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,16 @@ class Program:
         attentions = [op for op in self.ops if isinstance(op, Attention)]
         return sum(2 * op.k.width * (4 if op.cache_format == "float32" else 2) for op in attentions)
 
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state; 0 if the model has none."""
+        convolutions = sum(op.x.width * op.kernel.shape[2] for op in self.ops if isinstance(op, CausalConv))
+        return 4 * (convolutions + sum(op.key_dim * op.v.width for op in self.ops if isinstance(op, GatedDelta)))
+
+    @property
+    def is_causal(self) -> bool:
+        return all(op.visibility.causal for op in self.ops if isinstance(op, Attention))
+
     def __str__(self) -> str:
         return "\n".join([*map(_line, self.ops), f"return {self.output.name}"])
 
@@ -36,4 +46,4 @@ def _argument(name: str, part: object) -> str:
         return part.name
     if isinstance(part, Weight):
         return f"<{part.name} {part.format} {list(part.shape)}>"
-    return f"{name}=<{len(part)} values>" if isinstance(part, tuple) else f"{name}={part}"
+    return f"<{len(part.frequencies)} frequencies>" if isinstance(part, Rotation) else f"{name}={part}"

@@ -5,15 +5,18 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from headrace.core.batch import Chunk
+
 
 def salt_hash(salt: str) -> bytes:
     """What a sequence's first block has for a parent. It cannot equal a block's hash, which is longer."""
     return hashlib.blake2b(salt.encode(), digest_size=23).digest()
 
 
-def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and all before them. A collision would mix two users' text."""
-    return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=24).digest()
+def chain_hash(parent: bytes, block: Chunk) -> bytes:
+    """Names a full block by its inputs and all before them. A collision would mix two users' text."""
+    numbers = array("I", [len(parent), len(block.coordinates), *block.token_ids, *block.coordinates])
+    return hashlib.blake2b(numbers.tobytes() + parent + block.embeddings, digest_size=24).digest()
 
 
 class BlockPool:

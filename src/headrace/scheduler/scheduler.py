@@ -4,16 +4,22 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
 from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.block_pool import BlockPool
+from headrace.scheduler.pooling import PoolingState
 from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.state_pool import StatePool
 
 
 class _Scheduled(NamedTuple):
     sequence: SequenceState
     num_tokens: int
     num_readouts: int
+    snapshot_slot: int
 
 
 class Scheduler:
@@ -31,12 +37,17 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         prefix_caching: bool,
+        num_states: int = 0,
+        whole_prompts: bool = False,
     ) -> None:
+        """`num_states` is for a recurrent model. With `whole_prompts`, one beyond the budget runs alone, uncut."""
+        self._states = StatePool(num_states) if num_states else None
+        self._whole_prompts = whole_prompts
         self.pool = BlockPool(num_blocks)
         self.max_length = min(max_model_len, num_blocks * BLOCK_TOKENS)  # so the oldest request can always finish
         self._max_num_seqs = max_num_seqs
         self._max_rows = max_num_batched_tokens
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = prefix_caching and not whole_prompts
         self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
         self.running: dict[int, SequenceState] = {}
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
@@ -50,14 +61,21 @@ class Scheduler:
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         if not 0 < len(request.prompt_token_ids) <= self.max_length or request.id in self.sequences:
             raise ValueError(f"Request {request.id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
-        self.waiting[request.id] = self.sequences[request.id] = SequenceState(request, self.max_length, constraint)
+        pooling = request.pooling
+        sequence = PoolingState(request, pooling) if pooling else SequenceState(request, self.max_length, constraint)
+        self.waiting[request.id] = self.sequences[request.id] = sequence
 
     def remove(self, request_id: int) -> None:
         """Ends a request if it has not ended. Its full blocks stay in the prefix cache."""
         if sequence := self.sequences.pop(request_id, None):
             self.running.pop(request_id, None)
             self.waiting.pop(request_id, None)
-            self.pool.release(sequence.block_ids)
+            self._release(sequence)
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        if self._states:
+            self._states.forget_prefixes()
 
     def schedule(self) -> Batch:
         batch = Batch()
@@ -68,15 +86,19 @@ class Scheduler:
                 self._append(batch, sequence)
         while self.waiting and self.num_preemptions == num_preemptions:
             sequence = next(iter(self.waiting.values()))
-            if self._num_rows == self._max_rows or len(self.running) == self._max_num_seqs or not self._admit(sequence):
+            if not (self._has_room(sequence) and self._admit(sequence)):
                 break
             self._append(batch, sequence)
         return batch
 
-    def update(self, results: list[Sample]) -> list[Update]:
+    def update(self, results: list[Sample] | NDArray[np.float32]) -> list[Update]:
         updates = []
         first = 0
-        for sequence, num_tokens, num_readouts in self._scheduled:
+        for sequence, num_tokens, num_readouts, snapshot_slot in self._scheduled:
+            if self._states and snapshot_slot >= 0:
+                self._states.publish(
+                    snapshot_slot, sequence.block_hash((sequence.num_computed + num_tokens) // BLOCK_TOKENS - 1)
+                )
             if update := sequence.advance(num_tokens, results[first : first + num_readouts]):
                 updates.append(update)
                 self.num_generated_tokens += len(update.samples)
@@ -89,9 +111,27 @@ class Scheduler:
     def restart(self) -> None:
         """Trusts nothing in the cache: every request is recomputed from its tokens."""
         self.pool = BlockPool(self.pool.num_blocks)
+        self._states = self._states and StatePool(self._states.num_slots)
         for sequence in self.sequences.values():
-            sequence.block_ids, sequence.num_computed = [], 0
+            sequence.block_ids, sequence.num_computed, sequence.state_slot = [], 0, None
         self.running, self.waiting, self._scheduled = {}, OrderedDict(self.sequences), []
+
+    def _release(self, sequence: SequenceState) -> None:
+        self.pool.release(sequence.block_ids)
+        if self._states and sequence.state_slot is not None:
+            self._states.release(sequence.state_slot)
+        sequence.block_ids, sequence.num_computed, sequence.state_slot = [], 0, None
+
+    def _has_room(self, sequence: SequenceState) -> bool:
+        if len(self.running) == self._max_num_seqs or (self._states and not self._states.num_available):
+            return False
+        if not self._scheduled:
+            return True
+        # A prompt that was cut at a snapshot must not get newer streams behind it, unless it is nearly read.
+        last = self._scheduled[-1]
+        unread = len(last.sequence.token_ids) - last.sequence.num_computed - last.num_tokens
+        needed = len(sequence.token_ids) if self._whole_prompts else 1
+        return self._num_rows + needed <= self._max_rows and unread <= 2 * BLOCK_TOKENS
 
     def _grow(self, sequence: SequenceState) -> bool:
         """Finds blocks for all of a sequence's tokens by preempting the newest requests. False if it was one."""
@@ -104,8 +144,7 @@ class Scheduler:
 
     def _preempt_newest(self) -> SequenceState:
         request_id, sequence = self.running.popitem()
-        self.pool.release(sequence.block_ids)
-        sequence.block_ids, sequence.num_computed = [], 0
+        self._release(sequence)
         self.waiting[request_id] = sequence
         self.waiting.move_to_end(request_id, last=False)
         self.num_preemptions += 1
@@ -134,17 +173,38 @@ class Scheduler:
             if (block := self.pool.find(sequence.block_hash(index))) is None:
                 break
             blocks.append(block)
+        while self._states and blocks and self._states.find(sequence.block_hash(len(blocks) - 1)) is None:
+            blocks.pop()
         return blocks
 
     def _append(self, batch: Batch, sequence: SequenceState) -> None:
         start = sequence.num_computed
-        end = min(len(sequence.token_ids), start + self._max_rows - self._num_rows)
-        readouts = sequence.readouts(end - start, self._num_rows)
-        batch.chunks.append(Chunk(sequence.token_ids[start:end], start, sequence.block_ids))
+        end = len(sequence.token_ids)
+        if not self._whole_prompts:
+            end = min(end, start + self._max_rows - self._num_rows)
+        if self._states and self._prefix_caching:
+            end = min(end, sequence.next_snapshot())
+        chunk, readouts = sequence.chunk(start, end), sequence.readouts(end - start, self._num_rows)
+        if self._states:
+            self._assign_states(self._states, sequence, chunk)
+        batch.chunks.append(chunk)
         batch.readouts += readouts
-        self._scheduled.append(_Scheduled(sequence, end - start, len(readouts)))
+        self._scheduled.append(_Scheduled(sequence, end - start, len(readouts), chunk.state_snapshot))
         self._num_rows += end - start
         if self._prefix_caching:
             # Published before they are computed, so that later requests of this very step share them.
             for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                 self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+
+    def _assign_states(self, states: StatePool, sequence: SequenceState, chunk: Chunk) -> None:
+        if sequence.state_slot is None:
+            source = states.find(sequence.block_hash(chunk.start // BLOCK_TOKENS - 1)) if chunk.start else None
+            chunk.state_source = -1 if source is None else source
+            sequence.state_slot = (
+                states.allocate()
+            )  # perhaps the source's, or that of an earlier chunk, which is read first
+        chunk.state_slot = sequence.state_slot
+        end = chunk.start + len(chunk.token_ids)
+        due = self._prefix_caching and end == sequence.next_snapshot()
+        if due and states.num_available and states.find(sequence.block_hash(end // BLOCK_TOKENS - 1)) is None:
+            chunk.state_snapshot = states.allocate()

@@ -1,11 +1,14 @@
 """A request's progress."""
 
-from headrace.core.batch import BLOCK_TOKENS, NOT_FINITE, Readout, Sample
+from typing import Any
+
+from headrace.core.batch import BLOCK_TOKENS, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.block_pool import chain_hash, salt_hash
 
-_NOT_FINITE = (
-    "The model produced NaN or infinite logits. Its weights may be damaged; "
+_SNAPSHOT_TOKENS = 1024
+NOT_FINITE_MESSAGE = (
+    "The model produced NaN or infinite outputs. Its weights may be damaged; "
     "if its keys or values are beyond float16's range, use kv_cache_dtype='float32'."
 )
 _NO_CANDIDATE = "No token is left to choose from. Loosen logit_bias, min_tokens or structured_outputs."
@@ -23,6 +26,8 @@ class SequenceState:
         self.max_length = min(max_length, self.num_prompt_tokens + request.max_tokens)
         self.num_computed = 0
         self.block_ids: list[int] = []
+        self.state_slot: int | None = None  # while it runs on a recurrent model
+        self._next_coordinate = max(request.coordinates, default=0) + 1
         self.num_cached_tokens: int | None = None  # as of the first admission
         # Entry i scores token i + 1. None if they are not wanted, or have been delivered.
         self._prompt_scores: list[Sample] | None = None if request.num_prompt_logprobs is None else []
@@ -36,14 +41,26 @@ class SequenceState:
     def block_hash(self, index: int) -> bytes:
         hashes = self._block_hashes
         while len(hashes) <= index:
-            first = len(hashes) * BLOCK_TOKENS
-            hashes.append(
-                chain_hash(
-                    hashes[-1] if hashes else salt_hash(self.request.cache_salt),
-                    self.token_ids[first : first + BLOCK_TOKENS],
-                )
-            )
+            chunk = self.chunk(len(hashes) * BLOCK_TOKENS, (len(hashes) + 1) * BLOCK_TOKENS)
+            hashes.append(chain_hash(hashes[-1] if hashes else salt_hash(self.request.cache_salt), chunk))
         return hashes[index]
+
+    def chunk(self, start: int, end: int) -> Chunk:
+        request, length = self.request, self.num_prompt_tokens
+        chunk = Chunk(self.token_ids[start:end], start, self.block_ids, length, request.frequencies)
+        if request.embeddings:
+            row_bytes = len(request.embeddings) // length
+            chunk.embeddings = request.embeddings[start * row_bytes : end * row_bytes]
+        if request.coordinates:  # the output goes on from the prompt's largest, on all three axes
+            later = range(self._next_coordinate + max(0, start - length), self._next_coordinate + end - length)
+            chunk.coordinates = [*request.coordinates[3 * start : 3 * end], *(one for one in later for _ in range(3))]
+        return chunk
+
+    def next_snapshot(self) -> int:
+        """The next length at which a recurrent state is worth keeping: where a later prompt may go on from."""
+        ends = (self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
+        lengths = [length for end in ends if (length := end - end % BLOCK_TOKENS) > self.num_computed]
+        return min([*lengths, (self.num_computed // _SNAPSHOT_TOKENS + 1) * _SNAPSHOT_TOKENS])
 
     def readouts(self, num_tokens: int, first_row: int) -> list[Readout]:
         """For the next `num_tokens` tokens: any prompt scores, then a sample if they reach the sequence's end."""
@@ -56,28 +73,29 @@ class SequenceState:
                     Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
                 )
         if end == len(self.token_ids) < self.max_length:
+            num_unknown = 0 if request.has_token_ids else self.num_prompt_tokens
             readouts.append(
                 Readout(
                     row_of_start + end - 1,
                     request.num_logprobs,
                     sampling=request.sampling,
                     position=end,
-                    history=self.token_ids if request.sampling.penalizes else (),
-                    num_prompt_tokens=self.num_prompt_tokens,
+                    history=self.token_ids[num_unknown:] if request.sampling.penalizes else (),
+                    num_prompt_tokens=self.num_prompt_tokens - num_unknown,
                     banned_ids=sorted(request.end_ids) if end - self.num_prompt_tokens < request.min_tokens else (),
                     mask=self._constraint.mask() if self._constraint else b"",
                 )
             )
         return readouts
 
-    def advance(self, num_tokens: int, results: list[Sample]) -> Update | None:
+    def advance(self, num_tokens: int, results: Any) -> Update | None:
         """Takes the results of `readouts`. None while the prompt is still being read."""
         self.num_computed += num_tokens
         update = Update(self.request.id, [], self.num_cached_tokens or 0, self.admitted_at)
         for result in results:
             if result.token_id < 0:
                 update.finish_reason = "error"
-                update.error = _NOT_FINITE if result.token_id == NOT_FINITE else _NO_CANDIDATE
+                update.error = NOT_FINITE_MESSAGE if result.token_id == NOT_FINITE else _NO_CANDIDATE
                 return update
         caught_up = self.num_computed == len(self.token_ids)
         if caught_up and len(self.token_ids) < self.max_length:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.options import ServerOptions
-from headrace.server.protocols.common import Reply
+from headrace.server.protocols.common import Reply, StreamableReply
 from headrace.server.protocols.routes import Route
 from headrace.server.service import Run, Service
 
@@ -79,7 +79,7 @@ class Exchange(Response):
             return json_response(reply)
         self._check_room()
         run = self._service.start(reply.job)
-        if reply.stream:
+        if isinstance(reply, StreamableReply) and reply.stream:
             await self._stream(reply, run, send)
             return None
         with run:
@@ -88,12 +88,12 @@ class Exchange(Response):
 
     def _check_room(self) -> None:
         engine = self._service.engine
-        if self._route.generates:
+        if self._route.uses_engine:
             engine.check_alive()
             if engine.num_sequences >= self._max_sequences:
                 raise ApiError(429, f"{engine.num_sequences} sequences are running or waiting. Try again shortly.")
 
-    async def _stream(self, reply: Reply, run: Run, send: Send) -> None:
+    async def _stream(self, reply: StreamableReply, run: Run, send: Send) -> None:
         loop, interval = asyncio.get_running_loop(), self._options.keep_alive_seconds
         try:
             with run:

@@ -13,7 +13,8 @@ from headrace.core.options import EngineOptions
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams
 from headrace.engine.frontend import Frontend, Prompt
-from headrace.engine.model import Model, load_text_side
+from headrace.engine.model import Model
+from headrace.engine.text_side import load_text_side
 from headrace.server import limits
 from headrace.server.engine_client import EngineClient
 from headrace.server.errors import ApiError
@@ -87,6 +88,7 @@ class Service:
         )
 
     def chat_job(self, conversation: Conversation, params: SamplingParams, cache_salt: str = "") -> Job:
+        self.frontend.text_side.model.task.require("generate")
         toolbox = self._toolbox(conversation)
         prompt = self.chat_prompt(conversation)
         self._check_limits([prompt], params)

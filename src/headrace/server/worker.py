@@ -15,7 +15,8 @@ from headrace.core.options import EngineOptions
 from headrace.core.request import Constraint, Request, Update
 from headrace.engine.engine import Engine
 from headrace.engine.loading import load_engine
-from headrace.engine.model import Model, TextSide, load_text_side
+from headrace.engine.model import Model
+from headrace.engine.text_side import TextSide, load_text_side
 from headrace.server import wire
 
 # Requests to add, ids to cancel, or a request that failed before it was added.

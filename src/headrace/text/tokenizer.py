@@ -15,7 +15,7 @@ _check = Checker(RequestError)
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 # Replies are parsed by these, so they are text even where a tokenizer calls them special.
@@ -164,8 +164,8 @@ class Tokenizer:
         if token is None:
             return b""
         if "ByteLevel" in self._decoder_description:
-            spelled = token_id not in self._added and all(character in _BYTE_OF for character in token)
-            return bytes(_BYTE_OF[character] for character in token) if spelled else str(token).encode()
+            spelled = token_id not in self._added and all(character in BYTE_OF for character in token)
+            return bytes(BYTE_OF[character] for character in token) if spelled else str(token).encode()
         if "ByteFallback" in self._decoder_description and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         # Other decoders treat a text's first token apart, so take what a second copy adds.

@@ -1,5 +1,6 @@
 """Builds a tokenizer from a checkpoint's files."""
 
+import base64
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import tokenizers
 
 from headrace.core.errors import ModelError
 from headrace.core.text_files import read_json_object, read_text
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer import BYTE_OF, Tokenizer
 
 FindFile = Callable[[str], Path | None]
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# Qwen's pre-tokenizer, for checkpoints that bring only vocab.json and merges.txt.
+_TIKTOKEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205))]
+# Qwen's pre-tokenizer, for checkpoints that bring only a vocabulary.
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,7 +38,7 @@ def load_tokenizer(find: FindFile) -> Tokenizer | None:
     except ModelError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
-        path = find("tokenizer.json") or find("vocab.json")
+        path = find("tokenizer.json") or find("vocab.json") or find("qwen.tiktoken")
         raise ModelError(f"{path} or its tokenizer_config.json is damaged ({error}). Download them again.") from None
 
 
@@ -53,12 +55,33 @@ def _content(token: Any) -> str | None:
 def _read_backend(find: FindFile, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
     if path := find("tokenizer.json"):
         return tokenizers.Tokenizer.from_str(read_text(path, ModelError))
-    if not (str(config.get("tokenizer_class")).startswith("Qwen") and (merges := find("merges.txt"))):
-        return None
-    lines = [line.split() for line in read_text(merges, ModelError).split("\n") if not line.startswith("#version")]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(_json(find, "vocab.json"), [(a, b) for a, b in filter(None, lines)])
+    if str(config.get("tokenizer_class")).startswith("Qwen") and (merges := find("merges.txt")):
+        lines = [line.split() for line in read_text(merges, ModelError).split("\n") if not line.startswith("#version")]
+        return _qwen_backend(tokenizers.models.BPE(_json(find, "vocab.json"), [(a, b) for a, b in filter(None, lines)]))
+    if path := find("qwen.tiktoken"):
+        backend = _qwen_backend(_tiktoken_model(read_text(path, ModelError)))
+        backend.add_special_tokens(_TIKTOKEN_SPECIALS)
+        config["eos_token"] = config.get("eos_token") or _TIKTOKEN_SPECIALS[0]
+        return backend
+    return None
+
+
+def _tiktoken_model(text: str) -> tokenizers.models.BPE:
+    """tiktoken joins the neighbours whose union has the lowest rank, so each split of a token is a merge."""
+    spelling = {byte: character for character, byte in BYTE_OF.items()}
+    entries = (line.split() for line in text.split("\n") if line.strip())
+    vocab = {
+        base64.b64decode(token, validate=True).decode("latin-1").translate(spelling): int(rank)
+        for token, rank in entries
+    }
+    splits = (
+        (token[:cut], token[cut:]) for token in sorted(vocab, key=vocab.__getitem__) for cut in range(1, len(token))
     )
+    return tokenizers.models.BPE(vocab, [(a, b) for a, b in splits if a in vocab and b in vocab], ignore_merges=True)
+
+
+def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
     backend.normalizer = tokenizers.normalizers.NFC()
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
         [

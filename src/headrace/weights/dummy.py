@@ -1,5 +1,6 @@
 """Random weights, for measuring speed without a download. They depend on nothing but the tensor's name and shape."""
 
+import math
 import zlib
 from typing import Any
 
@@ -23,13 +24,14 @@ class DummyWeights:
         return self._format
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
-        width = weight.stored_shape[1] if len(weight.axes) == 2 else 1
+        shape = (count, *weight.stored_shape[1:])
+        width, per_row = shape[-1] if len(shape) > 1 else 1, math.prod(shape[1:-1])
         if len(self._noise) < _NUM_OFFSETS + width:
             noise = 0.02 * np.random.default_rng(0).standard_normal(_NUM_OFFSETS + width, np.float32)
             self._noise = noise.astype(DTYPES[self._format])
         # An odd stride visits every offset before it repeats one.
-        offsets = (zlib.crc32(weight.name.encode()) + 648_055 * np.arange(first, first + count)) % _NUM_OFFSETS
-        rows: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(self._noise, width)[offsets]
-        if len(weight.axes) == 2:
-            return rows
-        return rows[:, 0] if weight.name.endswith("bias") else (rows[:, 0].astype(np.float32) + 1).astype(rows.dtype)
+        windows = np.arange(first * per_row, (first + count) * per_row)
+        offsets = (zlib.crc32(weight.name.encode()) + 648_055 * windows) % _NUM_OFFSETS
+        rows: NDArray[Any] = np.lib.stride_tricks.sliding_window_view(self._noise, width)[offsets].reshape(shape)
+        is_norm = len(shape) == 1 and weight.name.endswith("weight")
+        return (rows.astype(np.float32) + 1).astype(rows.dtype) if is_norm else rows

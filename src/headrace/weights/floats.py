@@ -20,8 +20,10 @@ _PIECE_VALUES = 1 << 21  # loading holds one piece beside the packed weights
 
 
 def read_pieces(source: WeightSource, weight: Weight) -> Iterator[NDArray[Any]]:
-    """`weight`'s rows in order, a multiple of 16 at a time, in its format if that is a float one, else as stored."""
+    """`weight`'s rows in order, a multiple of 16 or one expert at a time: in its float format, or else as stored."""
     max_rows = 16 * max(1, _PIECE_VALUES // 16 // math.prod(weight.shape[1:]))
+    if weight.axes[0].name == "experts":
+        max_rows = 1
     for ranges in pieces(weight, max_rows):
         parts = [source.read_rows(weight, rows.start, len(rows)) for rows in ranges]
         stored = parts[0] if len(parts) == 1 else np.concatenate(parts)

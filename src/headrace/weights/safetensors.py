@@ -1,4 +1,4 @@
-"""Reads safetensors checkpoints a few rows at a time.
+"""Reads safetensors files a few rows at a time.
 
 The rows are read, not mapped: mapped pages would count towards the process's peak memory, and a file that shrank would
 end it with SIGBUS.
@@ -6,7 +6,7 @@ end it with SIGBUS.
 
 import json
 import math
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,71 +16,15 @@ from numpy.typing import NDArray
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.text_files import LFS_SIGNATURE, lfs_message
-from headrace.core.weight import FloatFormat, Weight
-from headrace.weights.files import ModelFiles
+from headrace.core.weight import FloatFormat
 from headrace.weights.floats import DTYPES
+from headrace.weights.tensor import Tensor
 
-_INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FORMATS: dict[str, FloatFormat] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-
-
-class Checkpoint:
-    """The tensors of one file, or of all the shards that an index names."""
-
-    def __init__(self, files: ModelFiles) -> None:
-        self.name = files.name
-        self.tensors: dict[str, StoredTensor] = {}
-        for path in _shard_paths(files):
-            for name, tensor in _read_header(path).items():
-                if (other := self.tensors.setdefault(name, tensor)) is not tensor:
-                    raise ModelError(
-                        f"The tensor {show(name)} is in both {other.path} and {path}. Download them again."
-                    )
-
-    def stored_format(self, name: str) -> FloatFormat:
-        dtype = self.tensors[name].dtype
-        if dtype not in _FORMATS:
-            raise ModelError(
-                f"The tensor {name} of {self.name} is stored as {show(dtype)}. "
-                "Use a float32, float16 or bfloat16 checkpoint; quantization='int8' or 'int4' quantises it on loading."
-            )
-        return _FORMATS[dtype]
-
-    def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
-        tensor = self.tensors[weight.name]
-        rows = np.empty((count, *tensor.shape[1:]), DTYPES[self.stored_format(weight.name)])
-        try:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.offset + first * rows.strides[0])
-                num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise _unreadable(tensor.path, error) from None
-        if num_bytes != rows.nbytes:
-            raise _damaged(tensor.path, f"it ends inside {weight.name}")
-        return rows
-
-
-def _shard_paths(files: ModelFiles) -> list[Path]:
-    if single := files.find("model.safetensors"):
-        return [single]
-    if not files.find(_INDEX):
-        files.refuse_missing(f"model.safetensors or {_INDEX} (pickled .bin weights can run code, so they are not read)")
-    shards = files.json(_INDEX).get("weight_map")
-    if not (isinstance(shards, dict) and shards and all(isinstance(shard, str) for shard in shards.values())):
-        raise _damaged(files.require(_INDEX), "it has no weight_map from tensors to files")
-    return [files.require(shard) for shard in sorted(set(shards.values()))]
-
-
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_file(path: Path) -> dict[str, Tensor]:
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
@@ -104,7 +48,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     return {name: _locate(path, name, entry, 8 + header_bytes, file_bytes) for name, entry in header.items()}
 
 
-def _locate(path: Path, name: str, entry: object, data_offset: int, file_bytes: int) -> StoredTensor:
+def _locate(path: Path, name: str, entry: object, data_offset: int, file_bytes: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, begin, end)
@@ -112,8 +56,22 @@ def _locate(path: Path, name: str, entry: object, data_offset: int, file_bytes: 
             if data_offset + end > file_bytes:
                 raise _damaged(path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {data_offset + end}")
             if dtype not in _FORMATS or end - begin == math.prod(shape) * DTYPES[_FORMATS[dtype]].itemsize:
-                return StoredTensor(path, dtype, tuple(shape), data_offset + begin)
+                stored = _FORMATS.get(dtype, dtype)
+                return Tensor(stored, tuple(shape), partial(_read_rows, path, data_offset + begin, stored, shape[1:]))
     raise _damaged(path, f"its entry for {show(name)} is inconsistent")
+
+
+def _read_rows(path: Path, offset: int, dtype: str, row_shape: list[int], first: int, count: int) -> NDArray[Any]:
+    rows = np.empty((count, *row_shape), DTYPES[dtype])
+    try:
+        with path.open("rb") as file:
+            file.seek(offset + first * math.prod(row_shape) * rows.itemsize)
+            num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if num_bytes != rows.nbytes:
+        raise _damaged(path, "it has shrunk while it was being read")
+    return rows
 
 
 def _damaged(path: Path, reason: str) -> ModelError:

@@ -18,6 +18,7 @@ class Activation(enum.Enum):
     gelu = 1
     gelu_tanh = 2
     relu = 3
+    sigmoid = 4
 
 def supported_isas() -> list[str]: ...
 
@@ -32,6 +33,17 @@ class Matrix:
 
 class Projection:
     def __init__(self, matrix: Matrix, bias: NDArray[np.float32] | None) -> None: ...
+
+class Rotation:
+    def __init__(
+        self, frequencies: Sequence[float], axes: Sequence[int], magnitude: float, period: int, offset: int, cap: int, /
+    ) -> None: ...
+
+class Visibility:
+    def __init__(self, causal: bool, window: int, chunk_length: int, /) -> None: ...
+
+class Routing:
+    def __init__(self, top_k: int, normalize: bool, /) -> None: ...
 
 class Plan:
     def __init__(self, max_rows: int, /) -> None: ...
@@ -53,7 +65,7 @@ class Plan:
     def mul(self, a: int, b: int, out: int, /) -> None: ...
     def quantize(self, x: int, out: int, /) -> None: ...
     def take_rows(self, x: int, out: int, /) -> None: ...
-    def angles(self, frequencies: Sequence[float], out: int, /) -> None: ...
+    def angles(self, rotation: Rotation, out: int, /) -> None: ...
     def rope(self, x: int, angles: int, head_dim: int, out: int, /) -> None: ...
     def linear(
         self,
@@ -65,11 +77,47 @@ class Plan:
         out: int,
     ) -> None: ...
     def attention(
-        self, q: int, k: int, v: int, head_dim: int, scale: float, cache_format: Format, out: int, /
+        self,
+        queries: Sequence[int],
+        k: int,
+        v: int,
+        head_dim: int,
+        scale: float,
+        visibility: Visibility,
+        cache_format: Format,
+        out: int,
+        /,
+    ) -> None: ...
+    def length_scale(self, x: int, trained_length: int, dual_chunk: bool, out: int, /) -> None: ...
+    def experts(
+        self,
+        x: int,
+        logits: int,
+        routing: Routing,
+        gate: Projection,
+        up: Projection,
+        down: Projection,
+        activation: Activation,
+        out: int,
+        /,
+    ) -> None: ...
+    def convolve(self, x: int, weights: Sequence[float], out: int, /) -> None: ...
+    def gated_delta(
+        self,
+        q: int,
+        k: int,
+        v: int,
+        decay_gates: int,
+        write_gates: int,
+        key_dim: int,
+        log_rates: Sequence[float],
+        gate_biases: Sequence[float],
+        out: int,
+        /,
     ) -> None: ...
 
 class Executor:
-    def __init__(self, runtime: Runtime, plan: Plan, num_blocks: int, /) -> None: ...
+    def __init__(self, runtime: Runtime, plan: Plan, num_blocks: int, num_states: int, /) -> None: ...
     def forward(self, chunks: list[Chunk], /) -> None: ...
     def sample(self, readouts: list[Readout], /) -> list[tuple[int, float, int, list[tuple[int, float]]]]: ...
     def read(self, rows: Sequence[int], /) -> NDArray[np.float32]: ...

@@ -1,5 +1,6 @@
 """Runs each step in two native calls: the layers, then the head and the sampler."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
-from headrace.backends.cpu.lowering import Lowering
+from headrace.backends.cpu.lowering import Lowering, packed_shape
 from headrace.backends.protocol import Capacity
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.checks import Checker
@@ -32,13 +33,13 @@ class CpuBackend:
         except RuntimeError as error:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
         plan = Lowering(runtime, source, capacity.max_rows, on_loaded).plan(program)
-        self._executor = _native.Executor(runtime, plan, capacity.num_blocks)
+        self._executor = _native.Executor(runtime, plan, capacity.num_blocks, capacity.num_states)
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:
-        if len(weight.shape) == 1:
-            return 4 * weight.shape[0]
-        return _native.Matrix.packed_bytes(_native.Format[weight.format], *weight.shape)
+        if not weight.is_matrix:
+            return 4 * math.prod(weight.shape)
+        return _native.Matrix.packed_bytes(_native.Format[weight.format], *packed_shape(weight))
 
     def step(self, batch: Batch) -> list[Sample]:
         self._executor.forward(batch.chunks)

@@ -54,6 +54,7 @@ def _fuse_products(program: Program) -> list[Op]:
             if (
                 not product.up
                 and up.is_plain
+                and up.out.width == op.out.width
                 and (up.x, up.main.rounds_input) == (product.x, product.main.rounds_input)
             ):
                 del fused[product.out], fused[up.out]
@@ -65,23 +66,27 @@ def _fuse_products(program: Program) -> list[Op]:
     return list(fused.values())
 
 
+def _rounds_input(op: Op) -> bool:
+    """Whether the op takes its first input as 8-bit groups."""
+    return op.main.rounds_input if isinstance(op, Product) else isinstance(op, ops.Experts) and op.rounds_input
+
+
 def _quantize_inputs(fused: list[Op], output: Value) -> list[Op]:
     """Rounds each input of integer products once, right where it is made."""
     rounded: set[Value] = set()
     exact = {output}
     for op in fused:
-        if isinstance(op, Product) and op.main.rounds_input:
-            rounded.add(op.x)
-            exact.update([op.residual] if op.residual else [])
-        else:
-            exact.update(op.inputs)
+        inputs = op.inputs
+        if _rounds_input(op):
+            rounded.add(inputs.pop(0))
+        exact.update(inputs)
 
     def groups_of(value: Value) -> Value:
         return Value(f"{value.name}:groups", value.width)
 
     result: list[Op] = []
     for op in fused:
-        if isinstance(op, Product) and op.main.rounds_input:
+        if isinstance(op, Product | ops.Experts) and _rounds_input(op):
             op = replace(op, x=groups_of(op.x))
         if op.out not in rounded:
             result.append(op)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import astuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,16 @@ from headrace.program.program import Program
 from headrace.weights.floats import read_floats, read_pieces, unquantizable
 
 
+def packed_shape(weight: Weight) -> tuple[int, int]:
+    """Experts are stacked in one matrix, each from a panel's first row."""
+    *experts, outputs, inputs = weight.shape
+    return experts[0] * _whole_panels(outputs) if experts else outputs, inputs
+
+
+def _whole_panels(num_rows: int) -> int:
+    return -(-num_rows // 16) * 16
+
+
 class Lowering:
     def __init__(
         self, runtime: _native.Runtime, source: WeightSource, max_rows: int, on_loaded: Callable[[Weight], None]
@@ -24,7 +35,7 @@ class Lowering:
         self._on_loaded = on_loaded
         self._plan = _native.Plan(max_rows)
         self._matrices: dict[Weight, _native.Matrix] = {}
-        self._angle_buffers: dict[tuple[float, ...], int] = {}
+        self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
 
     def plan(self, program: Program) -> _native.Plan:
@@ -62,8 +73,9 @@ class Lowering:
             case Quantize():
                 plan.quantize(at[op.x], out)
             case ops.Norm():
+                weight = self._vector(op.weight) if op.weight else np.zeros(op.size, np.float32)
                 bias = self._vector(op.bias) if op.bias else None
-                plan.norm(at[op.x], self._vector(op.weight), bias, op.eps, op.centered, out)
+                plan.norm(at[op.x], weight + np.float32(op.offset), bias, op.eps, op.centered, out)
             case ops.Act():
                 plan.activate(at[op.x], _native.Activation[op.kind], out)
             case ops.Add():
@@ -71,22 +83,37 @@ class Lowering:
             case ops.Mul():
                 plan.mul(at[op.a], at[op.b], out)
             case ops.Rope():
-                plan.rope(at[op.x], self._angles(op.frequencies), op.head_dim, out)
+                plan.rope(at[op.x], self._angles(op.rotation), op.head_dim, out)
+            case ops.LengthScale():
+                plan.length_scale(at[op.x], op.trained_length, op.dual_chunk, out)
             case ops.Attention():
-                plan.attention(
-                    at[op.q], at[op.k], at[op.v], op.head_dim, op.scale, _native.Format[op.cache_format], out
-                )
+                queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
+                visibility, cache_format = _native.Visibility(*astuple(op.visibility)), _native.Format[op.cache_format]
+                plan.attention(queries, at[op.k], at[op.v], op.head_dim, op.scale, visibility, cache_format, out)
+            case ops.Experts():
+                gate, up, down = (_native.Projection(self._matrix(weight), None) for weight in op.weights)
+                routing = _native.Routing(op.top_k, op.normalize)
+                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, _native.Activation[op.activation], out)
+            case ops.CausalConv():
+                plan.convolve(at[op.x], self._vector(op.kernel).T.ravel().tolist(), out)
+            case ops.GatedDelta():
+                q, k, v, decay_gates, write_gates = (at[value] for value in op.inputs)
+                rates, biases = (self._vector(weight).tolist() for weight in op.weights)
+                plan.gated_delta(q, k, v, decay_gates, write_gates, op.key_dim, rates, biases, out)
             case ops.TakeRows():
                 plan.take_rows(at[op.x], out)
             case _:
                 raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
 
-    def _angles(self, frequencies: tuple[float, ...]) -> int:
+    def _angles(self, rotation: ops.Rotation) -> int:
         """Computed once a step, for all the layers that share them."""
-        if frequencies not in self._angle_buffers:
-            self._angle_buffers[frequencies] = self._plan.buffer(2 * len(frequencies), False)
-            self._plan.angles(frequencies, self._angle_buffers[frequencies])
-        return self._angle_buffers[frequencies]
+        if rotation not in self._angle_buffers:
+            frequencies, axes, *rest = astuple(rotation)
+            self._angle_buffers[rotation] = self._plan.buffer(2 * len(frequencies), False)
+            self._plan.angles(
+                _native.Rotation(frequencies, axes or [0] * len(frequencies), *rest), self._angle_buffers[rotation]
+            )
+        return self._angle_buffers[rotation]
 
     def _projection(self, op: ops.Linear) -> _native.Projection:
         return _native.Projection(self._matrix(op.weight), self._vector(op.bias) if op.bias else None)
@@ -97,13 +124,13 @@ class Lowering:
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:
-            matrix = self._matrices[weight] = _native.Matrix(_native.Format[weight.format], *weight.shape)
+            matrix = self._matrices[weight] = _native.Matrix(_native.Format[weight.format], *packed_shape(weight))
             first_row = 0
             for rows in read_pieces(self._source, weight):
                 if not matrix.fill(
                     self._runtime, first_row, _native.Format[rows.dtype.name], rows.reshape(-1).view(np.uint8)
                 ):
                     raise unquantizable(weight)
-                first_row += len(rows)
+                first_row += _whole_panels(rows.size // rows.shape[-1])
             self._on_loaded(weight)
         return self._matrices[weight]

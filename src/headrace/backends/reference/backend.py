@@ -1,5 +1,6 @@
 """Interprets a program op by op."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 
@@ -34,11 +35,14 @@ class ReferenceBackend:
         for weight in program.weights:
             values = read_floats(source, weight)
             if weight.format in INTEGER_FORMATS:
-                values = round_weights(values, weight.format)
+                values = round_weights(values.reshape(-1, weight.shape[-1]), weight.format).reshape(
+                    *weight.shape[:-1], -1
+                )
                 if not np.isfinite(values).all():
                     raise unquantizable(weight)
             self._weights[weight] = values
             on_loaded(weight)
+        self._states: dict[int, dict[ops.Value, Floats]] = {}  # by slot
         self._caches = {
             op.out: np.zeros((2, capacity.num_blocks * BLOCK_TOKENS, op.k.width), op.cache_format)
             for op in program.ops
@@ -55,48 +59,95 @@ class ReferenceBackend:
             return [read_logits(row, readout) for row, readout in zip(logits, batch.readouts, strict=True)]
 
     def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Floats:
+        for chunk in chunks:
+            if chunk.start == 0 or chunk.state_source >= 0:
+                self._states[chunk.state_slot] = copy.deepcopy(self._states[chunk.state_source]) if chunk.start else {}
         values: dict[ops.Value, Floats] = {}
         for op in self.program.ops:
             if isinstance(op, ops.TakeRows) and not rows:
-                return np.empty((0, self.program.output.width), np.float32)
+                break
             with np.errstate(all="ignore"):  # NaN reaches the sampler, which reports it
-                values[op.out] = self._evaluate(op, values, chunks, rows).astype(np.float32)
+                values[op.out] = self._evaluate(op, [values[value] for value in op.inputs], chunks, rows).astype(
+                    np.float32
+                )
             if self.tap:
                 self.tap(op.out.name, values[op.out])
-        return values[self.program.output]
+        for chunk in (chunk for chunk in chunks if chunk.state_snapshot >= 0):
+            self._states[chunk.state_snapshot] = copy.deepcopy(self._states[chunk.state_slot])
+        return values[self.program.output] if rows else np.empty((0, self.program.output.width), np.float32)
 
-    def _evaluate(self, op: ops.Op, values: dict[ops.Value, Floats], chunks: list[Chunk], rows: Sequence[int]) -> Array:
+    def _evaluate(self, op: ops.Op, inputs: list[Floats], chunks: list[Chunk], rows: Sequence[int]) -> Array:
+        match op:
+            case ops.Linear():
+                return self._project(inputs[0], self._weights[op.weight], op.rounds_input, self._optional(op.bias))
+            case ops.Norm():
+                return twins.norm(op, inputs[0], self._optional(op.weight), self._optional(op.bias))
+            case ops.Act():
+                return twins.act(op.kind, inputs[0])
+            case ops.Add():
+                return inputs[0] + inputs[1]
+            case ops.Mul():
+                return inputs[0] * inputs[1]
+            case ops.Experts():
+                return self._experts(op, *inputs)
+            case ops.TakeRows():
+                return inputs[0][list(rows)]
+        ends = np.cumsum([len(chunk.token_ids) for chunk in chunks])
+        shares = (
+            [value[end - len(chunk.token_ids) : end] for value in inputs]
+            for chunk, end in zip(chunks, ends, strict=True)
+        )
+        return np.concatenate(
+            [self._evaluate_chunk(op, share, chunk) for share, chunk in zip(shares, chunks, strict=True)]
+        )
+
+    def _evaluate_chunk(self, op: ops.Op, inputs: list[Floats], chunk: Chunk) -> Array:
         weights = self._weights
         match op:
             case ops.Embed():
-                return weights[op.table][[token for chunk in chunks for token in chunk.token_ids], : op.out.width]
-            case ops.Linear():
-                x = round_activations(values[op.x]) if op.rounds_input else values[op.x]
-                return twins.linear(x, weights[op.weight][:, : x.shape[1]], weights[op.bias] if op.bias else None)
-            case ops.Norm():
-                return twins.norm(op, values[op.x], weights[op.weight], weights[op.bias] if op.bias else None)
-            case ops.Act():
-                return twins.act(op.kind, values[op.x])
-            case ops.Add():
-                return values[op.a] + values[op.b]
-            case ops.Mul():
-                return values[op.a] * values[op.b]
+                given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.out.width)
+                return np.concatenate([given, weights[op.table][chunk.token_ids[len(given) :], : op.out.width]])
             case ops.Rope():
-                positions = np.concatenate([chunk.start + np.arange(len(chunk.token_ids)) for chunk in chunks])
-                return twins.rope(op, values[op.x], positions)
+                return twins.rope(op, inputs[0], chunk)
+            case ops.LengthScale():
+                return twins.length_scale(op, inputs[0], chunk)
             case ops.Attention():
-                return self._attention(op, values, chunks)
-            case ops.TakeRows():
-                return values[op.x][list(rows)]
+                return self._attention(op, inputs, chunk)
+            case ops.CausalConv():
+                return twins.causal_conv(
+                    inputs[0], weights[op.kernel], self._state(op, chunk, op.kernel.shape[2] - 1, op.x.width)
+                )
+            case ops.GatedDelta():
+                state = self._state(op, chunk, op.decay_gates.width, op.key_dim, op.v.width // op.decay_gates.width)
+                return twins.gated_delta(op, inputs, weights[op.log_rates], weights[op.gate_bias], state)
         raise NotImplementedError(f"The reference back end has no {type(op).__name__} op.")
 
-    def _attention(self, op: ops.Attention, values: dict[ops.Value, Floats], chunks: list[Chunk]) -> Array:
-        cached_keys, cached_values = self._caches[op.out]
-        mixed: list[Array] = []
-        for chunk in chunks:
-            slots = (np.array(chunk.block_ids)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).reshape(-1)
-            for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
-                row, seen = len(mixed), slots[: position + 1]
-                cached_keys[seen[-1]], cached_values[seen[-1]] = values[op.k][row], values[op.v][row]
-                mixed.append(twins.attend(op, values[op.q][row], cached_keys[seen], cached_values[seen]))
-        return np.stack(mixed)
+    def _optional(self, weight: Weight | None) -> Floats | None:
+        return self._weights[weight] if weight else None
+
+    def _state(self, op: ops.Op, chunk: Chunk, *shape: int) -> Floats:
+        return self._states[chunk.state_slot].setdefault(op.out, np.zeros(shape, np.float32))
+
+    @staticmethod
+    def _project(x: Floats, matrix: Floats, rounds_input: bool, bias: Floats | None = None) -> Array:
+        x = round_activations(x) if rounds_input else x
+        return twins.linear(x, matrix[:, : x.shape[1]], bias)
+
+    def _experts(self, op: ops.Experts, x: Floats, logits: Floats) -> Array:
+        def project(row: Array, name: str, expert: int) -> Array:
+            return self._project(
+                row.astype(np.float32)[None], self._weights[getattr(op, name)][expert], op.rounds_input
+            ).ravel()
+
+        return np.stack([twins.experts(op, row, scores, project) for row, scores in zip(x, logits, strict=True)])
+
+    def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
+        q, k, v, *other_queries = inputs
+        slots = (np.array(chunk.block_ids)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[
+            : chunk.start + len(q)
+        ]
+        cache = self._caches[op.out]
+        cache[:, slots[chunk.start :]] = k, v
+        keys, values = cache[:, slots]
+        rows = enumerate(zip(q, *other_queries, strict=True), chunk.start)
+        return np.stack([twins.attend(op, queries, position, keys, values) for position, queries in rows])

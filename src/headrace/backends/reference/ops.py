@@ -1,10 +1,12 @@
 """What each op computes, in float64 from float32 inputs."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.batch import Chunk
 from headrace.program import ops
 
 Array = NDArray[np.floating]
@@ -17,11 +19,12 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return product if bias is None else product + bias
 
 
-def norm(op: ops.Norm, x: Array, weight: Array, bias: Array | None) -> Array:
-    runs = x.astype(float).reshape(len(x), -1, len(weight))
+def norm(op: ops.Norm, x: Array, weight: Array | None, bias: Array | None) -> Array:
+    runs = x.astype(float).reshape(len(x), -1, op.size)
+    factors = op.offset + (0 if weight is None else weight)
     if op.centered:
         runs = runs - runs.mean(axis=-1, keepdims=True)
-    scaled: Array = runs / np.sqrt((runs**2).mean(axis=-1, keepdims=True) + op.eps) * weight
+    scaled: Array = runs / np.sqrt((runs**2).mean(axis=-1, keepdims=True) + op.eps) * factors
     return (scaled if bias is None else scaled + bias).reshape(x.shape)
 
 
@@ -35,25 +38,84 @@ def act(kind: ops.Activation, x: Array) -> Array:
             gate = (1 + _erf(x / math.sqrt(2))) / 2
         case "gelu_tanh":
             gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+        case "sigmoid":
+            return np.asarray((1 + np.tanh(x / 2)) / 2)
         case "relu":
             gate = (x > 0).astype(float)
     return x * gate
 
 
-def rope(op: ops.Rope, x: Array, positions: NDArray[np.integer]) -> Array:
-    half = len(op.frequencies)
-    angles = np.outer(positions.astype(np.float32), np.array(op.frequencies, np.float32)).astype(float)[:, None]
+def rope(op: ops.Rope, x: Array, chunk: Chunk) -> Array:
+    rotation, half = op.rotation, len(op.rotation.frequencies)
+    coordinates = np.reshape(chunk.coordinates, (-1, 3)) if chunk.coordinates else np.stack([_positions(chunk)] * 3, 1)
+    positions = np.minimum(
+        coordinates[:, rotation.axes or [0] * half] % rotation.period + rotation.offset, rotation.cap
+    )
+    frequencies = np.array(chunk.frequencies or rotation.frequencies, np.float32)
+    angles = (positions.astype(np.float32) * frequencies).astype(float)[:, None]
     heads = x.reshape(len(x), -1, op.head_dim)
     a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos, sin = rotation.magnitude * np.cos(angles), rotation.magnitude * np.sin(angles)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).reshape(x.shape)
 
 
-def attend(op: ops.Attention, query: Array, keys: Array, values: Array) -> Array:
-    """One row's query against the [tokens, width] keys and values that it may see."""
-    keys, values = (cached.astype(float).reshape(len(cached), -1, op.head_dim) for cached in (keys, values))
-    queries = query.reshape(keys.shape[1], -1, op.head_dim)  # [KV head, its query heads, dim]
-    scores = np.einsum("hgd,thd->hgt", queries, keys) * op.scale
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed: Array = np.einsum("hgt,thd->hgd", weights / weights.sum(axis=-1, keepdims=True), values)
+def length_scale(op: ops.LengthScale, x: Array, chunk: Chunk) -> Array:
+    lengths = np.maximum(_positions(chunk) + 1, chunk.prompt_length if op.dual_chunk else 0)
+    factors = (
+        1 + np.log(lengths / op.trained_length) / 10 if op.dual_chunk else np.log(lengths) / math.log(op.trained_length)
+    )
+    return np.asarray(x * np.maximum(factors, 1)[:, None])
+
+
+def attend(op: ops.Attention, queries: Sequence[Array], position: int, keys: Array, values: Array) -> Array:
+    """One row's queries against its sequence's [tokens, width] keys and values."""
+    visibility = op.visibility
+    first = max(0, position + 1 - visibility.window) if visibility.window else 0
+    seen = np.arange(first, position + 1 if visibility.causal else len(keys))
+    keys, values = (cached[seen].astype(float).reshape(len(seen), -1, op.head_dim) for cached in (keys, values))
+    length = visibility.chunk_length
+    ages = np.minimum(position // length - seen // length, 2) if length else np.zeros_like(seen)
+    query_of_key = np.stack(queries).reshape(len(queries), keys.shape[1], -1, op.head_dim)[ages]
+    scores = np.einsum("thgd,thd->hgt", query_of_key, keys) * op.scale  # [KV head, its query heads, token]
+    mixed: Array = np.einsum("hgt,thd->hgd", _softmax(scores), values)
     return mixed.reshape(-1)
+
+
+def experts(op: ops.Experts, x: Array, logits: Array, project: Callable[[Array, str, int], Array]) -> Array:
+    """One row. `project(x, "gate", expert)` applies one of an expert's matrices."""
+    shares = _softmax(logits.astype(float))
+    chosen = np.argsort(-shares, kind="stable")[: op.top_k]
+    results = [
+        project(act(op.activation, project(x, "gate", e)) * project(x, "up", e), "down", e) for e in chosen.tolist()
+    ]
+    return np.asarray(shares[chosen] @ np.stack(results) / (shares[chosen].sum() if op.normalize else 1))
+
+
+def causal_conv(x: Array, kernel: Array, earlier: Array) -> Array:
+    """Updates `earlier`, the sequence's previous [taps - 1, channels] inputs."""
+    history = np.concatenate([earlier, x]).astype(float)
+    earlier[:] = history[len(x) :]
+    return np.asarray(sum(history[tap : tap + len(x)] * kernel[:, 0, tap] for tap in range(kernel.shape[2])))
+
+
+def gated_delta(op: ops.GatedDelta, inputs: Sequence[Array], log_rates: Array, gate_bias: Array, state: Array) -> Array:
+    """Updates `state`, [value head, key_dim, value_dim]."""
+    mixed = []
+    for q, k, v, decay_gate, write_gate in zip(*inputs, strict=True):
+        q, k = (heads.reshape(-1, op.key_dim).repeat(len(state) * op.key_dim // len(heads), 0) for heads in (q, k))
+        decayed = (
+            state * np.exp(-np.exp(log_rates.astype(float)) * np.logaddexp(0, decay_gate + gate_bias))[:, None, None]
+        )
+        delta = (v.reshape(len(state), -1) - np.einsum("hk,hkv->hv", k, decayed)) * act("sigmoid", write_gate)[:, None]
+        state[:] = decayed + k[:, :, None] * delta[:, None]
+        mixed.append(np.einsum("hk,hkv->hv", q.astype(float), state).reshape(-1))
+    return np.stack(mixed)
+
+
+def _positions(chunk: Chunk) -> NDArray[np.integer]:
+    return chunk.start + np.arange(len(chunk.token_ids))
+
+
+def _softmax(scores: Array) -> Array:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))

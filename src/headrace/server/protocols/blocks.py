@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
 from headrace.server.job import Block, Job, Progress
-from headrace.server.protocols.common import Json, Reply, event
+from headrace.server.protocols.common import Json, StreamableReply, event
 
 
-class BlocksReply(Reply):
+class BlocksReply(StreamableReply):
     """Each abstract method gives events as objects with a "type"."""
 
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:

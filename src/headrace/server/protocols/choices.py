@@ -8,7 +8,7 @@ from typing import ClassVar
 from headrace.core.outputs import RequestOutput
 from headrace.server.errors import ApiError
 from headrace.server.job import Choice, Job, Progress, new_id
-from headrace.server.protocols.common import GenerationBody, Json, Reply, check, event, finite
+from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
 from headrace.server.service import Service
 
 _DONE = b"data: [DONE]\n\n"
@@ -31,7 +31,7 @@ class ChoicesBody(GenerationBody):
         return next((limit for limit in (self.max_completion_tokens, self.max_tokens) if limit is not None), default)
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(StreamableReply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

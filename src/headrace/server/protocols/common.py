@@ -12,6 +12,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import StructuredOutputsParams
+from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job, Progress
 
@@ -125,16 +126,31 @@ def event(data: Json, name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class Reply(ABC):
-    """A job as one API shows it: `whole` once it has finished, or else the events of the other three methods."""
+def prompts_of(given: str | list[Any]) -> list[Any]:
+    """From a string, token ids, or a list of either."""
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    limits.at_most("prompts", len(prompts), limits.MAX_SEQUENCES)
+    return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
 
-    def __init__(self, job: Job, model: str, *, stream: bool) -> None:
+
+class Reply(ABC):
+    """A job as one API shows it."""
+
+    def __init__(self, job: Job, model: str) -> None:
         self.job = job
         self.model = model
-        self.stream = stream
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """Once the job has finished."""
+
+
+class StreamableReply(Reply):
+    """With `stream`, the events of these methods take the place of `whole`."""
+
+    def __init__(self, job: Job, model: str, *, stream: bool) -> None:
+        super().__init__(job, model)
+        self.stream = stream
 
     @abstractmethod
     def events(self, progress: Progress) -> Iterable[bytes]: ...

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob
-from headrace.server import limits
 from headrace.server.job import Choice, Job, Progress
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
-from headrace.server.protocols.common import Json, finite
+from headrace.server.protocols.common import Json, finite, prompts_of
 from headrace.server.service import Service
 
 
@@ -22,9 +21,7 @@ class CompletionBody(ChoicesBody):
 
 
 def prepare(service: Service, body: CompletionBody) -> "CompletionReply":
-    several = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
-    given = body.prompt if several else [body.prompt]
-    limits.at_most("prompts", len(given), limits.MAX_SEQUENCES)
+    given = prompts_of(body.prompt)
     echoed = body.logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.server.protocols import chat, completions, messages, responses, tokens
-from headrace.server.protocols.common import Body, GenerationBody, Json, Reply
+from headrace.server.protocols import chat, completions, messages, pooling, responses, tokens
+from headrace.server.protocols.common import Body, Json, Reply
 from headrace.server.service import Service
 
 
@@ -13,10 +13,7 @@ from headrace.server.service import Service
 class Route:
     body_type: type[Body]
     handler: Callable[[Service, Any], Reply | Json]
-
-    @property
-    def generates(self) -> bool:
-        return issubclass(self.body_type, GenerationBody) and self.body_type is not messages.CountBody
+    uses_engine: bool = True
 
     def prepare(self, service: Service, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
@@ -30,7 +27,12 @@ ROUTES = {
     "/v1/completions": Route(completions.CompletionBody, completions.prepare),
     "/v1/responses": Route(responses.ResponsesBody, responses.prepare),
     "/v1/messages": Route(messages.MessagesBody, messages.prepare),
-    "/v1/messages/count_tokens": Route(messages.CountBody, messages.count_tokens),
-    "/tokenize": Route(tokens.TokenizeBody, tokens.tokenize),
-    "/detokenize": Route(tokens.DetokenizeBody, tokens.detokenize),
+    "/v1/messages/count_tokens": Route(messages.CountBody, messages.count_tokens, uses_engine=False),
+    "/tokenize": Route(tokens.TokenizeBody, tokens.tokenize, uses_engine=False),
+    "/detokenize": Route(tokens.DetokenizeBody, tokens.detokenize, uses_engine=False),
+    "/v1/embeddings": Route(pooling.InputBody, pooling.embed),
+    "/classify": Route(pooling.InputBody, pooling.classify),
+    "/pooling": Route(pooling.InputBody, pooling.reward),
+    **dict.fromkeys(("/score", "/v1/score"), Route(pooling.ScoreBody, pooling.score)),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling.RerankBody, pooling.rerank)),
 }

@@ -1,0 +1,81 @@
+#include "executor/product.h"
+
+#include <algorithm>
+
+namespace headrace {
+
+constexpr size_t kRowBlockBytes = 192 << 10;  // activations that stay in L2 while the panels pass
+constexpr int kRowBlockUnit = 12;             // a multiple of every kernel's tile height
+constexpr int kTaskOutputs = 16 << 10;        // rows times columns that stay in L2 until they are finished
+constexpr int kTasksPerThread = 4;
+
+void Product::check(int num_experts) const {
+  for (const Projection* projection : {&main, up ? &*up : &main}) {
+    const Matrix* matrix = projection->matrix.get();
+    require(matrix && matrix->num_inputs == x->width && matrix->num_panels() == int64_t{num_experts} * num_panels(),
+            "a matrix that fits its input and output");
+    require(is_integer(matrix->format) || !x->grouped, "float activations for a float matrix");
+    require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "one bias for each output");
+  }
+  require(!residual || residual->width == out->width, "a residual as wide as the output");
+  require(out != x && out != residual, "a product's output apart from its inputs");
+}
+
+void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
+  const int num_blocks = ceil_div(rows.count, std::clamp<int>(kRowBlockBytes / product.x->row_bytes(), 64, 128));
+  const int block_rows = std::min(rows.count, round_up(ceil_div(rows.count, num_blocks), kRowBlockUnit));
+  const int for_balance = ceil_div(loop_panels, ceil_div(kTasksPerThread * num_threads, num_blocks));
+  const int wanted = std::min(for_balance, kTaskOutputs / kLanes / block_rows);
+  // Pairs of panels make whole activation groups; fours fill the streams of a one-row tile.
+  const int task_panels = round_up(wanted, wanted > 2 ? 4 : 2);
+  for (int row = 0; row < rows.count; row += block_rows) {
+    const RowRange block{rows.first + row, std::min(block_rows, rows.count - row), rows.expert};
+    for (int panel = 0; panel < product.num_panels(); panel += task_panels) {
+      tasks_.push_back({&product, block, panel, std::min(task_panels, product.num_panels() - panel)});
+    }
+  }
+}
+
+void ProductTasks::run(Runtime& runtime) const {
+  runtime.pool.run(static_cast<int>(tasks_.size()),
+                   [&](int task, int thread) { run_task(runtime, tasks_[task], thread); });
+}
+
+void ProductTasks::run_task(Runtime& runtime, const Task& task, int thread) {
+  const Kernels& kernels = runtime.kernels;
+  const Product& product = *task.product;
+  const Buffer &x = *product.x, &out = *product.out;
+  const int column = task.first_panel * kLanes, padded_width = task.num_panels * kLanes;
+  const int width = std::min(padded_width, out.width - column);
+
+  const size_t block_floats = size_t(task.rows.count) * padded_width;
+  float* up = runtime.scratch(thread, 2 * block_floats + size_t(x.width) * kLanes);
+  float* main = out.grouped ? up + block_floats : out.floats(task.rows.first) + column;
+  const size_t main_stride = out.grouped ? padded_width : out.stride;
+
+  const auto project = [&](const Projection& projection, float* to, size_t stride) {
+    const Panels panels =
+        projection.matrix->panels(task.rows.expert * product.num_panels() + task.first_panel, task.num_panels);
+    if (x.grouped) {
+      kernels.multiply_groups(panels, x.groups(task.rows.first), task.rows.count, to, stride);
+    } else {
+      kernels.multiply_floats(panels, x.floats(task.rows.first), x.stride, task.rows.count, to, stride,
+                              up + 2 * block_floats);
+    }
+    if (projection.bias.empty()) return;
+    for (int i = 0; i < task.rows.count; ++i, to += stride) kernels.add(to, &projection.bias[column], width, to);
+  };
+  project(product.main, main, main_stride);
+  if (product.up) project(*product.up, up, padded_width);
+
+  for (int i = 0; i < task.rows.count; ++i) {
+    float* values = main + i * main_stride;
+    const int row = task.rows.first + i;
+    if (product.activation) kernels.activate(*product.activation, values, width, values);
+    if (product.up) kernels.mul(values, up + i * padded_width, width, values);
+    if (product.residual) kernels.add(values, product.residual->floats(row) + column, width, values);
+    if (out.grouped) kernels.quantize(values, width, out.groups(row) + column / kGroupSize);
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,56 @@
+"""The parameters and results of embedding, classifying and scoring, in vLLM's shapes."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.checks import Checker
+from headrace.core.errors import RequestError
+
+Output = TypeVar("Output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None  # keeps an embedding's leading values, before it is normalised
+    normalize: bool | None = None  # an embedding, to length 1. None leaves it to the model
+    use_activation: bool | None = None  # False gives raw scores in place of probabilities
+
+    def __post_init__(self) -> None:
+        check = Checker(RequestError)
+        if self.dimensions is not None:
+            check.integer("dimensions", self.dimensions, 1)
+        for name in ("normalize", "use_activation"):
+            if getattr(self, name) is not None:
+                check.flag(name, getattr(self, name))
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class RewardOutput:
+    data: NDArray[np.float32]  # [tokens or steps, labels]
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Output]):
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True

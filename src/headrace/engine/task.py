@@ -1,0 +1,99 @@
+"""What a model is for: generating, or one of the tasks that pool its outputs."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError, OptionError, RequestError
+from headrace.core.options import EngineOptions
+from headrace.core.text_files import read_json
+from headrace.models.config import Fields
+from headrace.models.heads import Head
+from headrace.models.registry import declared_head
+from headrace.weights.files import ModelFiles
+
+_ABILITIES: dict[Head, tuple[str, ...]] = {
+    "generate": ("generate",),
+    "embed": ("embed", "score"),
+    "classify": ("classify", "score"),
+    "yes_no": ("score", "classify"),
+    "reward": ("reward", "classify", "score"),
+    "step_reward": ("reward", "classify"),
+}
+# sentence-transformers' flags, in the order in which it joins their results.
+_POOLING_FLAGS = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    head: Head
+    modes: tuple[str, ...] = ("lasttoken",)  # how an embedding is pooled
+    normalize: bool = True
+    label_tokens: tuple[str, ...] = ()  # of a yes_no head
+    wraps_pairs: bool = False  # in Qwen3-Reranker's prompt
+
+    def require(self, ability: str) -> None:
+        if ability not in (abilities := _ABILITIES[self.head]):
+            remedy = (
+                "Load it with runner='pooling' to embed with it" if self.head == "generate" else "Use another model"
+            )
+            raise RequestError(f"This model cannot {ability}: it can {' and '.join(abilities)}. {remedy}.")
+
+
+def choose_task(options: EngineOptions, fields: Fields, files: ModelFiles) -> Task:
+    head, causal = declared_head(fields), fields.flag("is_causal", True)
+    if options.runner == "generate":
+        if head not in ("generate", "embed") or not causal:
+            raise OptionError(
+                f"{options.model} cannot generate: it has no causal language model's head. Leave runner out."
+            )
+        return Task("generate")
+    if options.convert != "embed":
+        if tokens := fields.get("classifier_from_token"):
+            if not (isinstance(tokens, list) and len(tokens) == 2 and all(isinstance(token, str) for token in tokens)):
+                fields.check.refuse("classifier_from_token", tokens, 'two tokens, such as ["no", "yes"]')
+            return Task("yes_no", label_tokens=tuple(tokens))
+        if head not in ("generate", "embed"):
+            return Task(head)
+        if options.convert == "classify" or (head == "generate" and _is_named_reranker(options.model)):
+            return Task("yes_no", label_tokens=("no", "yes"), wraps_pairs=True)
+    if embedding := _sentence_transformers(files):
+        return embedding
+    return Task("embed" if options.runner == "pooling" or options.convert == "embed" or not causal else head)
+
+
+def _is_named_reranker(model: str) -> bool:
+    """Nothing in Qwen3-Reranker's config tells it from Qwen3."""
+    path = PurePosixPath(model.lower())
+    return "reranker" in (path.parents[1] if path.parent.name == "snapshots" else path).name
+
+
+def _sentence_transformers(files: ModelFiles) -> Task | None:
+    if not (path := files.find("modules.json")):
+        return None
+    modules = read_json(path, ModelError)
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise ModelError(f"{path} must hold a list of modules. Download it again.")
+    stages = {str(module.get("type")).rpartition(".")[2]: str(module.get("path")) for module in modules}
+    if unknown := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise ModelError(
+            f"{path} has the module {show(min(unknown))}, which Headrace does not implement. Use another model."
+        )
+    if "Pooling" not in stages:
+        return Task("embed")
+    config_path = files.require(f"{stages['Pooling']}/config.json")
+    pooling = Fields(files.json(f"{stages['Pooling']}/config.json"), str(config_path))
+    named = pooling.get("pooling_mode") or [
+        mode for mode, flag in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{flag}")
+    ]
+    listed = named if isinstance(named, list) and named else [named]
+    aliases = {flag: mode for mode, flag in _POOLING_FLAGS.items()}
+    modes = [pooling.check.choice("the pooling mode", aliases.get(str(mode), mode), _POOLING_FLAGS) for mode in listed]
+    return Task("embed", tuple(modes), "Normalize" in stages)

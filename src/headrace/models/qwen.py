@@ -1,0 +1,71 @@
+"""The first Qwen."""
+
+import math
+from dataclasses import replace
+
+from headrace.core.weight import Axis
+from headrace.models.blocks import Trunk, interleaved_rows, linear, linear_rows
+from headrace.models.config import Fields, read_shape
+from headrace.models.rope import Rotary, read_rotary, stretched
+from headrace.program.builder import Builder
+from headrace.program.ops import Value, Visibility
+
+# The first release's names for the sizes.
+_OLD_NAMES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "intermediate_size": "ffn_hidden_size",
+    "max_position_embeddings": "n_positions",
+    "head_dim": "kv_channels",
+}
+
+
+class Qwen:
+    def __init__(self, fields: Fields) -> None:
+        fields = fields.with_defaults(**{new: fields.get(old) for new, old in _OLD_NAMES.items() if fields.get(old)})
+        self.trained_length = fields.check.integer("seq_length", fields.get("seq_length", 8192), 2, 1 << 24)
+        self.fields = fields = fields.with_defaults(
+            vocab_size=151936, intermediate_size=22016, max_position_embeddings=8192
+        )
+        for name, usual in (("scale_attn_weights", True), ("apply_residual_connection_post_layernorm", False)):
+            if fields.flag(name, usual) != usual:
+                fields.unsupported(name, "that variant of Qwen")
+        self.shape = read_shape(fields)
+
+    def build(self, g: Builder) -> Trunk:
+        fields, shape, rotary, model = self.fields, self.shape, self._rotary(), g.at("transformer")
+        hidden, ffn = shape.hidden, Axis("ffn", max(1, shape.ffn.size // 2))  # the config counts both projections
+        eps, bias = fields.positive("layer_norm_epsilon", 1e-6), not fields.flag("no_bias", True)
+
+        def norm(scope: Builder, x: Value) -> Value:
+            return scope.norm(x, scope.weight("weight", hidden), eps=eps)
+
+        g.skip("*.rotary_emb.inv_freq", "*.attn.masked_bias", "*.attn.bias")
+        embedding = model.weight("wte.weight", shape.vocab, hidden)
+        x = model.embed(embedding)
+        for layer in model.layers(shape.num_layers, "h"):
+            parts = interleaved_rows(1, [shape.q_heads.size] * 3)
+            q, k, v = linear_rows(layer.at("attn.c_attn"), norm(layer.at("ln_1"), x), parts, hidden, bias=True)
+            if fields.flag("use_logn_attn", True):
+                q = layer.length_scale(q, self.trained_length, dual_chunk=False)
+            mixed = rotary.attend(layer.at("attn"), q, k, v, Visibility(fields.flag("is_causal", True)))
+            x = layer.add(x, linear(layer.at("attn.c_proj"), mixed, hidden, shape.q_heads, bias=bias))
+            normed = norm(layer.at("ln_2"), x)
+            gate, up = (linear(layer.at(name), normed, ffn, hidden, bias=bias) for name in ("mlp.w2", "mlp.w1"))
+            x = layer.add(
+                x, linear(layer.at("mlp.c_proj"), layer.mul(layer.act(gate, "silu"), up), hidden, ffn, bias=bias)
+            )
+        return Trunk(shape, rotary, norm(model.at("ln_f"), x), embedding)
+
+    def _rotary(self) -> Rotary:
+        fields, trained = self.fields, self.trained_length
+        share, base = fields.positive("rotary_pct", 1.0), fields.positive("rotary_emb_base", 1e4)
+        rotary = read_rotary(fields, self.shape.head_dim, theta_field="rotary_emb_base", default_share=share)
+        width = 2 * len(rotary.rotation.frequencies)
+
+        def dynamic(length: int) -> tuple[float, ...]:
+            return stretched(base, width, 2 ** math.ceil(math.log2(length / trained) + 1) - 1)
+
+        rotary = replace(rotary, context_length=max(rotary.context_length, trained))
+        return replace(rotary, dynamic=dynamic) if fields.flag("use_dynamic_ntk", True) else rotary

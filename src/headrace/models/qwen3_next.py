@@ -1,0 +1,114 @@
+"""Qwen3-Next and Qwen3.5: gated delta layers, with a layer of gated attention after every few."""
+
+from collections.abc import Sequence
+
+from headrace.core.weight import Axis
+from headrace.models.blocks import interleaved_rows, linear, linear_rows
+from headrace.models.qwen3 import Qwen3
+from headrace.models.qwen_moe import Sparse
+from headrace.models.rope import Rotary, read_rotary
+from headrace.program.builder import Builder
+from headrace.program.ops import Value
+
+
+class Qwen35(Qwen3):
+    layer_kinds = ("full_attention", "linear_attention")
+    norm_offset = 1.0
+    defaults = Qwen3.defaults | {
+        "vocab_size": 248320,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "mrope_interleaved": True,
+    }
+
+    def read_rotary(self) -> Rotary:
+        return read_rotary(self.fields, self.shape.head_dim, default_share=0.25)
+
+    def default_kind(self, index: int) -> str:
+        return "linear_attention" if (index + 1) % self.fields.size("full_attention_interval", 4) else "full_attention"
+
+    def mix(self, layer: Builder, x: Value, index: int) -> Value:
+        if self.kinds[index] == "linear_attention":
+            return self.gated_delta(layer.at("linear_attn"), x)
+        if not self.fields.flag("attn_output_gate", True):
+            self.fields.unsupported("attn_output_gate", "this family without the gate")
+        g, shape = layer.at("self_attn"), self.shape
+        parts = interleaved_rows(shape.num_heads, [shape.head_dim] * 2)  # each head is its query, then its gate
+        q, gate = linear_rows(g.at("q_proj"), x, parts, shape.hidden, bias=self.qkv_bias)
+        gated = g.mul(self.attend(g, q, x, index), g.act(gate, "sigmoid"))
+        return linear(g.at("o_proj"), gated, shape.hidden, shape.q_heads, bias=self.output_bias)
+
+    def gated_delta(self, g: Builder, x: Value) -> Value:
+        fields = self.fields
+        num_keys, key_dim = fields.size("linear_num_key_heads"), fields.size("linear_key_head_dim", high=4096)
+        heads, value_dim = (
+            Axis("gates", fields.size("linear_num_value_heads")),
+            fields.size("linear_value_head_dim", high=4096),
+        )
+        if heads.size % num_keys:
+            fields.check.refuse("linear_num_key_heads", num_keys, f"a divisor of linear_num_value_heads, {heads.size}")
+        widths = [num_keys * key_dim, num_keys * key_dim, heads.size * value_dim]
+        *qkv, z, b, a = self.project(g, x, widths, num_keys, heads)
+
+        taps = Axis("taps", fields.size("linear_conv_kernel_dim", high=16))
+        kernel = g.weight("conv1d.weight", Axis("channels", sum(widths)), Axis("one", 1), taps)
+        convolved = [
+            g.causal_conv(part, kernel.take(rows)) for part, rows in zip(qkv, interleaved_rows(1, widths), strict=True)
+        ]
+        q, k, v = (g.act(part, self.activation) for part in convolved)
+        q, k = g.l2_norm(q, key_dim, length=key_dim**-0.5), g.l2_norm(k, key_dim, length=1.0)
+        mixed = g.gated_delta(
+            q, k, v, a, b, key_dim=key_dim, log_rates=g.weight("A_log", heads), gate_bias=g.weight("dt_bias", heads)
+        )
+        normed = g.norm(mixed, g.weight("norm.weight", Axis("head_dim", value_dim)), eps=self.eps)  # no offset here
+        return linear(
+            g.at("out_proj"), g.mul(normed, g.act(z, "silu")), self.shape.hidden, Axis("values", v.width), bias=False
+        )
+
+    def project(self, g: Builder, x: Value, widths: Sequence[int], num_keys: int, heads: Axis) -> list[Value]:
+        """Q, K, V, Z, B and A."""
+        hidden = self.shape.hidden
+        qkv = linear_rows(g.at("in_proj_qkv"), x, interleaved_rows(1, widths), hidden, bias=False)
+        others = {"z": Axis("values", widths[2]), "b": heads, "a": heads}
+        return [*qkv, *(linear(g.at(f"in_proj_{name}"), x, axis, hidden, bias=False) for name, axis in others.items())]
+
+
+class Qwen35Moe(Sparse, Qwen35):
+    has_shared_expert = always_normalizes = True
+    defaults = Qwen35.defaults | {
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    }
+
+
+class Qwen3Next(Qwen35Moe):
+    always_normalizes = False
+    defaults = Qwen35Moe.defaults | {
+        "vocab_size": 151936,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+    }
+
+    def project(self, g: Builder, x: Value, widths: Sequence[int], num_keys: int, heads: Axis) -> list[Value]:
+        """Here the six are packed in two matrices, key head by key head."""
+        qkvz = interleaved_rows(num_keys, [width // num_keys for width in (*widths, widths[2])])
+        ba = interleaved_rows(num_keys, [heads.size // num_keys] * 2)
+        return [
+            *linear_rows(g.at("in_proj_qkvz"), x, qkvz, self.shape.hidden, bias=False),
+            *linear_rows(g.at("in_proj_ba"), x, ba, self.shape.hidden, bias=False, axis="gates"),
+        ]

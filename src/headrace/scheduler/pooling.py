@@ -1,0 +1,60 @@
+"""A request that pools the outputs of its prompt's rows, in place of generating."""
+
+from bisect import bisect_left
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.batch import Readout
+from headrace.core.request import Pooling, Request, Update
+from headrace.scheduler.sequence import NOT_FINITE_MESSAGE, SequenceState
+
+
+class PoolingState(SequenceState):
+    def __init__(self, request: Request, pooling: Pooling) -> None:
+        super().__init__(request, len(request.prompt_token_ids), None)
+        self._pooling = pooling
+        self._positions = pooling.positions or range(self.num_prompt_tokens)
+        self._num_read = 0
+        self._rows: list[NDArray[np.float32]] = []
+        self._totals: dict[str, NDArray[np.float64]] = {}
+
+    @property
+    def num_skippable(self) -> int:
+        return self._positions[self._num_read] if self._num_read < len(self._positions) else self.num_prompt_tokens - 1
+
+    def readouts(self, num_tokens: int, first_row: int) -> list[Readout]:
+        wanted = self._positions[self._num_read : bisect_left(self._positions, self.num_computed + num_tokens)]
+        return [Readout(first_row + position - self.num_computed, None) for position in wanted]
+
+    def advance(self, num_tokens: int, results: Any) -> Update | None:
+        """`results` are the rows. They are folded in one by one, so that the chunks cannot change a bit."""
+        self.num_computed += num_tokens
+        for row in results:
+            self._num_read += 1
+            if not self._pooling.modes:
+                self._rows.append(row.copy())
+            for mode in set(self._pooling.modes):
+                self._totals[mode] = _fold(mode, self._totals.get(mode), row.astype(np.float64), self._num_read)
+        if self.num_computed < self.num_prompt_tokens:
+            return None
+        count = self._num_read
+        divisors = {"mean": count, "mean_sqrt_len": count**0.5, "weightedmean": count * (count + 1) / 2}
+        pooled = np.concatenate(
+            self._rows or [self._totals[mode] / divisors.get(mode, 1) for mode in self._pooling.modes]
+        )
+        update = Update(self.request.id, [], self.num_cached_tokens or 0, self.admitted_at, finish_reason="stop")
+        if np.isfinite(pooled).all():
+            update.pooled = pooled.astype(np.float32).tobytes()
+        else:
+            update.finish_reason, update.error = "error", NOT_FINITE_MESSAGE
+        return update
+
+
+def _fold(mode: str, total: NDArray[np.float64] | None, row: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    if total is None or mode == "lasttoken":
+        return row
+    if mode == "cls":
+        return total
+    return np.maximum(total, row) if mode == "max" else total + row * (count if mode == "weightedmean" else 1)

@@ -1,0 +1,179 @@
+"""Reads an unquantised TensorRT-LLM checkpoint, saved at any split, as the checkpoint that it was made from."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from headrace.core.checks import Checker, show
+from headrace.core.errors import ModelError
+from headrace.weights import safetensors
+from headrace.weights.checkpoint import Tensors, halves
+from headrace.weights.files import ModelFiles
+from headrace.weights.tensor import Tensor, concatenate
+
+_check = Checker(ModelError, "In this TensorRT-LLM checkpoint, ")
+
+_FIELDS = {
+    "head_size": "head_dim",
+    "norm_epsilon": "rms_norm_eps",
+    "rotary_base": "rope_theta",
+    "rotary_scaling": "rope_scaling",
+    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+}
+_QWEN_FIELDS = {"head_size": "kv_channels", "norm_epsilon": "layer_norm_epsilon", "rotary_base": "rotary_emb_base"}
+# A module's original name, and the axis along which the ranks share its weight. `gate` is the up projection.
+_MODULES: dict[str, tuple[str, int | None]] = {
+    "input_layernorm": ("input_layernorm", None),
+    "post_layernorm": ("post_attention_layernorm", None),
+    "attention.q_layernorm": ("self_attn.q_norm", None),
+    "attention.k_layernorm": ("self_attn.k_norm", None),
+    "attention.dense": ("self_attn.o_proj", 1),
+    "mlp.fc": ("mlp.gate_proj", 0),
+    "mlp.gate": ("mlp.up_proj", 0),
+    "mlp.proj": ("mlp.down_proj", 1),
+    "mlp.router": ("mlp.gate", None),
+    "mlp.shared_expert.proj": ("mlp.shared_expert.down_proj", 1),
+    "mlp.shared_expert_gate": ("mlp.shared_expert_gate", None),
+}
+_QWEN_NAMES = {
+    "model.embed_tokens": "transformer.wte",
+    "model.norm": "transformer.ln_f",
+    "model.layers": "transformer.h",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    "self_attn.o_proj": "attn.c_proj",
+    "mlp.gate_proj": "mlp.w2",
+    "mlp.up_proj": "mlp.w1",
+    "mlp.down_proj": "mlp.c_proj",
+}
+_LAYER = re.compile(r"transformer\.layers\.(\d{1,6})\.(.+)\.(weight|bias)")
+
+
+def is_tensorrt(config: Mapping[str, Any]) -> bool:
+    return isinstance(config.get("architecture"), str) and not config.get("architectures")
+
+
+def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    quantization, moe = _section(config, "quantization"), _section(config, "moe")
+    if algorithm := quantization.get("quant_algo") or quantization.get("kv_cache_quant_algo"):
+        raise ModelError(f"This TensorRT-LLM checkpoint is quantised with {show(algorithm)}. Use an unquantised one.")
+    _check.choice(
+        "position_embedding_type", config.get("position_embedding_type") or "rope_gpt_neox", ("rope_gpt_neox", "yarn")
+    )
+    architecture = config["architecture"]
+    guess = (
+        "llama"
+        if architecture.lower().startswith("llama")
+        else "qwen2"
+        if architecture.startswith("Qwen2For")
+        else None
+    )
+    families = ("llama", "qwen", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+    family = _check.choice(f"the qwen_type of {show(architecture)}", config.get("qwen_type") or guess, families)
+    names = _QWEN_FIELDS if family == "qwen" else _FIELDS
+    return {
+        **({"use_dynamic_ntk": False, "use_logn_attn": False} if family == "qwen" else {}),
+        **{names.get(name, name): value for name, value in config.items() if value is not None},
+        "model_type": family,
+        "architectures": [architecture] if architecture.endswith("ForSequenceClassification") else [],
+        "attention_bias": config.get("attn_bias") if family == "llama" else None,
+        "num_experts": moe.get("num_experts"),
+        "num_experts_per_tok": moe.get("top_k"),
+        "norm_topk_prob": moe.get("normalization_mode") in (1, "RENORMALIZE"),
+        "tie_word_embeddings": True,  # which shares the two only if they are equal, or the head is absent
+    }
+
+
+class Ranks:
+    """`config` is the original one."""
+
+    def __init__(self, files: ModelFiles, config: Mapping[str, Any]) -> None:
+        mapping = _section(config, "mapping")
+        self._tp, pp = (
+            _check.integer(f"mapping.{key}", mapping.get(key, 1), 1, 4096) for key in ("tp_size", "pp_size")
+        )
+        _check.integer("mapping.world_size", mapping.get("world_size", self._tp * pp), self._tp * pp, self._tp * pp)
+        self._config = config
+        self._ranks = [safetensors.read_file(files.require(f"rank{rank}.safetensors")) for rank in range(self._tp * pp)]
+
+    def tensors(self) -> Tensors:
+        tensors: Tensors = {}
+        first_layer = 0
+        for first_rank in range(0, len(self._ranks), self._tp):
+            stage, num_layers = self._ranks[first_rank : first_rank + self._tp], 0
+            for name in stage[0]:
+                parts = [rank[name] for rank in stage if name in rank]
+                if layer := _LAYER.fullmatch(name):  # numbered from 0 on each stage
+                    num_layers = max(num_layers, int(layer[1]) + 1)
+                    scope = f"model.layers.{first_layer + int(layer[1])}"
+                    tensors |= {
+                        f"{scope}.{module}.{layer[3]}": one for module, one in self._join_layer(name, layer[2], parts)
+                    }
+                else:
+                    tensors.update([self._join_global(name, parts)])
+            first_layer += num_layers
+        for ours, theirs in _QWEN_NAMES.items() if self._config["model_type"] == "qwen" else ():
+            tensors = {name.replace(ours, theirs): tensor for name, tensor in tensors.items()}
+        return tensors
+
+    def _join_global(self, name: str, parts: list[Tensor]) -> tuple[str, Tensor]:
+        if name not in ("transformer.vocab_embedding.weight", "lm_head.weight") or len(parts[0].shape) != 2:
+            return name.replace("transformer.ln_f", "model.norm"), parts[0]
+        scores = name == "lm_head.weight" and bool(self._config["architectures"])
+        num_rows = self._config.get("num_labels", 1) if scores else self._config["vocab_size"]
+        whole = parts[0]
+        if whole.shape[0] < num_rows or whole.shape[1] < self._config["hidden_size"]:
+            whole = concatenate(name, parts, axis=int(whole.shape[0] >= num_rows))
+        original = "score.weight" if scores else name.replace("transformer.vocab_embedding", "model.embed_tokens")
+        return original, whole.rows(0, min(num_rows, whole.shape[0]))  # less its padding
+
+    def _join_layer(self, name: str, module: str, parts: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        num_axes = len(parts[0].shape)
+        if module == "attention.qkv" and num_axes:
+            yield from self._join_attention(name, parts)
+        elif module in ("mlp.fc", "mlp.proj") and num_axes == 3:
+            yield from self._join_experts(name, module, parts)
+        elif module == "mlp.shared_expert.fc" and num_axes:  # up first, then gate, on each rank
+            for index, half in enumerate(("up_proj", "gate_proj")):
+                size = parts[0].shape[0] // 2
+                yield f"mlp.shared_expert.{half}", concatenate(name, [part.rows(index * size, size) for part in parts])
+        else:
+            original, axis = _MODULES.get(module, (module, None))
+            yield original, parts[0] if axis is None or axis >= num_axes else concatenate(name, parts, axis)
+
+    def _join_attention(self, name: str, parts: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each rank has its queries, keys and values; with fewer KV heads than ranks, neighbours have the same one."""
+        num_heads = self._config["num_attention_heads"]
+        num_kv_heads = self._config.get("num_key_value_heads", num_heads)
+        own, own_kv = num_heads // self._tp, max(1, num_kv_heads // self._tp)
+        size = parts[0].shape[0] // (own + 2 * own_kv)
+        distinct = parts[:: max(1, self._tp // num_kv_heads)]
+        joined = [
+            concatenate(name, [part.rows(first * size, count * size) for part in ranks])
+            for first, count, ranks in ((0, own, parts), (own, own_kv, distinct), (own + own_kv, own_kv, distinct))
+        ]
+        if self._config["model_type"] == "qwen":
+            yield "attn.c_attn", concatenate(name, joined)
+        else:
+            yield from zip(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), joined, strict=True)
+
+    def _join_experts(self, name: str, module: str, parts: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Consecutive ranks hold different experts, and ranks beyond those hold the next share of each."""
+        num_groups = min(len(parts), max(1, (self._config["num_experts"] or 0) // max(1, parts[0].shape[0])))
+
+        def join(shares: list[Tensor], axis: int) -> Tensor:
+            return concatenate(
+                name, [concatenate(name, shares[group::num_groups], axis) for group in range(num_groups)]
+            )
+
+        if module == "mlp.proj":
+            yield "mlp.experts.down_proj", join(parts, 2)
+        else:
+            yield "mlp.experts.up_proj", join([halves(part)[0] for part in parts], 1)
+            yield "mlp.experts.gate_proj", join([halves(part)[1] for part in parts], 1)
+
+
+def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    if not isinstance(section := config.get(name) or {}, Mapping):
+        _check.refuse(name, section, "an object")
+    return section

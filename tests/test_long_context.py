@@ -1,0 +1,143 @@
+"""The first Qwen, the scalings that depend on a prompt's length, and hf_overrides."""
+
+import base64
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.checkpoints import copy_checkpoint, edit_json, write_tiny
+from support.direct import direct_logprobs
+from support.scoring import bits, complete, our_logprobs, random_tokens, their_logprobs
+from support.servers import HI
+
+from headrace import LLM, SamplingParams
+
+TOKENS = random_tokens(200)
+GREEDY = {"max_tokens": 30, "logprobs": 0, "ignore_eos": True}
+DUAL = {"dual_chunk_attention_config": {"chunk_size": 50, "local_size": 9, "original_max_position_embeddings": 60}}
+NEW_SIZES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "intermediate_size": 200}
+OLD_SIZES = {"n_embd": 72, "n_head": 6, "n_layer": 2, "ffn_hidden_size": 200, "n_positions": 900}
+
+
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    return write_tiny(
+        tmp_path_factory.mktemp("twin"), "qwen2", num_key_value_heads=6, tie_word_embeddings=False, vocab_size=480
+    )
+
+
+def write_first_qwen(twin, folder, sizes=NEW_SIZES):
+    """`twin`'s weights under the first Qwen's names."""
+    old = load_file(twin / "model.safetensors")
+    new = {
+        "transformer.wte.weight": old["model.embed_tokens.weight"],
+        "transformer.ln_f.weight": old["model.norm.weight"],
+    }
+    names = {"ln_1": "input_layernorm", "ln_2": "post_attention_layernorm", "attn.c_proj": "self_attn.o_proj"}
+    names |= {"mlp.w1": "mlp.up_proj", "mlp.w2": "mlp.gate_proj", "mlp.c_proj": "mlp.down_proj"}
+    for ours, theirs in ((f"transformer.h.{index}", f"model.layers.{index}") for index in range(2)):
+        new |= {f"{ours}.{name}.weight": old[f"{theirs}.{other}.weight"] for name, other in names.items()}
+        for kind in ("weight", "bias"):
+            new[f"{ours}.attn.c_attn.{kind}"] = torch.cat([old[f"{theirs}.self_attn.{x}_proj.{kind}"] for x in "qkv"])
+    save_file(new | {"lm_head.weight": old["lm_head.weight"]}, folder / "model.safetensors")
+    config = {"model_type": "qwen", "architectures": ["QWenLMHeadModel"], "vocab_size": 480, "kv_channels": 12}
+    (folder / "config.json").write_text(json.dumps(config | sizes | {"rotary_emb_base": 1e6, "seq_length": 64}))
+    tokens = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b"abc", b" a", b"12", "é".encode()]
+    (folder / "qwen.tiktoken").write_text(
+        "".join(f"{base64.b64encode(t).decode()} {i}\n" for i, t in enumerate(tokens))
+    )
+    (folder / "tokenization_qwen.py").write_text("raise SystemExit('the checkpoint ran')")
+    return folder
+
+
+def generated_logprobs(llm, prompt):
+    tokens, steps = bits(complete(llm, prompt, **GREEDY))
+    return prompt + tokens, [step[token] for token, step in zip(tokens, steps, strict=True)]
+
+
+@pytest.mark.parametrize("sizes", [NEW_SIZES, OLD_SIZES])
+def test_the_first_qwen_within_its_trained_length(twin, tmp_path, sizes):
+    ours = our_logprobs(LLM(write_first_qwen(twin, tmp_path, sizes), dtype="float32"), TOKENS[:64])
+    np.testing.assert_allclose(ours, their_logprobs(twin, TOKENS[:64]), atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_its_ntk_factor_is_the_prompt_s_and_log_n_follows_the_position(twin, tmp_path, backend):
+    llm = LLM(write_first_qwen(twin, tmp_path), dtype="float32", backend=backend)
+    for length, alpha in ((50, 1), (120, 3), (129, 7)):  # each begins as the one before, whose keys it must not reuse
+        tokens, ours = generated_logprobs(llm, TOKENS[:length])
+        expected = direct_logprobs(
+            twin, tokens, base=1e6 * alpha ** (12 / 10), query_scale=lambda i: max(1, math.log(i + 1, 64))
+        )
+        np.testing.assert_allclose(ours, expected[length - 1 :], atol=1e-3)
+    assert llm.generate(TOKENS)[0].num_cached_tokens == 128
+
+
+def test_its_tokenizer_and_chat_format(twin, tmp_path):
+    llm = LLM(write_first_qwen(twin, tmp_path))
+    assert llm.get_tokenizer().encode("abc ab 12e\u0301<|im_end|><|extra_1|>") == [
+        258,
+        32,
+        257,
+        32,
+        49,
+        50,
+        261,
+        264,
+        266,
+    ]
+    (result,) = llm.chat(HI, SamplingParams(logit_bias={264: 100}))
+    assert result.prompt.startswith("<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\nHi")
+    assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([264], "stop")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_dual_chunk_attention(tiny, backend):
+    def distance(i, j):
+        return [i % 41, min(i % 41 + 41, 50), min(2 * 41 - 1, 50)][min(2, abs(i // 41 - j // 41))] - j % 41
+
+    llm = LLM(tiny("qwen2"), dtype="float32", hf_overrides=DUAL, backend=backend, max_model_len=5000)
+    for length in (45, 170):
+
+        def scale(index, length=length):
+            return max(1, 1 + 0.1 * math.log(max(length, index + 1) / 60))
+
+        tokens, ours = generated_logprobs(llm, TOKENS[:length])
+        expected = direct_logprobs(tiny("qwen2"), tokens, query_scale=scale, key_scale=scale, distance=distance)
+        np.testing.assert_allclose(ours, expected[length - 1 :], atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "overrides"), [("qwen2", DUAL), ("qwen3-dynamic", None)])
+def test_length_dependent_scalings_keep_their_bits(tiny, name, overrides):
+    prompts = [TOKENS[:length] for length in (140, 150, 150, 50, 200)]
+    solo = LLM(tiny(name), hf_overrides=overrides, enable_prefix_caching=False, num_threads=1)
+    busy = LLM(tiny(name), hf_overrides=overrides, kv_cache_tokens=352, max_num_batched_tokens=23, num_threads=3)
+    results = busy.generate(prompts, SamplingParams(temperature=0, **GREEDY))
+    assert [bits(result.outputs[0]) for result in results] == [bits(complete(solo, one, **GREEDY)) for one in prompts]
+    assert busy.stats()["num_preemptions"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("qwen2-window", {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1, "rope_theta": 1e4}),
+        ("qwen2-linear", {"rope_scaling": {"type": "linear", "factor": 3}, "rope_theta": 1e4}),
+        ("qwen2-linear", '{"rope_parameters": {"rope_type": "linear", "factor": 3, "rope_theta": 10000}}'),
+    ],
+)
+def test_overrides_act_like_an_edited_config(tiny, tmp_path, name, overrides):
+    folder = copy_checkpoint(tiny(name), tmp_path)
+    (folder / "config.json").write_bytes((tiny("qwen2") / "config.json").read_bytes())
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert (
+        our_logprobs(LLM(folder, hf_overrides=overrides), TOKENS).tolist()
+        == our_logprobs(LLM(tiny(name)), TOKENS).tolist()
+    )
+
+
+def test_yarn_extends_the_context(tiny):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}
+    assert LLM(tiny("qwen2"), hf_overrides=yarn).stats()["max_model_len"] == 4096
