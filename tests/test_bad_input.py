@@ -111,6 +111,8 @@ def test_a_model_too_large_for_memory(qwen_copy, monkeypatch):
     [
         ({"quantization": "awq"}, "'int8', 'int4'.*'awq'"),
         ({"dtype": "float8"}, "dtype.*float8"),
+        ({"enable_lora": True}, "enable_lora=True"),
+        ({"hf_overrides": {"use_sliding_window": True}}, "sliding_window too"),
         ({"hf_overrides": "{"}, "hf_overrides"),
         ({"num_threads": 0}, "num_threads.*0"),
         ({"max_num_seqs": 1.5}, "max_num_seqs.*1.5"),
@@ -128,7 +130,17 @@ def test_options(tiny, options, message, monkeypatch):
 
 
 def test_vllm_s_other_options_are_accepted_with_a_notice(tiny, caplog):
-    LLM(tiny("qwen2"), trust_remote_code=True, gpu_memory_utilization=0.9, tensor_parallel_size=1, dtype=torch.half)
+    LLM(
+        tiny("qwen2"),
+        trust_remote_code=True,
+        gpu_memory_utilization=0.9,
+        tensor_parallel_size=1,
+        dtype=torch.half,
+        enable_lora=False,
+        device="cpu",
+        max_model_len=-1,
+        task="generate",
+    )
     assert "Ignoring gpu_memory_utilization" in caplog.text
 
 
@@ -204,7 +216,7 @@ def test_a_prompt_longer_than_the_cache(tiny):
         ([{"content": "Hi"}], "role"),
         ([{"role": "user"}], "content"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}], "image_url"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "valid JSON"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "has a name"),
     ],
 )
 def test_messages(qwen, messages, message):

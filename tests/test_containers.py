@@ -139,6 +139,7 @@ def write_tensorrt(original, folder, tp, pp, ep):
         folder / "config.json",
         **{name: config.get(name) for name in (*same, "max_position_embeddings", "moe_intermediate_size")},
         architecture=config["architectures"][0],
+        hidden_act="swiglu" if "num_experts" in config else "silu",
         qwen_type=config["model_type"],
         head_size=config.get("head_dim", 18),
         norm_epsilon=config["rms_norm_eps"],

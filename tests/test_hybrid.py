@@ -3,6 +3,7 @@
 import pytest
 from support.checkpoints import write_tiny
 from support.scoring import bits, complete, random_tokens
+from support.servers import Server
 
 from headrace import LLM, SamplingParams
 
@@ -37,3 +38,18 @@ def test_a_long_prompt_leaves_a_snapshot_every_1024_tokens(tmp_path):
         (result,) = llm.generate([*prompt[:length], 1], SamplingParams(temperature=0, **GREEDY))
         assert result.num_cached_tokens == num_cached
         assert bits(result.outputs[0]) == bits(complete(LLM(tmp_path), [*prompt[:length], 1], **GREEDY))
+
+
+def test_samples_and_prompts_with_one_prefix_share_it(tiny):
+    llm, shared = LLM(tiny("qwen3.5")), random_tokens(200)
+    llm.generate(random_tokens(50, seed=1), SamplingParams(n=8))
+    assert llm.stats()["num_cached_tokens"] == 7 * 48
+    results = llm.generate([shared + [index] * 40 for index in range(4)])
+    assert [result.num_cached_tokens for result in results] == [0, 0, 192, 192]
+
+
+def test_a_streamed_echo_waits_for_the_prompt_s_scores(tiny):
+    with Server(tiny("qwen3.5")) as server:
+        server.post("/v1/completions", prompt=random_tokens(40))
+        chunks = server.chunks("/v1/completions", prompt=random_tokens(40), n=2, echo=True, logprobs=1, max_tokens=1)
+    assert [len(chunk["choices"][0]["logprobs"]["token_logprobs"]) for chunk in chunks] == [41, 41]

@@ -76,6 +76,11 @@ def test_its_ntk_factor_is_the_prompt_s_and_log_n_follows_the_position(twin, tmp
     assert llm.generate(TOKENS)[0].num_cached_tokens == 128
 
 
+def test_its_chat_stops_under_any_template(twin, tmp_path):
+    llm = LLM(write_first_qwen(twin, tmp_path), chat_template="{{ messages[0].content }}")
+    assert llm.chat(HI, SamplingParams(logit_bias={264: 100}))[0].outputs[0].token_ids == [264]
+
+
 def test_its_tokenizer_and_chat_format(twin, tmp_path):
     llm = LLM(write_first_qwen(twin, tmp_path))
     assert llm.get_tokenizer().encode("abc ab 12e\u0301<|im_end|><|extra_1|>") == [
@@ -141,3 +146,23 @@ def test_overrides_act_like_an_edited_config(tiny, tmp_path, name, overrides):
 def test_yarn_extends_the_context(tiny):
     yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}
     assert LLM(tiny("qwen2"), hf_overrides=yarn).stats()["max_model_len"] == 4096
+
+
+def test_yarn_s_trained_length_may_stand_at_the_top(qwen_copy):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    edit_json(qwen_copy / "config.json", rope_parameters=yarn, original_max_position_embeddings=64)
+    np.testing.assert_allclose(
+        our_logprobs(LLM(qwen_copy, dtype="float32"), TOKENS), their_logprobs(qwen_copy, TOKENS), atol=1e-3
+    )
+
+
+def test_an_override_reaches_both_spellings_and_keeps_the_rest(tiny, tmp_path):
+    def logprobs(folder, **overrides):
+        return our_logprobs(LLM(folder, hf_overrides=overrides), TOKENS).tolist()
+
+    folder = copy_checkpoint(tiny("qwen2-linear"), tmp_path)
+    edit_json(
+        folder / "config.json", drop=["rope_parameters"], rope_scaling={"type": "linear", "factor": 3}, rope_theta=7
+    )
+    assert logprobs(folder, rope_parameters={"rope_theta": 1e4}) == logprobs(tiny("qwen2-linear"))
+    assert logprobs(tiny("neox"), rotary_emb_base=50) == logprobs(tiny("neox"), rope_theta=50) != logprobs(tiny("neox"))

@@ -67,6 +67,7 @@ def test_sentence_transformers_pooling(qwen_copy, causal):
     np.testing.assert_allclose(ours, expected, atol=1e-3)
     chunked = LLM(qwen_copy, dtype="float32", max_num_batched_tokens=7, num_threads=3)
     assert embeddings(chunked) == embeddings(chunked) == ours
+    assert embeddings(LLM(transformers.AutoModel.from_pretrained(qwen_copy), dtype="float32")) == ours
 
 
 def test_a_base_model_without_prefixes_embeds(tiny, tmp_path):
@@ -109,7 +110,7 @@ def test_reward_heads(tiny, qwen_copy, architecture, num_labels):
 
 @pytest.fixture
 def reranker(tiny, tmp_path):
-    folder = copy_checkpoint(tiny("qwen2"), tmp_path / "Tiny-Reranker")
+    folder = copy_checkpoint(tiny("qwen3"), tmp_path / "Tiny-Reranker")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["no", "yes"])
     tokenizer.save(str(folder / "tokenizer.json"))

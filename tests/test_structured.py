@@ -35,6 +35,16 @@ SCHEMA = {
 }
 
 
+def chain(length, nesting=1):
+    def link(index):
+        schema = {"$ref": f"#/$defs/a{index + 1}"} if index + 1 < length else {}
+        for _ in range(nesting):
+            schema = {"type": "array", "items": schema}
+        return schema
+
+    return {"$ref": "#/$defs/a0", "$defs": {f"a{index}": link(index) for index in range(length)}}
+
+
 def sample(llm, **constraint):
     params = SamplingParams(n=6, seed=0, max_tokens=900, structured_outputs=StructuredOutputsParams(**constraint))
     outputs = llm.generate("x", params, use_tqdm=False)[0].outputs
@@ -126,6 +136,10 @@ def test_forced_calls_parse_and_validate(qwen, form):
         ({"json": {"type": "spoon"}}, "spoon"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"json": '{"const": ' + "1" * 5000 + "}"}, "not valid JSON"),
+        ({"json": chain(2500)}, "2500 different"),
+        ({"json": {"properties": {str(index): {} for index in range(3000)}}}, "3000 properties"),
+        ({"grammar": "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(20_000))}, "lines of rules"),
         ({"grammar": "???"}, "neither Lark"),
         ({"regex": "a" * 2_000_000}, "limit"),
     ],
@@ -133,6 +147,43 @@ def test_forced_calls_parse_and_validate(qwen, form):
 def test_bad_constraints(qwen, constraint, message):
     with pytest.raises(RequestError, match=message):
         complete(qwen, "x", structured_outputs=constraint)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": chain(1000, nesting=8)},
+        {"json": {"type": "object", "properties": {str(index): {"type": "integer"} for index in range(600)}}},
+        {"grammar": "start: A0\n" + "".join(f'A{i}: "a" A{i + 1} | "b"\n' for i in range(4000)) + 'A4000: "c"'},
+    ],
+)
+def test_the_deepest_and_widest_that_the_limits_allow(qwen, constraint):
+    assert complete(qwen, "x", structured_outputs=constraint, max_tokens=8).finish_reason in ("stop", "length")
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"anyOf": [{"type": "string", "enum": ["x"]}, {"const": "y"}]}}, "required": ["a"]},
+        {"allOf": [{"properties": {"a": {"type": "string", "format": "uuid"}}}, {"required": ["a"]}]},
+        {"anyOf": [{"properties": {name: {"const": 1}}, "required": [name]} for name in "ab"]},
+        {
+            "properties": {
+                "a": {"const": 2},
+                "b": {"type": "array", "items": {"$ref": "#/properties/a"}, "minItems": 1, "maxItems": 1},
+            },
+            "required": ["b"],
+        },
+    ],
+)
+def test_the_tag_form_enforces_unions_formats_and_references(qwen, parameters):
+    toolbox = Toolbox({"f": Function("f", parameters, strict=True)}, "tags", required=True, parallel=False)
+    frontend, params = qwen._frontend, SamplingParams(n=4, seed=0, max_tokens=500)
+    generation = frontend.start(frontend.prompt("x"), params, tool_grammar=tool_grammar(toolbox))
+    list(qwen._driver.events([generation]))
+    for output in generation.result.outputs:
+        _, (_, arguments) = ReplyParser("none", toolbox).feed(output.text, last=True)
+        jsonschema.validate(json.loads(arguments), parameters, format_checker=jsonschema.FormatChecker())
 
 
 def test_a_ban_on_all_that_the_grammar_allows(qwen):

@@ -7,6 +7,7 @@ import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from support import templates
 from support.checkpoints import IM_START, PYTHIA, SMOL, edit_json
 
 from headrace import LLM, RequestError, SamplingParams
@@ -105,6 +106,13 @@ def test_text_parts_read_like_strings(qwen, role):
     assert f"{role.replace('developer', 'system')}\nHi<" in qwen.chat(parts)[0].prompt
 
 
+def test_leading_system_turns_merge_and_a_cut_call_still_renders(qwen):
+    opening = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]
+    (result,) = qwen.chat([*opening, *tool_history('{"a": ', None)], chat_template=templates.JSON_CALLS)
+    assert result.prompt.startswith("<|im_start|>system\na\n\nb<|im_end|>")
+    assert 'f{"unparsed": ' in result.prompt
+
+
 def test_an_unfinished_reply_is_continued(qwen):
     (result,) = qwen.chat([*HI, {"role": "assistant", "content": "Hi "}], continue_final_message=True)
     assert result.prompt.endswith("<|im_start|>assistant\nHi ")
@@ -138,6 +146,8 @@ def test_qwen_s_vocab_and_merges_stand_in_for_tokenizer_json(qwen, qwen_copy):
     added = {token["id"]: token for token in saved["added_tokens"]}
     edit_json(qwen_copy / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer", added_tokens_decoder=added)
     assert LLM(qwen_copy).get_tokenizer().encode(MIXED + "<think>") == qwen.get_tokenizer().encode(MIXED + "<think>")
+    edit_json(qwen_copy / "tokenizer_config.json", add_eos_token=True)
+    assert LLM(qwen_copy).get_tokenizer().encode("hi") == [104, 105, 256]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

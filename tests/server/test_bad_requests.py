@@ -81,6 +81,8 @@ def test_any_value_anywhere(server, route, data):
         (TEXT, {"prompt": "a", "stop": ["a"] * 257}, 400, "256"),
         (TEXT, {"prompt": "a", "stop": "a" * 1025}, 400, "1024"),
         (TEXT, {"prompt": "a", "logprobs": 101}, 400, "100"),
+        (TEXT, {"prompt": "a", "cache_salt": "s" * 2000}, 400, "cache_salt"),
+        (TEXT, {"prompt": ["a"] * 4000, "guided_regex": "a" * 20_000}, 400, "all its sequences"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (TEXT, {"prompt": "a", "best_of": 3}, 400, "best_of"),
         (TEXT, {"prompt": "a", "guided_regex": "("}, 400, "unclosed"),

@@ -135,3 +135,16 @@ def test_metrics_count_what_happened(server):
     server.post(PATH, prompt="abc", max_tokens=5, ignore_eos=True)
     assert (counts() - before).tolist() == [3, 5, 4, 3, 1]
     assert server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0
+
+
+def test_offsets_pass_over_tokens_that_the_text_lacks(server):
+    body = {
+        "prompt": "Hi",
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 2,
+        "logit_bias": {"257": 100},
+        "ignore_eos": True,
+    }
+    choice = server.post(PATH, **body)["choices"][0]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hi", [0, 1, 2, 2])

@@ -106,3 +106,8 @@ def test_messages_endings_and_prefill(server):
     with pytest.raises(anthropic.NotFoundError) as failure:
         create(model="other")
     assert (failure.value.body["type"], failure.value.body["error"]["type"]) == ("error", "not_found_error")
+
+
+def test_the_shared_names_work_on_both(server):
+    assert server.post("/v1/responses", input="Hi", max_tokens=3, ignore_eos=True)["usage"]["output_tokens"] == 3
+    assert server.post("/v1/messages", messages=HI, max_tokens=9, stop="b", **force("abc"))["content"][0]["text"] == "a"

@@ -78,3 +78,15 @@ def test_the_input_is_never_overwritten(tiny, tmp_path):
     (tmp_path / "in").write_text("a")
     result = subprocess.run(command(tmp_path, tiny("qwen2"), "-o", tmp_path / "in"), capture_output=True, text=True)
     assert (result.returncode, "is the input file" in result.stderr, (tmp_path / "in").read_text()) == (1, True, "a")
+
+
+def test_each_line_has_its_own_repeatable_seed(tiny, tmp_path):
+    (tmp_path / "in").write_text("a\n" * 3)
+    flags = [tiny("qwen2"), "--seed", 1, "--max-tokens", 20, "--ignore-eos"]
+    first, second = ([row["response"]["body"]["choices"][0]["text"] for row in run(tmp_path, *flags)] for _ in "ab")
+    assert (first, len(set(first))) == (second, 3)
+
+
+def test_a_json_array_is_not_taken_for_prompts(tiny, tmp_path):
+    (tmp_path / "in").write_text(json.dumps([json.loads(request("a", prompt="x"))], indent=2))
+    assert "JSON Lines" in subprocess.run(command(tmp_path, tiny("qwen2")), capture_output=True, text=True).stderr

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from headrace.core.checks import Checker
+from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.log import logger
 
@@ -41,6 +41,15 @@ IGNORED_OPTIONS = {
     "limit_mm_per_prompt": "prompts are text",
     "enable_prompt_embeds": "LLM always takes prompt_embeds",
     "block_size": "a cache block always holds 16 tokens",
+}
+# Those that are accepted only when they ask for nothing.
+_NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(
+        ("enable_lora", "enable_expert_parallel", "skip_tokenizer_init", "speculative_config"), (None, False)
+    ),
+    **dict.fromkeys(("context_parallel_size", "data_parallel_size"), (None, 1)),
+    "device": (None, "auto", "cpu"),
+    "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -90,11 +99,18 @@ class EngineOptions:
         for name in keywords:
             if name in IGNORED_OPTIONS:
                 note_ignored(name, IGNORED_OPTIONS[name])
+            elif name in _NEUTRAL_OPTIONS:
+                if keywords[name] not in _NEUTRAL_OPTIONS[name]:
+                    raise OptionError(f"{name}={show(keywords[name])} is not supported. Leave it out.")
             elif name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
                 remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
                 raise OptionError(f"There is no option {name!r}. {remedy}")
         given = {name: value for name, value in keywords.items() if name in known and value is not None}
+        if keywords.get("task") not in (None, "auto"):
+            given.setdefault("runner", "generate" if keywords["task"] == "generate" else "pooling")
+        if given.get("max_model_len") == -1:
+            del given["max_model_len"]
         return cls(model=given.pop("model", ""), **given)
 
     def __post_init__(self) -> None:

@@ -102,6 +102,6 @@ def _bias_entry(check: Checker, token: object, bias: object) -> tuple[int, float
     if isinstance(token, str) and token.isascii() and token.isdigit() and len(token) <= 10:  # as JSON has its keys
         token = int(token)
     token_id = check.integer("a token id in logit_bias", token, 0, _MAX_ID)
-    if bias == -math.inf:  # the usual way to ban a token
+    if isinstance(bias, float) and bias == -math.inf:  # the usual way to ban a token
         return token_id, -math.inf
     return token_id, check.number(f"logit_bias[{token_id}]", bias, -1e30, 1e30)

@@ -46,6 +46,7 @@ class Frontend:
         self.text_side = text_side
         self.max_model_len = max_model_len
         self._kv_cache_tokens = kv_cache_tokens
+        self.max_length = min(max_model_len, kv_cache_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
         if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
@@ -209,7 +210,7 @@ class Frontend:
                 reasons = prompt.thinking == "open" and "think>" not in source
         if not reasons:
             return Grammar(grammar.serialize(grammars))
-        room = min(self.max_model_len, self._kv_cache_tokens) - len(prompt.token_ids)
+        room = self.max_length - len(prompt.token_ids)
         room = room if params.max_tokens is None else min(room, params.max_tokens)
         opened = prompt.thinking == "open"
         text = grammar.serialize(grammar.after_reasoning(grammars, opened=opened))
@@ -252,5 +253,5 @@ class Frontend:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=tuple(logit_bias.items()),
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % (1 << 64),
+            seed=self._seeds.getrandbits(64) if params.seed in (None, -1) else (params.seed or 0) % (1 << 64),
         )

@@ -3,13 +3,18 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.engine.model import Model
+from headrace.engine.task import sentence_transformers_task
+from headrace.text.tokenizer_files import load_tokenizer
+from headrace.weights.files import ModelFiles
 
 
 @contextlib.contextmanager
@@ -32,6 +37,21 @@ def describe(model: Any, keywords: dict[str, Any]) -> Iterator[Model]:
         if generation := getattr(model, "generation_config", None):
             (Path(folder) / "generation_config.json").write_text(generation.to_json_string())
         origin = getattr(model, "name_or_path", "")
-        if tokenizer is None and origin and (not os.path.isabs(origin) or os.path.isfile(f"{origin}/tokenizer.json")):
-            keywords = keywords | {"tokenizer": origin}
+        if os.path.isdir(origin) or (origin.count("/") == 1 and not origin.startswith((".", "/"))):
+            with contextlib.suppress(ModelError):  # the object is the model; its origin only adds to it
+                _copy_small_files(ModelFiles(origin), Path(folder), with_tokenizer=tokenizer is None)
         yield Model(EngineOptions.from_keywords({"model": folder, **keywords}), model)
+
+
+def _copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) -> None:
+    """Whatever the pooling settings and the tokenizer are read from."""
+
+    def find(filename: str) -> Path | None:
+        if path := origin.find(filename):
+            (folder / filename).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / filename)
+        return path
+
+    if with_tokenizer:
+        load_tokenizer(find)
+    sentence_transformers_task(find)

@@ -153,6 +153,10 @@ class LLM:
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the values that this model's generation config sets."""
+        return SamplingParams(**self._frontend.text_side.sampling_defaults)
+
     def reset_prefix_cache(self) -> None:
         with self._driver.exclusive() as engine:
             engine.scheduler.forget_prefixes()

@@ -120,6 +120,8 @@ def _size_caches(model: Model, program: Program, weight_bytes: int) -> tuple[int
     """The counts of KV blocks and of recurrent states."""
     options, available = model.options, resources.available_memory()
     block_bytes = BLOCK_TOKENS * max(1, program.cache_bytes_per_token)
+    if not program.is_causal:  # any prompt that the cache takes is one step, with about four buffers of each width
+        block_bytes += BLOCK_TOKENS * 4 * 4 * sum({op.out.width for op in program.ops})
     spare = available - weight_bytes - _WORKING_BYTES
     if spare < 2 * block_bytes + program.state_bytes:
         smaller = "" if options.quantization == "int4" else "quantization='int4', "

@@ -17,6 +17,11 @@ from headrace.weights import pytorch, tensorrt
 from headrace.weights.checkpoint import Checkpoint, read_files
 from headrace.weights.files import ModelFiles
 
+_ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
+_ROPE_FIELDS = {
+    **dict.fromkeys(("rope_theta", "rotary_emb_base"), "rope_theta"),
+    **dict.fromkeys(("partial_rotary_factor", "rotary_pct"), "partial_rotary_factor"),
+}
 _WINDOW_FIELDS = {"use_sliding_window", "max_window_layers", "full_attention_interval"}
 
 
@@ -55,7 +60,7 @@ class Model:
 
     def token_id(self, token: str) -> int:
         token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
-        if token_id is None or token_id >= self.fields.get("vocab_size", MAX_TOKENS):
+        if token_id is None or token_id >= self.fields.size("vocab_size", MAX_TOKENS):
             raise ModelError(
                 f"{self.options.model} needs the token {show(token)}, which its tokenizer lacks. Name another."
             )
@@ -82,14 +87,26 @@ class Model:
 def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override wins over both spellings of its field, and reaches into a multimodal model's text_config."""
     result = {**config, **overrides}
-    parameters = config.get("rope_parameters")
-    if isinstance(parameters, dict) and isinstance(given := overrides.get("rope_parameters", {}), dict):
-        moved = {name: overrides[name] for name in ("rope_theta", "partial_rotary_factor") if name in overrides}
+    moved = {new: overrides[old] for old, new in _ROPE_FIELDS.items() if old in overrides}
+    if (moved or _ROPE_SECTIONS & overrides.keys()) and all(
+        isinstance(source.get(name) or {}, dict) for source in (config, overrides) for name in _ROPE_SECTIONS
+    ):
         unscaled = {"rope_type": "default"} if overrides.get("rope_scaling", True) is None else {}
-        retyped = {"rope_type": given["type"]} if "type" in given else {}
-        result["rope_parameters"] = {**parameters, **moved, **unscaled, **retyped, **given}
-    if "rope_parameters" in overrides and "rope_scaling" not in overrides:
-        result["rope_scaling"] = None
+        layers = [
+            config.get("rope_parameters"),
+            config.get("rope_scaling"),
+            unscaled,
+            moved,
+            *map(overrides.get, sorted(_ROPE_SECTIONS)),
+        ]
+        merged = {
+            "rope_type" if name == "type" else name: value for layer in layers for name, value in (layer or {}).items()
+        }
+        result |= {"rope_parameters": merged, "rope_scaling": None}
+    if overrides.get("use_sliding_window") and "text_config" not in config and not result.get("sliding_window", True):
+        raise OptionError(
+            "hf_overrides turns use_sliding_window on, but the config has no size. Override sliding_window too."
+        )
     if _WINDOW_FIELDS & overrides.keys() and "layer_types" not in overrides:
         result["layer_types"] = None
     if "num_experts" in overrides:

@@ -1,15 +1,17 @@
 """What a model is for: generating, or one of the tasks that pool its outputs."""
 
+import os
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
 from headrace.core.options import EngineOptions
-from headrace.core.text_files import read_json
+from headrace.core.text_files import read_json, read_json_object
 from headrace.models.config import Fields
 from headrace.models.heads import Head
 from headrace.models.registry import declared_head
+from headrace.text.tokenizer_files import FindFile
 from headrace.weights.files import ModelFiles
 
 _ABILITIES: dict[Head, tuple[str, ...]] = {
@@ -44,6 +46,8 @@ class Task:
             remedy = (
                 "Load it with runner='pooling' to embed with it" if self.head == "generate" else "Use another model"
             )
+            if ability == "generate" and self.head in ("embed", "yes_no"):
+                remedy = "If it is a language model, load it with runner='generate'"
             raise RequestError(f"This model cannot {ability}: it can {' and '.join(abilities)}. {remedy}.")
 
 
@@ -62,21 +66,23 @@ def choose_task(options: EngineOptions, fields: Fields, files: ModelFiles) -> Ta
             return Task("yes_no", label_tokens=tuple(tokens))
         if head not in ("generate", "embed"):
             return Task(head)
-        if options.convert == "classify" or (head == "generate" and _is_named_reranker(options.model)):
+        if options.convert == "classify" or (
+            head == "generate" and fields.get("model_type") == "qwen3" and _is_named_reranker(options.model)
+        ):
             return Task("yes_no", label_tokens=("no", "yes"), wraps_pairs=True)
-    if embedding := _sentence_transformers(files):
+    if embedding := sentence_transformers_task(files.find):
         return embedding
     return Task("embed" if options.runner == "pooling" or options.convert == "embed" or not causal else head)
 
 
 def _is_named_reranker(model: str) -> bool:
     """Nothing in Qwen3-Reranker's config tells it from Qwen3."""
-    path = PurePosixPath(model.lower())
+    path = PurePosixPath((os.path.abspath(model) if os.path.isdir(model) else model).lower())
     return "reranker" in (path.parents[1] if path.parent.name == "snapshots" else path).name
 
 
-def _sentence_transformers(files: ModelFiles) -> Task | None:
-    if not (path := files.find("modules.json")):
+def sentence_transformers_task(find: FindFile) -> Task | None:
+    if not (path := find("modules.json")):
         return None
     modules = read_json(path, ModelError)
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
@@ -88,8 +94,9 @@ def _sentence_transformers(files: ModelFiles) -> Task | None:
         )
     if "Pooling" not in stages:
         return Task("embed")
-    config_path = files.require(f"{stages['Pooling']}/config.json")
-    pooling = Fields(files.json(f"{stages['Pooling']}/config.json"), str(config_path))
+    if not (config_path := find(f"{stages['Pooling']}/config.json")):
+        raise ModelError(f"{path} names {show(stages['Pooling'])}, whose config.json is missing. Download it again.")
+    pooling = Fields(read_json_object(config_path, ModelError), str(config_path))
     named = pooling.get("pooling_mode") or [
         mode for mode, flag in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{flag}")
     ]

@@ -64,11 +64,15 @@ def load_text_side(model: Model) -> TextSide:
     options = model.options
     tokenizer = model.tokenizer
     chat_end_ids: list[int | None] = []
-    if tokenizer is not None and options.chat_template:
-        tokenizer.use_chat_template(_read_template(options.chat_template))
-    elif tokenizer is not None and not tokenizer.chat_template and model.fields.get("model_type").startswith("qwen"):
-        tokenizer.use_chat_template(_FIRST_QWEN_SYSTEM * (model.fields.get("model_type") == "qwen") + _CHATML)
-        chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    if tokenizer is not None:
+        family = model.fields.get("model_type")
+        untemplated_qwen = family.startswith("qwen") and not tokenizer.chat_template
+        if untemplated_qwen or family == "qwen":
+            chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+        if options.chat_template:
+            tokenizer.use_chat_template(_read_template(options.chat_template))
+        elif untemplated_qwen:
+            tokenizer.use_chat_template(_FIRST_QWEN_SYSTEM * (family == "qwen") + _CHATML)
 
     generation = Fields(model.files.json("generation_config.json"), f"generation_config.json of {options.model}")
     end_ids = [

@@ -61,6 +61,7 @@ class Qwen:
     def _rotary(self) -> Rotary:
         fields, trained = self.fields, self.trained_length
         share, base = fields.positive("rotary_pct", 1.0), fields.positive("rotary_emb_base", 1e4)
+        base = fields.section("rope_parameters").get("rope_theta") or base
         rotary = read_rotary(fields, self.shape.head_dim, theta_field="rotary_emb_base", default_share=share)
         width = 2 * len(rotary.rotation.frequencies)
 

@@ -89,7 +89,9 @@ def read_rotary(
 
     kind = rope.check.choice("rope_type", rope.get("rope_type", rope.get("type", "default")), _KINDS)
     context = min(MAX_TOKENS, fields.size("max_position_embeddings", high=1 << 62))
-    trained = rope.size("original_max_position_embeddings", context) if kind in ("yarn", "llama3") else context
+    trained = context
+    if kind in ("yarn", "llama3"):
+        trained = fields.size("original_max_position_embeddings", rope.get("original_max_position_embeddings", context))
     given = rope.get("factor", context / trained if kind == "yarn" else None)
     factor = 1.0 if kind in ("default", "mrope") else rope.check.number("factor", given, 1, 1e9)
     frequencies, magnitude = frequencies_of(base, width), 1.0
@@ -123,7 +125,9 @@ def _llama3_shares(rope: Fields, turns: NDArray[np.floating]) -> Floats:
 
 def _yarn_shares(rope: Fields, base: float, width: int, trained: int) -> Floats:
     low, high = (
-        width * math.log(trained / (2 * math.pi * rope.positive(name, turns))) / (2 * math.log(base))
+        width
+        * math.log(trained / (2 * math.pi * rope.check.number(name, rope.get(name) or turns, 1e-6, 1e6)))
+        / (2 * math.log(base))
         for name, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
     if rope.flag("truncate", True):
@@ -138,7 +142,7 @@ def _yarn_magnitude(rope: Fields, factor: float) -> float:
         return rope.positive(
             "attention_factor", (1 + growth * rope.positive("mscale")) / (1 + growth * rope.positive("mscale_all_dim"))
         )
-    return rope.positive("attention_factor", 1 + growth)
+    return rope.positive("attention_factor", (1 + growth) * rope.positive("attn_factor", 1))  # vLLM's field
 
 
 def _axes(rope: Fields, fields: Fields, count: int) -> tuple[int, ...]:

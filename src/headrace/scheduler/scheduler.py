@@ -153,6 +153,12 @@ class Scheduler:
     def _admit(self, sequence: SequenceState) -> bool:
         """Only if all its tokens fit: a prompt that was preempted half read would have been wasted work."""
         cached = self._cached_prefix(sequence)
+        if self._states:
+            if any(self._takes_snapshot_of(scheduled, cached) for scheduled in self._scheduled):
+                return False  # a step's wait saves reading that prefix again
+            sequence.num_shared_tokens = len(cached) * BLOCK_TOKENS
+            while cached and self._states.find(sequence.block_hash(len(cached) - 1)) is None:
+                cached.pop()
         num_new = -(-len(sequence.token_ids) // BLOCK_TOKENS) - len(cached)
         if num_new + self.pool.count_idle(cached) > self.pool.num_free:
             return False
@@ -167,14 +173,20 @@ class Scheduler:
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         return True
 
+    def _takes_snapshot_of(self, scheduled: _Scheduled, blocks: list[int]) -> bool:
+        last = (scheduled.sequence.num_computed + scheduled.num_tokens) // BLOCK_TOKENS - 1
+        return (
+            scheduled.snapshot_slot >= 0
+            and last < len(blocks)
+            and self.pool.find(scheduled.sequence.block_hash(last)) == blocks[last]
+        )
+
     def _cached_prefix(self, sequence: SequenceState) -> list[int]:
         blocks = []
         for index in range(sequence.num_skippable // BLOCK_TOKENS if self._prefix_caching else 0):
             if (block := self.pool.find(sequence.block_hash(index))) is None:
                 break
             blocks.append(block)
-        while self._states and blocks and self._states.find(sequence.block_hash(len(blocks) - 1)) is None:
-            blocks.pop()
         return blocks
 
     def _append(self, batch: Batch, sequence: SequenceState) -> None:

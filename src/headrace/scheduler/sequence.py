@@ -27,6 +27,7 @@ class SequenceState:
         self.num_computed = 0
         self.block_ids: list[int] = []
         self.state_slot: int | None = None  # while it runs on a recurrent model
+        self.num_shared_tokens = 0  # the prefix that it has in common with an earlier request
         self._next_coordinate = max(request.coordinates, default=0) + 1
         self.num_cached_tokens: int | None = None  # as of the first admission
         # Entry i scores token i + 1. None if they are not wanted, or have been delivered.
@@ -58,7 +59,7 @@ class SequenceState:
 
     def next_snapshot(self) -> int:
         """The next length at which a recurrent state is worth keeping: where a later prompt may go on from."""
-        ends = (self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
+        ends = (self.num_shared_tokens, self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
         lengths = [length for end in ends if (length := end - end % BLOCK_TOKENS) > self.num_computed]
         return min([*lengths, (self.num_computed // _SNAPSHOT_TOKENS + 1) * _SNAPSHOT_TOKENS])
 

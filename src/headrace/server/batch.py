@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class BatchFile:
         self.lines = read_lines(path)
         if not self.lines:
             raise OptionError(f"{path} has no requests. Put one on each line.")
+        if self.lines[0].data.strip() in (b"[", b"{") or self.lines[0].data.lstrip().startswith(b'[{"'):
+            raise OptionError(f"{path} is one JSON document. Save it as JSON Lines, with one request on each line.")
         self._is_json = holds_requests(self.lines)
         self._defaults = defaults
         self._chat = chat
@@ -66,7 +69,10 @@ class BatchFile:
         if not isinstance(body := request.get("body"), dict):
             check.refuse("body", body, "an object")
         given = {name: value for name, value in body.items() if value is not None}
-        return route.prepare(service, self._defaults | given | {"stream": False})
+        defaults = dict(self._defaults)
+        if "seed" in defaults:  # its own for each line, and the same again after a resume
+            defaults["seed"] = random.Random(f"{defaults['seed']} {line.number}").getrandbits(63)
+        return route.prepare(service, defaults | given | {"stream": False})
 
 
 def run_batch(batch: BatchFile, output: Path, engine_options: EngineOptions, options: ServiceOptions) -> None:
@@ -88,7 +94,7 @@ async def _fill(
     async with Service.open(engine_options, options) as service:
         text_side = service.frontend.text_side
         template = text_side.tokenizer.chat_template if text_side.tokenizer is not None else None
-        described = (service.fingerprint, service.model_names, service.frontend.max_model_len, options, template)
+        described = (service.fingerprint, service.model_names, service.frontend.max_length, options, template)
         setting = hashlib.blake2b(repr((described, text_side.sampling_defaults, engine_options.seed)).encode()).digest()
         keys = [batch.key(line, setting) for line in batch.lines]
         remaining = [(line, key) for line, key in zip(batch.lines, keys, strict=True) if key not in journal]

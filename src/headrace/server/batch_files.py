@@ -35,7 +35,7 @@ def read_lines(path: Path) -> list[Line]:
 
 def holds_requests(lines: list[Line]) -> bool:
     """Whether these are JSON requests, some perhaps broken, as against prompts."""
-    objects = [line.data for line in lines if line.data.lstrip().startswith((b"{", b"[{"))]
+    objects = [line.data for line in lines if line.data.lstrip().startswith(b"{")]
     return any(b'"body"' in data or b'"custom_id"' in data for data in objects) or 2 * len(objects) > len(lines)
 
 

@@ -16,6 +16,7 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
+MAX_COPIED_BYTES = 64 << 20  # the engine gets a copy of the settings for each sequence
 MAX_PROMPT_LOGPROBS = 1 << 22  # entries in one reply
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))

@@ -13,6 +13,7 @@ from headrace.core.options import EngineOptions
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams
 from headrace.engine.frontend import Frontend, Prompt
+from headrace.engine.generation import Generation
 from headrace.engine.model import Model
 from headrace.engine.text_side import load_text_side
 from headrace.server import limits
@@ -94,13 +95,13 @@ class Service:
         self._check_limits([prompt], params)
         grammars = _tool_grammars(toolbox, params) if toolbox else None
         generation = self.frontend.start(prompt, params, tool_grammar=grammars, cache_salt=cache_salt)
-        self.frontend.text_side.constraint(generation.requests[0])  # so that a bad grammar is refused before any event
+        self._check_requests([generation])
         return Job([generation], lambda: ReplyParser(prompt.thinking, toolbox))
 
     def text_job(self, prompts: list[Prompt], params: SamplingParams, cache_salt: str = "") -> Job:
         self._check_limits(prompts, params)
         generations = [self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts]
-        self.frontend.text_side.constraint(generations[0].requests[0])
+        self._check_requests(generations)
         return Job(generations)
 
     def start(self, job: Job) -> "Run":
@@ -117,6 +118,13 @@ class Service:
         if params.prompt_logprobs is not None:
             entries = (1 + params.prompt_logprobs) * params.n * sum(len(prompt.token_ids) for prompt in prompts)
             limits.at_most("prompt logprobs", entries, limits.MAX_PROMPT_LOGPROBS)
+
+    def _check_requests(self, generations: list[Generation]) -> None:
+        first = generations[0].requests[0]
+        each = len(first.grammar.text if first.grammar else "") + 16 * len(first.sampling.logit_bias)
+        total = each * len(generations) * len(generations[0].requests)
+        limits.at_most("bytes of grammar and logit_bias over all its sequences", total, limits.MAX_COPIED_BYTES)
+        self.frontend.text_side.constraint(first)  # so that a bad grammar is refused before any event
 
     def _toolbox(self, conversation: Conversation) -> Toolbox | None:
         functions = {function.name: function for function in map(_function, conversation.tools)}

@@ -1,6 +1,8 @@
 """Follows a grammar token by token, with llguidance."""
 
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 
@@ -8,6 +10,8 @@ from headrace.core.errors import RequestError
 from headrace.core.request import Grammar
 from headrace.text.tokenizer import Tokenizer
 
+_STACK_BYTES = 512 << 20  # reserved, not committed
+_STACK_SETTING = threading.Lock()
 _THINK, _END_THINK = b"<think>", b"</think>"
 
 
@@ -46,12 +50,28 @@ class GrammarCompiler:
 
     def start(self, grammar: Grammar) -> "GrammarConstraint":
         """Each constraint has a matcher of its own: copies share a lexer, whose limits one request could exhaust."""
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.tokenizer, grammar.text, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some faults show only now
+        matcher = _on_a_deep_stack(lambda: self._compile(grammar.text))
         if matcher.is_error():
             raise RequestError(f"The schema or grammar cannot be used: {_reason(matcher)}. Correct or simplify it.")
         return GrammarConstraint(matcher, self.vocabulary, grammar)
+
+    def _compile(self, text: str) -> llguidance.LLMatcher:
+        limits = llguidance.LLParserLimits(max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only now
+        return matcher
+
+
+def _on_a_deep_stack(function: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
+    """A chain of references takes some 60 bytes of stack for each byte of grammar, and an overflow ends the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SETTING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = thread.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
 class GrammarConstraint:

@@ -1,7 +1,7 @@
 """Writes llguidance grammars: for structured outputs, and for a reply that reasons before it answers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace.core.checks import show
@@ -10,6 +10,8 @@ from headrace.core.structured import StructuredOutputsParams
 from headrace.text.messages import plain_data
 
 MAX_GRAMMAR_BYTES = 1 << 20
+# llguidance recurses along references, and takes quadratic time in an object's properties.
+_MAX_RULES, _MAX_REFERENCES, _MAX_OBJECT_PROPERTIES, _MAX_PROPERTIES = 4096, 1024, 1024, 10_000
 ANY_TEXT = "/(?s:.*)/"
 
 # A Lark grammar that refers to others as @name, and those others. The first is the whole.
@@ -64,7 +66,27 @@ def after_reasoning(grammars: Grammars, *, opened: bool) -> Grammars:
 
 
 def serialize(grammars: Grammars) -> str:
-    return check_size(json.dumps({"grammars": grammars}))
+    text = check_size(json.dumps({"grammars": grammars}))
+    rules = sum(grammar.get("lark_grammar", "").count("\n") for grammar in grammars)
+    objects = list(_objects(grammars))
+    properties = [len(one["properties"]) for one in objects if isinstance(one.get("properties"), dict)]
+    for what, count, limit in (
+        ("lines of rules", rules, _MAX_RULES),
+        ("different $refs", len({str(one["$ref"]) for one in objects if "$ref" in one}), _MAX_REFERENCES),
+        ("properties in one object", max(properties, default=0), _MAX_OBJECT_PROPERTIES),
+        ("properties", sum(properties), _MAX_PROPERTIES),
+    ):
+        if count > limit:
+            raise RequestError(f"The schema or grammar has {count} {what}, but the limit is {limit}. Simplify it.")
+    return text
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield value
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def check_size(text: str) -> str:
@@ -84,7 +106,9 @@ def _schema_of(params: StructuredOutputsParams) -> Mapping[str, Any]:
             if isinstance(params.json, str)
             else plain_data("The schema", params.json)
         )
-    except (json.JSONDecodeError, RecursionError) as error:
+    except RequestError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"The schema is not valid JSON ({error}). Correct it.") from None
     if not isinstance(schema, dict):
         raise RequestError(f"The schema must be a JSON object, but is {show(schema)}.")

@@ -35,6 +35,19 @@ def normalize_messages(messages: Any) -> list[Message]:
     return [_normalize(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
+def without_developer_role(messages: list[Message]) -> list[Message]:
+    """Makes those system turns, each joined to one just before it, since some templates allow only one."""
+    result: list[Message] = []
+    for message in messages:
+        if message["role"] != "developer":
+            result.append(message)
+        elif result and result[-1]["role"] == "system":
+            result[-1] = {**result[-1], "content": f"{result[-1]['content']}\n\n{message['content']}"}
+        else:
+            result.append({**message, "role": "system"})
+    return result
+
+
 def _normalize(name: str, given: Any) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         _check.refuse(name, given, "an object with a role and content")
@@ -76,7 +89,7 @@ def _tool_call(name: str, call: Any) -> Any:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            _check.refuse(f"{name}.function.arguments", arguments, "valid JSON")
+        except (ValueError, RecursionError):  # a call that was cut short must not block the rest of its conversation
+            arguments = {"unparsed": arguments}
     function["arguments"] = arguments
     return call

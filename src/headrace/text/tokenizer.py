@@ -9,7 +9,7 @@ import tokenizers
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
-from headrace.text.messages import normalize_messages, plain_data
+from headrace.text.messages import normalize_messages, plain_data, without_developer_role
 
 _check = Checker(RequestError)
 
@@ -77,7 +77,12 @@ class Tokenizer:
         )
         return list(batch[0].ids)
 
-    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        if clean_up_tokenization_spaces:
+            _check.refuse("clean_up_tokenization_spaces", True, "false")
+        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         given = token_ids if isinstance(token_ids, Iterable) else [token_ids]
         checked = [_check.integer("a token id", token, 0, (1 << 32) - 1) for token in given]
         return str(self.backend_tokenizer.decode(checked, skip_special_tokens=skip_special_tokens))
@@ -146,7 +151,7 @@ class Tokenizer:
             )
         messages = normalize_messages(conversation)
         if "developer" not in _check.text("chat_template", source):
-            messages = [{**one, "role": "system"} if one["role"] == "developer" else one for one in messages]
+            messages = without_developer_role(messages)
         known = {
             "tools": None,
             "documents": None,

@@ -34,6 +34,14 @@ def load_tokenizer(find: FindFile) -> Tokenizer | None:
             name: content for name, token in config.items() if name.endswith("_token") and (content := _content(token))
         }
         _add_configured_tokens(backend, config, list(special_tokens.values()))
+        if not find("tokenizer.json"):  # which would say this itself
+            _wrap_texts(
+                backend,
+                *(
+                    special_tokens.get(f"{end}_token") if config.get(f"add_{end}_token") else None
+                    for end in ("bos", "eos")
+                ),
+            )
         return Tokenizer(backend, special_tokens, _chat_templates(find, config))
     except ModelError:
         raise
@@ -104,6 +112,12 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
     special = [*named, *map(_content, extra.values() if isinstance(extra, dict) else extra)]
     backend.add_special_tokens([token for token in dict.fromkeys(special) if token and token not in present])
+
+
+def _wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
+    specials = [(token, backend.token_to_id(token)) for token in {bos, eos} if token]
+    pieces = [piece for piece in (bos, "$A", eos) if piece]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single=pieces, special_tokens=specials)
 
 
 def _chat_templates(find: FindFile, config: dict[str, Any]) -> dict[str, str]:

@@ -2,8 +2,15 @@
 
 from typing import Any
 
+from headrace.core.checks import show
+from headrace.core.errors import RequestError
 from headrace.text.grammar import ANY_TEXT, Grammars, json_grammar, lark, literal
-from headrace.text.tools import Function, Schema, Toolbox
+from headrace.text.tools import Function, Schema, Toolbox, branches_of
+
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
 
 
 def tool_grammar(toolbox: Toolbox, answer: Grammars | None = None) -> Grammars:
@@ -38,22 +45,22 @@ class _Writer:
         return literal(f'{{"name": {literal(function.name)}, "parameters": ') + f' {self._arguments(function)} "}}"'
 
     def tag_call(self, function: Function) -> str:
-        required = function.resolve(function.parameters).get("required")
-        required = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
-        parts = [literal(f"\n<function={function.name}>\n")]
-        properties = function.properties
-        properties.update({name: {} for name in required if name not in properties})
-        for name, schema in properties.items():
-            opening, closing = literal(f"<parameter={name}>\n"), literal("\n</parameter>\n")
-            if function.types_of(schema) == {"string"} and not {"anyOf", "oneOf"} & schema.keys():
+        forms = " | ".join(f"({self._tags(function, *form)})" for form in function.forms())
+        return literal(f"\n<function={function.name}>\n") + f" ({forms})"
+
+    def _tags(self, function: Function, properties: dict[str, Schema], required: list[str]) -> str:
+        parts = []
+        for name in dict.fromkeys([*properties, *required]):
+            schema, closing = properties.get(name, {}), literal("\n</parameter>\n")
+            if function.types_of(schema) == {"string"}:  # as the reply parser decides
                 value = f"STRING_{len(self.terminals)}"
-                self.terminals.append(f"{value}: ({_raw_string(schema)}) {closing}")
+                self.terminals.append(f"{value}: ({_raw_string(function, schema)}) {closing}")
             else:
-                definitions = {
-                    key: function.parameters[key] for key in ("$defs", "definitions") if key in function.parameters
-                }
-                value = f"{self._json({**definitions, **schema}, function)} {closing}"
-            parts.append(f"({opening} {value})" + ("" if name in required else "?"))
+                moved = _moved(schema)
+                if moved != schema:
+                    moved["$defs"] = {"root": _moved(function.parameters)}
+                value = f"{self._json(moved, function)} {closing}"
+            parts.append("(" + literal(f"<parameter={name}>\n") + f" {value})" + ("" if name in required else "?"))
         return " ".join([*parts, literal("</function>\n</tool_call>")])
 
     def _arguments(self, function: Function) -> str:
@@ -65,7 +72,19 @@ class _Writer:
         return f"@{self.schemas[-1]['name']}"
 
 
-def _raw_string(schema: Schema) -> str:
+def _moved(schema: Any) -> Any:
+    """A copy whose local references point into $defs/root."""
+    if isinstance(schema, list):
+        return list(map(_moved, schema))
+    if not isinstance(schema, dict):
+        return schema
+    local = isinstance(target := schema.get("$ref"), str) and target.startswith("#")
+    return {
+        key: f"#/$defs/root{value[1:]}" if key == "$ref" and local else _moved(value) for key, value in schema.items()
+    }
+
+
+def _raw_string(function: Function, schema: Schema, depth: int = 0) -> str:
     """The tag form has strings unquoted, so JSON's grammar cannot check them."""
     from llguidance import regex_to_lark
 
@@ -79,4 +98,15 @@ def _raw_string(schema: Schema) -> str:
     if isinstance(pattern := schema.get("pattern"), str):
         before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern.startswith("^"), pattern.endswith("$")))
         conditions.append(f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/")
+    if (known := _FORMATS.get(str(schema.get("format")))) is not None:
+        conditions.append(f"/{known}/")
+    elif function.strict and schema.get("format"):
+        raise RequestError(
+            f"The strict tool {show(function.name)} has the format {show(schema['format'])}, which cannot be enforced "
+            "in this model's form of call. Use a pattern, or leave strict out."
+        )
+    for keywords, operator in ((("allOf",), " & "), (("anyOf", "oneOf"), " | ")):
+        if depth < 2 and (branches := branches_of(schema, *keywords)):
+            texts = (f"({_raw_string(function, function.resolve(branch), depth + 1)})" for branch in branches)
+            conditions.append(f"({operator.join(texts)})")
     return " & ".join(conditions)

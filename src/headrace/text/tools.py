@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 # json:  <tool_call>{"name": ..., "arguments": {...}}</tool_call>           Qwen2.5 and Qwen3
@@ -11,6 +12,7 @@ CallForm = Literal["json", "tags", "llama"]
 Schema = Mapping[str, Any]
 
 _MAX_REFERENCES = 16
+_MAX_BRANCHES = 32
 
 
 def call_form_of(template: str) -> CallForm:
@@ -39,10 +41,21 @@ class Function:
             schema = target | {key: value for key, value in schema.items() if key != "$ref"}
         return schema if isinstance(schema, dict) else {}
 
-    @property
+    def forms(self, schema: Any = None, depth: int = 0) -> list[tuple[dict[str, Schema], list[str]]]:
+        """The properties and the required names of each alternative that the parameters allow."""
+        schema = self.resolve(self.parameters if schema is None else schema)
+        listed, required = schema.get("properties"), schema.get("required")
+        own = {name: self.resolve(one) for name, one in listed.items()} if isinstance(listed, dict) else {}
+        forms = [(own, [name for name in required if isinstance(name, str)] if isinstance(required, list) else [])]
+        parts = [[part] for part in branches_of(schema, "allOf")] + [branches_of(schema, "anyOf", "oneOf")]
+        for choices in filter(None, parts if depth < 2 else ()):
+            others = [form for choice in choices for form in self.forms(choice or {}, depth + 1)][:_MAX_BRANCHES]
+            forms = [(a | b, [*needs, *more]) for a, needs in forms for b, more in others][:_MAX_BRANCHES]
+        return forms
+
+    @cached_property
     def properties(self) -> dict[str, Schema]:
-        listed = self.resolve(self.parameters).get("properties")
-        return {name: self.resolve(schema) for name, schema in listed.items()} if isinstance(listed, dict) else {}
+        return {name: schema for properties, _ in self.forms() for name, schema in properties.items()}
 
     def types_of(self, schema: Schema, depth: int = 0) -> set[str]:
         """The JSON types that `schema` names; empty if it leaves them open."""
@@ -51,10 +64,12 @@ class Function:
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(values, list):
             return set(map(json_type, values))
-        branches = schema.get("anyOf") or schema.get("oneOf")
-        if not isinstance(branches, list) or depth == 2:
-            return set()
+        branches = branches_of(schema, "anyOf", "oneOf", "allOf") if depth < 2 else []
         return {name for branch in branches for name in self.types_of(self.resolve(branch), depth + 1)}
+
+
+def branches_of(schema: Schema, *keywords: str) -> list[Any]:
+    return next((schema[key][:_MAX_BRANCHES] for key in keywords if isinstance(schema.get(key), list)), [])
 
 
 def json_type(value: Any) -> str:

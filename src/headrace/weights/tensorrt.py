@@ -75,6 +75,7 @@ def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
         **({"use_dynamic_ntk": False, "use_logn_attn": False} if family == "qwen" else {}),
         **{names.get(name, name): value for name, value in config.items() if value is not None},
         "model_type": family,
+        "hidden_act": "silu" if config.get("hidden_act") == "swiglu" else config.get("hidden_act"),
         "architectures": [architecture] if architecture.endswith("ForSequenceClassification") else [],
         "attention_bias": config.get("attn_bias") if family == "llama" else None,
         "num_experts": moe.get("num_experts"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import ClassVar
 
-from headrace.core.outputs import RequestOutput
+from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.server.errors import ApiError
 from headrace.server.job import Choice, Job, Progress, new_id
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
@@ -17,7 +17,6 @@ _DONE = b"data: [DONE]\n\n"
 class ChoicesBody(GenerationBody):
     n: int = 1
     best_of: int | None = None
-    max_tokens: int | None = None
     max_completion_tokens: int | None = None
     response_format: Json | None = None
     stream_options: Json | None = None
@@ -41,6 +40,7 @@ class ChoicesReply(StreamableReply):
         self.body = body
         self._tokenizer = service.frontend.text_side.tokenizer
         self._begun: set[int] = set()
+        self._held: dict[str, list[Progress]] = {}
         self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))
         self._usage_throughout = self._usage_at_end and bool((body.stream_options or {}).get("continuous_usage_stats"))
         self._envelope = {
@@ -60,18 +60,25 @@ class ChoicesReply(StreamableReply):
 
     def whole(self) -> Json:
         choices = [
-            self._choice(choice, self.whole_fields(choice), choice.output.token_ids, first=True)
-            for choice in self.job.choices
+            self._choice(choice, self.whole_fields(choice), choice.output, first=True) for choice in self.job.choices
         ]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def events(self, progress: Progress) -> Iterator[bytes]:
+        """A prompt's scores come with its first sample, which another may overtake by way of the prefix cache."""
+        result = progress.choice.result
+        self._held.setdefault(result.request_id, []).append(progress)
+        if self.job.generations[0].params.prompt_logprobs is None or result.prompt_logprobs is not None:
+            for held in self._held.pop(result.request_id):
+                yield from self._chunks(held)
+
+    def _chunks(self, progress: Progress) -> Iterator[bytes]:
         first = progress.choice.index not in self._begun
         self._begun.add(progress.choice.index)
         if (fields := self.chunk_fields(progress, first=first)) is not None:
             chunk = {
                 **self._envelope,
-                "choices": [self._choice(progress.choice, fields, progress.delta.token_ids, first=first)],
+                "choices": [self._choice(progress.choice, fields, progress.delta, first=first)],
             }
             yield event(chunk | {"usage": self._usage()} if self._usage_throughout else chunk)
 
@@ -83,8 +90,8 @@ class ChoicesReply(StreamableReply):
     def error_events(self, error: ApiError) -> Iterable[bytes]:
         return event(error.openai()), _DONE
 
-    def token_bytes(self, token_id: int) -> bytes:
-        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token_id)
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
+        return b"" if self._tokenizer is None else self._tokenizer.token_bytes(token_id, skip_special_tokens)
 
     def token_text(self, token_id: int) -> str:
         if self.body.return_tokens_as_token_ids or self._tokenizer is None:
@@ -100,12 +107,12 @@ class ChoicesReply(StreamableReply):
             for step in result.prompt_logprobs or ()
         ]
 
-    def _choice(self, choice: Choice, fields: Json, token_ids: list[int], *, first: bool) -> Json:
-        shown = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}
-        if choice.finish_reason:
+    def _choice(self, choice: Choice, fields: Json, output: CompletionOutput, *, first: bool) -> Json:
+        shown = {"index": choice.index, **fields, "finish_reason": output.finish_reason and choice.finish_reason}
+        if output.finish_reason:
             shown["stop_reason"] = choice.output.stop_reason
         if self.body.return_token_ids:
-            shown["token_ids"] = token_ids
+            shown["token_ids"] = output.token_ids
         if self.body.return_token_ids and first:
             shown["prompt_token_ids"] = choice.result.prompt_token_ids
         if self.body.prompt_logprobs is not None and first:

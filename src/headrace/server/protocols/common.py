@@ -79,7 +79,8 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: list[Any] | None = None
     guided_grammar: str | None = None
-    cache_salt: str = ""
+    cache_salt: str = pydantic.Field("", max_length=1024)
+    max_tokens: int | None = None
 
     def sampling_params(self, response_format: Any = None, **others: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

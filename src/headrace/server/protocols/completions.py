@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from headrace.core.outputs import CompletionOutput, Logprob
+from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.server.job import Choice, Job, Progress
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, finite, prompts_of
@@ -69,20 +69,32 @@ class CompletionReply(ChoicesReply):
     def _fields(self, choice: Choice, output: CompletionOutput, *, echo: bool) -> Json:
         result, text, token_ids = choice.result, output.text, output.token_ids
         steps: list[dict[int, Logprob] | None] = list(output.logprobs or ())
+        spelled = [self.token_bytes(token, self.body.skip_special_tokens) for token in token_ids]
         if echo:
-            spelled = b"".join(map(self.token_bytes, result.prompt_token_ids)).decode(errors="replace")
-            text = (spelled if result.prompt is None else result.prompt) + text
+            echoed = self._spell_prompt(result)
+            text = (b"".join(echoed).decode(errors="replace") if result.prompt is None else result.prompt) + text
             token_ids, steps = result.prompt_token_ids + token_ids, [*(result.prompt_logprobs or ()), *steps]
-        return {"text": text, "logprobs": None if output.logprobs is None else self._logprobs(choice, token_ids, steps)}
+            spelled = echoed + spelled
+        offsets = list(map(self._offsets[choice.index].advance, spelled))
+        return {
+            "text": text,
+            "logprobs": None if output.logprobs is None else self._logprobs(token_ids, steps, offsets),
+        }
 
-    def _logprobs(self, choice: Choice, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None]) -> Json:
+    def _spell_prompt(self, result: RequestOutput) -> list[bytes]:
+        """A BOS that the tokenizer added is not in the text."""
+        first, *rest = map(self.token_bytes, result.prompt_token_ids)
+        added = result.prompt is not None and not result.prompt.encode().startswith(first)
+        return [self.token_bytes(result.prompt_token_ids[0], added), *rest]
+
+    def _logprobs(self, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None], offsets: list[int]) -> Json:
         return {
             "tokens": list(map(self.token_text, token_ids)),
             "token_logprobs": [
                 step and finite(step[token].logprob) for token, step in zip(token_ids, steps, strict=True)
             ],
             "top_logprobs": [step and self._alternatives(step) for step in steps],
-            "text_offset": [self._offsets[choice.index].advance(self.token_bytes(token)) for token in token_ids],
+            "text_offset": offsets,
         }
 
     def _alternatives(self, step: dict[int, Logprob]) -> dict[str, float]:

@@ -36,7 +36,7 @@ class MessagesBody(CountBody):
 
 def prepare(service: Service, body: MessagesBody) -> "MessagesReply":
     response_format = (body.output_config or {}).get("format") or body.output_format
-    params = body.sampling_params(response_format, max_tokens=body.max_tokens, stop=body.stop_sequences)
+    params = body.sampling_params(response_format, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
     job = service.chat_job(_conversation(body), params, body.cache_salt)
     return MessagesReply(job, service.model_name(body.model), stream=body.stream)
 

@@ -38,7 +38,8 @@ class ResponsesBody(GenerationBody):
 
 
 def prepare(service: Service, body: ResponsesBody) -> "ResponsesReply":
-    params = body.sampling_params((body.text or {}).get("format"), max_tokens=body.max_output_tokens)
+    limit = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
+    params = body.sampling_params((body.text or {}).get("format"), max_tokens=limit)
     conversation = Conversation(
         messages=_messages(body),
         tools=list(map(_tool, body.tools or ())),
