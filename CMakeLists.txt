@@ -44,6 +44,15 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" HEADRACE_X86)
 if(HEADRACE_X86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  set(HEADRACE_SIMDE "" CACHE PATH "SIMDe's include folder: emulates AVX-512 on AVX2, to test those kernels")
+  if(HEADRACE_SIMDE)
+    add_kernels(avx512 -mavx2 -mfma -mf16c -Wno-psabi -DHEADRACE_EMULATE_AVX512 "SHELL:-isystem ${HEADRACE_SIMDE}")
+    target_compile_definitions(_native PRIVATE HEADRACE_EMULATE_AVX512)
+  else()
+    # GCC 12 warns of the undefined vectors in its own AVX-512 header.
+    add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vnni -Wno-uninitialized
+                $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/backends/cpu)

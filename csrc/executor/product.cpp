@@ -5,7 +5,7 @@
 namespace headrace {
 
 constexpr size_t kRowBlockBytes = 192 << 10;  // activations that stay in L2 while the panels pass
-constexpr int kRowBlockUnit = 12;             // a multiple of every kernel's tile height
+constexpr int kRowBlockUnit = 12;             // whole tiles of 4 or 6 rows
 constexpr int kTaskOutputs = 16 << 10;        // rows times columns that stay in L2 until they are finished
 constexpr int kTasksPerThread = 4;
 

@@ -8,6 +8,9 @@ namespace headrace {
 namespace portable {
 extern const Kernels kKernels;
 }
+namespace avx512 {
+extern const Kernels kKernels;
+}
 namespace avx2 {
 extern const Kernels kKernels;
 }
@@ -16,7 +19,14 @@ static std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.emplace_back("avx2", &avx2::kKernels);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef HEADRACE_EMULATE_AVX512
+  const bool has_avx512 = true;
+#else
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni");
+#endif
+  if (has_avx2 && has_avx512) usable.emplace_back("avx512", &avx512::kKernels);
+  if (has_avx2) usable.emplace_back("avx2", &avx2::kKernels);
 #endif
   usable.emplace_back("portable", &portable::kKernels);
   return usable;

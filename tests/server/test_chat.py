@@ -43,7 +43,13 @@ def test_a_real_model_answers(smol_server):
 
 def test_max_completion_tokens_and_logprobs(smol_server):
     reply = smol_server.openai.chat.completions.create(
-        model="m", messages=HI, max_completion_tokens=3, logprobs=True, top_logprobs=2, extra_body={"ignore_eos": True}
+        model="m",
+        messages=HI,
+        temperature=0,
+        max_completion_tokens=3,
+        logprobs=True,
+        top_logprobs=2,
+        extra_body={"ignore_eos": True},
     )
     choice = reply.choices[0]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, choice.finish_reason) == (31, 3, "length")

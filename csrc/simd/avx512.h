@@ -1,0 +1,103 @@
+// The vector layer on AVX-512 with VNNI: a vector is one register. portable.h defines each operation.
+#pragma once
+
+#ifdef HEADRACE_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "simd/common.h"
+
+namespace headrace::avx512 {
+
+// Eight chains fill two multipliers with a latency of four.
+constexpr int kFloatTileVectors = 8;
+constexpr int kNibbleTileVectors = 8;
+constexpr int kByteTileVectors = 8;
+
+struct Floats {
+  __m512 all;
+};
+struct Ints {
+  __m512i all;
+};
+using Mask = uint16_t;
+
+HEADRACE_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.all, b.all)}; }
+HEADRACE_INLINE Floats fma(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
+HEADRACE_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ); }
+HEADRACE_INLINE Mask operator<=(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.all, b.all, _CMP_LE_OQ); }
+HEADRACE_INLINE uint32_t bits_of(Mask mask) { return mask; }
+HEADRACE_INLINE Floats select(Mask mask, Floats yes, Floats no) {
+  return {_mm512_mask_blend_ps(mask, no.all, yes.all)};
+}
+
+HEADRACE_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.all, b.all)}; }
+HEADRACE_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.all, b.all)}; }
+HEADRACE_INLINE Ints operator*(Ints a, Ints b) { return {_mm512_mullo_epi32(a.all, b.all)}; }
+HEADRACE_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.all, b.all)}; }
+HEADRACE_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.all, b.all)}; }
+HEADRACE_INLINE Ints operator<<(Ints a, int n) { return {_mm512_slli_epi32(a.all, n)}; }
+HEADRACE_INLINE Ints operator>>(Ints a, int n) { return {_mm512_srli_epi32(a.all, n)}; }
+HEADRACE_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epu32(a.all, b.all)}; }
+
+HEADRACE_INLINE Floats as_floats(Ints a) { return {_mm512_castsi512_ps(a.all)}; }
+HEADRACE_INLINE Ints as_ints(Floats a) { return {_mm512_castps_si512(a.all)}; }
+HEADRACE_INLINE Floats to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.all)}; }
+HEADRACE_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
+HEADRACE_INLINE Ints splat_int(uint32_t value) { return {_mm512_set1_epi32(value)}; }
+HEADRACE_INLINE float first_lane(Floats a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.all)); }
+
+template <int Distance>
+HEADRACE_INLINE Floats exchange(Floats a) {
+  const Ints sources =
+      Ints{_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)} ^ splat_int(Distance);
+  return {_mm512_permutexvar_ps(sources.all, a.all)};
+}
+
+HEADRACE_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+HEADRACE_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
+HEADRACE_INLINE Floats load(const Half* from) { return {_mm512_cvtph_ps(load_256(from))}; }
+HEADRACE_INLINE Floats load(const BrainFloat* from) {
+  return as_floats(Ints{_mm512_cvtepu16_epi32(load_256(from))} << 16);
+}
+HEADRACE_INLINE Ints load_ints(const void* from) { return {_mm512_loadu_si512(from)}; }
+
+HEADRACE_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a.all); }
+HEADRACE_INLINE void store(void* to, Ints a) { _mm512_storeu_si512(to, a.all); }
+HEADRACE_INLINE void store(Half* to, Floats a) {
+  auto* halves = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(halves, _mm256_cvtps_ph(_mm512_castps512_ps256(a.all), _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(_mm512_castps512_ps256(exchange<8>(a).all), _MM_FROUND_TO_NEAREST_INT));
+}
+HEADRACE_INLINE void store_bytes(int8_t* to, Ints low, Ints high) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(low.all));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to) + 1, _mm512_cvtsepi32_epi8(high.all));
+}
+
+struct NibbleDot {
+  static HEADRACE_INLINE Ints begin(uint32_t start) { return splat_int(start); }
+  static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
+    return {_mm512_dpbusd_epi32(sums.all, weights.all, inputs.all)};
+  }
+  static HEADRACE_INLINE Ints end(Ints sums, uint32_t) { return sums; }
+};
+
+// The multiply wants unsigned weights, so they get an offset of 128: sixteen times the one that `start` cancels.
+struct ByteDot {
+  static HEADRACE_INLINE Ints begin(uint32_t start) { return (splat_int(start) << 4) - splat_int(15 * kMagicBits); }
+  static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
+    return NibbleDot::add(sums, weights ^ splat_int(0x80808080), inputs);
+  }
+  static HEADRACE_INLINE Ints end(Ints sums, uint32_t) { return sums; }
+};
+
+}  // namespace headrace::avx512
