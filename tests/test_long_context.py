@@ -166,3 +166,12 @@ def test_an_override_reaches_both_spellings_and_keeps_the_rest(tiny, tmp_path):
     )
     assert logprobs(folder, rope_parameters={"rope_theta": 1e4}) == logprobs(tiny("qwen2-linear"))
     assert logprobs(tiny("neox"), rotary_emb_base=50) == logprobs(tiny("neox"), rope_theta=50) != logprobs(tiny("neox"))
+
+
+def test_attn_factor_multiplies_yarn_s_magnitude(tiny):
+    def logprobs(**settings):
+        return our_logprobs(LLM(tiny("qwen3-yarn"), hf_overrides={"rope_parameters": settings}), TOKENS)
+
+    np.testing.assert_allclose(
+        logprobs(attn_factor=1 / (1 + 0.1 * math.log(4))), logprobs(attention_factor=1.0), atol=1e-3
+    )

@@ -54,3 +54,11 @@ def test_the_cache_fits_the_limit_and_is_logged(tiny, monkeypatch, caplog):
     stats = LLM(tiny("qwen2")).stats()
     assert 1e6 < stats["kv_cache_tokens"] * stats["kv_cache_bytes_per_token"] < 10e6
     assert f"1 thread ({stats['isa']}), a KV cache of {stats['kv_cache_tokens']} tokens" in caplog.text
+
+
+def test_a_bidirectional_model_leaves_room_for_a_whole_prompt_s_activations(tiny, monkeypatch):
+    monkeypatch.setattr(resources, "available_memory", lambda: 150_000_000)
+    causal, whole = (
+        LLM(tiny("qwen2"), hf_overrides={"is_causal": flag}).stats()["kv_cache_tokens"] for flag in (True, False)
+    )
+    assert 0 < whole < causal / 10
