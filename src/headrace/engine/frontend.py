@@ -190,7 +190,8 @@ class Frontend:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
         size = max(_SAMPLE_CHARACTERS, 8 * self.max_model_len)
-        while 2 * size < len(_check.text("the prompt", text)):
+        _check.text("the prompt", text)
+        while 2 * size < len(text):
             if (count := len(self.tokenizer.encode(text[:size], False))) > 2 * self.max_model_len:
                 raise RequestError(
                     f"The prompt has {len(text)} characters and over {count} tokens, but this model's maximum context "

@@ -20,27 +20,32 @@ from headrace.weights.files import ModelFiles
 @contextlib.contextmanager
 def describe(model: Any, keywords: dict[str, Any]) -> Iterator[Model]:
     """From a name, a path or an object. Objects write their small files to a folder that lasts for the `with` block."""
-    is_object = hasattr(model, "state_dict") and hasattr(model, "config")
-    tokenizer = keywords.get("tokenizer")
-    if not is_object and not hasattr(tokenizer, "save_pretrained"):
-        yield Model(EngineOptions.from_keywords({"model": model, **keywords}))
-        return
-    with tempfile.TemporaryDirectory(prefix=f"{type(model).__name__}-") as folder:
+    module = model if hasattr(model, "state_dict") and hasattr(model, "config") else None
+    tokenizer: Any = keywords.get("tokenizer")
+    with contextlib.ExitStack() as folders:
+
+        def new_folder() -> str:
+            return folders.enter_context(tempfile.TemporaryDirectory(prefix=f"{type(model).__name__}-"))
+
+        keywords = {"model": model, **keywords}
         if hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(folder)  # type: ignore[union-attr]
-            keywords = keywords | {"tokenizer": folder}
-        if not is_object:
-            yield Model(EngineOptions.from_keywords({"model": model, **keywords}))
-            return
-        config = json.loads(model.config.to_json_string(use_diff=False)) | {"architectures": [type(model).__name__]}
-        (Path(folder) / "config.json").write_text(json.dumps(config))
-        if generation := getattr(model, "generation_config", None):
-            (Path(folder) / "generation_config.json").write_text(generation.to_json_string())
-        origin = getattr(model, "name_or_path", "")
-        if os.path.isdir(origin) or (origin.count("/") == 1 and not origin.startswith((".", "/"))):
-            with contextlib.suppress(ModelError):  # the object is the model; its origin only adds to it
-                _copy_small_files(ModelFiles(origin), Path(folder), with_tokenizer=tokenizer is None)
-        yield Model(EngineOptions.from_keywords({"model": folder, **keywords}), model)
+            keywords["tokenizer"] = new_folder()
+            tokenizer.save_pretrained(keywords["tokenizer"])
+        if module is not None:
+            keywords["model"] = new_folder()
+            _write_small_files(module, Path(keywords["model"]), with_tokenizer=tokenizer is None)
+        yield Model(EngineOptions.from_keywords(keywords), module)
+
+
+def _write_small_files(module: Any, folder: Path, *, with_tokenizer: bool) -> None:
+    config = json.loads(module.config.to_json_string(use_diff=False)) | {"architectures": [type(module).__name__]}
+    (folder / "config.json").write_text(json.dumps(config))
+    if generation := getattr(module, "generation_config", None):
+        (folder / "generation_config.json").write_text(generation.to_json_string())
+    origin = getattr(module, "name_or_path", "")
+    if os.path.isdir(origin) or (origin.count("/") == 1 and not origin.startswith((".", "/"))):
+        with contextlib.suppress(ModelError):  # the object is the model; its origin only adds to it
+            _copy_small_files(ModelFiles(origin), folder, with_tokenizer=with_tokenizer)
 
 
 def _copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) -> None:

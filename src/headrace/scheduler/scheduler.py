@@ -25,7 +25,7 @@ class _Scheduled(NamedTuple):
 class Scheduler:
     """Call `schedule`, run its batch, and then call `update`; or `restart` if anything in between failed.
 
-    Requests are admitted only while the step has room, so only the newest running one can be in the middle of its
+    Requests are admitted only while the step has room, so only the newest running one can be far from the end of its
     prompt, and it gets what the older ones leave: a long prompt never stalls a stream.
     """
 
@@ -212,9 +212,8 @@ class Scheduler:
         if sequence.state_slot is None:
             source = states.find(sequence.block_hash(chunk.start // BLOCK_TOKENS - 1)) if chunk.start else None
             chunk.state_source = -1 if source is None else source
-            sequence.state_slot = (
-                states.allocate()
-            )  # perhaps the source's, or that of an earlier chunk, which is read first
+            # This may evict the source, or an earlier chunk's: the back end copies them in order, so none is lost.
+            sequence.state_slot = states.allocate()
         chunk.state_slot = sequence.state_slot
         end = chunk.start + len(chunk.token_ids)
         due = self._prefix_caching and end == sequence.next_snapshot()

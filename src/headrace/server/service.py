@@ -95,14 +95,15 @@ class Service:
         self._check_limits([prompt], params)
         grammars = _tool_grammars(toolbox, params) if toolbox else None
         generation = self.frontend.start(prompt, params, tool_grammar=grammars, cache_salt=cache_salt)
-        self._check_requests([generation])
+        self._check_settings(generation, 1)
         return Job([generation], lambda: ReplyParser(prompt.thinking, toolbox))
 
     def text_job(self, prompts: list[Prompt], params: SamplingParams, cache_salt: str = "") -> Job:
         self._check_limits(prompts, params)
-        generations = [self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts]
-        self._check_requests(generations)
-        return Job(generations)
+        generations = (self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts)
+        first = next(generations)
+        self._check_settings(first, len(prompts))  # before the other prompts make their copies
+        return Job([first, *generations])
 
     def start(self, job: Job) -> "Run":
         return Run(job, self.engine, self.metrics)
@@ -119,10 +120,10 @@ class Service:
             entries = (1 + params.prompt_logprobs) * params.n * sum(len(prompt.token_ids) for prompt in prompts)
             limits.at_most("prompt logprobs", entries, limits.MAX_PROMPT_LOGPROBS)
 
-    def _check_requests(self, generations: list[Generation]) -> None:
-        first = generations[0].requests[0]
+    def _check_settings(self, generation: Generation, num_prompts: int) -> None:
+        first = generation.requests[0]
         each = len(first.grammar.text if first.grammar else "") + 16 * len(first.sampling.logit_bias)
-        total = each * len(generations) * len(generations[0].requests)
+        total = each * num_prompts * len(generation.requests)
         limits.at_most("bytes of grammar and logit_bias over all its sequences", total, limits.MAX_COPIED_BYTES)
         self.frontend.text_side.constraint(first)  # so that a bad grammar is refused before any event
 

@@ -100,16 +100,14 @@ def check_size(text: str) -> str:
 def _schema_of(params: StructuredOutputsParams) -> Mapping[str, Any]:
     if params.json is None:
         return {"type": "object"}
-    try:
-        schema = (
-            json.loads(check_size(params.json))
-            if isinstance(params.json, str)
-            else plain_data("The schema", params.json)
-        )
-    except RequestError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The schema is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(params.json, str):
+        schema = plain_data("The schema", params.json)
+    else:
+        check_size(params.json)
+        try:
+            schema = json.loads(params.json)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The schema is not valid JSON ({error}). Correct it.") from None
     if not isinstance(schema, dict):
         raise RequestError(f"The schema must be a JSON object, but is {show(schema)}.")
     return schema

@@ -1,7 +1,6 @@
 """/v1/completions"""
 
 import codecs
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
@@ -67,18 +66,14 @@ class CompletionReply(ChoicesReply):
         return fields if wanted else None
 
     def _fields(self, choice: Choice, output: CompletionOutput, *, echo: bool) -> Json:
-        result, text, token_ids = choice.result, output.text, output.token_ids
-        steps: list[dict[int, Logprob] | None] = list(output.logprobs or ())
-        spelled = [self.token_bytes(token, self.body.skip_special_tokens) for token in token_ids]
-        if echo:
-            echoed = self._spell_prompt(result)
-            text = (b"".join(echoed).decode(errors="replace") if result.prompt is None else result.prompt) + text
-            token_ids, steps = result.prompt_token_ids + token_ids, [*(result.prompt_logprobs or ()), *steps]
-            spelled = echoed + spelled
-        offsets = list(map(self._offsets[choice.index].advance, spelled))
+        result, text = choice.result, output.text
+        if echo and result.prompt is None:
+            text = b"".join(self._spell_prompt(result)).decode(errors="replace") + text
+        elif echo:
+            text = f"{result.prompt}{text}"
         return {
             "text": text,
-            "logprobs": None if output.logprobs is None else self._logprobs(token_ids, steps, offsets),
+            "logprobs": None if output.logprobs is None else self._logprobs(choice, output, echo=echo),
         }
 
     def _spell_prompt(self, result: RequestOutput) -> list[bytes]:
@@ -87,14 +82,20 @@ class CompletionReply(ChoicesReply):
         added = result.prompt is not None and not result.prompt.encode().startswith(first)
         return [self.token_bytes(result.prompt_token_ids[0], added), *rest]
 
-    def _logprobs(self, token_ids: list[int], steps: Sequence[dict[int, Logprob] | None], offsets: list[int]) -> Json:
+    def _logprobs(self, choice: Choice, output: CompletionOutput, *, echo: bool) -> Json:
+        result, token_ids = choice.result, output.token_ids
+        steps: list[dict[int, Logprob] | None] = list(output.logprobs or ())
+        spelled = [self.token_bytes(token, self.body.skip_special_tokens) for token in token_ids]
+        if echo:
+            token_ids, steps = result.prompt_token_ids + token_ids, [*(result.prompt_logprobs or ()), *steps]
+            spelled = self._spell_prompt(result) + spelled
         return {
             "tokens": list(map(self.token_text, token_ids)),
             "token_logprobs": [
                 step and finite(step[token].logprob) for token, step in zip(token_ids, steps, strict=True)
             ],
             "top_logprobs": [step and self._alternatives(step) for step in steps],
-            "text_offset": offsets,
+            "text_offset": list(map(self._offsets[choice.index].advance, spelled)),
         }
 
     def _alternatives(self, step: dict[int, Logprob]) -> dict[str, float]:
