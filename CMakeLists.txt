@@ -15,14 +15,16 @@ nanobind_add_module(_native NOMINSIZE
   csrc/executor/attention_stage.cpp
   csrc/executor/executor.cpp
   csrc/executor/experts_stage.cpp
-  csrc/executor/matrix.cpp
   csrc/executor/plan.cpp
   csrc/executor/product.cpp
   csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/memory.cpp
-  csrc/runtime/thread_pool.cpp)
+  csrc/runtime/thread_pool.cpp
+  csrc/weights/gguf_blocks.cpp
+  csrc/weights/matrix.cpp
+  csrc/weights/records.cpp)
 
 # A contracted multiply and add rounds once, so the compiler's choices would reach the results.
 set(common_flags -ffp-contract=off -fno-math-errno -Wall -Wextra)

@@ -9,11 +9,13 @@ import gguf
 import llama_cpp
 import ml_dtypes
 import numpy as np
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 CACHE = Path.home() / ".cache" / "headrace-benchmarks"
+SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QWEN_SHAPE = {
     "model_type": "qwen2",
     "architectures": ["Qwen2ForCausalLM"],
@@ -28,8 +30,15 @@ QWEN_SHAPE = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
-_FILE_TYPES = {"Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0}
 _ARCHITECTURES = {"qwen2": gguf.MODEL_ARCH.QWEN2, "llama": gguf.MODEL_ARCH.LLAMA}
+
+
+def download(name: str) -> Path:
+    """The folder of a hub model that has one safetensors file."""
+    if Path(name).is_dir():
+        return Path(name)
+    hf_hub_download(name, "model.safetensors")
+    return Path(hf_hub_download(name, "config.json")).parent
 
 
 def random_checkpoint(folder: Path) -> Path:
@@ -59,7 +68,7 @@ def random_checkpoint(folder: Path) -> Path:
 
 
 def gguf_copy(checkpoint: Path, file_type: str, folder: Path) -> Path:
-    """Return `checkpoint` as an F16, Q8_0 or Q4_0 file in `folder`, quantised by llama.cpp's own quantiser."""
+    """Return `checkpoint` as a file of a type such as F16 or Q4_K_M, quantised by llama.cpp's own quantiser."""
     path = folder / f"{file_type}.gguf"
     if path.exists():
         return path
@@ -70,7 +79,7 @@ def gguf_copy(checkpoint: Path, file_type: str, folder: Path) -> Path:
     else:
         source = gguf_copy(checkpoint, "F16", folder)
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = _FILE_TYPES[file_type]
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
         if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(params)):
             raise RuntimeError(f"llama.cpp could not quantise {source} to {file_type}")
     return partial.replace(path)

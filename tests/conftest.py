@@ -9,6 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"
 
+from huggingface_hub import constants as hub_constants
 from support import checkpoints, templates
 from support.servers import Server
 
@@ -17,6 +18,13 @@ from headrace.weights.files import ModelFiles
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _weight_cache(tmp_path_factory):
+    """Packed weights stay out of the user's cache, and hub files stay in it."""
+    os.environ["HF_HOME"] = hub_constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

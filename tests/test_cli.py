@@ -3,22 +3,13 @@
 import hashlib
 import http.server
 import json
-import os
-import subprocess
-import sys
 import threading
 
 import pytest
+from support.commands import headrace
 from support.scoring import complete
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
-
-
-def headrace(*arguments, stdin=b"", env=None):
-    command = [sys.executable, "-m", "headrace", *map(str, arguments)]
-    result = subprocess.run(command, input=stdin, capture_output=True, env=os.environ | (env or {}), timeout=120)
-    assert b"Traceback" not in result.stderr, result.stderr.decode()
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Every op, on every instruction set, against the reference, at awkward sizes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,9 @@ from support.programs import ISAS, NUM_BLOCKS, Sketch, normal
 
 from headrace.backends.cpu import _native
 from headrace.core.batch import Batch, Chunk, Readout, Sampling
-from headrace.program.ops import Rotation, Visibility
+from headrace.core.weight import Quantized
+from headrace.program.ops import CacheFormat, Rotation, Visibility
+from headrace.weights.records import grouped_tensor
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
 
@@ -44,6 +48,31 @@ def test_fused_mlp(format, rows):
     down = s.g.linear(s.g.mul(s.g.act(gate, "silu"), up), s.weight(normal(40, 75) / 9, format))
     y = s.g.rope(s.g.add(s.x, down), 40, Rotation((0.1,)))  # keeps the MLP in the body, with all its rows
     s.check(y, tolerance=2e-5 if format == "float16" else 0.02, rounds_input=format == "int4")
+
+
+@pytest.mark.parametrize("values", ["int4", "int5", "int6", "int8", "float8"])
+@given(
+    sizes=st.tuples(st.integers(1, 40), st.integers(1, 80), st.integers(1, 200)),
+    span=st.sampled_from([5, 16, 32, 48, 64, 999]),
+    scales=st.sampled_from(["float32", "float16", "bfloat16"]),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
+)
+def test_linear_on_a_checkpoints_own_quantisation(values, sizes, span, scales, flags):
+    (rows, outputs, inputs), (has_zeros, shuffled, extreme, rounds) = sizes, flags
+    format = Quantized(values, scales, offsets="zero_points" if has_zeros and values != "float8" else "none")
+    rng, top = np.random.default_rng(sizes), 2 * format.middle - 1
+    groups = (rng.permutation(inputs) if shuffled else np.arange(inputs)) // span
+    levels = (
+        rng.choice([0, top], (outputs, 1)).repeat(inputs, 1) if extreme else rng.integers(0, top, (outputs, inputs))
+    )
+    if values == "float8":
+        levels[levels % 128 == 127] -= 1  # NaN
+    grid = (outputs, groups.max() + 1)
+    factors = normal(*grid) / (448 if values == "float8" else top) / inputs**0.5
+    parts = levels.astype(np.uint8), factors, rng.integers(0, top, grid, np.uint8)
+    tensor = grouped_tensor(format, outputs, groups, lambda first, n: [part[first : first + n] for part in parts], None)
+    s = Sketch(np.sign(normal(rows, 1)).repeat(inputs, 1) if extreme else normal(rows, inputs))
+    s.check(s.g.linear(s.x, s.stored(tensor)), rounds_input=rounds)
 
 
 def test_a_product_with_two_readers_is_not_fused_away():
@@ -89,6 +118,22 @@ def test_attention(sizes, wide, visibility):
     backend = s.backend(y, ISAS[0])
     for row in range(s.num_rows):
         assert backend.outputs([s.chunk(row, row + 1)], [0]).tobytes() == whole[row].tobytes()
+
+
+@pytest.mark.parametrize("sizes", [(17, 2, 7, 64), (140, 3, 1, 40)])
+@pytest.mark.parametrize(
+    "formats",
+    [
+        {"keys": CacheFormat("int8"), "values": CacheFormat("int8")},
+        {"keys": CacheFormat("float8"), "values": CacheFormat("float8")},
+        {"keys": CacheFormat("float8", 2.0), "values": CacheFormat("float8", 0.002)},  # subnormal, and clipped
+        {"keys": CacheFormat("float32"), "values": CacheFormat("int8", 0.01)},
+    ],
+)
+def test_attention_on_an_8_bit_cache(sizes, formats):
+    s, y = attention_sketch(*sizes, False)
+    s.g._tape.emitted[-1] = replace(s.g._tape.emitted[-1], **formats)
+    s.check(y)
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -173,7 +218,7 @@ def test_recurrent_layers(taps, key_dim, value_dim):
 
 def test_a_plan_refuses_mismatched_buffers():
     plan = _native.Plan(4)
-    narrow, wide = plan.buffer(8, False), plan.buffer(16, False)
+    narrow, wide = (plan.buffer(width, _native.Rounding.none) for width in (8, 16))
     for bad in ((narrow, narrow, wide), (narrow, narrow, 99)):
         with pytest.raises(ValueError, match="CPU back end"):
             plan.add(*bad)

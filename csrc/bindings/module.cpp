@@ -108,29 +108,64 @@ nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
   return nb::ndarray<nb::numpy, float>(values.data(), {rows.size(), size_t(executor.output_width())}).cast();
 }
 
+void bind_formats(nb::module_& module) {
+  nb::enum_<Number>(module, "Number")
+      .value("float32", Number::float32)
+      .value("float16", Number::float16)
+      .value("bfloat16", Number::bfloat16)
+      .value("float8", Number::float8)
+      .value("int8", Number::int8)
+      .value("int6", Number::int6)
+      .value("int5", Number::int5)
+      .value("int4", Number::int4);
+  nb::enum_<Offsets>(module, "Offsets")
+      .value("none", Offsets::none)
+      .value("zero_points", Offsets::zero_points)
+      .value("minima", Offsets::minima);
+  nb::enum_<Rounding>(module, "Rounding")
+      .value("none", Rounding::none)
+      .value("plain", Rounding::plain)
+      .value("rotated", Rounding::rotated);
+  nb::class_<Format>(module, "Format").def(nb::init<Number, Number, int, Offsets, bool>());
+  nb::class_<CacheFormat>(module, "CacheFormat").def(nb::init<Number, float>());
+}
+
 void bind_weights(nb::module_& module) {
-  nb::enum_<Format>(module, "Format")
-      .value("float32", Format::float32)
-      .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+  using namespace nb::literals;
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Format, int, int>())
+      .def(nb::init<Format, int, int, std::vector<int>>())
       .def_static("packed_bytes", &Matrix::packed_bytes)
       .def(
-          "fill",
-          [](Matrix& matrix, Runtime& runtime, int first_row, Format source, const Bytes& rows) {
-            return matrix.fill(runtime, first_row, source, {rows.data(), rows.size()});
+          "fill_floats",
+          [](Matrix& matrix, Runtime& runtime, int first_row, Number source, const Bytes& rows) {
+            return matrix.fill_floats(runtime, first_row, source, {rows.data(), rows.size()});
           },
-          Unlocked());
+          Unlocked())
+      .def(
+          "fill_records",
+          [](Matrix& matrix, Runtime& runtime, int first_row, const Bytes& rows) {
+            return matrix.fill_records(runtime, first_row, {rows.data(), rows.size()});
+          },
+          Unlocked())
+      .def(
+          "fill_blocks",
+          [](Matrix& matrix, Runtime& runtime, int first_row, const std::string& block_type, const Bytes& rows) {
+            return matrix.fill_blocks(runtime, first_row, block_type, {rows.data(), rows.size()});
+          },
+          Unlocked())
+      .def(
+          "bytes",
+          [](const Matrix& matrix) {
+            return nb::ndarray<nb::numpy, uint8_t>(matrix.bytes().data(), {matrix.bytes().size()});
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
-          [](Projection* self, std::shared_ptr<Matrix> matrix, const Vector& bias) {
-            new (self) Projection{std::move(matrix), copy_of(bias)};
+          [](Projection* self, std::shared_ptr<Matrix> matrix, const Vector& bias, bool rounds_input) {
+            new (self) Projection{std::move(matrix), copy_of(bias), rounds_input};
           },
-          nb::arg("matrix"), nb::arg("bias").none());
+          "matrix"_a, "bias"_a.none(), "rounds_input"_a);
 }
 
 void bind_plan(nb::module_& module) {
@@ -150,6 +185,7 @@ void bind_plan(nb::module_& module) {
       .def("begin_tail", &Plan::begin_tail)
       .def("finish", &Plan::finish)
       .def("embed", &Plan::embed)
+      .def("input", &Plan::input)
       .def(
           "norm",
           [](Plan& plan, int x, const Vector& weight, const Vector& bias, float eps, bool centered, int out) {
@@ -180,6 +216,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.def("supported_isas", &supported_isas);
   nb::class_<Runtime>(module, "Runtime").def(nb::init<const std::string&, int>());
+  bind_formats(module);
   bind_weights(module);
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")

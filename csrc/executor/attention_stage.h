@@ -12,7 +12,7 @@ struct AttentionShape {
   int num_kv_heads;
   size_t cache_offset;  // of the first KV head within a block
 
-  size_t head_offset(int kv_head) const { return cache_offset + kv_head * head_block_bytes(head); }
+  size_t head_offset(int kv_head) const { return cache_offset + kv_head * layout_of(head).end; }
   int group() const { return num_heads / num_kv_heads; }
 };
 

@@ -17,6 +17,8 @@ class MatmulStage : public Stage {
     });
   }
 
+  int num_products() const { return static_cast<int>(products_.size()); }
+
   void append(Product product) {
     product.check(1);
     num_panels_ += product.num_panels();

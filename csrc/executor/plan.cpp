@@ -8,8 +8,8 @@
 
 namespace headrace {
 
-int Plan::buffer(int width, bool grouped) {
-  buffers_.emplace_back(in_tail_ ? max_tail_rows() : max_rows_, width, grouped);
+int Plan::buffer(int width, Rounding rounding) {
+  buffers_.emplace_back(in_tail_ ? max_tail_rows() : max_rows_, width, rounding);
   return static_cast<int>(buffers_.size()) - 1;
 }
 
@@ -55,7 +55,7 @@ void Plan::append(RowStage::Op op) {
 }
 
 void Plan::embed(std::shared_ptr<Matrix> table, int out) {
-  require(table && !in_tail_, "an embedding table, in the body");
+  require(table && table->order.empty() && !in_tail_, "an embedding table in its own order, in the body");
   num_token_ids_ = std::min(num_token_ids_, table->num_outputs);
   embedding_width_ = table->num_inputs;
   append([table, &to = floats(out, table->num_inputs)](const Step& step, int row) {
@@ -65,6 +65,18 @@ void Plan::embed(std::shared_ptr<Matrix> table, int out) {
     } else {
       step.runtime.kernels.read_row(table->panels(0, table->num_panels()), chunk->token_ids[index], to.floats(row));
     }
+  });
+}
+
+void Plan::input(int first_column, int num_columns, int out) {
+  const Buffer& to = floats(out);
+  require(!in_tail_ && first_column >= 0 && first_column <= checked_size(num_columns) - to.width,
+          "columns inside the input, in the body");
+  embedding_width_ = num_columns;
+  append([=, &to](const Step& step, int row) {
+    const auto [chunk, index] = step.rows[row];
+    require(size_t(index + 1) * num_columns <= chunk->embeddings.size(), "an input for every row");
+    std::copy_n(&chunk->embeddings[size_t(index) * num_columns + first_column], to.width, to.floats(row));
   });
 }
 
@@ -108,7 +120,7 @@ void Plan::quantize(int x, int out) {
   const Buffer &to = any(out), &from = floats(x, to.width);
   require(to.grouped, "a grouped buffer to quantise into");
   append([&from, &to](const Step& step, int row) {
-    step.runtime.kernels.quantize(from.floats(row), from.width, to.groups(row));
+    step.runtime.kernels.quantize(from.floats(row), from.width, to.rounding, to.groups(row));
   });
 }
 
@@ -171,17 +183,33 @@ void Plan::rope(int x, int angles, int head_dim, int out) {
   });
 }
 
+const Buffer& Plan::shared_rows(int role, int copies, int width, Rounding rounding) {
+  require(int64_t{checked_size(copies)} * max_rows_ <= kMaxSize, "at most 2^24 routed rows");
+  return shared_rows_.try_emplace({role, copies, width, rounding}, copies * max_rows_, width, rounding).first->second;
+}
+
+// Takes the roles `role` and `role + 1`.
+Product Plan::staged(Product product, int role, int copies) {
+  for (Projection* projection : {&product.main, product.up ? &*product.up : nullptr}) {
+    if (projection && !projection->reads_directly(product.x->rounding)) {
+      projection->staged = &shared_rows(role++, copies, projection->matrix->num_inputs, projection->rounding());
+    }
+  }
+  return product;
+}
+
 void Plan::linear(int x, Projection main, std::optional<Activation> activation, std::optional<Projection> up,
                   std::optional<int> residual, int out) {
   Product product{&any(x),  std::move(main), activation, std::move(up), residual ? &floats(*residual) : nullptr,
                   &any(out)};
   const MatmulStage* last = last_stage<MatmulStage>(stages());
   if (!last || !last->accepts(product)) stages().push_back(std::make_unique<MatmulStage>());
-  last_stage<MatmulStage>(stages())->append(std::move(product));
+  MatmulStage& stage = *last_stage<MatmulStage>(stages());
+  stage.append(staged(std::move(product), 2 * stage.num_products(), 1));
 }
 
 void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_dim, float scale, Visibility visibility,
-                     Format cache_format, int out) {
+                     CacheFormat key_format, CacheFormat value_format, int out) {
   const Buffer &keys = floats(k), &values = floats(v, keys.width), &to = floats(out);
   require(!in_tail_ && std::ranges::count(query_ids, out) == 0, "attention in the body, apart from its queries");
   require(query_ids.size() == (visibility.chunk_length ? 3 : 1), "three queries under dual chunks, and otherwise one");
@@ -191,8 +219,11 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   AttentionStage::Queries queries{};
   for (size_t i = 0; i < query_ids.size(); ++i) queries[i] = &floats(query_ids[i], to.width);
   require(keys.width % checked_size(head_dim) == 0 && to.width % keys.width == 0, "whole groups of whole heads");
-  require(cache_format == Format::float32 || cache_format == Format::float16, "a float32 or float16 cache");
-  const AttentionShape shape{{cache_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
+  for (const Number number : {key_format.number, value_format.number}) {
+    require(number != Number::bfloat16 && bit_width(number) >= 8, "a float32, float16, float8 or int8 cache");
+  }
+  const AttentionShape shape{
+      {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
   block_bytes_ = shape.head_offset(shape.num_kv_heads);
   append([=, &keys, &values](const Step& step, int row) {
     const int position = step.rows[row].position(), block_id = step.rows[row].chunk->block_ids[position / kBlockTokens];
@@ -205,21 +236,18 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   stages().push_back(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
 }
 
-const Buffer& Plan::sorted_rows(int role, int top_k, int width, bool grouped) {
-  require(int64_t{checked_size(top_k)} * max_rows_ <= kMaxSize, "at most 2^24 routed rows");
-  return sorted_rows_.try_emplace({role, top_k, width, grouped}, top_k * max_rows_, width, grouped).first->second;
-}
-
 void Plan::experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
-                   Activation activation, int out) {
+                   Activation activation, int inner_width, int out) {
   const Buffer &from = any(x), &to = floats(out);
-  require(down.matrix != nullptr, "a matrix");
-  const Buffer& inputs = sorted_rows(0, routing.top_k, from.width, from.grouped);
-  const Buffer& inner = sorted_rows(1, routing.top_k, down.matrix->num_inputs, from.grouped);
-  const Buffer& results = sorted_rows(2, routing.top_k, to.width, false);
+  const int copies = routing.top_k;
+  const Buffer& inputs = shared_rows(2, copies, from.width, from.rounding);
+  const Buffer& inner =
+      shared_rows(3, copies, inner_width, down.matrix->order.empty() ? down.rounding() : Rounding::none);
+  const Buffer& results = shared_rows(4, copies, to.width, Rounding::none);
   stages().push_back(std::make_unique<ExpertsStage>(
-      from, floats(logits), routing, Product{&inputs, std::move(gate), activation, std::move(up), nullptr, &inner},
-      Product{&inner, std::move(down), {}, {}, nullptr, &results}, to));
+      from, floats(logits), routing,
+      staged({&inputs, std::move(gate), activation, std::move(up), nullptr, &inner}, 0, copies),
+      staged({&inner, std::move(down), {}, {}, nullptr, &results}, 0, copies), to));
 }
 
 void Plan::convolve(int x, std::vector<float> weights, int out) {

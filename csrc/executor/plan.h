@@ -36,11 +36,13 @@ class Plan {
 
   explicit Plan(int max_rows) : max_rows_(checked_size(max_rows)) {}
 
-  int buffer(int width, bool grouped);
+  int buffer(int width, Rounding rounding);
   void begin_tail();
   void finish(int output);
 
   void embed(std::shared_ptr<Matrix> table, int out);
+  // Columns of each chunk's embeddings.
+  void input(int first_column, int num_columns, int out);
   // Normalises each run of weight.size() values.
   void norm(int x, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);
   void activate(int x, Activation kind, int out);
@@ -58,9 +60,9 @@ class Plan {
               std::optional<int> residual, int out);
   // `queries` are three under dual chunk attention, and otherwise one.
   void attention(const std::vector<int>& queries, int k, int v, int head_dim, float scale, Visibility visibility,
-                 Format cache_format, int out);
+                 CacheFormat key_format, CacheFormat value_format, int out);
   void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
-               Activation activation, int out);
+               Activation activation, int inner_width, int out);
   void convolve(int x, std::vector<float> weights, int out);
   void gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
                    const std::vector<float>& log_rates, std::vector<float> gate_biases, int out);
@@ -71,15 +73,17 @@ class Plan {
   const Buffer& any(int id) const;
   const Buffer& floats(int id) const;
   const Buffer& floats(int id, int width) const;
-  const Buffer& sorted_rows(int role, int top_k, int width, bool grouped);
+  // Working memory that all layers share, with `copies` rows for each row of a step.
+  const Buffer& shared_rows(int role, int copies, int width, Rounding rounding);
+  Product staged(Product product, int role, int copies);
   Stages& stages();
   void append(RowStage::Op op);
   void elementwise(int a, int b, int out, decltype(&Kernels::add) kernel);
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
 
   const int max_rows_;
-  std::deque<Buffer> buffers_;                                     // a deque keeps the stages' references valid
-  std::map<std::tuple<int, int, int, bool>, Buffer> sorted_rows_;  // shared by all the layers of experts
+  std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
+  std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
   bool in_tail_ = false;
   int num_body_buffers_ = 0;

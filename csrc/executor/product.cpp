@@ -8,13 +8,14 @@ constexpr size_t kRowBlockBytes = 192 << 10;  // activations that stay in L2 whi
 constexpr int kRowBlockUnit = 12;             // whole tiles of 4 or 6 rows
 constexpr int kTaskOutputs = 16 << 10;        // rows times columns that stay in L2 until they are finished
 constexpr int kTasksPerThread = 4;
+constexpr int kStagingRows = 16;
 
 void Product::check(int num_experts) const {
   for (const Projection* projection : {&main, up ? &*up : &main}) {
     const Matrix* matrix = projection->matrix.get();
-    require(matrix && matrix->num_inputs == x->width && matrix->num_panels() == int64_t{num_experts} * num_panels(),
+    require(matrix->reads(x->width, num_experts) && matrix->num_panels() == int64_t{num_experts} * num_panels(),
             "a matrix that fits its input and output");
-    require(is_integer(matrix->format) || !x->grouped, "float activations for a float matrix");
+    require(!projection->staged || !x->grouped, "float activations, or groups as the matrix reads them");
     require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "one bias for each output");
   }
   require(!residual || residual->width == out->width, "a residual as wide as the output");
@@ -22,6 +23,12 @@ void Product::check(int num_experts) const {
 }
 
 void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
+  for (const Projection* projection : {&product.main, product.up ? &*product.up : nullptr}) {
+    for (int row = 0; projection && projection->staged && row < rows.count; row += kStagingRows) {
+      stagings_.push_back(
+          {product.x, projection, {rows.first + row, std::min(kStagingRows, rows.count - row), rows.expert}});
+    }
+  }
   const int num_blocks = ceil_div(rows.count, std::clamp<int>(kRowBlockBytes / product.x->row_bytes(), 64, 128));
   const int block_rows = std::min(rows.count, round_up(ceil_div(rows.count, num_blocks), kRowBlockUnit));
   const int for_balance = ceil_div(loop_panels, ceil_div(kTasksPerThread * num_threads, num_blocks));
@@ -37,27 +44,46 @@ void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, i
 }
 
 void ProductTasks::run(Runtime& runtime) const {
+  runtime.pool.run(static_cast<int>(stagings_.size()),
+                   [&](int task, int thread) { run_staging(runtime, stagings_[task], thread); });
   runtime.pool.run(static_cast<int>(tasks_.size()),
                    [&](int task, int thread) { run_task(runtime, tasks_[task], thread); });
+}
+
+void ProductTasks::run_staging(Runtime& runtime, const Staging& staging, int thread) {
+  const Buffer& to = *staging.projection->staged;
+  const std::vector<int>& orders = staging.projection->matrix->order;
+  for (int row = staging.rows.first; row < staging.rows.first + staging.rows.count; ++row) {
+    const float* values = staging.x->floats(row);
+    if (!orders.empty()) {
+      const int* order = &orders[size_t(staging.rows.expert) * to.width];
+      float* ordered = to.grouped ? runtime.scratch(thread, to.width) : to.floats(row);
+      for (int i = 0; i < to.width; ++i) ordered[i] = order[i] < 0 ? 0 : values[order[i]];
+      values = ordered;
+    }
+    if (to.grouped) runtime.kernels.quantize(values, to.width, to.rounding, to.groups(row));
+  }
 }
 
 void ProductTasks::run_task(Runtime& runtime, const Task& task, int thread) {
   const Kernels& kernels = runtime.kernels;
   const Product& product = *task.product;
-  const Buffer &x = *product.x, &out = *product.out;
+  const Buffer& out = *product.out;
+  const int depth = std::max(product.main.matrix->num_inputs, product.up ? product.up->matrix->num_inputs : 0);
   const int column = task.first_panel * kLanes, padded_width = task.num_panels * kLanes;
   const int width = std::min(padded_width, out.width - column);
 
   const size_t block_floats = size_t(task.rows.count) * padded_width;
-  float* up = runtime.scratch(thread, 2 * block_floats + size_t(x.width) * kLanes);
+  float* up = runtime.scratch(thread, 2 * block_floats + size_t(round_up(depth, kGroupSize)) * kLanes);
   float* main = out.grouped ? up + block_floats : out.floats(task.rows.first) + column;
   const size_t main_stride = out.grouped ? padded_width : out.stride;
 
   const auto project = [&](const Projection& projection, float* to, size_t stride) {
     const Panels panels =
         projection.matrix->panels(task.rows.expert * product.num_panels() + task.first_panel, task.num_panels);
+    const Buffer& x = projection.staged ? *projection.staged : *product.x;
     if (x.grouped) {
-      kernels.multiply_groups(panels, x.groups(task.rows.first), task.rows.count, to, stride);
+      kernels.multiply_groups(panels, x.groups(task.rows.first), task.rows.count, to, stride, up + 2 * block_floats);
     } else {
       kernels.multiply_floats(panels, x.floats(task.rows.first), x.stride, task.rows.count, to, stride,
                               up + 2 * block_floats);
@@ -74,7 +100,7 @@ void ProductTasks::run_task(Runtime& runtime, const Task& task, int thread) {
     if (product.activation) kernels.activate(*product.activation, values, width, values);
     if (product.up) kernels.mul(values, up + i * padded_width, width, values);
     if (product.residual) kernels.add(values, product.residual->floats(row) + column, width, values);
-    if (out.grouped) kernels.quantize(values, width, out.groups(row) + column / kGroupSize);
+    if (out.grouped) kernels.quantize(values, width, out.rounding, out.groups(row) + column / kGroupSize);
   }
 }
 

@@ -4,14 +4,23 @@
 #include <memory>
 #include <optional>
 
-#include "executor/matrix.h"
 #include "executor/stage.h"
+#include "weights/matrix.h"
 
 namespace headrace {
 
 struct Projection {
   std::shared_ptr<Matrix> matrix;
   std::vector<float> bias;  // empty if there is none
+  bool rounds_input;        // if the matrix is of integers
+  // If the product's input is not as the matrix reads it: where it is first put in order and rounded.
+  const Buffer* staged = nullptr;
+
+  Rounding rounding() const {
+    if (!rounds_input || !is_integer(matrix->format.values)) return Rounding::none;
+    return matrix->format.rotated ? Rounding::rotated : Rounding::plain;
+  }
+  bool reads_directly(Rounding input) const { return matrix->order.empty() && input == rounding(); }
 };
 
 // out = activation(main(x)) * up(x) + residual, of which all but main is optional.
@@ -35,7 +44,10 @@ struct RowRange {
 
 class ProductTasks {
  public:
-  void clear() { tasks_.clear(); }
+  void clear() {
+    tasks_.clear();
+    stagings_.clear();
+  }
   // `loop_panels` counts the panels of everything that will run together, among which the threads are shared.
   void add(const Product& product, RowRange rows, int loop_panels, int num_threads);
   void run(Runtime& runtime) const;
@@ -46,9 +58,16 @@ class ProductTasks {
     RowRange rows;
     int first_panel, num_panels;
   };
+  struct Staging {
+    const Buffer* x;
+    const Projection* projection;
+    RowRange rows;
+  };
 
+  static void run_staging(Runtime& runtime, const Staging& staging, int thread);
   static void run_task(Runtime& runtime, const Task& task, int thread);
 
+  std::vector<Staging> stagings_;
   std::vector<Task> tasks_;
 };
 

@@ -59,9 +59,10 @@ struct Step {
 // A value [rows, width] as float32, or as activation groups. Float rows are padded to whole groups.
 class Buffer {
  public:
-  Buffer(int max_rows, int width, bool grouped)
+  Buffer(int max_rows, int width, Rounding rounding)
       : width(checked_size(width)),
-        grouped(grouped),
+        rounding(rounding),
+        grouped(rounding != Rounding::none),
         stride(grouped ? ceil_div(width, kGroupSize) : round_up(width, kGroupSize)),
         memory_(checked_size(max_rows) * row_bytes()) {}
 
@@ -71,6 +72,7 @@ class Buffer {
   ActivationGroup* groups(int row) const { return memory_.data<ActivationGroup>() + row * stride; }
 
   const int width;
+  const Rounding rounding;
   const bool grouped;
   const size_t stride;
 

@@ -2,26 +2,10 @@
 // and spans merge in order, so chunking and threading cannot change a bit.
 #pragma once
 
+#include "kernels/cache.h"
 #include "kernels/matmul_float.h"
 
 namespace headrace::HEADRACE_ISA {
-
-template <class T>
-inline void store_token(int head_dim, const float* key, const float* value, T* block, int slot) {
-  T* values = block + head_dim * kBlockTokens;
-  for_each_vector(head_dim, [&](int dim, int count) {
-    T rounded[kLanes];
-    store(rounded, load_first(key + dim, count));
-    for (int i = 0; i < count; ++i) block[(dim + i) * kBlockTokens + slot] = rounded[i];
-    store(values + dim * kBlockTokens + slot * kLanes, load_first(value + dim, count));
-  });
-}
-
-inline void store_key_value(HeadShape head, const float* key, const float* value, uint8_t* block, int slot) {
-  if (head.format == Format::float16)
-    return store_token(head.head_dim, key, value, reinterpret_cast<Half*>(block), slot);
-  store_token(head.head_dim, key, value, reinterpret_cast<float*>(block), slot);
-}
 
 template <class Float>
 struct Partial {
@@ -58,20 +42,19 @@ HEADRACE_INLINE void prefetch(const uint8_t* from, size_t num_bytes) {
 }
 
 inline void attend_span(const Span& span, float* partial_data, float* scratch) {
-  const Format format = span.head.format;
   const int head_dim = span.head.head_dim, num_queries = span.num_tokens * span.group;
   const auto within = [](int key) { return key < 0 ? 0 : smaller(key, kSpanTokens); };
   const auto begin = [&](int token) { return within(span.keys.begin + token * span.keys.begin_step); };
   const auto end = [&](int token) { return within(span.keys.end + token * span.keys.end_step); };
   const int last = span.num_tokens - 1, first_block = begin(0) / kBlockTokens,
             num_blocks = ceil_div(end(last), kBlockTokens);
-  const size_t key_bytes = panel_bytes(format, head_dim), value_bytes = head_block_bytes(span.head) - key_bytes;
+  const size_t key_bytes = layout_of(span.head).values, value_bytes = layout_of(span.head).end - key_bytes;
   const Partial partial(partial_data, num_queries, head_dim);
   float* scores = scratch;  // [num_queries][kScoreStride]
   float* wide = scratch + size_t(num_queries) * kScoreStride;
 
   for (int block = first_block; block < num_blocks; ++block) {
-    widen_panel(span.blocks[block], format, 0, head_dim, wide);
+    widen_keys(span.head, span.blocks[block], wide);
     prefetch(span.blocks[block] + key_bytes, value_bytes);
     multiply_panels<float>(
         {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kScoreStride}, num_queries,
@@ -86,8 +69,7 @@ inline void attend_span(const Span& span, float* partial_data, float* scratch) {
   const int num_panels = partial.stride / kLanes;
   for (int block = first_block; block < num_blocks; ++block) {
     for (int panel = 0; panel < num_panels; ++panel) {
-      widen_panel(span.blocks[block] + key_bytes + panel * panel_bytes(format, kBlockTokens), format, 0, kBlockTokens,
-                  wide + panel * kPanelFloats + block * kBlockTokens * kLanes);
+      widen_values(span.head, span.blocks[block], panel, wide + panel * kPanelFloats + block * kBlockTokens * kLanes);
     }
     if (span.upcoming[block]) prefetch(span.upcoming[block], key_bytes);
   }

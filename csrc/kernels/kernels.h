@@ -2,67 +2,41 @@
 // A kernel runs on one thread, allocates nothing and trusts its arguments.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "simd/common.h"
+#include "kernels/formats.h"
 
 namespace headrace {
-
-// Static, so that no copy compiled for a wider instruction set can be linked into other code.
-static constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
-static constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
-
-// ---- Matrices ----
-// A matrix is a run of panels of 16 outputs, one output to a lane.
-// Float panel:   [input][16].
-// Integer panel: for each group of 32 inputs, 16 float16 scales and then vectors whose lanes hold four consecutive
-//                inputs. int8 has eight such vectors. int4 has four, of value + 8, with the next four inputs in the
-//                high nibbles. Each group is stored multiplied by the 32-point Hadamard matrix.
-enum class Format { float32, float16, bfloat16, int8, int4 };
-
-constexpr int kGroupSize = 32;
-constexpr int kScaleBytes = kLanes * sizeof(Half);
-
-static constexpr bool is_integer(Format format) { return format == Format::int8 || format == Format::int4; }
-static constexpr int bit_width(Format format) {
-  return format == Format::float32 ? 32 : format == Format::int8 ? 8 : format == Format::int4 ? 4 : 16;
-}
-static constexpr int group_bytes(Format format) { return kScaleBytes + kLanes * kGroupSize * bit_width(format) / 8; }
-static constexpr size_t panel_bytes(Format format, int num_inputs) {
-  return is_integer(format) ? size_t(ceil_div(num_inputs, kGroupSize)) * group_bytes(format)
-                            : size_t(num_inputs) * kLanes * bit_width(format) / 8;
-}
-
-struct Panels {
-  const uint8_t* data;
-  Format format;
-  int num_panels;
-  int num_inputs;
-};
-
-// 32 activations of one row, rotated like the weights and rounded to [-127, 127].
-struct ActivationGroup {
-  int8_t values[kGroupSize];
-  float scale;
-  uint32_t start;  // kMagicBits - 8 * sum(values), which cancels int4's offset
-};
 
 enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid };
 
 // ---- Attention ----
-// One KV head of one cache block: keys as [dim][16 tokens], then values as [dim / 16][16 tokens][16].
 constexpr int kBlockTokens = 16;
 constexpr int kSpanTokens = 128;
 constexpr int kScoreStride = kSpanTokens + kLanes;  // room for a whole vector from any key
 constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
 
+struct CacheFormat {
+  Number number;    // float32, float16, float8 or int8
+  float scale = 0;  // of an 8-bit number; 0 gives each token's head the scale that fits it
+};
 struct HeadShape {
-  Format format;  // float32 or float16
+  CacheFormat keys, values;
   int head_dim;
 };
-static constexpr size_t head_block_bytes(HeadShape head) {
-  return panel_bytes(head.format, head.head_dim + round_up(head.head_dim, kLanes));
+
+// One KV head of one cache block: keys as [dim][16 tokens], then values as [dim / 16][16 tokens][16].
+// 8-bit keys and values are each followed by 16 float32 scales.
+struct HeadLayout {
+  size_t key_scales, values, value_scales, end;
+};
+static constexpr size_t vector_bytes(Number number, int count) {
+  return size_t(count) * kLanes * bit_width(number) / 8;
+}
+static constexpr HeadLayout layout_of(HeadShape head) {
+  const size_t key_scales = vector_bytes(head.keys.number, head.head_dim);
+  const size_t values = key_scales + vector_bytes(Number::float32, is_scaled(head.keys.number));
+  const size_t value_scales = values + vector_bytes(head.values.number, round_up(head.head_dim, kLanes));
+  return {key_scales, values, value_scales,
+          value_scales + vector_bytes(Number::float32, is_scaled(head.values.number))};
 }
 
 // Token t sees the keys [begin + t * begin_step, end + t * end_step) of a span, as far as they lie inside it.
@@ -116,15 +90,16 @@ static HEADRACE_INLINE Bits noise_bits(Bits token, NoiseKey key, Constant consta
 
 struct Kernels {
   // Packs up to 16 rows of floats into one panel. False if an integer format cannot hold them.
-  bool (*pack_panel)(const void* rows, Format source, int num_rows, int num_inputs, Format format, uint8_t* panel);
+  bool (*pack_panel)(const void* rows, Number source, int num_rows, int num_inputs, Format format, uint8_t* panel);
   void (*read_row)(Panels matrix, int row, float* out);
-  // out is [num_rows][16 * num_panels]; scratch holds one float32 panel.
+  // out is [num_rows][16 * num_panels]; scratch holds one float32 panel of whole groups.
   void (*multiply_floats)(Panels matrix, const float* x, size_t x_stride, int num_rows, float* out, size_t out_stride,
                           float* scratch);
-  void (*multiply_groups)(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride);
+  void (*multiply_groups)(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
+                          float* scratch);
 
   // One row of n values each. The output may be an input.
-  void (*quantize)(const float* x, int n, ActivationGroup* out);
+  void (*quantize)(const float* x, int n, Rounding rounding, ActivationGroup* out);
   void (*norm)(const float* x, int n, const float* weight, const float* bias, float eps, bool centered, float* out);
   void (*activate)(Activation kind, const float* x, int n, float* out);
   void (*add)(const float* a, const float* b, int n, float* out);

@@ -1,13 +1,15 @@
 // Float products: each output is one chain of fused multiply-adds, in input order.
 #pragma once
 
-#include "kernels/pack.h"
 #include "kernels/tiling.h"
+#include "kernels/widen.h"
 
 namespace headrace::HEADRACE_ISA {
 
 template <class T>
 struct FloatTile {
+  static constexpr bool kScaled = sizeof(T) == 1;
+
   const T* panels;
   size_t panel_stride;
   int depth;
@@ -15,6 +17,18 @@ struct FloatTile {
   size_t x_stride;
   float* out;
   size_t out_stride;
+  // Only float8 has these.
+  const Panels* matrix = nullptr;
+  float* scales = nullptr;  // [stream][group][16]
+
+  size_t stream_floats() const { return size_t(ceil_div(depth, kGroupSize)) * kLanes; }
+
+  HEADRACE_INLINE void prepare(int stream, int panel) const {
+    if constexpr (kScaled) {
+      ScaledPanel(matrix->data + panel * panel_stride, matrix->format, depth)
+          .expand(depth, kGroupSize, scales + stream * stream_floats(), nullptr);
+    }
+  }
 
   template <int Rows, int Streams>
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
@@ -26,7 +40,8 @@ struct FloatTile {
     const float* inputs = x + row * x_stride;
     for (int k = 0; k < depth; ++k, weights += kLanes) {
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
-        const Floats w = load(weights + s * spacing * panel_stride);
+        Floats w = load(weights + s * spacing * panel_stride);
+        if constexpr (kScaled) w = w * load(scales + s * stream_floats() + k / kGroupSize * kLanes);
         HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][s] = fma(splat(inputs[r * x_stride + k]), w, sums[r][s]);
       }
     }
@@ -46,21 +61,20 @@ inline void multiply_panels(const FloatTile<T>& tile, int num_rows, int num_pane
 inline void multiply_floats(Panels matrix, const float* x, size_t x_stride, int num_rows, float* out, size_t out_stride,
                             float* scratch) {
   const int depth = matrix.num_inputs;
-  const auto multiply = [&]<class T>(const T* panels, int num_panels, float* to) {
-    multiply_panels<T>({panels, size_t(depth) * kLanes, depth, x, x_stride, to, out_stride}, num_rows, num_panels);
+  const Number number = matrix.format.values;
+  const auto multiply_stored = [&]<class T>(T) {
+    const auto* values = reinterpret_cast<const T*>(matrix.data + values_offset(matrix.format, depth));
+    const size_t stride = panel_bytes(matrix.format, depth) / sizeof(T);
+    multiply_panels<T>({values, stride, depth, x, x_stride, out, out_stride, &matrix, scratch}, num_rows,
+                       matrix.num_panels);
   };
-  const bool few_rows = num_rows <= 3 * kFloatTileVectors;
-  if (matrix.format == Format::float32) {
-    multiply(reinterpret_cast<const float*>(matrix.data), matrix.num_panels, out);
-  } else if (matrix.format == Format::float16 && few_rows) {
-    multiply(reinterpret_cast<const Half*>(matrix.data), matrix.num_panels, out);
-  } else if (matrix.format == Format::bfloat16 && few_rows) {
-    multiply(reinterpret_cast<const BrainFloat*>(matrix.data), matrix.num_panels, out);
-  } else {
-    for (int panel = 0; panel < matrix.num_panels; ++panel) {
-      widen_panel(matrix.data + panel * panel_bytes(matrix.format, depth), matrix.format, 0, depth, scratch);
-      multiply(static_cast<const float*>(scratch), 1, out + panel * kLanes);
-    }
+  if (number == Number::float32) return multiply_stored(float{});
+  if (number == Number::float16 && num_rows <= 3 * kFloatTileVectors) return multiply_stored(Half{});
+  if (number == Number::bfloat16 && num_rows <= 3 * kFloatTileVectors) return multiply_stored(BrainFloat{});
+  if (number == Number::float8 && num_rows <= 2 * kFloatTileVectors) return multiply_stored(Float8{});
+  for (int panel = 0; panel < matrix.num_panels; ++panel) {
+    widen_panel(panel_of(matrix, panel), 0, depth, scratch);
+    multiply_panels<float>({scratch, 0, depth, x, x_stride, out + panel * kLanes, out_stride}, num_rows, 1);
   }
 }
 

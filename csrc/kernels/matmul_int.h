@@ -1,28 +1,13 @@
-// Integer products. A group's sum is exact; each output adds its groups in order, as
-//   total = fma(sum * weight_scale, activation_scale, total).
+// Integer products. A group is one part, or two if its halves have a scale each. A part's integer sum is exact, and
+// each output adds its parts in order, as
+//   total = fma(sum * activation_scale, weight_scale, total)
+// followed, in a format with offsets, by fma(sum of the activations, value of the middle level, total).
 #pragma once
 
+#include "kernels/scaled.h"
 #include "kernels/tiling.h"
 
 namespace headrace::HEADRACE_ISA {
-
-// A codec's `weights` unpacks inputs [4 * step, 4 * step + 4) of a group.
-struct Int4 : NibbleDot {
-  static constexpr int kGroupBytes = group_bytes(Format::int4);
-  static constexpr int kTileVectors = kNibbleTileVectors;
-  static HEADRACE_INLINE Ints weights(const uint8_t* group, int step) {
-    const Ints packed = load_ints(group + kScaleBytes + step / 2 * sizeof(Ints));
-    return (step % 2 ? packed >> 4 : packed) & splat_int(0x0f0f0f0f);
-  }
-};
-
-struct Int8 : ByteDot {
-  static constexpr int kGroupBytes = group_bytes(Format::int8);
-  static constexpr int kTileVectors = kByteTileVectors;
-  static HEADRACE_INLINE Ints weights(const uint8_t* group, int step) {
-    return load_ints(group + kScaleBytes + step * sizeof(Ints));
-  }
-};
 
 HEADRACE_INLINE Ints four_inputs(const ActivationGroup& group, int step) {
   uint32_t bytes;
@@ -30,29 +15,62 @@ HEADRACE_INLINE Ints four_inputs(const ActivationGroup& group, int step) {
   return splat_int(bytes);
 }
 
-template <class Codec>
+// ActivationGroup::offset for one half.
+HEADRACE_INLINE float half_offset(const ActivationGroup& group, int half) {
+  const uint32_t sums = group.negated_sums[1 + half];
+  return float(8 * (int16_t(sums) + int16_t(sums >> 16))) * group.scale;
+}
+
+template <int Bits, int Parts>
 struct IntegerTile {
-  const uint8_t* panels;
-  size_t num_groups;
+  static constexpr int kSteps = kGroupSize / 4 / Parts;
+  static constexpr int kGroupBytes = Bits * sizeof(Ints);
+  // The commonest format cancels its middle in the multiply that scales the sum, which saves one instruction in 20.
+  static constexpr bool kFloatMiddle = Bits == 4 && Parts == 1;
+
+  Panels matrix;
+  size_t stride, num_groups;
+  const uint8_t* values;
   const ActivationGroup* x;
   float* out;
   size_t out_stride;
+  float* expanded;  // [stream][scales, middles][part][16]
+
+  size_t plane_floats() const { return num_groups * Parts * kLanes; }
+
+  __attribute__((noinline)) void prepare(int stream, int panel) const {
+    float* scales = expanded + 2 * stream * plane_floats();
+    ScaledPanel(matrix.data + panel * stride, matrix.format, matrix.num_inputs)
+        .expand(matrix.num_inputs, kGroupSize / Parts, scales, scales + plane_floats());
+  }
 
   template <int Rows>
-  HEADRACE_INLINE void add_group(const uint8_t* group, const ActivationGroup* inputs, Floats (&totals)[Rows]) const {
+  HEADRACE_INLINE void add_part(const uint8_t* group, int part, const float* scales, const ActivationGroup* inputs,
+                                Floats (&totals)[Rows]) const {
     Ints sums[Rows];
-    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = Codec::begin(inputs[r * num_groups].start);
-    HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
-      const Ints weights = Codec::weights(group, step);
+    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+      sums[r] = kFloatMiddle ? splat_int(0) : Dot<Bits>::begin(inputs[r * num_groups].negated_sums[Parts - 1 + part]);
+    }
+    HEADRACE_UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
+      const Ints levels = unpack_levels<Bits>(group, step);
       HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r] = Codec::add(sums[r], weights, four_inputs(inputs[r * num_groups], step));
+        sums[r] = Dot<Bits>::add(sums[r], levels, four_inputs(inputs[r * num_groups], step));
       }
     }
-    // The sums carry kMagic, and kMagic * scale is exact, so one FMA both converts and scales them.
-    const Floats scale = load(reinterpret_cast<const Half*>(group)), offset = scale * splat(-kMagic);
+    const Floats scale = load(scales);
     HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
       const ActivationGroup& input = inputs[r * num_groups];
-      totals[r] = fma(fma(as_floats(Codec::end(sums[r], input.start)), scale, offset), splat(input.scale), totals[r]);
+      const Floats sum = to_floats(Dot<Bits>::end(sums[r])), factor = splat(input.scale);
+      totals[r] = fma(kFloatMiddle ? fma(sum, factor, splat(input.offset)) : sum * factor, scale, totals[r]);
+    }
+  }
+
+  template <int Rows>
+  HEADRACE_INLINE void add_middles(int part, Floats middles, const ActivationGroup* inputs,
+                                   Floats (&totals)[Rows]) const {
+    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+      const ActivationGroup& input = inputs[r * num_groups];
+      totals[r] = fma(splat(Parts == 1 ? input.offset : half_offset(input, part)), middles, totals[r]);
     }
   }
 
@@ -62,11 +80,17 @@ struct IntegerTile {
     HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
       HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) totals[s][r] = splat(0);
     }
-    const size_t stride = num_groups * Codec::kGroupBytes;
-    const uint8_t* group = panels + panel * stride;
+    const bool has_offsets = matrix.format.offsets != Offsets::none;
+    const uint8_t* group = values + panel * stride;
     const ActivationGroup* inputs = x + row * num_groups;
-    for (size_t i = 0; i < num_groups; ++i, group += Codec::kGroupBytes) {
-      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) add_group(group + s * spacing * stride, inputs + i, totals[s]);
+    for (size_t i = 0; i < num_groups; ++i, group += kGroupBytes) {
+      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+        HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
+          const float* scales = expanded + 2 * s * plane_floats() + (i * Parts + part) * kLanes;
+          add_part(group + s * spacing * stride, part, scales, inputs + i, totals[s]);
+          if (has_offsets) add_middles(part, load(scales + plane_floats()), inputs + i, totals[s]);
+        }
+      }
     }
     float* to = out + row * out_stride + panel * kLanes;
     const size_t to_stride = out_stride;
@@ -76,12 +100,26 @@ struct IntegerTile {
   }
 };
 
-inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride) {
-  const auto multiply = [&]<class Codec>(Codec) {
-    const IntegerTile<Codec> tile{matrix.data, size_t(ceil_div(matrix.num_inputs, kGroupSize)), x, out, out_stride};
-    run_tiles<Codec::kTileVectors>(tile, num_rows, matrix.num_panels);
+inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
+                            float* scratch) {
+  const Format format = matrix.format;
+  const auto multiply = [&]<int Bits, int Parts>() {
+    const IntegerTile<Bits, Parts> tile{matrix,
+                                        panel_bytes(format, matrix.num_inputs),
+                                        size_t(ceil_div(matrix.num_inputs, kGroupSize)),
+                                        matrix.data + values_offset(format, matrix.num_inputs),
+                                        x,
+                                        out,
+                                        out_stride,
+                                        scratch};
+    run_tiles<kIntegerTileVectors>(tile, num_rows, matrix.num_panels);
   };
-  matrix.format == Format::int4 ? multiply(Int4{}) : multiply(Int8{});
+  with_bits(format.values, [&]<int Bits>() {
+    if constexpr (Bits != 6) {  // whose sums over a whole group would not fit 16 bits
+      if (format.span >= kGroupSize) return multiply.template operator()<Bits, 1>();
+    }
+    multiply.template operator()<Bits, 2>();
+  });
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -1,4 +1,4 @@
-// Between rows of floats and panels. weights/quantize.py is the quantiser's twin and must choose the same integers.
+// From rows of floats to panels. weights/rotated.py is the quantiser's twin and must choose the same integers.
 #pragma once
 
 #include "kernels/vector_math.h"
@@ -47,10 +47,9 @@ inline Floats search_int4_scale(const Floats (&values)[kGroupSize]) {
   return best_scale;
 }
 
-inline bool quantize_group(Floats (&values)[kGroupSize], Format format, uint8_t* group) {
+inline bool quantize_group(Floats (&values)[kGroupSize], Number number, Half* scales, uint8_t* to) {
   rotate_lanewise(values);
-  const bool nibbles = format == Format::int4;
-  Half* scales = reinterpret_cast<Half*>(group);
+  const bool nibbles = number == Number::int4;
   store(scales, nibbles ? search_int4_scale(values) : abs(extreme_of(values)) / splat(127));
   const Floats inverse = reciprocal_or_zero(load(scales));
   const auto four_inputs = [&](int first) {
@@ -62,7 +61,6 @@ inline bool quantize_group(Floats (&values)[kGroupSize], Format format, uint8_t*
     }
     return lanes;
   };
-  uint8_t* to = group + kScaleBytes;
   for (int first = 0; first < kGroupSize; first += nibbles ? 8 : 4, to += sizeof(Ints)) {
     store(to, nibbles ? four_inputs(first) + (four_inputs(first + 4) << 4) : four_inputs(first));
   }
@@ -74,7 +72,7 @@ template <class T>
 inline bool pack_from(const T* rows, int num_rows, int num_inputs, Format format, uint8_t* panel) {
   bool representable = true;
   for (int first = 0; first < num_inputs; first += kGroupSize) {
-    if (!is_integer(format)) {
+    if (!format.rotated) {
       T* to = reinterpret_cast<T*>(panel) + size_t(first) * kLanes;
       transpose(rows, num_rows, num_inputs, first, smaller(kGroupSize, num_inputs - first), to);
       continue;
@@ -83,60 +81,21 @@ inline bool pack_from(const T* rows, int num_rows, int num_inputs, Format format
     transpose(rows, num_rows, num_inputs, first, kGroupSize, columns);
     Floats values[kGroupSize];
     for (int i = 0; i < kGroupSize; ++i) values[i] = load(columns + i * kLanes);
-    representable &= quantize_group(values, format, panel + size_t(first / kGroupSize) * group_bytes(format));
+    representable &= quantize_group(values, format.values, reinterpret_cast<Half*>(panel) + first / kGroupSize * kLanes,
+                                    panel + values_offset(format, num_inputs) + value_bytes(format.values, first));
   }
   return representable;
 }
 
-// A float format must equal the source's.
-inline bool pack_panel(const void* rows, Format source, int num_rows, int num_inputs, Format format, uint8_t* panel) {
+// The format is a rotated one, or the source's own.
+inline bool pack_panel(const void* rows, Number source, int num_rows, int num_inputs, Format format, uint8_t* panel) {
   switch (source) {
-    case Format::float16:
+    case Number::float16:
       return pack_from(static_cast<const Half*>(rows), num_rows, num_inputs, format, panel);
-    case Format::bfloat16:
+    case Number::bfloat16:
       return pack_from(static_cast<const BrainFloat*>(rows), num_rows, num_inputs, format, panel);
     default:
       return pack_from(static_cast<const float*>(rows), num_rows, num_inputs, format, panel);
-  }
-}
-
-template <class T>
-HEADRACE_INLINE void widen_vectors(const void* from, int num_vectors, float* out) {
-  for (int i = 0; i < num_vectors; ++i) store(out + i * kLanes, load(static_cast<const T*>(from) + i * kLanes));
-}
-
-inline void widen_group(const uint8_t* group, Format format, int count, float* out) {
-  const Floats scale = load(reinterpret_cast<const Half*>(group));
-  Floats values[kGroupSize];
-  for (int i = 0; i < kGroupSize; ++i) {
-    const bool nibbles = format == Format::int4;
-    const Ints lanes = load_ints(group + kScaleBytes + i / (nibbles ? 8 : 4) * sizeof(Ints)) >> (i % 4 * 8);
-    const Ints level = nibbles ? ((lanes >> (i & 4)) & splat_int(0xf)) - splat_int(8)
-                               : ((lanes & splat_int(0xff)) ^ splat_int(0x80)) - splat_int(0x80);
-    values[i] = to_floats(level);
-  }
-  rotate_lanewise(values);
-  for (int i = 0; i < count; ++i) store(out + i * kLanes, values[i] * scale * splat(1.0f / kGroupSize));
-}
-
-// Inputs [first, first + count) of a panel as float32 [count][16]; `first` is a multiple of 32.
-inline void widen_panel(const uint8_t* panel, Format format, int first, int count, float* out) {
-  panel += panel_bytes(format, first);
-  if (format == Format::float32) return widen_vectors<float>(panel, count, out);
-  if (format == Format::float16) return widen_vectors<Half>(panel, count, out);
-  if (format == Format::bfloat16) return widen_vectors<BrainFloat>(panel, count, out);
-  for (int i = 0; i < count; i += kGroupSize, panel += group_bytes(format)) {
-    widen_group(panel, format, smaller(kGroupSize, count - i), out + size_t(i) * kLanes);
-  }
-}
-
-inline void read_row(Panels matrix, int row, float* out) {
-  const uint8_t* panel = matrix.data + row / kLanes * panel_bytes(matrix.format, matrix.num_inputs);
-  for (int first = 0; first < matrix.num_inputs; first += kGroupSize) {
-    const int count = smaller(kGroupSize, matrix.num_inputs - first);
-    float columns[kGroupSize * kLanes];
-    widen_panel(panel, matrix.format, first, count, columns);
-    for (int i = 0; i < count; ++i) out[first + i] = columns[i * kLanes + row % kLanes];
   }
 }
 

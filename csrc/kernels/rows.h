@@ -15,21 +15,36 @@ HEADRACE_INLINE Floats rotate_across_lanes(Floats x) {
   return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x))));
 }
 
-inline void quantize(const float* x, int n, ActivationGroup* out) {
+inline void quantize(const float* x, int n, Rounding rounding, ActivationGroup* out) {
+  const bool rotated = rounding == Rounding::rotated;
   for (int i = 0; i < n; i += kGroupSize, ++out) {
-    const Floats a = rotate_across_lanes(load_first(x + i, n - i));
-    const Floats b = n - i > kLanes ? rotate_across_lanes(load_first(x + i + kLanes, n - i - kLanes)) : splat(0);
-    const Floats low = a + b, high = a - b;
-    // Compared as integers NaN is the largest magnitude, so it reaches the scale and is not lost in the rounding.
-    const auto larger = [](Floats p, Floats q) { return as_floats(max(as_ints(p), as_ints(q))); };
-    const float peak = first_lane(reduce(larger(abs(low), abs(high)), larger));
+    Floats low = load_first(x + i, n - i),
+           high = n - i > kLanes ? load_first(x + i + kLanes, n - i - kLanes) : splat(0);
+    if (rotated) {
+      const Floats a = rotate_across_lanes(low), b = rotate_across_lanes(high);
+      low = a + b;
+      high = a - b;
+    }
+    const float peak = first_lane(reduce(larger_magnitude(abs(low), abs(high)), larger_magnitude));
     const Floats inverse = splat(peak > 1e-30f ? 127.0f / peak : 0.0f);
     const Ints low_levels = round_to_ints(low * inverse), high_levels = round_to_ints(high * inverse);
     store_bytes(out->values, low_levels, high_levels);
-    out->scale = peak * (1.0f / (127 * kGroupSize));
+    out->scale = peak * (rotated ? 1.0f / (127 * kGroupSize) : 1.0f / 127);
+
+    // Both halves are summed at once, the second in the lanes' upper 16 bits.
     const auto add_ints = [](Floats p, Floats q) { return as_floats(as_ints(p) + as_ints(q)); };
-    const float sum = first_lane(reduce(as_floats(low_levels + high_levels), add_ints));
-    out->start = kMagicBits - 8 * __builtin_bit_cast(uint32_t, sum);
+    Floats sums = as_floats(splat_int(0) - low_levels - (high_levels << 16));
+    sums = add_ints(sums, exchange<8>(sums));
+    sums = add_ints(sums, exchange<4>(sums));
+    sums = add_ints(sums, exchange<1>(sums));
+    const auto even = __builtin_bit_cast(int32_t, first_lane(sums));
+    const auto odd = __builtin_bit_cast(int32_t, first_lane(exchange<2>(sums)));
+    const int first[2] = {int16_t(even), int16_t(odd)}, second[2] = {(even - first[0]) >> 16, (odd - first[1]) >> 16};
+    const auto pair = [](uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; };
+    out->negated_sums[0] = pair(first[0] + second[0], first[1] + second[1]);
+    out->negated_sums[1] = pair(first[0], first[1]);
+    out->negated_sums[2] = pair(second[0], second[1]);
+    out->offset = float(8 * (first[0] + first[1] + second[0] + second[1])) * out->scale;
   }
 }
 

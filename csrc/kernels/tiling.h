@@ -25,18 +25,25 @@ HEADRACE_INLINE void run_streams(const Tile& tile, int num_rows, int num_panels)
   }
   constexpr int kStreams = Vectors / Rows >= kMaxStreams ? kMaxStreams : 2;
   const int spacing = num_panels / kStreams;
-  for (int panel = 0; panel < spacing; ++panel) tile.template run<Rows, kStreams>(0, panel, spacing);
-  for (int panel = spacing * kStreams; panel < num_panels; ++panel) tile.template run<Rows, 1>(0, panel, 0);
+  for (int panel = 0; panel < spacing; ++panel) {
+    for (int stream = 0; stream < kStreams; ++stream) tile.prepare(stream, panel + stream * spacing);
+    tile.template run<Rows, kStreams>(0, panel, spacing);
+  }
+  for (int panel = spacing * kStreams; panel < num_panels; ++panel) {
+    tile.prepare(0, panel);
+    tile.template run<Rows, 1>(0, panel, 0);
+  }
 }
 
 // `tile.run<Rows, Streams>(row, panel, spacing)` computes rows [row, row + Rows) of panels panel, panel + spacing, ...
-// with Rows * Streams <= Vectors.
+// with Rows * Streams <= Vectors, after `tile.prepare(stream, panel)` for each of them.
 template <int Vectors, class Tile>
 inline void run_tiles(const Tile& tile, int num_rows, int num_panels) {
   if (num_rows <= Vectors / 2) return run_streams<Vectors, Vectors / 2>(tile, num_rows, num_panels);
   // Equal shares: 7 rows as 4 + 3 keep the multipliers busy where 6 + 1 would not.
   const int num_tiles = ceil_div(num_rows, Vectors), share = num_rows / num_tiles, num_larger = num_rows % num_tiles;
   for (int panel = 0; panel < num_panels; ++panel) {
+    tile.prepare(0, panel);
     for (int i = 0, row = 0; i < num_tiles; ++i) {
       const int count = share + (i < num_larger);
       run_rows<Vectors>(tile, row, count, panel);

@@ -15,6 +15,8 @@ alignas(64) constexpr uint32_t kLaneIndices[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8
 HEADRACE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 HEADRACE_INLINE Mask first_lanes(int count) { return to_floats(load_ints(kLaneIndices)) < splat(float(count)); }
 HEADRACE_INLINE Floats abs(Floats x) { return as_floats(as_ints(x) & splat_int(0x7fffffff)); }
+// Of two magnitudes. Compared as integers NaN is the largest, so it reaches a scale and is not lost in the rounding.
+HEADRACE_INLINE Floats larger_magnitude(Floats a, Floats b) { return as_floats(max(as_ints(a), as_ints(b))); }
 
 // To nearest, ties to even, for |x| < 2^22.
 HEADRACE_INLINE Floats round(Floats x) { return x + splat(kMagic) - splat(kMagic); }

@@ -8,8 +8,7 @@
 namespace headrace::avx2 {
 
 constexpr int kFloatTileVectors = 6;
-constexpr int kNibbleTileVectors = 4;
-constexpr int kByteTileVectors = 4;
+constexpr int kIntegerTileVectors = 4;
 
 struct Floats {
   __m256 low, high;
@@ -53,6 +52,13 @@ HEADRACE_INLINE Floats load(const Half* from) {
 }
 HEADRACE_INLINE Floats load(const BrainFloat* from) {
   return as_floats(Ints{_mm256_cvtepu16_epi32(load_128(from)), _mm256_cvtepu16_epi32(load_128(from + 8))} << 16);
+}
+HEADRACE_INLINE Floats load(const Float8* from) {
+  const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7) & _mm256_set1_epi16(~0x4000);
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+HEADRACE_INLINE Floats load(const int8_t* from) {
+  return to_floats({_mm256_cvtepi8_epi32(_mm_loadu_si64(from)), _mm256_cvtepi8_epi32(_mm_loadu_si64(from + 8))});
 }
 HEADRACE_INLINE Ints load_ints(const void* from) {
   const auto* registers = static_cast<const __m256i*>(from);
@@ -113,29 +119,32 @@ HEADRACE_INLINE __m256i in_order(__m256i sum) {
 }
 HEADRACE_INLINE __m256i widen_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-// A group's sums stay in 16 bits: 16 products of at most 15 * 127.
-struct NibbleDot {
-  static HEADRACE_INLINE Ints begin(uint32_t) { return splat_int(0); }
-  static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
-    return {in_order(_mm256_add_epi16(sums.low, _mm256_maddubs_epi16(weights.low, inputs.low))),
-            in_order(_mm256_add_epi16(sums.high, _mm256_maddubs_epi16(weights.high, inputs.high)))};
+// The sums stay in 16 bits. They may wrap on the way, but end as 16 products of at most 16 * 127, or 8 of 32 * 127.
+template <int Bits>
+struct Dot {
+  static HEADRACE_INLINE Ints begin(uint32_t negated_sums) {
+    const __m256i start = _mm256_slli_epi16(_mm256_set1_epi32(negated_sums), Bits - 1);
+    return {start, start};
   }
-  static HEADRACE_INLINE Ints end(Ints sums, uint32_t start) {
-    return Ints{widen_pairs(sums.low), widen_pairs(sums.high)} + splat_int(start);
+  static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
+    return {in_order(_mm256_add_epi16(sums.low, _mm256_maddubs_epi16(levels.low, inputs.low))),
+            in_order(_mm256_add_epi16(sums.high, _mm256_maddubs_epi16(levels.high, inputs.high)))};
   }
+  static HEADRACE_INLINE Ints end(Ints sums) { return {widen_pairs(sums.low), widen_pairs(sums.high)}; }
 };
 
 // The multiply wants one unsigned operand, so the weight's sign moves to the input, which is never -128.
-struct ByteDot {
+template <>
+struct Dot<8> {
   static HEADRACE_INLINE __m256i add_half(__m256i sums, __m256i weights, __m256i inputs) {
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
     return in_order(_mm256_add_epi32(sums, widen_pairs(pairs)));
   }
-  static HEADRACE_INLINE Ints begin(uint32_t) { return splat_int(kMagicBits); }
+  static HEADRACE_INLINE Ints begin(uint32_t) { return splat_int(0); }
   static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
     return {add_half(sums.low, weights.low, inputs.low), add_half(sums.high, weights.high, inputs.high)};
   }
-  static HEADRACE_INLINE Ints end(Ints sums, uint32_t) { return sums; }
+  static HEADRACE_INLINE Ints end(Ints sums) { return sums; }
 };
 
 }  // namespace headrace::avx2

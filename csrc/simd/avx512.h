@@ -15,8 +15,7 @@ namespace headrace::avx512 {
 
 // Eight chains fill two multipliers with a latency of four.
 constexpr int kFloatTileVectors = 8;
-constexpr int kNibbleTileVectors = 8;
-constexpr int kByteTileVectors = 8;
+constexpr int kIntegerTileVectors = 8;
 
 struct Floats {
   __m512 all;
@@ -63,12 +62,18 @@ HEADRACE_INLINE Floats exchange(Floats a) {
   return {_mm512_permutexvar_ps(sources.all, a.all)};
 }
 
+HEADRACE_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 HEADRACE_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 HEADRACE_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
 HEADRACE_INLINE Floats load(const Half* from) { return {_mm512_cvtph_ps(load_256(from))}; }
 HEADRACE_INLINE Floats load(const BrainFloat* from) {
   return as_floats(Ints{_mm512_cvtepu16_epi32(load_256(from))} << 16);
 }
+HEADRACE_INLINE Floats load(const Float8* from) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7);
+  return {_mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000)))};
+}
+HEADRACE_INLINE Floats load(const int8_t* from) { return to_floats({_mm512_cvtepi8_epi32(load_128(from))}); }
 HEADRACE_INLINE Ints load_ints(const void* from) { return {_mm512_loadu_si512(from)}; }
 
 HEADRACE_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a.all); }
@@ -83,21 +88,16 @@ HEADRACE_INLINE void store_bytes(int8_t* to, Ints low, Ints high) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to) + 1, _mm512_cvtsepi32_epi8(high.all));
 }
 
-struct NibbleDot {
-  static HEADRACE_INLINE Ints begin(uint32_t start) { return splat_int(start); }
-  static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
-    return {_mm512_dpbusd_epi32(sums.all, weights.all, inputs.all)};
+// The multiply wants unsigned levels, so those of 8 bits get their middle back.
+template <int Bits>
+struct Dot {
+  static HEADRACE_INLINE Ints begin(uint32_t negated_sums) {
+    return {_mm512_dpwssd_epi32(splat_int(0).all, splat_int(negated_sums).all, splat_int(0x10001 << (Bits - 1)).all)};
   }
-  static HEADRACE_INLINE Ints end(Ints sums, uint32_t) { return sums; }
-};
-
-// The multiply wants unsigned weights, so they get an offset of 128: sixteen times the one that `start` cancels.
-struct ByteDot {
-  static HEADRACE_INLINE Ints begin(uint32_t start) { return (splat_int(start) << 4) - splat_int(15 * kMagicBits); }
-  static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
-    return NibbleDot::add(sums, weights ^ splat_int(0x80808080), inputs);
+  static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
+    return {_mm512_dpbusd_epi32(sums.all, (Bits == 8 ? levels ^ splat_int(0x80808080) : levels).all, inputs.all)};
   }
-  static HEADRACE_INLINE Ints end(Ints sums, uint32_t) { return sums; }
+  static HEADRACE_INLINE Ints end(Ints sums) { return sums; }
 };
 
 }  // namespace headrace::avx512

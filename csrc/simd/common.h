@@ -16,6 +16,11 @@ struct Half {
 struct BrainFloat {
   uint16_t bits;
 };
+// E4M3. Its bits, moved into a float16, give its value divided by kFloat8Factor, and that is what a load returns.
+struct Float8 {
+  uint8_t bits;
+};
+constexpr float kFloat8Factor = 256;
 
 // For |n| < 2^22, the float kMagic + n has the bits kMagicBits + n: adding it rounds, and converts in both directions.
 constexpr float kMagic = 12582912.0f;

@@ -10,8 +10,7 @@ namespace headrace::portable {
 
 // The largest tiles, in vectors of accumulators, that the registers hold.
 constexpr int kFloatTileVectors = 4;
-constexpr int kNibbleTileVectors = 4;
-constexpr int kByteTileVectors = 4;
+constexpr int kIntegerTileVectors = 2;
 
 struct Floats {
   float lane[kLanes];
@@ -73,6 +72,13 @@ inline Floats load(const Half* from) {
 }
 inline Floats load(const BrainFloat* from) {
   return as_floats(lanewise<Ints>([&](int i) { return uint32_t{from[i].bits} << 16; }));
+}
+inline Floats load(const Float8* from) {
+  return lanewise<Floats>(
+      [&](int i) { return widen({uint16_t((from[i].bits & 0x80) << 8 | (from[i].bits & 0x7f) << 7)}); });
+}
+inline Floats load(const int8_t* from) {
+  return lanewise<Floats>([&](int i) { return static_cast<float>(from[i]); });
 }
 inline void store(float* to, Floats a) { std::memcpy(to, &a, sizeof a); }
 inline void store(Half* to, Floats a) {
@@ -164,7 +170,6 @@ inline Ints max(Ints a, Ints b) {
   return lanewise<Ints>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
 }
 
-// Dot products over one group. A lane of `weights` or `inputs` is four bytes; `sums` is opaque between begin and end.
 inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return lanewise<Ints>([&](int i) {
     int32_t dot = 0;
@@ -175,18 +180,16 @@ inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   });
 }
 
-// Weights in [0, 15]. The result is `start` plus the products.
-struct NibbleDot {
-  static Ints begin(uint32_t) { return splat_int(0); }
-  static Ints add(Ints sums, Ints weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
-  static Ints end(Ints sums, uint32_t start) { return sums + splat_int(start); }
-};
-
-// Signed weights. The result is kMagicBits plus the products.
-struct ByteDot {
-  static Ints begin(uint32_t) { return splat_int(kMagicBits); }
-  static Ints add(Ints sums, Ints weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
-  static Ints end(Ints sums, uint32_t) { return sums; }
+// Sums (level - middle) * input over a group, or at 6 bits over half of one. A lane of `levels` or `inputs` is four
+// bytes, and 8-bit levels come with their middle taken off. `sums` is opaque between begin and end; at 4 bits it may
+// begin as zero, which leaves the middle in.
+template <int Bits>
+struct Dot {
+  static Ints begin(uint32_t negated_sums) {
+    return splat_int(Bits == 8 ? 0 : (int16_t(negated_sums) + int16_t(negated_sums >> 16)) * (1 << (Bits - 1)));
+  }
+  static Ints add(Ints sums, Ints levels, Ints inputs) { return dot_bytes(sums, levels, inputs); }
+  static Ints end(Ints sums) { return sums; }
 };
 
 }  // namespace headrace::portable

@@ -24,7 +24,7 @@ class Sketch:
     """A builder whose weights are arrays. Row i of `inputs` is token i's embedding."""
 
     def __init__(self, inputs):
-        self.g, self.arrays = Builder(), {}
+        self.g, self.arrays, self.tensors = Builder(), {}, {}
         self.num_rows = len(inputs)
         self.x = self.g.embed(self.weight(inputs))
 
@@ -33,10 +33,21 @@ class Sketch:
         self.arrays[name] = np.asarray(values, np.float32)
         return replace(self.g.weight(name, *(Axis(axis, size) for size in np.shape(values))), format=format)
 
+    def stored(self, tensor):
+        """A weight that a checkpoint has quantised."""
+        weight = self.weight(np.zeros(tensor.shape), tensor.dtype)
+        self.tensors[weight.name] = tensor
+        return weight
+
     def stored_format(self, name):
-        return "float32"
+        return self.tensors[name].dtype if name in self.tensors else "float32"
+
+    def column_order(self, name):
+        return self.tensors[name].order
 
     def read_rows(self, weight, first, count):
+        if weight.name in self.tensors:
+            return self.tensors[weight.name].read(first, count)
         return self.arrays[weight.name][first : first + count].copy()
 
     def backend(self, output, isa, *, rounds_input=False, num_threads=3):

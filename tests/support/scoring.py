@@ -6,7 +6,11 @@ import numpy as np
 import torch
 import transformers
 
-from headrace import SamplingParams
+from headrace import LLM, SamplingParams
+from headrace.core.options import EngineOptions
+from headrace.engine.loading import prepare
+from headrace.engine.model import Model
+from headrace.weights.floats import read_floats
 from support.checkpoints import VOCAB_SIZE
 
 PROSE = (
@@ -43,3 +47,23 @@ def bits(output):
 
 def complete(llm, prompt, **params):
     return llm.generate([prompt], SamplingParams(**{"temperature": 0} | params), use_tqdm=False)[0].outputs[0]
+
+
+def loaded_weights(model, **options):
+    """Each weight's format, and its decoded values."""
+    program, source = prepare(Model(EngineOptions(model=str(model), **options)))
+    return {weight.name: (weight.format, read_floats(source, weight.take(()))) for weight in program.weights}
+
+
+def check_against_decoded(model, decoded):
+    """`decoded` is a float32 checkpoint of the values that the quantised `model` stands for."""
+    tokens = random_tokens(150)
+    exact = our_logprobs(LLM(model, dtype="float32"), tokens)
+    np.testing.assert_allclose(exact, their_logprobs(decoded, tokens), atol=0.001)
+    # Yardsticks: the reference rounds the same activations, and int8 rounds them by other code, with the weights.
+    # Medians, since a router's near tie may fall either way.
+    fast, twin, int8 = (
+        np.median(abs(our_logprobs(llm, tokens) - exact))
+        for llm in (LLM(model), LLM(model, backend="reference"), LLM(decoded, quantization="int8"))
+    )
+    assert fast <= 1.5 * min(twin, int8) + 1e-4

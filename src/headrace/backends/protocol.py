@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
+from headrace.weights.cache import WeightCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Capacity:
     num_blocks: int
     num_threads: int
     num_states: int = 0  # slots of recurrent state
+    weight_cache: WeightCache | None = None
 
 
 class Backend(Protocol):

@@ -12,13 +12,13 @@ from headrace.core.sampling_params import SamplingParams
 
 Command = Callable[..., None]
 
-_MODEL_HELP = "A hub name such as Qwen/Qwen3-0.6B, or a checkpoint's folder."
+_MODEL_HELP = "A hub name such as Qwen/Qwen3-0.6B, a checkpoint's folder, a GGUF file, or owner/name:Q4_K_M."
 ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
-_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_")
+_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_", "calculate_")
 _VARIADIC_FLAGS = ("--served-model-name", "--api-key")
 
 

@@ -40,6 +40,7 @@ IGNORED_OPTIONS = {
     "structured_outputs_config": "llguidance follows all grammars",
     "limit_mm_per_prompt": "prompts are text",
     "enable_prompt_embeds": "LLM always takes prompt_embeds",
+    "calculate_kv_scales": "an 8-bit cache scales each token as it is stored",
     "block_size": "a cache block always holds 16 tokens",
 }
 # Those that are accepted only when they ask for nothing.
@@ -50,6 +51,14 @@ _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("context_parallel_size", "data_parallel_size"), (None, 1)),
     "device": (None, "auto", "cpu"),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
+}
+# A checkpoint's method, by the names that its config and vLLM's `quantization` option use.
+QUANTIZATION_METHODS = {
+    **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
+    **dict.fromkeys(("awq", "awq_marlin"), "awq"),
+    **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt"), "fp8"),
+    **dict.fromkeys(("compressed-tensors", "compressed_tensors"), "compressed-tensors"),
+    "gguf": "gguf",
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -66,7 +75,7 @@ def option(default: T, description: str) -> T:
 @dataclass(kw_only=True)
 class EngineOptions:
     model: str
-    tokenizer: str | None = option(None, "Hub name or folder of the tokenizer, if it is not the model's.")
+    tokenizer: str | None = option(None, "Hub name, folder or GGUF file of the tokenizer, if it is not the model's.")
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     download_dir: str | None = option(None, "Where hub files are cached, in place of the Hugging Face cache.")
     load_format: str = option("auto", "auto, safetensors, pt, or dummy for random weights from the config alone.")
@@ -77,13 +86,15 @@ class EngineOptions:
         "auto",
         "auto keeps weights as stored; float16 or bfloat16 converts them; float32 makes activations and cache float32.",
     )
-    quantization: str | None = option(None, "int8 or int4: quantise the weights while loading.")
+    quantization: str | None = option(None, "int8 or int4: quantise the float weights while loading.")
+    weight_cache_dir: str | None = option(None, "Where packed weights are kept. Default: ~/.cache/headrace.")
+    weight_cache_gb: float = option(32.0, "Most gigabytes of packed weights to keep. 0 turns that cache off.")
     max_model_len: int | None = option(None, "Most tokens in a prompt and its output. Default: the model's context.")
     max_num_seqs: int = option(256, "Most sequences that run at once.")
     max_num_batched_tokens: int = option(512, "Most tokens in one step. Longer prompts are read in chunks.")
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
-    kv_cache_dtype: str = option("auto", "auto, float16 or float32.")
+    kv_cache_dtype: str = option("auto", "auto, float16, float32, int8 or fp8.")
     num_threads: int | None = option(None, "Compute threads. Default: the cores that affinity and cgroup allow.")
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
@@ -115,7 +126,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check = Checker(OptionError)
-        for name in ("model", "tokenizer", "revision", "download_dir", "chat_template"):
+        for name in ("model", "tokenizer", "revision", "download_dir", "weight_cache_dir", "chat_template"):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 setattr(self, name, os.fspath(value))
@@ -126,12 +137,14 @@ class EngineOptions:
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), ("auto", "float32", "float16", "bfloat16"))
         if self.quantization is not None:
-            check.choice("quantization", self.quantization, ("int8", "int4"))
-        check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "dummy"))
+            check.choice("quantization", self.quantization, ("int8", "int4", *QUANTIZATION_METHODS))
+        self.weight_cache_gb = check.number("weight_cache_gb", self.weight_cache_gb, 0, 1e9)
+        check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "gguf", "dummy"))
         check.choice("runner", self.runner, ("auto", "generate", "pooling"))
         check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))
         self.hf_overrides = _overrides_as_json(self.hf_overrides)
-        check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "float16", "float32"))
+        cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
+        self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
         check.choice("backend", self.backend, ("cpu", "reference"))
         check.flag("enable_prefix_caching", self.enable_prefix_caching)

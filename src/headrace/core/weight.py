@@ -4,11 +4,40 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 FloatFormat = Literal["float32", "float16", "bfloat16"]
-Format = Literal["float32", "float16", "bfloat16", "int8", "int4"]
-INTEGER_FORMATS = ("int8", "int4")
+FLOAT_FORMATS = ("float32", "float16", "bfloat16")
+ROTATED_FORMATS = ("int8", "int4")  # made from floats while loading
+GROUP_SIZE = 32  # inputs that are packed, and activations that are rounded, together
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """How a checkpoint has quantised a matrix. csrc/kernels/formats.h defines what each choice means."""
+
+    values: Literal["int4", "int5", "int6", "int8", "float8"]
+    scales: FloatFormat | Literal["int8"] = "float16"
+    span: int = GROUP_SIZE  # inputs to a scale
+    offsets: Literal["none", "zero_points", "minima"] = "none"
+    blocks: str = ""  # the GGUF type of the rows that a source gives, if they are not records
+    num_columns: int = 0  # if they are not simply the inputs: see WeightSource.column_order
+
+    @property
+    def middle(self) -> int:
+        """The level that stands for zero, but for any offset."""
+        return 1 << (int(self.values[-1]) - 1)
+
+    def columns(self, num_inputs: int) -> int:
+        return self.num_columns or num_inputs
+
+    def __str__(self) -> str:
+        return self.blocks or f"{self.values}/{self.span}"
+
+
+StoredFormat = FloatFormat | Quantized
+Format = StoredFormat | Literal["int8", "int4"]
 
 
 class Axis(NamedTuple):
@@ -34,6 +63,23 @@ class Weight:
         return len(self.axes) == 2 or self.axes[0].name == "experts"
 
     @property
+    def decides(self) -> bool:
+        """Whether this is a router, a gate or a score: tiny, and every error of theirs shows."""
+        return self.axes[0].name in ("gates", "labels") or (self.axes[0].name == "vocab" and bool(self.rows))
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.format in ROTATED_FORMATS
+
+    @property
+    def is_integer(self) -> bool:
+        return self.is_rotated or (isinstance(self.format, Quantized) and self.format.values != "float8")
+
+    @property
+    def is_reordered(self) -> bool:
+        return isinstance(self.format, Quantized) and self.format.num_columns > 0
+
+    @property
     def row_ranges(self) -> tuple[range, ...]:
         return self.rows or (range(self.axes[0].size),)
 
@@ -47,10 +93,21 @@ class Weight:
 
 
 class WeightSource(Protocol):
-    def stored_format(self, name: str) -> FloatFormat: ...
+    identity: str  # the same only for the same tensors; empty if that cannot be known
+
+    def stored_format(self, name: str) -> StoredFormat: ...
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
         """Rows [first, first + count) of the whole tensor, in the stored format. The caller owns the result."""
+
+    def column_order(self, name: str) -> NDArray[np.int32] | None:
+        """The input that each stored column reads, or -1 for none: [columns], or [expert, columns]."""
+
+    def sample(self, weight: Weight) -> bytes:
+        """A little of the tensor, which is quick to read and differs between models."""
+
+    def cache_scale(self, scope: str, part: str, format: str) -> float:
+        """The scale for an attention's "k" or "v" in that cache format, or 0 if the checkpoint has none."""
 
 
 def pieces(weight: Weight, max_rows: int) -> Iterator[list[range]]:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
-from headrace.core.weight import Weight
+from headrace.core.weight import FLOAT_FORMATS, Weight
 from headrace.program.passes import map_weights
 from headrace.program.program import Program
 from headrace.weights.checkpoint import Checkpoint
@@ -65,11 +65,19 @@ def _check_names(program: Program, checkpoint: Checkpoint, wanted: set[str]) -> 
             "Check that the download is complete and that the config belongs to these weights."
         )
     spare = checkpoint.tensors.keys() - wanted
-    if unclaimed := [name for name in spare if not any(fnmatchcase(name, pattern) for pattern in program.skipped)]:
+    unclaimed = [name for name in spare if not any(fnmatchcase(name, pattern) for pattern in program.skipped)]
+    if unclaimed := [name for name in unclaimed if not _is_spurious_bias(checkpoint, name)]:
         raise ModelError(
             f"{checkpoint.name} has the tensors {listed(unclaimed)}, for which its config.json has no place. "
             "Leaving them out could change the results: check that the config belongs to these weights."
         )
+
+
+def _is_spurious_bias(checkpoint: Checkpoint, name: str) -> bool:
+    """Some quantisers give every projection a bias of zeros."""
+    tensor = checkpoint.tensors[name]
+    is_bias = name.endswith(".bias") and tensor.dtype in FLOAT_FORMATS
+    return is_bias and checkpoint.scheme.method in ("gptq", "awq") and not tensor.whole().any()
 
 
 def _equal(checkpoint: Checkpoint, a: Weight, b: Weight) -> bool:

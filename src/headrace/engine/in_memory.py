@@ -45,10 +45,10 @@ def _write_small_files(module: Any, folder: Path, *, with_tokenizer: bool) -> No
     origin = getattr(module, "name_or_path", "")
     if os.path.isdir(origin) or (origin.count("/") == 1 and not origin.startswith((".", "/"))):
         with contextlib.suppress(ModelError):  # the object is the model; its origin only adds to it
-            _copy_small_files(ModelFiles(origin), folder, with_tokenizer=with_tokenizer)
+            copy_small_files(ModelFiles(origin), folder, with_tokenizer=with_tokenizer)
 
 
-def _copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) -> None:
+def copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) -> None:
     """Whatever the pooling settings and the tokenizer are read from."""
 
     def find(filename: str) -> Path | None:

@@ -2,27 +2,32 @@
 
 import hashlib
 import math
+import os
+from pathlib import Path
 
 from headrace.backends.protocol import Backend, Capacity
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.log import logger
-from headrace.core.options import MAX_TOKENS
+from headrace.core.options import MAX_TOKENS, EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
 from headrace.core.weight import FloatFormat, WeightSource
+from headrace.engine.balancing import Balanced
 from headrace.engine.binding import bind, bind_ties
 from headrace.engine.engine import Engine
 from headrace.engine.model import Model
 from headrace.engine.precision import apply_precision
 from headrace.program.passes import take_rows_early
+from headrace.program.patterns import gated_mlps
 from headrace.program.program import Program
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.state_pool import MAX_SNAPSHOTS
+from headrace.weights.cache import WeightCache, default_folder
 from headrace.weights.dummy import DummyWeights
 
-_NUMERICS_REVISION = 1  # raise it with any change to a kernel's, a quantiser's or the sampler's results
+_NUMERICS_REVISION = 2  # raise it with any change to a kernel's, a quantiser's or the sampler's results
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
 
 
@@ -38,6 +43,7 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
         num_states=num_states,
         num_blocks=num_blocks,
         num_threads=options.num_threads or resources.usable_cores(),
+        weight_cache=_weight_cache(options),
     )
     try:
         with progress_bar("Loading", weight_bytes, enabled=show_progress) as advance:
@@ -94,15 +100,23 @@ def prepare(model: Model) -> tuple[Program, WeightSource]:
     else:
         source = model.open_checkpoint()
         program = bind(model.program, source)
-    return take_rows_early(apply_precision(program, source, model.options)), source
+    program = apply_precision(program, source, model.options)
+    if model.options.quantization == "int4" and model.options.load_format != "dummy":
+        mlps = [mlp for mlp in gated_mlps(program) if {mlp.gate.format, mlp.up.format, mlp.down.format} == {"int4"}]
+        source = Balanced(source, mlps)
+    return take_rows_early(program), source
+
+
+def _weight_cache(options: EngineOptions) -> WeightCache | None:
+    folder = Path(os.path.expanduser(options.weight_cache_dir or default_folder()))
+    return WeightCache(folder, int(options.weight_cache_gb * 1e9)) if options.weight_cache_gb else None
 
 
 def _fingerprint(program: Program, source: WeightSource, backend: str) -> str:
-    """Changes with whatever can change a logprob. Of each weight it reads only the first and last rows."""
+    """Changes with whatever can change a logprob. Of each weight it reads only a sample."""
     digest = hashlib.blake2b(repr((_NUMERICS_REVISION, backend, program.ops)).encode(), digest_size=6)
     for weight in program.weights:
-        for row in (0, weight.stored_shape[0] - 1):
-            digest.update(source.read_rows(weight, row, 1).tobytes())
+        digest.update(source.sample(weight))
     return digest.hexdigest()
 
 

@@ -1,22 +1,21 @@
 """All that is known of a model without reading its weights."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
-from headrace.core.options import MAX_TOKENS, EngineOptions
-from headrace.core.text_files import read_json_object
+from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
+from headrace.engine.origins import Folder, open_origin
 from headrace.engine.task import choose_task
 from headrace.models.registry import build_program, language_fields
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tokenizer_files import load_tokenizer
-from headrace.weights import pytorch, tensorrt
-from headrace.weights.checkpoint import Checkpoint, read_files
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
 _ROPE_FIELDS = {
     **dict.fromkeys(("rope_theta", "rotary_emb_base"), "rope_theta"),
@@ -30,14 +29,13 @@ class Model:
 
     def __init__(self, options: EngineOptions, module: Any = None) -> None:
         self.options = options
-        self._module = module
-        self.files = ModelFiles(options.model, revision=options.revision, download_dir=options.download_dir)
-        config = read_json_object(self.files.require("config.json"), ModelError)
-        self._is_tensorrt = tensorrt.is_tensorrt(config)
-        config = tensorrt.original_config(config) if self._is_tensorrt else config
-        overrides = json.loads(options.hf_overrides or "{}")
-        self.fields = language_fields(_override(config, overrides), f"config.json of {options.model}")
-        self.task = choose_task(options, self.fields, self.files)
+        if module is None:
+            self.origin = open_origin(options.model, revision=options.revision, download_dir=options.download_dir)
+        else:
+            self.origin = Folder(ModelFiles(options.model), module)
+        config = _override(self.origin.config(), json.loads(options.hf_overrides or "{}"))
+        self.fields = language_fields(config, self.described("config.json"))
+        self.task = choose_task(options, self.fields, self.origin.find)
         self.program, trunk = build_program(
             self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
         )
@@ -49,14 +47,20 @@ class Model:
                 f"{self.rotary.context_length} tokens. Lower it, or add a rope scaling with hf_overrides."
             )
 
+    def described(self, filename: str) -> str:
+        """Where settings that such a file holds have come from."""
+        return f"{filename if isinstance(self.origin, Folder) else 'the metadata'} of {self.options.model}"
+
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        options = self.options
-        files = ModelFiles(options.tokenizer, download_dir=options.download_dir) if options.tokenizer else self.files
-        tokenizer = load_tokenizer(files.find)
-        if tokenizer is None and options.tokenizer:
-            files.refuse_missing("tokenizer.json")
-        return tokenizer
+        if not (name := self.options.tokenizer):
+            return self.origin.tokenizer()
+        origin = open_origin(name, download_dir=self.options.download_dir, markers=_TOKENIZER_FILES)
+        if (tokenizer := origin.tokenizer()) is not None:
+            return tokenizer
+        if isinstance(origin, Folder):
+            origin.files.refuse_missing("tokenizer.json")
+        raise ModelError(f"{name} holds no tokenizer. Name another.")
 
     def token_id(self, token: str) -> int:
         token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
@@ -66,22 +70,26 @@ class Model:
             )
         return int(token_id)
 
-    def open_checkpoint(self) -> Checkpoint:
-        if quantization := self.fields.section("quantization_config") or self.fields.section("compression_config"):
+    def check_token_ids(self, sequences: Iterable[Sequence[int]]) -> None:
+        if (largest := max(map(max, sequences))) >= self.shape.vocab.size:
             raise ModelError(
-                f"{self.options.model} is quantised with {show(quantization.get('quant_method'))}, which Headrace "
-                "cannot read. Load the original float checkpoint with quantization='int4' or 'int8'."
+                f"The tokenizer gives the id {largest}, but {self.options.model} has {self.shape.vocab.size} tokens. "
+                "Use the model's own tokenizer."
             )
-        if self._module is not None:
-            tensors = pytorch.from_state_dict(self._module.state_dict())
-            self._module = None  # the caller may want its memory back
-        elif self._is_tensorrt:
-            sizes = {"vocab_size": self.shape.vocab.size, "hidden_size": self.shape.hidden.size}
-            heads = {"num_attention_heads": self.shape.num_heads, "num_key_value_heads": self.shape.num_kv_heads}
-            tensors = tensorrt.Ranks(self.files, {**self.fields.values, **sizes, **heads}).tensors()
-        else:
-            tensors = read_files(self.files, self.options.load_format)
-        return Checkpoint(self.options.model, tensors, self.shape.hidden.size)
+
+    def open_checkpoint(self) -> Checkpoint:
+        options = self.options
+        checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format)
+        found = checkpoint.scheme.method
+        if QUANTIZATION_METHODS.get(options.quantization or "", found) != found:
+            remedy = (
+                "Leave it out" if found else "Use 'int8' or 'int4', or make such a checkpoint with `headrace quantize`"
+            )
+            raise OptionError(
+                f"quantization is {show(options.quantization)}, but {options.model} is "
+                f"{f'a {found} checkpoint' if found else 'not quantised'}. {remedy}."
+            )
+        return checkpoint
 
 
 def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from headrace.models.config import Fields
 from headrace.models.heads import Head
 from headrace.models.registry import declared_head
 from headrace.text.tokenizer_files import FindFile
-from headrace.weights.files import ModelFiles
 
 _ABILITIES: dict[Head, tuple[str, ...]] = {
     "generate": ("generate",),
@@ -51,7 +50,7 @@ class Task:
             raise RequestError(f"This model cannot {ability}: it can {' and '.join(abilities)}. {remedy}.")
 
 
-def choose_task(options: EngineOptions, fields: Fields, files: ModelFiles) -> Task:
+def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
     head, causal = declared_head(fields), fields.flag("is_causal", True)
     if options.runner == "generate":
         if head not in ("generate", "embed") or not causal:
@@ -70,8 +69,10 @@ def choose_task(options: EngineOptions, fields: Fields, files: ModelFiles) -> Ta
             head == "generate" and fields.get("model_type") == "qwen3" and _is_named_reranker(options.model)
         ):
             return Task("yes_no", label_tokens=("no", "yes"), wraps_pairs=True)
-    if embedding := sentence_transformers_task(files.find):
+    if embedding := sentence_transformers_task(find):
         return embedding
+    if mode := fields.get("pooling_mode"):
+        return Task("embed", (fields.check.choice("pooling_mode", mode, _POOLING_FLAGS),))
     return Task("embed" if options.runner == "pooling" or options.convert == "embed" or not causal else head)
 
 

@@ -74,7 +74,7 @@ def load_text_side(model: Model) -> TextSide:
         elif untemplated_qwen:
             tokenizer.use_chat_template(_FIRST_QWEN_SYSTEM * (family == "qwen") + _CHATML)
 
-    generation = Fields(model.files.json("generation_config.json"), f"generation_config.json of {options.model}")
+    generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
     end_ids = [
         *_end_ids(model.fields),
         *_end_ids(generation),

@@ -95,6 +95,10 @@ def read_rotary(
     given = rope.get("factor", context / trained if kind == "yarn" else None)
     factor = 1.0 if kind in ("default", "mrope") else rope.check.number("factor", given, 1, 1e9)
     frequencies, magnitude = frequencies_of(base, width), 1.0
+    if (divisors := rope.get("frequency_divisors")) is not None:  # how GGUF stores Llama 3's scaling
+        if not isinstance(divisors, list) or len(divisors) != len(frequencies):
+            rope.check.refuse("frequency_divisors", divisors, f"a list of {len(frequencies)} numbers")
+        frequencies /= np.array([rope.check.number("a frequency's divisor", one, 1e-3) for one in divisors], np.float32)
     if kind == "linear":
         frequencies = _slowed(frequencies, factor, 0)
     elif kind == "llama3":

@@ -98,9 +98,8 @@ class Builder:
         """One query, or three under dual chunks. `wide_cache` says that float16 would change this family's results."""
         q, *others = queries
         out, scale = self._value("attention", q.width), head_dim**-0.5
-        return self._emit(
-            ops.Attention(out, q, k, v, head_dim, scale, "float32" if wide_cache else "float16", visibility, *others)
-        )
+        cache = ops.CacheFormat("float32" if wide_cache else "float16")
+        return self._emit(ops.Attention(out, q, k, v, head_dim, scale, cache, cache, visibility, *others))
 
     def experts(
         self,

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 from headrace.core.weight import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+CacheNumber = Literal["float32", "float16", "float8", "int8"]
 Part = TypeVar("Part")
 
 _NEVER = 1 << 30  # beyond every position
@@ -18,6 +19,10 @@ class Value:
 
     name: str
     width: int
+
+    @property
+    def scope(self) -> str:
+        return self.name.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,15 @@ class Visibility:
     causal: bool = True
     window: int = 0  # the latest keys, its own among them
     chunk_length: int = 0  # of dual chunk attention
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    number: CacheNumber
+    scale: float = 0.0  # of an 8-bit number; 0 gives each token's head the scale that fits it
+
+    def head_bytes(self, head_dim: int) -> int:
+        return {"float32": 4 * head_dim, "float16": 2 * head_dim}.get(self.number, head_dim + 4)
 
 
 @dataclass(frozen=True)
@@ -64,11 +78,19 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
+class Input(Op):
+    """Some columns of the rows that each chunk brings as its embeddings. A part of a model starts with these."""
+
+    first_column: int
+    num_columns: int  # of those rows
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     x: Value
     weight: Weight
     bias: Weight | None
-    rounds_input: bool = False  # to 8 bits, which an integer weight allows
+    rounds_input: bool = False  # to 8 bits, for a weight that is of integers
 
 
 @dataclass(frozen=True)
@@ -132,7 +154,8 @@ class Attention(Op):
     v: Value
     head_dim: int
     scale: float
-    cache_format: Literal["float16", "float32"]
+    keys: CacheFormat
+    values: CacheFormat
     visibility: Visibility
     q_previous: Value | None = None  # the query for the dual chunk before the row's own
     q_older: Value | None = None  # and for those before that
@@ -183,4 +206,4 @@ class TakeRows(Op):
 
 
 # These read a row's token, position or sequence; every other op sees nothing but its input row.
-POSITIONAL_OPS = (Embed, Rope, LengthScale, Attention, CausalConv, GatedDelta)
+POSITIONAL_OPS = (Embed, Input, Rope, LengthScale, Attention, CausalConv, GatedDelta)

@@ -20,7 +20,11 @@ class Program:
     @property
     def cache_bytes_per_token(self) -> int:
         attentions = [op for op in self.ops if isinstance(op, Attention)]
-        return sum(2 * op.k.width * (4 if op.cache_format == "float32" else 2) for op in attentions)
+        return sum(
+            op.k.width // op.head_dim * cache.head_bytes(op.head_dim)
+            for op in attentions
+            for cache in (op.keys, op.values)
+        )
 
     @property
     def state_bytes(self) -> int:

@@ -98,6 +98,12 @@ class Tokenizer:
         find = self.backend_tokenizer.id_to_token
         return [find(token) for token in token_ids] if isinstance(token_ids, Iterable) else find(token_ids)
 
+    def windows(self, token_ids: Sequence[int], length: int) -> list[list[int]]:
+        """Runs of at most `length`, each with the token that begins a text, if there is one."""
+        opening = [token for token in self.encode("")[:1] if token == self.bos_token_id and length > 1]
+        step = length - len(opening)
+        return [[*opening, *token_ids[first : first + step]] for first in range(0, len(token_ids), step)]
+
     def is_hidden(self, token_id: int) -> bool:
         """Whether skipping special tokens leaves this one out of generated text."""
         return token_id in self._hidden_ids

@@ -16,7 +16,7 @@ FindFile = Callable[[str], Path | None]
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TIKTOKEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205))]
 # Qwen's pre-tokenizer, for checkpoints that bring only a vocabulary.
-_QWEN_SPLIT = (
+QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -35,7 +35,7 @@ def load_tokenizer(find: FindFile) -> Tokenizer | None:
         }
         _add_configured_tokens(backend, config, list(special_tokens.values()))
         if not find("tokenizer.json"):  # which would say this itself
-            _wrap_texts(
+            wrap_texts(
                 backend,
                 *(
                     special_tokens.get(f"{end}_token") if config.get(f"add_{end}_token") else None
@@ -93,7 +93,7 @@ def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
     backend.normalizer = tokenizers.normalizers.NFC()
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
         [
-            tokenizers.pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT), "isolated"),
+            tokenizers.pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated"),
             tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -114,7 +114,7 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]
     backend.add_special_tokens([token for token in dict.fromkeys(special) if token and token not in present])
 
 
-def _wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
+def wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
     specials = [(token, backend.token_to_id(token)) for token in {bos, eos} if token]
     pieces = [piece for piece in (bos, "$A", eos) if piece]
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=pieces, special_tokens=specials)

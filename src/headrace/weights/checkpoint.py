@@ -1,8 +1,7 @@
 """A checkpoint's tensors, under the names and in the layouts that the families use."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,48 +9,66 @@ from numpy.typing import NDArray
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
-from headrace.core.weight import FloatFormat, Weight
-from headrace.weights import pytorch, safetensors
+from headrace.core.weight import FLOAT_FORMATS, Quantized, StoredFormat, Weight
+from headrace.weights import pytorch, safetensors, stored
+from headrace.weights.experts import split_fused_experts, stack_experts
 from headrace.weights.files import ModelFiles
-from headrace.weights.floats import DTYPES
-from headrace.weights.tensor import Tensor, stack
-
-Tensors = dict[str, Tensor]
+from headrace.weights.quantized.cache_scales import take_cache_scales
+from headrace.weights.quantized.modules import join_modules
+from headrace.weights.quantized.scheme import Scheme
+from headrace.weights.tensor import Order, Tensors
 
 _LANGUAGE_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)*")
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+_proj\.weight)")
+_FLOATS = Scheme()
 
 
 class Checkpoint:
-    def __init__(self, name: str, tensors: Tensors, hidden_size: int) -> None:
+    def __init__(
+        self, name: str, tensors: Tensors, hidden_size: int, scheme: Scheme = _FLOATS, paths: Sequence[Path] = ()
+    ) -> None:
+        """`paths` are the files behind `tensors`, if they are known."""
         self.name = name
-        renamed = {_language_name(stored): tensor for stored, tensor in tensors.items()}
+        self.scheme = scheme
+        self.identity = f"{stored.identity(paths)} {scheme}" if paths else ""
+        renamed = {language_name(original): tensor for original, tensor in tensors.items()}
         if len(renamed) < len(tensors):
             raise ModelError(f"{name} holds its language model under two prefixes. Save it again with one.")
-        self.tensors = _split_fused_experts(_stack_experts(renamed), hidden_size)
+        self._cache_scales = take_cache_scales(name, renamed)
+        self.tensors = split_fused_experts(stack_experts(join_modules(name, renamed, scheme, hidden_size)), hidden_size)
 
-    def stored_format(self, name: str) -> FloatFormat:
+    def stored_format(self, name: str) -> StoredFormat:
         dtype = self.tensors[name].dtype
-        if dtype not in DTYPES:
+        if not (dtype in FLOAT_FORMATS or isinstance(dtype, Quantized)):
             raise ModelError(
-                f"The tensor {name} of {self.name} is stored as {show(dtype)}. "
+                f"The tensor {name} of {self.name} is stored as {show(dtype)}, which no quantization_config explains. "
                 "Use a float32, float16 or bfloat16 checkpoint; quantization='int8' or 'int4' quantises it on loading."
             )
-        return cast(FloatFormat, dtype)
+        return cast(StoredFormat, dtype)
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
         return self.tensors[weight.name].read(first, count)
 
+    def column_order(self, name: str) -> Order | None:
+        return self.tensors[name].order
 
-def read_files(files: ModelFiles, load_format: str) -> Tensors:
+    def sample(self, weight: Weight) -> bytes:
+        tensor = self.tensors[weight.name].witness or self.tensors[weight.name]
+        return b"".join(tensor.read(row, 1).tobytes() for row in (0, (*tensor.shape, 1)[0] - 1))
+
+    def cache_scale(self, scope: str, part: str, format: str) -> float:
+        scopes = (scope, scope.partition(".")[2]) if format == self.scheme.cache_format else ()
+        return max((self._cache_scales.get((name, part), 0.0) for name in scopes), default=0.0)
+
+
+def read_files(files: ModelFiles, load_format: str, other_stems: Sequence[str] = ()) -> tuple[Tensors, list[Path]]:
     readers: dict[str, Callable[[Path], Tensors]] = {}
     if load_format != "pt":
-        readers["model.safetensors"] = safetensors.read_file
+        readers |= {f"{stem}.safetensors": safetensors.read_file for stem in ("model", *other_stems)}
     if load_format != "safetensors":
         readers["pytorch_model.bin"] = pytorch.read_file
     for filename, read in readers.items():
         tensors: Tensors = {}
-        for path in _shards(files, filename):
+        for path in (paths := _shards(files, filename)):
             shard = read(path)
             if repeated := tensors.keys() & shard.keys():
                 raise ModelError(
@@ -59,7 +76,7 @@ def read_files(files: ModelFiles, load_format: str) -> Tensors:
                 )
             tensors |= shard
         if tensors:
-            return tensors
+            return tensors, paths
     files.refuse_missing(" or ".join(readers) + ", whole or in shards")
 
 
@@ -74,44 +91,7 @@ def _shards(files: ModelFiles, filename: str) -> list[Path]:
     return [files.require(shard) for shard in sorted(set(shards.values()))]
 
 
-def _language_name(name: str) -> str:
+def language_name(name: str) -> str:
     """Multimodal models nest their language model, in two ways."""
     rest = _LANGUAGE_PREFIX.sub("", name)
     return rest if rest == name or rest.startswith("lm_head") else f"model.{rest}"
-
-
-def _stack_experts(tensors: Tensors) -> Tensors:
-    """experts.K.up_proj.weight for each K becomes experts.up_proj.weight, [expert, outputs, inputs]."""
-    result: Tensors = {}
-    experts: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if match := _EXPERT.fullmatch(name):
-            experts[f"{match[1]}.{match[3]}"][int(match[2])] = tensor
-        else:
-            result[name] = tensor
-    for name, parts in experts.items():
-        if missing := set(range(max(parts))) - parts.keys():
-            raise ModelError(f"Expert {min(missing)} of {name} is missing. Check that the download is complete.")
-        result[name] = stack(name, [parts[index] for index in range(len(parts))])
-    return result
-
-
-def _split_fused_experts(tensors: Tensors, hidden_size: int) -> Tensors:
-    """gate_up_proj is [expert, 2 * ffn, hidden] and down_proj [expert, hidden, ffn], or both are transposed."""
-    for scope in [name.removesuffix("gate_up_proj") for name in tensors if name.endswith(".experts.gate_up_proj")]:
-        pair = [tensors.get(scope + name) for name in ("gate_up_proj", "down_proj")]
-        if len(both := [tensor for tensor in pair if tensor and len(tensor.shape) == 3]) < 2:
-            continue
-        if (both[0].shape[2], both[1].shape[1]) != (hidden_size, hidden_size):
-            both = [tensor.each_row(tensor.shape[:0:-1], lambda rows: rows.swapaxes(1, 2)) for tensor in both]
-        del tensors[scope + "gate_up_proj"], tensors[scope + "down_proj"]
-        tensors[scope + "gate_proj.weight"], tensors[scope + "up_proj.weight"] = halves(both[0])
-        tensors[scope + "down_proj.weight"] = both[1]
-    return tensors
-
-
-def halves(experts: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and the second half of each expert's rows."""
-    _, size, width = experts.shape
-    first = experts.each_row((size // 2, width), lambda rows: rows[:, : size // 2])
-    return first, experts.each_row((size - size // 2, width), lambda rows: rows[:, size // 2 :])

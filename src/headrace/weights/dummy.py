@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.weight import FloatFormat, Weight
-from headrace.weights.floats import DTYPES
+from headrace.weights.tensor import DTYPES
 
 _NUM_OFFSETS = 1 << 20
 
@@ -16,12 +16,23 @@ _NUM_OFFSETS = 1 << 20
 class DummyWeights:
     """Each row is a window on one stretch of noise, which is far quicker than drawing billions of numbers."""
 
+    identity = ""
+
     def __init__(self, stored_format: FloatFormat) -> None:
         self._format = stored_format
         self._noise: NDArray[Any] = np.empty(0)
 
     def stored_format(self, name: str) -> FloatFormat:
         return self._format
+
+    def column_order(self, name: str) -> None:
+        return None
+
+    def sample(self, weight: Weight) -> bytes:
+        return self._format.encode()
+
+    def cache_scale(self, scope: str, part: str, format: str) -> float:
+        return 0.0
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
         shape = (count, *weight.stored_shape[1:])

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ class ModelFiles:
         path = os.path.expanduser(name)
         self._folder = Path(path) if os.path.isdir(path) else None
         if self._folder is None and os.path.exists(path):
-            raise ModelError(f"{name} is a file. Name the folder that holds config.json and the safetensors files.")
+            raise ModelError(f"{name} is a file, but not GGUF. Name the folder that holds config.json and the weights.")
         if self._folder is None and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise ModelError(f"There is no folder {name}. Name a checkpoint's folder, or a hub model as owner/name.")
 
@@ -47,6 +48,22 @@ class ModelFiles:
             )
         at = f" at revision {self._revision}" if self._revision else ""
         raise ModelError(f"The hub has no {what} for {self.name}{at}. Check the name, or name a folder that exists.")
+
+    def names(self) -> list[str]:
+        """All the files, or without the hub those that are cached."""
+        if self._folder is not None:
+            paths = [*self._folder.glob("*"), *self._folder.glob("*/*")]
+            return [path.relative_to(self._folder).as_posix() for path in paths]
+        self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
+        from huggingface_hub import constants, list_repo_files
+
+        with contextlib.suppress(Exception):  # as in _download
+            if not self._unreachable:
+                return list_repo_files(self.name, revision=self._revision)
+        snapshots = Path(
+            self._download_dir or constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}", "snapshots"
+        )
+        return ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("*/**/*")]
 
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if the model has no such file."""

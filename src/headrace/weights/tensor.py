@@ -1,27 +1,61 @@
 """A stored tensor that is read a few rows at a time, and views that rearrange tensors without reading them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.errors import ModelError
+from headrace.core.weight import Quantized
+
+Order = NDArray[np.int32]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in ("float32", "float16", "int8", "uint8", "int16", "int32", "int64")},
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+}
 
 
 @dataclass(frozen=True)
 class Tensor:
-    dtype: str  # a float format, or whatever else the file calls it
+    dtype: str | Quantized  # one of DTYPES, or whatever else the file calls it
     shape: tuple[int, ...]
-    read: Callable[[int, int], NDArray[Any]]  # `count` rows from `first`, as a new contiguous array
+    # `count` rows from `first`, as a new contiguous array. A quantised tensor's last axis is bytes.
+    read: Callable[[int, int], NDArray[Any]]
+    order: Order | None = None  # [columns], or [expert, columns]: the input that each stored column reads, or -1
+    witness: "Tensor | None" = None  # a part that is quicker to read, and differs between models
+
+    def whole(self) -> NDArray[Any]:
+        return self.read(0, self.shape[0] if self.shape else 1)
 
     def rows(self, first: int, count: int) -> "Tensor":
-        return Tensor(self.dtype, (count, *self.shape[1:]), lambda start, n: self.read(first + start, n))
+        return replace(self, shape=(count, *self.shape[1:]), read=lambda start, n: self.read(first + start, n))
+
+    def take(self, indices: NDArray[np.integer]) -> "Tensor":
+        """Rows that are shuffled within short distances."""
+
+        def read(first: int, count: int) -> NDArray[Any]:
+            wanted = indices[first : first + count]
+            lowest = int(wanted.min())
+            return self.read(lowest, int(wanted.max()) + 1 - lowest)[wanted - lowest]
+
+        return replace(self, shape=(len(indices), *self.shape[1:]), read=read)
 
     def each_row(self, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tensor":
         """`change` takes a run of rows, and gives each of them `shape`."""
-        return Tensor(self.dtype, (self.shape[0], *shape), lambda *run: np.ascontiguousarray(change(self.read(*run))))
+        return replace(
+            self, shape=(self.shape[0], *shape), read=lambda *run: np.ascontiguousarray(change(self.read(*run)))
+        )
+
+    def as_one_row(self) -> "Tensor":
+        return replace(self, shape=(1, *self.shape), read=lambda first, count: self.whole()[None])
+
+
+Tensors = dict[str, Tensor]
 
 
 def concatenate(name: str, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -48,10 +82,3 @@ def concatenate(name: str, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     return Tensor(head.dtype, (*head.shape[:axis], starts[-1], *head.shape[axis + 1 :]), read)
-
-
-def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
-    def as_one_row(part: Tensor) -> Tensor:
-        return Tensor(part.dtype, (1, *part.shape), lambda first, count: part.read(0, part.shape[0])[None])
-
-    return concatenate(name, list(map(as_one_row, parts)))

@@ -7,9 +7,9 @@ from typing import Any
 from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.weights import safetensors
-from headrace.weights.checkpoint import Tensors, halves
+from headrace.weights.experts import halves
 from headrace.weights.files import ModelFiles
-from headrace.weights.tensor import Tensor, concatenate
+from headrace.weights.tensor import Tensor, Tensors, concatenate
 
 _check = Checker(ModelError, "In this TensorRT-LLM checkpoint, ")
 

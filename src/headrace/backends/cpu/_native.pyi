@@ -6,12 +6,31 @@ from numpy.typing import NDArray
 
 from headrace.core.batch import Chunk, Readout
 
-class Format(enum.Enum):
+class Number(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
-    int8 = 3
-    int4 = 4
+    float8 = 3
+    int8 = 4
+    int6 = 5
+    int5 = 6
+    int4 = 7
+
+class Offsets(enum.Enum):
+    none = 0
+    zero_points = 1
+    minima = 2
+
+class Rounding(enum.Enum):
+    none = 0
+    plain = 1
+    rotated = 2
+
+class Format:
+    def __init__(self, values: Number, scales: Number, span: int, offsets: Offsets, rotated: bool, /) -> None: ...
+
+class CacheFormat:
+    def __init__(self, number: Number, scale: float, /) -> None: ...
 
 class Activation(enum.Enum):
     silu = 0
@@ -26,13 +45,16 @@ class Runtime:
     def __init__(self, isa: str, num_threads: int, /) -> None: ...
 
 class Matrix:
-    def __init__(self, format: Format, num_outputs: int, num_inputs: int, /) -> None: ...
+    def __init__(self, format: Format, num_outputs: int, num_inputs: int, order: Sequence[int], /) -> None: ...
     @staticmethod
     def packed_bytes(format: Format, num_outputs: int, num_inputs: int, /) -> int: ...
-    def fill(self, runtime: Runtime, first_row: int, source: Format, rows: NDArray[np.uint8], /) -> bool: ...
+    def fill_floats(self, runtime: Runtime, first_row: int, source: Number, rows: NDArray[np.uint8], /) -> bool: ...
+    def fill_records(self, runtime: Runtime, first_row: int, rows: NDArray[np.uint8], /) -> bool: ...
+    def fill_blocks(self, runtime: Runtime, first_row: int, block_type: str, rows: NDArray[np.uint8], /) -> bool: ...
+    def bytes(self) -> NDArray[np.uint8]: ...
 
 class Projection:
-    def __init__(self, matrix: Matrix, bias: NDArray[np.float32] | None) -> None: ...
+    def __init__(self, matrix: Matrix, bias: NDArray[np.float32] | None, rounds_input: bool) -> None: ...
 
 class Rotation:
     def __init__(
@@ -47,10 +69,11 @@ class Routing:
 
 class Plan:
     def __init__(self, max_rows: int, /) -> None: ...
-    def buffer(self, width: int, grouped: bool, /) -> int: ...
+    def buffer(self, width: int, rounding: Rounding, /) -> int: ...
     def begin_tail(self) -> None: ...
     def finish(self, output: int, /) -> None: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
+    def input(self, first_column: int, num_columns: int, out: int, /) -> None: ...
     def norm(
         self,
         x: int,
@@ -84,7 +107,8 @@ class Plan:
         head_dim: int,
         scale: float,
         visibility: Visibility,
-        cache_format: Format,
+        key_format: CacheFormat,
+        value_format: CacheFormat,
         out: int,
         /,
     ) -> None: ...
@@ -98,6 +122,7 @@ class Plan:
         up: Projection,
         down: Projection,
         activation: Activation,
+        inner_width: int,
         out: int,
         /,
     ) -> None: ...

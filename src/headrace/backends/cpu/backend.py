@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
-from headrace.backends.cpu.lowering import Lowering, packed_shape
+from headrace.backends.cpu.lowering import Lowering
+from headrace.backends.cpu.packing import pack_matrices, packed_bytes
 from headrace.backends.protocol import Capacity
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.checks import Checker
@@ -32,14 +33,14 @@ class CpuBackend:
             runtime = _native.Runtime(self.isa, capacity.num_threads)
         except RuntimeError as error:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
-        plan = Lowering(runtime, source, capacity.max_rows, on_loaded).plan(program)
+        weights = [weight for weight in program.weights if weight.is_matrix]
+        matrices = pack_matrices(runtime, source, weights, capacity.weight_cache, on_loaded)
+        plan = Lowering(matrices, source, capacity.max_rows, on_loaded).plan(program)
         self._executor = _native.Executor(runtime, plan, capacity.num_blocks, capacity.num_states)
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:
-        if not weight.is_matrix:
-            return 4 * math.prod(weight.shape)
-        return _native.Matrix.packed_bytes(_native.Format[weight.format], *packed_shape(weight))
+        return packed_bytes(weight) if weight.is_matrix else 4 * math.prod(weight.shape)
 
     def step(self, batch: Batch) -> list[Sample]:
         self._executor.forward(batch.chunks)

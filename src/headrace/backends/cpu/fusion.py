@@ -1,23 +1,26 @@
 """Rewrites a program into the ops that the executor has. No fusion changes a bit of the result."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program
 
+Rounding = Literal["none", "plain", "rotated"]
+
 
 @dataclass(frozen=True)
 class Product(Op):
-    """activation(main(x)) * up(x) + residual. With `grouped`, the result is stored as 8-bit groups."""
+    """activation(main(x)) * up(x) + residual. With a `rounding`, the result is stored as 8-bit groups."""
 
     x: Value
     main: ops.Linear
     activation: ops.Activation | None = None
     up: ops.Linear | None = None
     residual: Value | None = None
-    grouped: bool = False
+    rounding: Rounding = "none"
 
     @property
     def is_plain(self) -> bool:
@@ -29,6 +32,7 @@ class Quantize(Op):
     """`x` as 8-bit groups."""
 
     x: Value
+    rounding: Rounding
 
 
 def fuse(program: Program) -> list[Op]:
@@ -51,12 +55,7 @@ def _fuse_products(program: Program) -> list[Op]:
             del fused[product.out]
             op = replace(product, out=op.out, activation=op.kind)
         elif isinstance(op, ops.Mul) and (product := private_product(op.a)) and (up := private_product(op.b)):
-            if (
-                not product.up
-                and up.is_plain
-                and up.out.width == op.out.width
-                and (up.x, up.main.rounds_input) == (product.x, product.main.rounds_input)
-            ):
+            if not product.up and up.is_plain and up.out.width == op.out.width and up.x == product.x:
                 del fused[product.out], fused[up.out]
                 op = replace(product, out=op.out, up=up.main)
         elif isinstance(op, ops.Add) and (product := private_product(op.b)):
@@ -66,32 +65,42 @@ def _fuse_products(program: Program) -> list[Op]:
     return list(fused.values())
 
 
-def _rounds_input(op: Op) -> bool:
-    """Whether the op takes its first input as 8-bit groups."""
-    return op.main.rounds_input if isinstance(op, Product) else isinstance(op, ops.Experts) and op.rounds_input
+def _input_rounding(op: Op) -> Rounding:
+    """How the op takes its first input. Where its matrices differ, or reorder it, it takes floats and rounds them."""
+    if isinstance(op, Product):
+        matrices = [(linear.weight, linear.rounds_input) for linear in (op.main, op.up) if linear]
+    elif isinstance(op, ops.Experts):
+        matrices = [(op.gate, op.rounds_input), (op.up, op.rounds_input)]
+    else:
+        return "none"
+    wanted: set[Rounding] = {
+        "none"
+        if not (rounds and weight.is_integer) or weight.is_reordered
+        else "rotated"
+        if weight.is_rotated
+        else "plain"
+        for weight, rounds in matrices
+    }
+    return wanted.pop() if len(wanted) == 1 else "none"
 
 
 def _quantize_inputs(fused: list[Op], output: Value) -> list[Op]:
     """Rounds each input of integer products once, right where it is made."""
-    rounded: set[Value] = set()
-    exact = {output}
+    forms: defaultdict[Value, set[Rounding]] = defaultdict(set, {output: {"none"}})
     for op in fused:
-        inputs = op.inputs
-        if _rounds_input(op):
-            rounded.add(inputs.pop(0))
-        exact.update(inputs)
+        for index, value in enumerate(op.inputs):
+            forms[value].add("none" if index else _input_rounding(op))
 
-    def groups_of(value: Value) -> Value:
-        return Value(f"{value.name}:groups", value.width)
+    def form_of(value: Value, rounding: Rounding) -> Value:
+        return value if rounding == "none" else Value(f"{value.name}:{rounding}", value.width)
 
     result: list[Op] = []
     for op in fused:
-        if isinstance(op, Product | ops.Experts) and _rounds_input(op):
-            op = replace(op, x=groups_of(op.x))
-        if op.out not in rounded:
-            result.append(op)
-        elif isinstance(op, Product) and op.out not in exact:
-            result.append(replace(op, out=groups_of(op.out), grouped=True))
+        if isinstance(op, Product | ops.Experts):
+            op = replace(op, x=form_of(op.x, _input_rounding(op)))
+        wanted = sorted(forms[op.out])
+        if isinstance(op, Product) and len(wanted) == 1:
+            result.append(replace(op, out=form_of(op.out, wanted[0]), rounding=wanted[0]))
         else:
-            result += [op, Quantize(groups_of(op.out), op.out)]
+            result += [op, *(Quantize(form_of(op.out, form), op.out, form) for form in wanted if form != "none")]
     return result

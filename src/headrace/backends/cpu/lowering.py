@@ -1,7 +1,7 @@
-"""Packs a program's weights, gives its values buffers, and appends its ops to a native plan."""
+"""Gives a program's values buffers, and appends its ops to a native plan."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 
 import numpy as np
@@ -13,28 +13,21 @@ from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program
-from headrace.weights.floats import read_floats, read_pieces, unquantizable
-
-
-def packed_shape(weight: Weight) -> tuple[int, int]:
-    """Experts are stacked in one matrix, each from a panel's first row."""
-    *experts, outputs, inputs = weight.shape
-    return experts[0] * _whole_panels(outputs) if experts else outputs, inputs
-
-
-def _whole_panels(num_rows: int) -> int:
-    return -(-num_rows // 16) * 16
+from headrace.weights.floats import read_floats
 
 
 class Lowering:
     def __init__(
-        self, runtime: _native.Runtime, source: WeightSource, max_rows: int, on_loaded: Callable[[Weight], None]
+        self,
+        matrices: Mapping[Weight, _native.Matrix],
+        source: WeightSource,
+        max_rows: int,
+        on_loaded: Callable[[Weight], None],
     ) -> None:
-        self._runtime = runtime
+        self._matrices = matrices
         self._source = source
         self._on_loaded = on_loaded
         self._plan = _native.Plan(max_rows)
-        self._matrices: dict[Weight, _native.Matrix] = {}
         self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
 
@@ -51,10 +44,11 @@ class Lowering:
     def _append_section(self, section: list[Op], kept: set[Value]) -> None:
         """A value's buffer goes to a later value of its kind, so a model needs about as many as one layer."""
         last_readers = {value: op for op in section for value in op.inputs}
-        free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
-        kinds: dict[Value, tuple[int, bool]] = {}
+        free: defaultdict[tuple[int, _native.Rounding], list[int]] = defaultdict(list)
+        kinds: dict[Value, tuple[int, _native.Rounding]] = {}
         for op in section:
-            kind = kinds[op.out] = (op.out.width, isinstance(op, Quantize) or (isinstance(op, Product) and op.grouped))
+            rounding = op.rounding if isinstance(op, Quantize | Product) else "none"
+            kind = kinds[op.out] = (op.out.width, _native.Rounding[rounding])
             self._buffers[op.out] = free[kind].pop() if free[kind] else self._plan.buffer(*kind)
             self._append(op)
             for value in dict.fromkeys(op.inputs):
@@ -65,7 +59,9 @@ class Lowering:
         plan, at, out = self._plan, self._buffers, self._buffers[op.out]
         match op:
             case ops.Embed():
-                plan.embed(self._matrix(op.table), out)
+                plan.embed(self._matrices[op.table], out)
+            case ops.Input():
+                plan.input(op.first_column, op.num_columns, out)
             case Product():
                 activation = _native.Activation[op.activation] if op.activation else None
                 main, up = self._projection(op.main), self._projection(op.up) if op.up else None
@@ -88,12 +84,15 @@ class Lowering:
                 plan.length_scale(at[op.x], op.trained_length, op.dual_chunk, out)
             case ops.Attention():
                 queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
-                visibility, cache_format = _native.Visibility(*astuple(op.visibility)), _native.Format[op.cache_format]
-                plan.attention(queries, at[op.k], at[op.v], op.head_dim, op.scale, visibility, cache_format, out)
+                visibility = _native.Visibility(*astuple(op.visibility))
+                caches = [_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values)]
+                plan.attention(
+                    queries, at[op.k], at[op.v], op.head_dim, op.scale, visibility, caches[0], caches[1], out
+                )
             case ops.Experts():
-                gate, up, down = (_native.Projection(self._matrix(weight), None) for weight in op.weights)
-                routing = _native.Routing(op.top_k, op.normalize)
-                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, _native.Activation[op.activation], out)
+                gate, up, down = (_native.Projection(self._matrices[w], None, op.rounds_input) for w in op.weights)
+                routing, activation = _native.Routing(op.top_k, op.normalize), _native.Activation[op.activation]
+                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, op.down.shape[2], out)
             case ops.CausalConv():
                 plan.convolve(at[op.x], self._vector(op.kernel).T.ravel().tolist(), out)
             case ops.GatedDelta():
@@ -109,28 +108,17 @@ class Lowering:
         """Computed once a step, for all the layers that share them."""
         if rotation not in self._angle_buffers:
             frequencies, axes, *rest = astuple(rotation)
-            self._angle_buffers[rotation] = self._plan.buffer(2 * len(frequencies), False)
+            self._angle_buffers[rotation] = self._plan.buffer(2 * len(frequencies), _native.Rounding.none)
             self._plan.angles(
                 _native.Rotation(frequencies, axes or [0] * len(frequencies), *rest), self._angle_buffers[rotation]
             )
         return self._angle_buffers[rotation]
 
     def _projection(self, op: ops.Linear) -> _native.Projection:
-        return _native.Projection(self._matrix(op.weight), self._vector(op.bias) if op.bias else None)
+        return _native.Projection(
+            self._matrices[op.weight], self._vector(op.bias) if op.bias else None, op.rounds_input
+        )
 
     def _vector(self, weight: Weight) -> NDArray[np.float32]:
         self._on_loaded(weight)
         return read_floats(self._source, weight)
-
-    def _matrix(self, weight: Weight) -> _native.Matrix:
-        if weight not in self._matrices:
-            matrix = self._matrices[weight] = _native.Matrix(_native.Format[weight.format], *packed_shape(weight))
-            first_row = 0
-            for rows in read_pieces(self._source, weight):
-                if not matrix.fill(
-                    self._runtime, first_row, _native.Format[rows.dtype.name], rows.reshape(-1).view(np.uint8)
-                ):
-                    raise unquantizable(weight)
-                first_row += _whole_panels(rows.size // rows.shape[-1])
-            self._on_loaded(weight)
-        return self._matrices[weight]

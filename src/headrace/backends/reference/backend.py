@@ -12,11 +12,11 @@ from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
 from headrace.backends.reference.sampler import read_logits
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
-from headrace.core.weight import INTEGER_FORMATS, Weight, WeightSource
+from headrace.core.weight import FLOAT_FORMATS, Weight, WeightSource
 from headrace.program import ops
 from headrace.program.program import Program
 from headrace.weights.floats import read_floats, unquantizable
-from headrace.weights.quantize import round_activations, round_weights
+from headrace.weights.rotated import round_activations, round_weights
 
 Floats = NDArray[np.float32]
 
@@ -32,19 +32,19 @@ class ReferenceBackend:
         self.program = program
         self.tap: Callable[[str, Floats], None] | None = None
         self._weights: dict[Weight, Floats] = {}
+        self._orders = {weight: source.column_order(weight.name) for weight in program.weights if weight.is_reordered}
         for weight in program.weights:
             values = read_floats(source, weight)
-            if weight.format in INTEGER_FORMATS:
-                values = round_weights(values.reshape(-1, weight.shape[-1]), weight.format).reshape(
-                    *weight.shape[:-1], -1
-                )
-                if not np.isfinite(values).all():
-                    raise unquantizable(weight)
+            if weight.is_rotated:
+                rounded = round_weights(values.reshape(-1, weight.shape[-1]), str(weight.format))
+                values = rounded.reshape(*weight.shape[:-1], -1)
+            if weight.format not in FLOAT_FORMATS and not np.isfinite(values).all():
+                raise unquantizable(weight)
             self._weights[weight] = values
             on_loaded(weight)
         self._states: dict[int, dict[ops.Value, Floats]] = {}  # by slot
         self._caches = {
-            op.out: np.zeros((2, capacity.num_blocks * BLOCK_TOKENS, op.k.width), op.cache_format)
+            op.out: np.zeros((2, capacity.num_blocks * BLOCK_TOKENS, op.k.width), np.float32)
             for op in program.ops
             if isinstance(op, ops.Attention)
         }
@@ -79,7 +79,7 @@ class ReferenceBackend:
     def _evaluate(self, op: ops.Op, inputs: list[Floats], chunks: list[Chunk], rows: Sequence[int]) -> Array:
         match op:
             case ops.Linear():
-                return self._project(inputs[0], self._weights[op.weight], op.rounds_input, self._optional(op.bias))
+                return self._project(op, inputs[0], op.weight)
             case ops.Norm():
                 return twins.norm(op, inputs[0], self._optional(op.weight), self._optional(op.bias))
             case ops.Act():
@@ -107,6 +107,9 @@ class ReferenceBackend:
             case ops.Embed():
                 given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.out.width)
                 return np.concatenate([given, weights[op.table][chunk.token_ids[len(given) :], : op.out.width]])
+            case ops.Input():
+                given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.num_columns)
+                return given[:, op.first_column : op.first_column + op.out.width]
             case ops.Rope():
                 return twins.rope(op, inputs[0], chunk)
             case ops.LengthScale():
@@ -128,16 +131,21 @@ class ReferenceBackend:
     def _state(self, op: ops.Op, chunk: Chunk, *shape: int) -> Floats:
         return self._states[chunk.state_slot].setdefault(op.out, np.zeros(shape, np.float32))
 
-    @staticmethod
-    def _project(x: Floats, matrix: Floats, rounds_input: bool, bias: Floats | None = None) -> Array:
-        x = round_activations(x) if rounds_input else x
-        return twins.linear(x, matrix[:, : x.shape[1]], bias)
+    def _project(self, op: ops.Linear | ops.Experts, x: Floats, weight: Weight, expert: int | None = None) -> Array:
+        matrix, order = self._weights[weight], self._orders.get(weight)
+        if expert is not None:
+            matrix, order = matrix[expert], None if order is None else order[expert]
+        if order is not None:
+            x, matrix = np.where(order < 0, np.float32(0), x[:, order]), matrix[:, order]
+        if op.rounds_input and weight.is_integer:
+            x = round_activations(x, rotated=weight.is_rotated)
+        width = min(x.shape[1], matrix.shape[1])  # either may be padded to whole groups
+        bias = self._optional(op.bias) if isinstance(op, ops.Linear) else None
+        return twins.linear(x[:, :width], matrix[:, :width], bias)
 
     def _experts(self, op: ops.Experts, x: Floats, logits: Floats) -> Array:
         def project(row: Array, name: str, expert: int) -> Array:
-            return self._project(
-                row.astype(np.float32)[None], self._weights[getattr(op, name)][expert], op.rounds_input
-            ).ravel()
+            return self._project(op, row.astype(np.float32)[None], getattr(op, name), expert).ravel()
 
         return np.stack([twins.experts(op, row, scores, project) for row, scores in zip(x, logits, strict=True)])
 
@@ -147,7 +155,7 @@ class ReferenceBackend:
             : chunk.start + len(q)
         ]
         cache = self._caches[op.out]
-        cache[:, slots[chunk.start :]] = k, v
+        cache[:, slots[chunk.start :]] = twins.cached(op.keys, k, op.head_dim), twins.cached(op.values, v, op.head_dim)
         keys, values = cache[:, slots]
         rows = enumerate(zip(q, *other_queries, strict=True), chunk.start)
         return np.stack([twins.attend(op, queries, position, keys, values) for position, queries in rows])

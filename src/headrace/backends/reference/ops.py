@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -65,6 +66,18 @@ def length_scale(op: ops.LengthScale, x: Array, chunk: Chunk) -> Array:
         1 + np.log(lengths / op.trained_length) / 10 if op.dual_chunk else np.log(lengths) / math.log(op.trained_length)
     )
     return np.asarray(x * np.maximum(factors, 1)[:, None])
+
+
+def cached(format: ops.CacheFormat, x: Array, head_dim: int) -> Array:
+    """Keys or values as they come back from the cache."""
+    if format.number in ("float32", "float16"):
+        return x.astype(format.number)
+    heads, top = x.reshape(len(x), -1, head_dim), np.float32(127 if format.number == "int8" else 448)
+    peaks = np.abs(heads).max(axis=-1, keepdims=True)
+    scales = np.where(np.isfinite(peaks) & (format.scale > 0), np.float32(format.scale), peaks / top)
+    scaled = np.clip(heads * np.where(scales > 1e-30, 1 / scales, np.float32(0)), -top, top)
+    rounded = np.rint(scaled) if format.number == "int8" else scaled.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(rounded * scales).reshape(x.shape)
 
 
 def attend(op: ops.Attention, queries: Sequence[Array], position: int, keys: Array, values: Array) -> Array:

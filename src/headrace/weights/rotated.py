@@ -7,9 +7,10 @@ values, and is then stored as integers under one float16 scale. Activations are 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.weight import GROUP_SIZE
+
 Floats = NDArray[np.float32]
 
-GROUP_SIZE = 32
 _LEVELS = {"int8": (-127, 127), "int4": (-8, 7)}
 
 
@@ -23,12 +24,12 @@ def round_weights(rows: Floats, format: str) -> Floats:
         return _from_groups(_rotate(levels) * scales)
 
 
-def round_activations(rows: Floats) -> Floats:
+def round_activations(rows: Floats, *, rotated: bool) -> Floats:
     """The values that an integer matrix sees in place of `rows`, padded likewise."""
-    groups = _rotate(_to_groups(rows))
+    groups = _rotate(_to_groups(rows)) if rotated else _to_groups(rows)
     peaks = np.abs(groups).max(axis=0)
     levels = np.rint(groups * np.divide(np.float32(127), peaks, out=np.zeros_like(peaks), where=peaks > 1e-30))
-    return _from_groups(_rotate(levels) * (peaks / np.float32(127)))
+    return _from_groups((_rotate(levels) if rotated else levels * GROUP_SIZE) * (peaks / np.float32(127)))
 
 
 def _to_groups(rows: Floats) -> Floats:

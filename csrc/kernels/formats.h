@@ -1,0 +1,108 @@
+// How a matrix lies in memory: a run of panels of 16 outputs, one output to a lane.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "simd/common.h"
+
+namespace headrace {
+
+// Static, so that no copy compiled for a wider instruction set can be linked into other code.
+static constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
+static constexpr int round_up(int a, int multiple) { return ceil_div(a, multiple) * multiple; }
+
+enum class Number { float32, float16, bfloat16, float8, int8, int6, int5, int4 };
+
+static constexpr bool is_integer(Number number) { return number >= Number::int8; }
+static constexpr bool is_scaled(Number number) { return number >= Number::float8; }
+static constexpr int bit_width(Number number) {
+  constexpr int kWidths[] = {32, 16, 16, 8, 8, 6, 5, 4};
+  return kWidths[static_cast<int>(number)];
+}
+static constexpr int middle_level(Number number) { return 1 << (bit_width(number) - 1); }
+
+constexpr int kGroupSize = 32;   // inputs that are packed, and activations that are rounded, together
+constexpr int kBlockSize = 256;  // inputs under one block scale
+
+// An integer weight is stored as an unsigned level. Its value is:
+enum class Offsets {
+  none,         // scale * (level - middle)
+  zero_points,  // scale * (level - middle - zero point), the zero point being an int8
+  minima,       // scale * level + minimum, the minimum being stored like the scale
+};
+
+// All but `values` apply to scaled numbers only.
+struct Format {
+  Number values;
+  Number scales = Number::float16;  // a float; or int8, which multiplies its block's float16
+  int span = kGroupSize;            // inputs to a scale: 16, or a multiple of 32
+  Offsets offsets = Offsets::none;
+  bool rotated = false;  // each group is stored multiplied by the 32-point Hadamard matrix
+
+  bool operator==(const Format&) const = default;
+};
+
+// Where a row's planes start, in bytes. A panel has the same planes with 16 lanes to each entry, and then its values.
+struct Planes {
+  size_t block_scales, offsets, block_minima, end;  // the scales come first
+};
+static constexpr Planes planes_of(Format format, int num_inputs) {
+  if (!is_scaled(format.values)) return {};
+  const size_t num_spans = ceil_div(num_inputs, format.span), scales = num_spans * bit_width(format.scales) / 8;
+  const size_t blocks = format.scales == Number::int8 ? ceil_div(num_inputs, kBlockSize) * sizeof(Half) : 0;
+  const size_t offsets = scales + blocks;
+  if (format.offsets == Offsets::minima) return {scales, offsets, offsets + scales, 2 * offsets};
+  return {scales, offsets, offsets, offsets + (format.offsets == Offsets::zero_points ? num_spans : 0)};
+}
+
+// Floats lie as [input][16]. A group of integers is bit_width vectors whose lanes hold four consecutive inputs.
+static constexpr size_t values_offset(Format format, int num_inputs) {
+  return (planes_of(format, num_inputs).end * kLanes + 63) / 64 * 64;
+}
+static constexpr size_t value_bytes(Number number, int num_inputs) {
+  return size_t(is_scaled(number) ? round_up(num_inputs, kGroupSize) : num_inputs) * kLanes * bit_width(number) / 8;
+}
+static constexpr size_t panel_bytes(Format format, int num_inputs) {
+  return values_offset(format, num_inputs) + value_bytes(format.values, num_inputs);
+}
+
+// Bits [level_bit, level_bit + width) of a level lie from `bit` on in a byte of the group's vector `vector`.
+struct BitField {
+  int vector, bit, level_bit, width;
+
+  constexpr uint32_t level_mask() const { return (((1u << width) - 1) << level_bit) * 0x01010101u; }
+};
+constexpr int kMaxFields = 3;
+
+// A group's inputs [4 * step, 4 * step + 4). Most steps are one field, which unpacks in one instruction.
+// int8 levels are stored less their middle, as signed bytes.
+static constexpr BitField level_field(int bits, int step, int index) {
+  if (bits == 4) return {step / 2, step % 2 * 4, 0, index ? 0 : 4};
+  if (step < bits) return {step, 0, 0, index ? 0 : bits};
+  if (bits == 6) return {(step - 6) * 3 + index, 6, 2 * index, 2};
+  if (index == 0) return {(step - 5) * 2, 5, 0, 3};
+  if (step < 7) return {(step - 5) * 2 + 1, 6, 3, index == 1 ? 2 : 0};
+  return {2 * index - 1, 5, 2 + index, 1};
+}
+
+struct Panels {
+  const uint8_t* data;
+  Format format;
+  int num_panels;
+  int num_inputs;
+};
+
+// What a product reads: floats, or groups of 8-bit integers, which are rotated if the weights are.
+enum class Rounding { none, plain, rotated };
+
+// 32 activations of one row, rounded to [-127, 127].
+struct ActivationGroup {
+  int8_t values[kGroupSize];
+  float scale;
+  float offset;  // -8 * scale * sum(values), which cancels int4's middle
+  // Minus the sums of the values at 0, 1, 4, 5, ... and at 2, 3, 6, 7, ..., as two int16: of all, and of each half.
+  uint32_t negated_sums[3];
+};
+
+}  // namespace headrace

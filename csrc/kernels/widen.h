@@ -1,0 +1,80 @@
+// From panels to float32. A scaled weight gets the bits that its file format's own decoder gives it.
+#pragma once
+
+#include "kernels/scaled.h"
+
+namespace headrace::HEADRACE_ISA {
+
+template <class T>
+HEADRACE_INLINE void widen_vectors(const uint8_t* from, int num_vectors, float* out) {
+  for (int i = 0; i < num_vectors; ++i) store(out + i * kLanes, load_vector<T>(from, i));
+}
+
+// Each level less the middle one.
+inline void centre_group(const uint8_t* group, Number number, Floats (&values)[kGroupSize]) {
+  with_bits(number, [&]<int Bits>() {
+    HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
+      const Ints levels = unpack_levels<Bits>(group, step) ^ splat_int(Bits == 8 ? 0x80808080 : 0);
+      HEADRACE_UNROLL for (int i = 0; i < 4; ++i) {
+        values[4 * step + i] = to_floats(((levels >> 8 * i) & splat_int(0xff)) - splat_int(1 << (Bits - 1)));
+      }
+    }
+  });
+}
+
+// Inputs [first, first + count) of one group.
+inline void widen_group(Panels panel, int first, int count, float* out) {
+  const Format format = panel.format;
+  const ScaledPanel header(panel.data, format, panel.num_inputs);
+  const uint8_t* group = panel.data + values_offset(format, panel.num_inputs) + value_bytes(format.values, first);
+  Floats values[kGroupSize];
+  if (format.values == Number::float8) {
+    for (int i = 0; i < kGroupSize; ++i) values[i] = load_vector<Float8>(group, i);
+  } else {
+    centre_group(group, format.values, values);
+  }
+  if (format.rotated) rotate_lanewise(values);
+  for (int half = 0; half < count; half += kGroupSize / 2) {
+    const int span = (first + half) / format.span, end = smaller(count, half + kGroupSize / 2);
+    const Floats scale = header.scale(span);
+    const auto put = [&](auto value) {
+      for (int i = half; i < end; ++i) store(out + i * kLanes, value(values[i]));
+    };
+    if (format.offsets == Offsets::zero_points) {
+      put([&, zero = header.zero_point(span)](Floats v) { return (v - zero) * scale; });
+    } else if (format.offsets == Offsets::minima) {
+      const Floats middle = splat(float(middle_level(format.values))), minimum = header.minimum(span);
+      put([&](Floats v) { return (v + middle) * scale + minimum; });
+    } else {
+      put([&, factor = scale * splat(format.rotated ? 1.0f / kGroupSize : 1)](Floats v) { return v * factor; });
+    }
+  }
+}
+
+// Inputs [first, first + count) of the first panel as float32 [count][16]; `first` is a multiple of 32.
+inline void widen_panel(Panels panel, int first, int count, float* out) {
+  const Number number = panel.format.values;
+  const uint8_t* from = panel.data + value_bytes(number, first);
+  if (number == Number::float32) return widen_vectors<float>(from, count, out);
+  if (number == Number::float16) return widen_vectors<Half>(from, count, out);
+  if (number == Number::bfloat16) return widen_vectors<BrainFloat>(from, count, out);
+  for (int i = 0; i < count; i += kGroupSize) {
+    widen_group(panel, first + i, smaller(kGroupSize, count - i), out + size_t(i) * kLanes);
+  }
+}
+
+HEADRACE_INLINE Panels panel_of(Panels matrix, int index) {
+  return {matrix.data + index * panel_bytes(matrix.format, matrix.num_inputs), matrix.format, 1, matrix.num_inputs};
+}
+
+inline void read_row(Panels matrix, int row, float* out) {
+  const Panels panel = panel_of(matrix, row / kLanes);
+  for (int first = 0; first < matrix.num_inputs; first += kGroupSize) {
+    const int count = smaller(kGroupSize, matrix.num_inputs - first);
+    float columns[kGroupSize * kLanes];
+    widen_panel(panel, first, count, columns);
+    for (int i = 0; i < count; ++i) out[first + i] = columns[i * kLanes + row % kLanes];
+  }
+}
+
+}  // namespace headrace::HEADRACE_ISA

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "executor/runtime.h"
+
+namespace headrace {
+
+// A weight [num_outputs, num_inputs], packed into panels.
+class Matrix {
+ public:
+  using Rows = std::span<const uint8_t>;
+
+  // Column i reads input order[i], or nothing if that is -1. Stacked experts have an order each; empty is no order.
+  Matrix(Format format, int num_outputs, int num_inputs, std::vector<int> order);
+
+  static size_t packed_bytes(Format format, int num_outputs, int num_inputs);
+
+  // These pack whole rows from `first_row`, a multiple of 16. False if the format cannot hold a value.
+  bool fill_floats(Runtime& runtime, int first_row, Number source, Rows rows);
+  bool fill_records(Runtime& runtime, int first_row, Rows rows);
+  bool fill_blocks(Runtime& runtime, int first_row, const std::string& block_type, Rows rows);
+
+  Panels panels(int first, int count) const {
+    return {memory_.data() + first * panel_bytes(format, num_inputs), format, count, num_inputs};
+  }
+  int num_panels() const { return ceil_div(num_outputs, kLanes); }
+  bool reads(int width, int num_experts) const;
+  // Any contents are safe to multiply.
+  std::span<uint8_t> bytes() const { return {memory_.data(), memory_.num_bytes()}; }
+
+  const Format format;
+  const int num_outputs;
+  const int num_inputs;
+  const std::vector<int> order;
+
+ private:
+  // Calls pack(rows, num_rows, panel, thread) for each panel.
+  template <class Pack>
+  bool fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack);
+
+  Mapping memory_;
+};
+
+}  // namespace headrace

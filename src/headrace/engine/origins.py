@@ -1,0 +1,113 @@
+"""Where a model's config, tokenizer and tensors come from: a transformers checkpoint or GGUF files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.core.errors import ModelError
+from headrace.core.log import logger
+from headrace.core.text_files import read_json_object
+from headrace.models.config import Fields, Shape
+from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer_files import load_tokenizer
+from headrace.weights import pytorch, tensorrt
+from headrace.weights.checkpoint import Checkpoint, read_files
+from headrace.weights.files import ModelFiles
+from headrace.weights.gguf import locate
+from headrace.weights.gguf.config import original_config, sampling_defaults
+from headrace.weights.gguf.container import read_contents
+from headrace.weights.gguf.layout import original_tensors
+from headrace.weights.quantized.scheme import Scheme, read_scheme
+
+
+class Folder:
+    """config.json and the files beside it, here or on the hub. `module` stands in for the weight files."""
+
+    def __init__(self, files: ModelFiles, module: Any = None) -> None:
+        self.files = files
+        self.find = files.find
+        self._module = module
+        self.is_tensorrt = False
+
+    def config(self) -> dict[str, Any]:
+        config = read_json_object(self.files.require("config.json"), ModelError)
+        self.is_tensorrt = tensorrt.is_tensorrt(config)
+        return tensorrt.original_config(config) if self.is_tensorrt else config
+
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.find)
+
+    def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+        return self.files.json("generation_config.json")
+
+    def checkpoint(self, fields: Fields, shape: Shape, load_format: str) -> Checkpoint:
+        name, hidden_size = self.files.name, shape.hidden.size
+        settings = fields.section("quantization_config") or fields.section("compression_config")
+        scheme = read_scheme(settings, name)
+        if self._module is not None:
+            module, self._module = self._module, None  # the caller may want its memory back
+            return Checkpoint(name, pytorch.from_state_dict(module.state_dict()), hidden_size, scheme)
+        if self.is_tensorrt:
+            sizes = {"vocab_size": shape.vocab.size, "hidden_size": hidden_size}
+            heads = {"num_attention_heads": shape.num_heads, "num_key_value_heads": shape.num_kv_heads}
+            return Checkpoint(
+                name, tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}).tensors(), hidden_size
+            )
+        stem = settings.get("model_file_base_name")
+        tensors, paths = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
+        if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
+            scheme = read_scheme(self._separate_settings(), name)
+        return Checkpoint(name, tensors, hidden_size, scheme, paths)
+
+    def _separate_settings(self) -> Mapping[str, Any]:
+        """Some quantisers write theirs to a file of their own."""
+        for filename, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+            if settings := self.files.json(filename):
+                return {"quant_method": method, **settings}
+        nested = self.files.json("hf_quant_config.json").get("quantization")
+        return {"quant_method": "modelopt", **nested} if isinstance(nested, dict) else {}
+
+
+class GgufFiles:
+    def __init__(self, name: str, paths: Sequence[Path]) -> None:
+        self._name = name
+        self._contents = read_contents(paths)
+
+    def find(self, filename: str) -> Path | None:
+        """What lies beside the file may belong to any model."""
+        return None
+
+    def config(self) -> dict[str, Any]:
+        return original_config(self._contents)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return load_gguf_tokenizer(self._contents.metadata, str(self._contents.paths[0]))
+
+    def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+        return sampling_defaults(self._contents) | {"eos_token_id": gguf_end_ids(self._contents.metadata, tokenizer)}
+
+    def checkpoint(self, fields: Fields, shape: Shape, load_format: str) -> Checkpoint:
+        contents = self._contents
+        for kind, count in contents.widened.items():
+            logger.info(
+                "%s has no kernel, so its %d tensors are widened to %s. No value changes, but they take more memory.",
+                *(kind.name, count, kind.format.values),
+            )
+        tensors = original_tensors(contents, self.config())
+        return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), contents.paths)
+
+
+def open_origin(
+    name: str,
+    *,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    markers: Sequence[str] = ("config.json",),
+) -> Folder | GgufFiles:
+    """A folder or repository with none of the files `markers` stands for its only GGUF model, if it has one."""
+    if paths := locate.locate(name, revision=revision, download_dir=download_dir):
+        return GgufFiles(name, paths)
+    files = ModelFiles(name, revision=revision, download_dir=download_dir)
+    paths = [] if any(map(files.find, markers)) else locate.choose(files)
+    return GgufFiles(name, paths) if paths else Folder(files)

@@ -1,0 +1,1 @@
+"""`headrace quantize`: from a float checkpoint to a compressed-tensors one."""

@@ -1,0 +1,129 @@
+"""The compressed-tensors checkpoint, under the source's own tensor names."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.log import logger
+from headrace.quantizer.grid import Grid, Levels
+from headrace.quantizer.options import PER_ROW, QuantizeOptions
+from headrace.quantizer.shards import Shards
+from headrace.quantizer.walk import Matrix
+from headrace.weights.checkpoint import language_name
+from headrace.weights.floats import Floats
+from headrace.weights.tensor import DTYPES, Tensors
+
+_PIECE_VALUES = 1 << 22
+_ENTRY_BYTES = 112  # of a header's entry, without its name
+
+
+def _pack(levels: Floats, bits: int) -> NDArray[np.int32]:
+    """Along the last axis, lowest bits first, with the middle added."""
+    unsigned = (levels + (1 << (bits - 1))).astype(np.uint8, order="C")
+    padded = np.pad(unsigned, ((0, 0), (0, -levels.shape[1] % (32 // bits))))
+    return (padded if bits == 8 else padded[:, 0::2] | padded[:, 1::2] << 4).view(np.int32)
+
+
+def _stem(name: str) -> str:
+    """A tensor's name, or the scope of a layer's experts in any layout."""
+    return re.sub(r"(?<=\.experts)\.(\d+\.\w+_proj\.weight|\w+_proj(\.weight)?)$", "", name)
+
+
+class Output:
+    def __init__(self, folder: Path, stored: Tensors, matrices: Collection[Matrix], options: QuantizeOptions) -> None:
+        self._folder, self._stored, self._options = folder, stored, options
+        self._originals = {_stem(language_name(name)): _stem(name) for name in stored}
+        self._spans = {self._module(matrix): options.span(matrix.num_inputs) for matrix in matrices}
+        names = [*stored, *(f"{module}.weight_zero_point" for module in self._spans for _ in range(4))]
+        self._shards = Shards(folder, 64 + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names))
+        self._replaced = {self._originals[_stem(matrix.weight.name)] for matrix in matrices}
+        self._format = {"fp8": "float-quantized", "smoothquant": "int-quantized"}.get(
+            str(options.method), "pack-quantized"
+        )
+        if others := Counter(span for span in self._spans.values() if span != options.group_size):
+            counts = (
+                f"{n} get {'a scale for each row' if span == PER_ROW else f'groups of {span}'}"
+                for span, n in others.items()
+            )
+            logger.warning("Groups of %d do not divide every matrix: %s.", options.group_size, ", and ".join(counts))
+
+    def add(self, matrix: Matrix, grid: Grid, levels: Floats, scale_type: np.dtype[Any]) -> None:
+        parts: dict[str, NDArray[Any]] = {"weight_scale": grid.scales.astype(scale_type)}
+        if self._format == "pack-quantized":
+            parts |= {
+                "weight_packed": _pack(levels, grid.levels.bits),
+                "weight_shape": np.array(levels.shape, np.int64),
+            }
+        else:
+            parts["weight"] = levels.astype(ml_dtypes.float8_e4m3fn if grid.levels.is_float else np.int8)
+        if not grid.levels.symmetric:
+            parts["weight_zero_point"] = _pack(grid.zeros.T, grid.levels.bits).T
+        for part, values in parts.items():
+            self._shards.add(f"{self._module(matrix)}.{part}", values)
+
+    def finish(self, config: Mapping[str, Any], vectors: Mapping[str, Floats], levels: Levels) -> None:
+        """Copies the other tensors, with `vectors` in place of theirs. config.json comes last."""
+        changed = {self._originals[name]: values for name, values in vectors.items()}
+        kept = {name: tensor for name, tensor in self._stored.items() if _stem(name) not in self._replaced}
+        for name, tensor in kept.items():
+            if (dtype := DTYPES.get(str(tensor.dtype))) is None:
+                continue  # an attention mask: the binding has refused whatever else is not a number
+            num_rows, step = (*tensor.shape, 1)[0], max(1, _PIECE_VALUES // max(1, math.prod(tensor.shape[1:])))
+            pieces = (tensor.read(first, min(step, num_rows - first)) for first in range(0, num_rows, step))
+            self._shards.add_pieces(
+                name, dtype, tensor.shape, [changed[name].astype(dtype)] if name in changed else pieces
+            )
+        self._shards.finish()
+        floats = [
+            name.removesuffix(".weight")
+            for name, tensor in kept.items()
+            if name.endswith(".weight") and len(tensor.shape) == 2
+        ]
+        settings = {
+            "quant_method": "compressed-tensors",
+            "format": self._format,
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(self._groups(levels))},
+            "ignore": sorted({"lm_head", *map(self._pattern, floats)}),
+        }
+        (self._folder / "config.json").write_text(
+            json.dumps({**config, "quantization_config": settings}, indent=2) + "\n"
+        )
+
+    def _module(self, matrix: Matrix) -> str:
+        original = self._originals[_stem(matrix.weight.name)]
+        if matrix.expert is None:
+            return original.removesuffix(".weight")
+        return f"{original}.{matrix.expert}.{matrix.weight.name.split('.')[-2]}"
+
+    @staticmethod
+    def _pattern(module: str) -> str:
+        """Other engines put other prefixes before a module's name."""
+        parts = language_name(module).removeprefix("model.").split(".")
+        return "re:(.*\\.)?" + "\\.".join("\\d+" if part.isdecimal() else re.escape(part) for part in parts) + "$"
+
+    def _groups(self, levels: Levels) -> Iterable[dict[str, Any]]:
+        """The commonest group size is for every Linear, and the others name their modules."""
+        activations = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
+        for rank, (span, _) in enumerate(Counter(self._spans.values()).most_common()):
+            named = sorted({self._pattern(module) for module, its in self._spans.items() if its == span})
+            yield {
+                "targets": named if rank else ["Linear"],
+                "format": self._format,
+                "weights": {
+                    "num_bits": levels.bits,
+                    "type": "float" if levels.is_float else "int",
+                    "symmetric": levels.symmetric,
+                    "strategy": "channel" if span == PER_ROW else "group",
+                    "group_size": None if span == PER_ROW else span,
+                },
+                "input_activations": activations if self._options.method == "smoothquant" else None,
+            }

@@ -1,0 +1,39 @@
+"""What the methods need to know of a matrix's inputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.weights.floats import Floats
+
+_USUAL_ENERGY = 4  # times the median token's
+_EXCESS_SHARE = 0.1
+_PROBE_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Statistics:
+    energies: Floats  # each input's sum of squares
+    peaks: Floats
+    probe: Floats  # a few of the tokens
+    num_tokens: int
+    hessian: Floats | None  # the sums of each pair of inputs' products
+
+    @classmethod
+    def of(cls, inputs: Floats, *, with_hessian: bool) -> "Statistics":
+        """A few tokens, such as a text's first, are thousands of times larger than the rest, and would drown them."""
+        energies = np.einsum("ti,ti->t", inputs, inputs) + 1e-30
+        usual = np.minimum(energies, _USUAL_ENERGY * np.median(energies))
+        tamed = inputs * np.sqrt((usual + _EXCESS_SHARE * (energies - usual)) / energies)[:, None]
+        return cls(
+            energies=np.einsum("ti,ti->i", tamed, tamed),
+            peaks=np.maximum(inputs.max(axis=0), -inputs.min(axis=0)),
+            probe=tamed[:: -(-len(inputs) // _PROBE_TOKENS)].copy(),
+            num_tokens=len(inputs),
+            hessian=tamed.T @ tamed if with_hessian else None,
+        )
+
+    @property
+    def sizes(self) -> Floats:
+        """Each input's typical size. One that the sample never woke may still matter to other text."""
+        return np.asarray(np.sqrt(self.energies + 0.01 * np.median(self.energies) + 1e-30))

@@ -1,0 +1,112 @@
+"""Takes sample sequences through a program op by op, holding only the values that are still to be read."""
+
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from headrace.backends.cpu.backend import CpuBackend
+from headrace.backends.protocol import Capacity
+from headrace.core import resources
+from headrace.core.batch import BLOCK_TOKENS, Chunk
+from headrace.core.weight import Weight, WeightSource
+from headrace.program import ops
+from headrace.program.passes import take_rows_early
+from headrace.program.patterns import readers
+from headrace.program.program import Program
+from headrace.weights.floats import Floats, read_floats
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A whole stored matrix, or one expert's."""
+
+    weight: Weight
+    expert: int | None = None
+
+    @property
+    def num_inputs(self) -> int:
+        return self.weight.shape[-1]
+
+    def read(self, source: WeightSource) -> Floats:
+        if self.expert is None:
+            return read_floats(source, self.weight)
+        return np.asarray(read_floats(source, self.weight.take([range(self.expert, self.expert + 1)]))[0])
+
+
+class Walk:
+    """Calls `visit(matrices, inputs)` for each set of matrices that share their [tokens, width] inputs."""
+
+    def __init__(
+        self,
+        source: WeightSource,
+        sequences: Sequence[list[int]],
+        visit: Callable[[dict[Matrix, Floats], Floats], None],
+    ) -> None:
+        self._source, self._sequences, self._visit = source, sequences, visit
+
+    def run(self, program: Program, wanted: Set[Weight]) -> None:
+        """As far as the last of the `wanted` whole weights."""
+        end = 1 + max(index for index, op in enumerate(program.ops) if wanted & {w.take(()) for w in op.weights})
+        read_by = readers(replace(program, ops=program.ops[:end]))
+        values: dict[ops.Value, Floats] = {}
+        for op in program.ops[:end]:
+            inputs = [values[value] for value in op.inputs]
+            if isinstance(op, ops.Linear) and op.out not in values:
+                values |= self._linears([one for one in read_by[op.x] if isinstance(one, ops.Linear)], *inputs)
+            elif isinstance(op, ops.Experts):
+                values[op.out] = self._experts(op, *inputs)
+            elif isinstance(op, ops.Add | ops.Mul):
+                values[op.out] = (np.add if isinstance(op, ops.Add) else np.multiply)(*inputs)
+            elif op.out not in values:
+                values[op.out] = self._natively(op, inputs)
+            for value in {value for value in op.inputs if read_by[value][-1] is op}:
+                del values[value]
+
+    def _read(self, matrices: Iterable[Matrix], x: Floats) -> dict[Matrix, Floats]:
+        values = {matrix: matrix.read(self._source) for matrix in dict.fromkeys(matrices)}
+        self._visit(values, x)
+        return values
+
+    def _linears(self, linears: Sequence[ops.Linear], x: Floats) -> dict[ops.Value, Floats]:
+        matrices, results = self._read((Matrix(op.weight.take(())) for op in linears), x), {}
+        for op in linears:
+            whole = matrices[Matrix(op.weight.take(()))]
+            results[op.out] = x @ np.concatenate([whole[rows.start : rows.stop] for rows in op.weight.row_ranges]).T
+            if op.bias:
+                results[op.out] += read_floats(self._source, op.bias)
+        return results
+
+    def _experts(self, op: ops.Experts, x: Floats, logits: Floats) -> Floats:
+        shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+        chosen = np.argsort(-shares, axis=1, kind="stable")[:, : op.top_k]
+        shares /= (np.take_along_axis(shares, chosen, 1) if op.normalize else shares).sum(axis=1, keepdims=True)
+        total, width = np.zeros((len(x), op.out.width), np.float32), op.down.shape[-1]
+        act = ops.Act(ops.Value("inner", width), ops.Value("gate", width), op.activation)
+        for expert in range(shares.shape[1]):
+            routed = x[rows := np.flatnonzero((chosen == expert).any(axis=1))]
+            gate, up = self._read([Matrix(op.gate, expert), Matrix(op.up, expert)], routed).values()
+            inner = self._natively(act, [routed @ gate.T]) * (routed @ up.T)
+            (down,) = self._read([Matrix(op.down, expert)], inner).values()
+            total[rows] += shares[rows, expert, None] * (inner @ down.T)
+        return total
+
+    def _natively(self, op: ops.Op, inputs: Sequence[Floats]) -> Floats:
+        """As a program of one op, a sequence at a time. An op that sees only its row may be given fewer rows."""
+        starts = list(accumulate((value.width for value in op.inputs), initial=0))
+        given = [ops.Input(value, first, starts[-1]) for value, first in zip(op.inputs, starts, strict=False)]
+        length = max(map(len, self._sequences))
+        blocks = list(range(-(-length // BLOCK_TOKENS)))
+        capacity = Capacity(max_rows=length, num_blocks=len(blocks), num_threads=resources.usable_cores(), num_states=1)
+        backend = CpuBackend(take_rows_early(Program((*given, op), op.out)), self._source, capacity, lambda _: None)
+        result = np.empty((len(inputs[0]) if inputs else sum(map(len, self._sequences)), op.out.width), np.float32)
+        end = 0
+        for sequence in self._sequences:
+            if tokens := sequence[: len(result) - end]:
+                rows = slice(end, end := end + len(tokens))
+                chunk = Chunk(
+                    tokens, 0, blocks, embeddings=np.hstack([x[rows] for x in inputs]).tobytes() if inputs else b""
+                )
+                result[rows] = backend.outputs([chunk], range(len(tokens)))
+        return result

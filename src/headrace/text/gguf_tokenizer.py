@@ -1,0 +1,107 @@
+"""Builds a tokenizer from a GGUF file's metadata. It splits text as llama.cpp does: without normalising it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from headrace.core.checks import Checker
+from headrace.core.errors import ModelError
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer_files import QWEN_SPLIT, wrap_texts
+
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
+_GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+_SPLITS = {
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"), (QWEN_SPLIT,)),
+    "qwen35": (QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),),
+    **dict.fromkeys((*_LLAMA3_NAMES, "dbrx", "smaug-bpe"), (QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),)),
+    **dict.fromkeys(("gpt-2", "olmo", "mpt", "phi-2"), (_GPT2_SPLIT,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2_SPLIT)),
+    "default": (r"[\p{P}$+<=>^~|]+", _GPT2_SPLIT, r"\p{N}+", "[0-9][0-9][0-9]"),
+}
+# A file names one end token, and these end a reply too.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_SPECIAL_NAMES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
+
+
+def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer | None:
+    prefix = "tokenizer.ggml."
+    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    if settings.get("model", "none") in ("none", "no_vocab"):
+        return None
+    check = Checker(ModelError, f"Name another tokenizer with the tokenizer option: in {origin}, {prefix}")
+    is_byte_level = check.choice("model", settings["model"], ("gpt2", "llama")) == "gpt2"
+    split = check.choice("pre", settings.get("pre", "default"), _SPLITS) if is_byte_level else ""
+    templates = {
+        "default": metadata.get("tokenizer.chat_template"),
+        "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
+    }
+    try:
+        tokens = settings["tokens"]
+        types = settings.get("token_type") or [1] * len(tokens)
+        num_used = 1 + next(index for index in reversed(range(len(tokens))) if types[index] != _UNUSED)
+        vocab = dict(zip(tokens, range(num_used), strict=False))
+        backend = _byte_level(vocab, settings["merges"], split) if is_byte_level else _sentencepiece(vocab, settings)
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
+                for token, kind in zip(tokens, types, strict=True)
+                if _UNKNOWN <= kind <= _USER_DEFINED
+            ]
+        )
+        ids = ({} if is_byte_level else {"bos_token_id": 1, "eos_token_id": 2}) | settings
+        named = {
+            new: tokens[at]
+            for old, new in _SPECIAL_NAMES.items()
+            if 0 <= (at := ids.get(f"{old}_token_id", -1)) < num_used
+        }
+        adds_bos = settings.get("add_bos_token", not is_byte_level or split in _LLAMA3_NAMES)
+        wrap_texts(
+            backend,
+            named.get("bos_token") if adds_bos else None,
+            named.get("eos_token") if settings.get("add_eos_token") else None,
+        )
+        return Tokenizer(backend, named, {name: text for name, text in templates.items() if isinstance(text, str)})
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ModelError(f"The tokenizer in {origin} is damaged ({error!r}). Download the file again.") from None
+
+
+def gguf_end_ids(metadata: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[Any]:
+    named = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    spelled = [] if tokenizer is None else tokenizer.convert_tokens_to_ids(_END_TOKENS)
+    return [token for token in (*named, *spelled) if token is not None]
+
+
+def _byte_level(vocab: dict[str, int], merges: list[str], split: str) -> tokenizers.Tokenizer:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, ignore_merges=split in _LLAMA3_NAMES))
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(vocab: dict[str, int], settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """It joins the neighbours whose union scores best. Among equals the leftmost wins, so the longer left part."""
+    scores = settings.get("scores") or [0] * len(settings["tokens"])
+    splits = [
+        (-scores[index], -cut, token[:cut], token[cut:])
+        for token, index in vocab.items()
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    unknown = settings["tokens"][settings.get("unknown_token_id", 0)]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocab, [split[2:] for split in sorted(splits)], unk_token=unknown, byte_fallback=True)
+    )
+    prefixed = settings.get("add_space_prefix", True)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()] + [decoders.Strip(" ", 1, 0)] * prefixed
+    )
+    return backend

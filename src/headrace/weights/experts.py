@@ -1,0 +1,89 @@
+"""Brings each layer's experts into one layout: gate_proj, up_proj and down_proj as [expert, outputs, inputs]."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from headrace.core.errors import ModelError
+from headrace.core.log import logger
+from headrace.core.weight import Quantized
+from headrace.weights.floats import as_floats
+from headrace.weights.tensor import Tensor, Tensors, concatenate
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+_proj\.weight)")
+
+
+def stack_experts(tensors: Tensors) -> Tensors:
+    """experts.K.up_proj.weight for each K becomes experts.up_proj.weight."""
+    result: Tensors = {}
+    experts: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := _EXPERT.fullmatch(name):
+            experts[f"{match[1]}.{match[3]}"][int(match[2])] = tensor
+        else:
+            result[name] = tensor
+    for name, parts in experts.items():
+        if missing := set(range(max(parts))) - parts.keys():
+            raise ModelError(f"Expert {min(missing)} of {name} is missing. Check that the download is complete.")
+        result[name] = stack(name, [parts[index] for index in range(len(parts))])
+    return result
+
+
+def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
+    if any(part.order is not None for part in parts):
+        parts = list(map(_with_order, parts))
+    if len(formats := {part.dtype for part in parts}) > 1 and any(isinstance(one, Quantized) for one in formats):
+        logger.warning("The experts of %s differ in format, so they are held as float32.", name)
+        parts = list(map(as_floats, parts))
+    stacked = concatenate(name, [part.as_one_row() for part in parts])
+    orders = [part.order for part in parts if part.order is not None]
+    return replace(stacked, order=np.stack(orders) if orders else None, witness=parts[0].witness)
+
+
+def _with_order(part: Tensor) -> Tensor:
+    """An expert that calibration never reached keeps its columns in place."""
+    if part.order is not None or not isinstance(part.dtype, Quantized):
+        return part
+    width = part.shape[-1]
+    return replace(part, dtype=replace(part.dtype, num_columns=width), order=np.arange(width, dtype=np.int32))
+
+
+def are_transposed(gate_up: Tensor, down: Tensor, hidden_size: int) -> bool:
+    """Fused experts are [expert, 2 * ffn, hidden] and [expert, hidden, ffn], or both have their last axes swapped."""
+    return (gate_up.shape[2], down.shape[1]) != (hidden_size, hidden_size)
+
+
+def transposed(experts: Tensor) -> Tensor:
+    return experts.each_row(experts.shape[:0:-1], lambda rows: rows.swapaxes(1, 2))
+
+
+def fused_scopes(tensors: Tensors) -> list[str]:
+    """The prefixes of each gate_up_proj and down_proj."""
+    scopes = [name.removesuffix("gate_up_proj") for name in tensors if name.endswith(".experts.gate_up_proj")]
+    return [
+        scope
+        for scope in scopes
+        if all(
+            scope + name in tensors and len(tensors[scope + name].shape) == 3 for name in ("gate_up_proj", "down_proj")
+        )
+    ]
+
+
+def split_fused_experts(tensors: Tensors, hidden_size: int) -> Tensors:
+    for scope in fused_scopes(tensors):
+        gate_up, down = tensors.pop(scope + "gate_up_proj"), tensors.pop(scope + "down_proj")
+        if are_transposed(gate_up, down, hidden_size):
+            gate_up, down = transposed(gate_up), transposed(down)
+        tensors[scope + "gate_proj.weight"], tensors[scope + "up_proj.weight"] = halves(gate_up)
+        tensors[scope + "down_proj.weight"] = down
+    return tensors
+
+
+def halves(experts: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the second half of each expert's rows."""
+    _, size, width = experts.shape
+    first = experts.each_row((size // 2, width), lambda rows: rows[:, : size // 2])
+    return first, experts.each_row((size - size // 2, width), lambda rows: rows[:, size // 2 :])

@@ -1,0 +1,149 @@
+"""The metadata and tensors of a GGUF file, or of the parts of a split one.
+
+The gguf package's reader takes seconds over a large vocabulary, and trusts the header's sizes.
+"""
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError
+from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
+from headrace.weights.stored import damaged, read_opening, read_rows
+from headrace.weights.tensor import DTYPES, Tensor, Tensors
+
+MAGIC = b"GGUF"
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 16 << 20, 256 << 20
+
+
+@dataclass
+class Contents:
+    paths: Sequence[Path]
+    metadata: dict[str, Any]
+    tensors: Tensors = field(default_factory=dict)
+    widened: Counter[BlockType] = field(default_factory=Counter)  # tensors, by their type
+
+
+def read_contents(paths: Sequence[Path]) -> Contents:
+    first, *others = (_read_file(path) for path in paths)
+    for number, part in enumerate((first, *others)):
+        position = (part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1)
+        if position != (number, len(paths)):
+            raise ModelError(
+                f"{part.paths[0]} is part {show(position[0])} (from 0) of a model in {show(position[1])} files, but "
+                f"is named as part {number} of {len(paths)}. Give the files their names, NAME-00001-of-0000N.gguf."
+            )
+    for part in others:
+        if repeated := first.tensors.keys() & part.tensors.keys():
+            raise damaged(part.paths[0], f"its tensor {show(min(repeated))} is in another part too")
+        first.tensors |= part.tensors
+        first.widened += part.widened
+    first.paths = paths
+    return first
+
+
+def _read_file(path: Path) -> Contents:
+    for limit in (_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES):
+        data, file_bytes = read_opening(path, limit)
+        if not data.startswith(MAGIC):
+            raise ModelError(f"{path} is not a GGUF file: it begins with {show(data[:4])}. Download it again.")
+        try:
+            return _Header(path, data).parse(file_bytes)
+        except (struct.error, OverflowError):  # the data has run out
+            continue
+    raise damaged(path, f"its header does not end within its {file_bytes} bytes")
+
+
+class _Header:
+    def __init__(self, path: Path, data: bytes) -> None:
+        self._path, self._data, self._offset = path, data, len(MAGIC)
+
+    def parse(self, file_bytes: int) -> Contents:
+        version, num_tensors, num_values = self._unpack("IQQ")
+        if version not in (2, 3):
+            raise ModelError(
+                f"{self._path} has GGUF version {version}, where Headrace reads little-endian files of versions 2 "
+                "and 3. Convert the model again."
+            )
+        contents = Contents([self._path], {})
+        for _ in range(num_values):
+            (key,) = self._strings(1)
+            contents.metadata[key] = self._value(key)
+        entries = []
+        for _ in range(num_tensors):
+            (name,), (rank,) = self._strings(1), self._unpack("I")
+            if not 1 <= rank <= 4:
+                raise damaged(self._path, f"its tensor {show(name)} has {rank} dimensions")
+            *sizes, number, offset = self._unpack(f"{rank}QIQ")
+            entries.append((offset, name, number, tuple(reversed(sizes))))
+
+        alignment = contents.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            raise damaged(self._path, f"its alignment is {show(alignment)}")
+        start = end = -(-self._offset // alignment) * alignment
+        for offset, name, number, shape in sorted(entries):
+            # Nothing lies between tensors, so this also catches most damage to an offset, a type or a size.
+            if start + offset != -(-end // alignment) * alignment or name in contents.tensors or not all(shape):
+                raise damaged(self._path, f"its entry for {show(name)} is inconsistent")
+            contents.tensors[name], num_bytes = self._tensor(name, number, shape, start + offset)
+            if (end := start + offset + num_bytes) > file_bytes:
+                raise damaged(self._path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {end}")
+            if number in BLOCK_TYPES and BLOCK_TYPES[number].is_widened:
+                contents.widened[BLOCK_TYPES[number]] += 1
+        return contents
+
+    def _tensor(self, name: str, number: int, shape: tuple[int, ...], offset: int) -> tuple[Tensor, int]:
+        if dtype := FLOAT_TYPES.get(number):
+            read = partial(read_rows, self._path, offset, DTYPES[dtype], shape[1:])
+            return Tensor(dtype, shape, read), math.prod(shape) * DTYPES[dtype].itemsize
+        if (kind := BLOCK_TYPES.get(number)) is None:
+            raise ModelError(
+                f"The tensor {show(name)} of {self._path} has the type {type_name(number)}, which Headrace cannot "
+                "read. Use a file of another type, such as Q4_K_M or Q8_0."
+            )
+        if len(shape) < 2 or shape[-1] % kind.num_values:
+            raise damaged(self._path, f"its tensor {show(name)} is not a matrix of whole {kind.name} blocks")
+        stored = (*shape[:-1], shape[-1] // kind.num_values * kind.num_bytes)
+        read = partial(read_rows, self._path, offset, DTYPES["uint8"], stored[1:])
+        if kind.format.blocks:
+            return Tensor(kind.format, shape, read), math.prod(stored)
+        witness = Tensor("uint8", stored, read)
+        return Tensor(kind.format, shape, lambda *run: widen_blocks(kind, read(*run)), None, witness), math.prod(stored)
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._offset)
+        self._offset += struct.calcsize("<" + layout)
+        return values
+
+    def _value(self, key: str) -> Any:
+        (kind,) = self._unpack("I")
+        is_array, count = kind == _ARRAY, 1
+        if is_array:
+            kind, count = self._unpack("IQ")
+        if kind != _STRING and kind not in _SCALARS:
+            raise damaged(self._path, f"the value of {show(key)} has the unknown type {kind}")
+        values: list[Any] = self._strings(count) if kind == _STRING else list(self._unpack(f"{count}{_SCALARS[kind]}"))
+        if _SCALARS.get(kind) == "f" and not is_array:
+            return float(str(np.float32(values[0])))  # as the config had it
+        return values if is_array else values[0]
+
+    def _strings(self, count: int) -> list[str]:
+        data, end, length_at = self._data, self._offset, struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            strings.append(data[start:end].decode("utf-8", "replace"))
+        self._offset = end
+        self._unpack("")
+        return strings

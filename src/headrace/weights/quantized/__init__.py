@@ -1,0 +1,1 @@
+"""Checkpoints that GPTQ, AWQ, FP8 or compressed-tensors have quantised."""

@@ -1,0 +1,178 @@
+"""Converts a tiny checkpoint to GGUF, rearranging its tensors as llama.cpp's converter does."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import torch
+from safetensors.numpy import load_file
+
+from support.checkpoints import END_OF_TEXT, PLAIN_TOKENS, SPECIAL_TOKENS, VOCAB_SIZE, copy_checkpoint, edit_tensors
+
+Type = gguf.GGMLQuantizationType
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}  # holds K blocks
+_ARCHITECTURES = {"gpt_neox": "gptneox", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
+_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "use_parallel_residual": "use_parallel_residual",
+    "num_experts": "expert_count",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+
+
+def random_blocks(kind, shape, seed=0):
+    """Any bits, as long as they decode to values that a matrix of this width might have."""
+    rng, (size, num_bytes) = np.random.default_rng([seed, *shape]), gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (1024 if kind != Type.NVFP4 else 1 << 15, num_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1) * shape[-1] ** 0.5
+    usable = blocks[(peaks > 0.5) & (peaks < 5)]
+    return usable[rng.integers(0, len(usable), (*shape[:-1], shape[-1] // size))].reshape(*shape[:-1], -1)
+
+
+def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}, parts=1, stem="model"):  # noqa: B006
+    """Returns the file, and a float32 checkpoint of the values that it stands for."""
+    config = json.loads((source / "config.json").read_text())
+    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"].replace("_", ""))
+    floats = load_file(source / "model.safetensors")
+    flat = np.concatenate([tensor.reshape(-1) for tensor in floats.values()])
+    ends = np.cumsum([tensor.size for tensor in floats.values()])
+    places = {
+        name: np.arange(end - t.size, end).reshape(t.shape) for (name, t), end in zip(floats.items(), ends, strict=True)
+    }
+    converted = _converted(architecture, config, places)
+
+    folder.mkdir(exist_ok=True)
+    writer = gguf.GGUFWriter(
+        folder / f"{stem}.gguf", architecture, split_max_tensors=-(-len(converted) // parts) * (parts > 1)
+    )
+    for key, value in (_metadata(architecture, config) | _tokenizer(source) | metadata).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for seed, (name, where) in enumerate(converted.items()):
+        values, kind = flat[where], Type.F32
+        if name.endswith("ssm_a"):
+            values = -np.exp(values)
+        elif "linear_key_head_dim" in config and name.endswith("norm.weight") and "ssm_norm" not in name:
+            values = values + 1
+        elif values.ndim > 1 and not re.search("gate_inp|conv1d", name):
+            kind = choose_type(name)
+            try:
+                values = gguf.quantize(values, kind)
+            except NotImplementedError:
+                values = random_blocks(kind, values.shape, seed)
+            flat[where] = gguf.dequantize(values, kind)
+        writer.add_tensor(name, values, raw_dtype=kind)
+    if config["rope_parameters"].get("rope_type") == "llama3":
+        writer.add_tensor("rope_freqs.weight", _llama3_divisors(source))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    decoded = copy_checkpoint(source, folder.with_name(f"{folder.name}-{stem}-decoded"))
+    edit_tensors(
+        decoded, lambda tensors: tensors.update({name: torch.tensor(flat[where]) for name, where in places.items()})
+    )
+    return min(folder.glob(f"{stem}*.gguf")), decoded
+
+
+def _llama3_divisors(source):
+    from transformers import AutoConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = AutoConfig.from_pretrained(source)
+    scaled = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")[0].numpy()
+    return (config.rope_parameters["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled)) / scaled).astype(np.float32)
+
+
+def _metadata(architecture, config):
+    rope = config["rope_parameters"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    values = {new: config[old] for old, new in _KEYS.items() if old in config}
+    values["rope.freq_base"] = float(rope["rope_theta"])
+    values["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    if rope.get("rope_type") in ("yarn", "linear"):
+        values |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+        values["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    if "linear_key_head_dim" in config:
+        values["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        values["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]]
+    return {f"{architecture}.{key}": value for key, value in values.items()}
+
+
+def _tokenizer(source):
+    vocab = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
+    tokens = [*sorted(vocab, key=vocab.get), *SPECIAL_TOKENS, *PLAIN_TOKENS, "ab"]
+    spare = VOCAB_SIZE - len(tokens)
+    values = {
+        "model": "gpt2",
+        "pre": "qwen2",
+        "tokens": tokens + [f"[PAD{index}]" for index in range(spare)],
+        "token_type": [1] * 256 + [3] * len(SPECIAL_TOKENS) + [4] * len(PLAIN_TOKENS) + [1] + [5] * spare,
+        "merges": ["a b"],
+        "eos_token_id": END_OF_TEXT,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+
+
+def _converted(architecture, config, tensors):
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, result = gguf.get_tensor_name_map(number, config["num_hidden_layers"]), {}
+    for name, tensor in tensors.items():
+        if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+            count = config.get("num_experts") or config["num_local_experts"]
+            name = expert[1] + expert[3]
+            tensor = np.stack([tensors[f"{expert[1]}.{index}{expert[3]}"] for index in range(count)])
+        name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
+        if name.endswith("experts.gate_up_proj"):
+            result[f"blk.{name.split('.')[2]}.ffn_gate_up_exps.weight"] = tensor
+            continue
+        for part, values in _rearranged(architecture, config, name, tensor).items():
+            stored = names.get_name(part, try_suffixes=(".weight", ".bias"))
+            result[stored + ".weight" * stored.endswith("_exps")] = values
+    return result
+
+
+def _swapped(tensor, *shape):
+    """Rows [..., a, b, c] in the order [..., b, a, c]."""
+    return tensor.reshape(*shape, *tensor.shape[1:]).swapaxes(len(shape) - 3, len(shape) - 2).reshape(tensor.shape)
+
+
+def _rearranged(architecture, config, name, tensor):
+    if architecture == "llama" and re.search("[qk]_proj", name):
+        tensor = _swapped(tensor, -1, 2, config["head_dim"] // 2, 1)
+    elif "query_key_value" in name:
+        tensor = _swapped(tensor, config["num_attention_heads"], 3, -1)
+    elif "conv1d" in name or "shared_expert_gate" in name:
+        tensor = tensor.squeeze()
+    if "linear_attn" not in name or "norm" in name:
+        return {name: tensor}
+    keys, size = config["linear_num_key_heads"], config["linear_key_head_dim"]
+    share = config["linear_num_value_heads"] // keys
+    if "in_proj_qkvz" in name:
+        cuts = np.cumsum([size, size, share * config["linear_value_head_dim"]])
+        *qkv, z = (
+            part.reshape(-1, tensor.shape[1]) for part in np.split(tensor.reshape(keys, -1, tensor.shape[1]), cuts, 1)
+        )
+        layer = name.split(".")[2]
+        return {f"blk.{layer}.attn_qkv.weight": np.concatenate(qkv), f"blk.{layer}.attn_gate.weight": z}
+    if architecture == "qwen3next":
+        return {name: tensor}
+    if "out_proj" in name:
+        return {name: _swapped(tensor.T, keys, share, -1).T}
+    first = 2 * keys * size if "qkv" in name or "conv1d" in name else 0
+    return {name: np.concatenate([tensor[:first], _swapped(tensor[first:], keys, share, -1)])}
