@@ -15,8 +15,10 @@ nanobind_add_module(_native NOMINSIZE
   csrc/executor/attention_stage.cpp
   csrc/executor/executor.cpp
   csrc/executor/experts_stage.cpp
+  csrc/executor/head_screen.cpp
   csrc/executor/plan.cpp
   csrc/executor/product.cpp
+  csrc/executor/profile.cpp
   csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
   csrc/kernels/dispatch.cpp
@@ -41,20 +43,24 @@ function(add_kernels isa)
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable -O2)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" HEADRACE_X86)
+check_cxx_symbol_exists(__aarch64__ "" HEADRACE_ARM)
 if(HEADRACE_X86)
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  set(HEADRACE_SIMDE "" CACHE PATH "SIMDe's include folder: emulates AVX-512 on AVX2, to test those kernels")
-  if(HEADRACE_SIMDE)
-    add_kernels(avx512 -mavx2 -mfma -mf16c -Wno-psabi -DHEADRACE_EMULATE_AVX512 "SHELL:-isystem ${HEADRACE_SIMDE}")
-    target_compile_definitions(_native PRIVATE HEADRACE_EMULATE_AVX512)
-  else()
-    # GCC 12 warns of the undefined vectors in its own AVX-512 header.
-    add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vnni -Wno-uninitialized
-                $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2_flags})
+  # GCC 12 warns of the undefined vectors in its own AVX-512 header.
+  add_kernels(avx512 ${avx2_flags} -mavx512f -mavx512vnni -Wno-uninitialized
+              $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni HEADRACE_HAS_AVXVNNI)
+  if(HEADRACE_HAS_AVXVNNI)
+    add_kernels(avxvnni ${avx2_flags} -mavxvnni)
+    target_compile_definitions(_native PRIVATE HEADRACE_HAS_AVXVNNI)
   endif()
+elseif(HEADRACE_ARM)
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION headrace/backends/cpu)

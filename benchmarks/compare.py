@@ -1,116 +1,141 @@
-"""Alternates Headrace and llama.cpp on Qwen2.5-0.5B's shape, and prints the median ratio of each row.
+"""Alternates Headrace with its peers on the same GGUF file, and prints each row's median speeds and ratios.
 
-    python benchmarks/compare.py [--weights Q4_0 Q8_0 F16] [--long] [--rounds 5]
-
-llama.cpp runs each row with and without flash attention, and its better figure counts.
+python benchmarks/compare.py [--long Q4_0] [--llama-bench NAME=PATH] [--openvino PYTHON] [--chart FILE]
 """
 
 import argparse
-import random
+import json
 import statistics
+import subprocess
+import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from llama_peer import LlamaPeer
-from models import CACHE, QWEN_SHAPE, gguf_copy, random_checkpoint
+import peers
+from models import CACHE, MODELS, checkpoint_of, gguf_of
+from peers import Run, Work
 
-from headrace import LLM, SamplingParams
+from headrace import LLM
 
-OPTIONS = {"Q4_0": {"quantization": "int4"}, "Q8_0": {"quantization": "int8"}, "F16": {"dtype": "float16"}}
-
-
-@dataclass(frozen=True)
-class Work:
-    num_streams: int
-    prompt_tokens: int
-    num_steps: int
-    prefill_row: str | None
-    decode_row: str | None
-
-    def rates(self, prefill_seconds: float, decode_seconds: float) -> dict[str, float]:
-        rates = {}
-        if self.prefill_row:
-            rates[self.prefill_row] = self.num_streams * self.prompt_tokens / prefill_seconds
-        if self.decode_row:
-            rates[self.decode_row] = self.num_streams * self.num_steps / decode_seconds
-        return rates
+Engine = Callable[[Work], AbstractContextManager[list[Run]]]
 
 
-SHORT = [
-    Work(1, 512, 0, "prefill 512", None),
-    Work(1, 8, 96, None, "decode, 1 stream"),
-    Work(16, 8, 32, None, "decode, 16 streams"),
-]
-LONG = Work(1, 4096, 64, "prefill 4096", "decode after 4096")
+@dataclass
+class Row:
+    name: str
+    rates: dict[str, list[float]]  # tokens a second, by engine and round
+
+    def ratio(self, peer: str) -> float:
+        return statistics.median(a / b for a, b in zip(self.rates["Headrace"], self.rates[peer], strict=True))
+
+    def cell(self, engine: str) -> str:
+        if engine not in self.rates:
+            return ""
+        median = statistics.median(self.rates[engine])
+        return f"{median:.{int(median < 20)}f}" + (f" ({self.ratio(engine):.2f}×)" if engine != "Headrace" else "")
 
 
-def run_headrace(llm: LLM, prompts: list[list[int]], num_steps: int) -> tuple[float, float]:
-    """The seconds to the first tokens, and from there to the last."""
-
-    def params(max_tokens: int) -> SamplingParams:
-        return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-
-    def seconds(max_tokens: int) -> float:
-        started = time.perf_counter()
-        llm.generate(prompts, params(max_tokens), use_tqdm=False)
-        return time.perf_counter() - started
-
-    if len(prompts[0]) >= LONG.prompt_tokens:  # the noise of two long prefills would drown their difference
-        started = time.perf_counter()
-        times = [time.perf_counter() for _ in llm.stream(prompts[0], params(1 + num_steps))]
-        return times[0] - started, times[-1] - times[0]
-    prefill = seconds(1)
-    return prefill, seconds(1 + num_steps) - prefill if num_steps else 0.0
+def alternate(engines: dict[str, Engine], work: Work, num_rounds: int) -> list[Row]:
+    """A first round tries all of each peer's settings, and later ones only those that were best for a row."""
+    with ExitStack() as stack:
+        runs = {name: stack.enter_context(engine(work)) for name, engine in engines.items()}
+        phases = [phase for phase, name in enumerate(work.rows) if name]
+        rows = [Row(work.rows[phase], {name: [] for name in runs if runs[name]}) for phase in phases]
+        for _ in range(num_rounds):
+            for name in rows[0].rates:
+                time.sleep(0.3)  # until the last engine's threads have stopped spinning
+                seconds = {run: run() for run in runs[name]}
+                best = [min(seconds, key=lambda run: seconds[run][phase]) for phase in phases]
+                for row, phase, run in zip(rows, phases, best, strict=True):
+                    row.rates[name].append(work.num_tokens[phase] / seconds[run][phase])
+                runs[name] = list(dict.fromkeys(best))
+    return rows
 
 
-def compare(llm: LLM, peer_file: Path, work: Work, *, num_threads: int, num_rounds: int) -> list[str]:
-    rng = random.Random(0)
-    prompts = [rng.choices(range(QWEN_SHAPE["vocab_size"]), k=work.prompt_tokens) for _ in range(work.num_streams)]
-    sizes = {"num_streams": work.num_streams, "stream_tokens": work.prompt_tokens + 256}
-    peers = [LlamaPeer(peer_file, num_threads=num_threads, flash=flash, **sizes) for flash in (False, True)]
-    warm_up = [prompt[:64] for prompt in prompts]
-    run_headrace(llm, warm_up, 1)
-    for peer in peers:
-        peer.run(warm_up, 1)
-    ours, theirs = [], []
-    for _ in range(num_rounds):
-        theirs.append([work.rates(*peer.run(prompts, work.num_steps)) for peer in peers])
-        time.sleep(0.3)  # until llama.cpp's threads have stopped spinning
-        ours.append(work.rates(*run_headrace(llm, prompts, work.num_steps)))
-    for peer in peers:
-        peer.close()
+def limits(path: Path, num_threads: int, work: Work) -> list[float]:
+    """For each row, the tokens a second if every op ran at this machine's peak bandwidth or multiply rate."""
+    sizes = {
+        "input-len": work.prompt_tokens,
+        "context-len": work.prompt_tokens,
+        "output-len": 8,
+        "streams": work.num_streams,
+    }
+    flags = [f"--{name}={value}" for name, value in (sizes | {"num-threads": num_threads}).items()]
+    command = [sys.executable, "-m", "headrace", "bench", path, "--profile", "--json", *flags]
+    prefill, decode = (
+        ops["all"]
+        for ops in json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))["profiles"].values()
+    )
+    steps = zip(work.rows, (min(512, work.prompt_tokens), work.num_streams), (prefill, decode), strict=True)
+    return [1e3 * tokens / (step["milliseconds"] * step["share_of_limit"]) for name, tokens, step in steps if name]
 
-    lines = []
-    for row in ours[0]:
-        our_rates = [rates[row] for rates in ours]
-        their_rates = max(([rates[row] for rates in runs] for runs in zip(*theirs, strict=True)), key=statistics.median)
-        ratios = sorted(a / b for a, b in zip(our_rates, their_rates, strict=True))
-        lines.append(
-            f"{row} | {statistics.median(their_rates):.0f} | {statistics.median(our_rates):.0f} | "
-            f"{statistics.median(ratios):.2f}× | {ratios[0]:.2f} to {ratios[-1]:.2f}"
+
+def draw(rows: list[Row], title: str, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    engines = list(rows[0].rates)
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "headrace", "font.family": "sans-serif"}
+    figure, panels = plt.subplots(
+        1, len(rows), figsize=(1.2 + 2 * len(rows), 2.2), sharey=True, squeeze=False, layout="constrained"
+    )
+    for panel, row in zip(panels[0], rows, strict=True):
+        medians = [statistics.median(row.rates.get(engine, [0])) for engine in engines]
+        panel.bar_label(
+            panel.barh(engines, medians, color=["#1f6fb2"] + ["#a9b1b8"] * len(engines)), fmt="%.0f", padding=3
         )
-    return lines
+        panel.set(
+            title=row.name, xticks=[], xlim=(0, 1.25 * max(medians)), ylim=(len(engines) - 0.5, -0.5), frame_on=False
+        )
+        panel.tick_params(length=0)
+    figure.suptitle(title)
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--weights", nargs="+", choices=OPTIONS, default=list(OPTIONS))
-    parser.add_argument("--long", action="store_true", help="add the 4096-token rows, which take minutes")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", choices=MODELS, default=MODELS[0])
+    parser.add_argument("--weights", nargs="+", default=["Q4_0", "Q8_0", "F16"], help="types of GGUF file")
+    parser.add_argument("--prefill", type=int, default=512, help="tokens; 0 leaves the row out")
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 16])
+    parser.add_argument("--steps", type=int, default=64, help="of one stream; more streams take fewer")
+    parser.add_argument("--long", nargs="*", default=[], help="types that also get the 4096-token rows, in minutes")
+    parser.add_argument("--llama-bench", action="append", default=[], metavar="NAME=PATH")
+    parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="with openvino-genai and optimum-intel")
+    parser.add_argument("--chart", type=Path, help="draws the first type's rows")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
 
-    checkpoint = random_checkpoint(CACHE / "qwen-shape")
-    print("| Weights | Work | llama.cpp | Headrace | Ratio | Range |\n|---|---|---|---|---|---|")
+    programs = {
+        name or Path(path).name: Path(path) for name, _, path in (one.rpartition("=") for one in arguments.llama_bench)
+    }
+    names = ["Headrace", "llama.cpp", *programs, *["OpenVINO GenAI"] * bool(arguments.openvino)]
+    print(f"| Weights | Work | {' | '.join(names)} | Of the limit |\n{'|---' * (len(names) + 3)}|")
     for weights in arguments.weights:
-        peer_file = gguf_copy(checkpoint, weights, CACHE / "qwen-shape-gguf")
-        with LLM(checkpoint, enable_prefix_caching=False, num_threads=arguments.threads, **OPTIONS[weights]) as llm:
-            for work in [*SHORT, LONG] if arguments.long else SHORT:
-                for line in compare(
-                    llm, peer_file, work, num_threads=llm.stats()["num_threads"], num_rounds=arguments.rounds
-                ):
-                    print(f"| {weights} | {line} |", flush=True)
+        works = [Work(1, arguments.prefill, 0)] * bool(arguments.prefill)
+        works += [Work(count, 8, max(8, round(arguments.steps / count**0.35))) for count in arguments.streams]
+        works += [Work(1, 4096, arguments.steps)] * (weights in arguments.long)
+        path, table = gguf_of(arguments.model, weights), []
+        with LLM(path, enable_prefix_caching=False, num_threads=arguments.threads) as llm, ExitStack() as stack:
+            threads = llm.stats()["num_threads"]
+            engines = [partial(peers.headrace, llm), partial(peers.llama_cpp, path, threads)]
+            engines += [partial(peers.llama_bench, program, path, threads) for program in programs.values()]
+            if arguments.openvino:
+                folders = checkpoint_of(arguments.model), CACHE / arguments.model / f"openvino-{weights}"
+                engines.append(
+                    stack.enter_context(closing(peers.OpenVino(arguments.openvino, *folders, weights, threads)))
+                )
+            for work in works:
+                table += (rows := alternate(dict(zip(names, engines, strict=True)), work, arguments.rounds))
+                for row, limit in zip(rows, limits(path, threads, work), strict=True):
+                    share = statistics.median(row.rates["Headrace"]) / limit
+                    print(f"| {weights} | {row.name} | {' | '.join(map(row.cell, names))} | {share:.0%} |", flush=True)
+        if arguments.chart and weights == arguments.weights[0]:
+            draw(table, f"Tokens a second: {arguments.model}, {weights}, {threads} threads", arguments.chart)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def test_shard_indexes(qwen_copy, shard, message):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda tensor: tensor.to(torch.int8), {}, "I8"),
+        (lambda tensor: tensor.to(torch.int8), {}, "int8"),
         (lambda tensor: tensor.T.contiguous(), {}, r"shape \[72, 100\]"),
         (lambda tensor: tensor * 1e6, {"dtype": "float16"}, "float16's range"),
         (lambda tensor: tensor.index_fill(1, torch.tensor(9), math.nan), {"quantization": "int4"}, "not finite"),
@@ -109,7 +109,7 @@ def test_a_model_too_large_for_memory(qwen_copy, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "awq"}, "'int8', 'int4'.*'awq'"),
+        ({"quantization": "awq"}, "'awq'.*'int8' or 'int4'"),
         ({"dtype": "float8"}, "dtype.*float8"),
         ({"enable_lora": True}, "enable_lora=True"),
         ({"hf_overrides": {"use_sliding_window": True}}, "sliding_window too"),

@@ -50,7 +50,7 @@ def test_quantised_real_weights_drift_less_than_plain_rounding(real, smol, tmp_p
         return np.sqrt(np.mean((our_logprobs(LLM(folder, quantization=quantization), tokens) - exact) ** 2))
 
     edit_tensors(copy_checkpoint(real(SMOL), tmp_path), round_plainly)
-    assert 0 < drift(real(SMOL), "int8") < 0.1 < drift(real(SMOL), "int4") < drift(tmp_path)
+    assert 0 < drift(real(SMOL), "int8") < 0.1 < drift(real(SMOL), "int4") < 0.85 * drift(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
 from support import templates
 from support.checkpoints import END_OF_TEXT, IM_END, write_tiny
 from support.gguf_files import WIDE, Type, random_blocks, write_gguf
@@ -168,10 +170,14 @@ def test_a_hub_repository_by_type(file, monkeypatch):
         return file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["a-Q4_K_S.gguf", "big/a.q4_k_m.gguf"])
-    for name in ("owner/name:Q4_K_M", "owner/name/big/a.q4_k_m.gguf"):
+    monkeypatch.setattr(
+        huggingface_hub,
+        "list_repo_files",
+        lambda *_, **__: ["a-Q4_K_S.gguf", "a.imatrix.gguf", "big/a.q4_k_m-imatrix.gguf"],
+    )
+    for name in ("owner/name:Q4_K_M", "owner/name/big/a.q4_k_m-imatrix.gguf"):
         assert LLM(name).stats()["vocab_size"] == 331
-        assert asked.pop() == ("owner/name", "big/a.q4_k_m.gguf")
+        assert asked.pop() == ("owner/name", "big/a.q4_k_m-imatrix.gguf")
 
 
 @pytest.mark.parametrize(
@@ -187,6 +193,7 @@ def test_a_hub_repository_by_type(file, monkeypatch):
         ({"qwen2.rope.scaling.type": "longrope", "qwen2.rope.scaling.factor": 2.0}, "'longrope'"),
         ({"tokenizer.ggml.pre": "tekken"}, "tokenizer option.*'tekken'"),
         ({"tokenizer.ggml.model": "bert"}, "'bert'"),
+        ({"tokenizer.ggml.merges": ["<|endoftext|> <|endoftext|>"]}, "tokenizer.*damaged"),
         ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer.*damaged"),
     ],
 )
@@ -224,3 +231,19 @@ def test_a_damaged_tensor_table_is_refused_or_harmless(file):
         except ModelError:
             continue
         assert result == expected
+
+
+@given(
+    st.lists(st.sampled_from(["a", "é水", "x" * 256, "y" * 300]) | st.text("a\0", max_size=9), max_size=3),
+    st.integers(0, 120),
+)
+def test_long_lists_of_strings_are_read_whatever_they_hold(tmp_path_factory, unusual, position):
+    strings, path = [f"token {index}" for index in range(120)], tmp_path_factory.getbasetemp() / "strings.gguf"
+    strings[position:position] = unusual
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_array("first", strings)
+    writer.add_array("second", strings[::-1])
+    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.close):
+        write()
+    metadata = read_contents([path]).metadata
+    assert (metadata["first"], metadata["second"]) == (strings, strings[::-1])

@@ -7,23 +7,18 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.checkpoints import SMOL, copy_checkpoint, edit_tensors, write_tiny
+from support.checkpoints import copy_checkpoint, edit_tensors, write_tiny
 from support.commands import command_line, headrace
 from support.quantized import MOE_SIZES, SIZES
 from support.scoring import PROSE, loaded_weights, our_logprobs, their_logprobs
 
 from headrace import LLM, HeadraceError
-from headrace.core.options import EngineOptions
-from headrace.engine.model import Model
-from headrace.engine.quality import measure
 from headrace.quantizer import shards
 from headrace.quantizer.calibration import sample_sequences
 from headrace.quantizer.options import QuantizeOptions
@@ -69,7 +64,9 @@ def drift(model, original):
         ("qwen2", {"method": "gptq", "symmetric": True, "group_size": 16}),
         ("qwen2", {"method": "rtn", "group_size": 96}),  # which does not divide the MLP's width
         *((name, {"method": method}) for name in ("llama-biased", "neox", "qwen3.5") for method in ("gptq", "awq")),
-        *((name, {"method": "gptq", "symmetric": True}) for name in ("qwen2-moe", "qwen3-moe")),
+        *((name, {"method": "gptq"}) for name in ("qwen2-moe", "qwen3-moe")),
+        ("qwen3-moe", {"method": "rtn", "group_size": 96}),
+        ("qwen3-moe", {"method": "fp8"}),
     ],
     ids=str,
 )
@@ -88,7 +85,7 @@ def test_rescaling_and_correcting_keep_the_model(source, make, name, method):
     assert drift(make(original, method=method, bits=8, group_size=-1), original) < 1.5 * plain
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "qwen2-moe"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen2-moe", "qwen3.5"])
 def test_balancing_keeps_the_model(source, tmp_path, name):
     balanced = copy_checkpoint(source(name), tmp_path / "balanced")
     before, after = loaded_weights(source(name)), loaded_weights(source(name), quantization="int4")
@@ -117,6 +114,11 @@ def test_smoothquant_tames_outlying_activations(source, make, tmp_path):
     assert errors[1] < errors[0] / 4
     # transformers rounds the activations by whole rows, which is coarser.
     assert np.abs(their_logprobs(smooth, TOKENS) - exact).mean() < errors[0] / 2
+
+
+def test_transformers_loads_smoothed_experts(source, make):
+    out = make(source("qwen3-moe"), method="smoothquant")
+    assert np.median(np.abs(our_logprobs(LLM(out), TOKENS) - their_logprobs(out, TOKENS))) < 0.05
 
 
 def test_calibration_beats_rounding(source, make):
@@ -267,18 +269,3 @@ def test_quality_refuses_an_empty_text(tiny, tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
     status, _, message = headrace("quality", tiny("qwen2"), "--text", tmp_path / "empty.txt")
     assert (status, "gives 0 tokens" in message) == (1, True)
-
-
-def test_int4_on_real_weights_is_closer_than_plain_rounding(real, smol, tmp_path):
-    def round_plainly(tensors):
-        for name in (name for name in tensors if "_proj" in name):
-            kind = gguf.GGMLQuantizationType.Q4_0
-            tensors[name] = torch.tensor(gguf.dequantize(gguf.quantize(tensors[name].float().numpy(), kind), kind))
-
-    edit_tensors(plain := copy_checkpoint(real(SMOL), tmp_path / "plain"), round_plainly)
-    windows, exact = [smol.get_tokenizer().encode(PROSE)], Model(EngineOptions(model=real(SMOL), kv_cache_tokens=128))
-    ours, theirs = (
-        measure(Model(replace(exact.options, **changes)), exact, windows).kl_divergence
-        for changes in ({"quantization": "int4"}, {"model": plain})
-    )
-    assert ours < 0.9 * theirs

@@ -9,6 +9,7 @@ import pytest
 from headrace.core.batch import BLOCK_TOKENS, Sample
 from headrace.core.request import Request
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.speculation import Speculator, StepCost
 
 
 def next_token(tokens):
@@ -37,14 +38,36 @@ class FakeBackend:
                 self.slots[slots[len(tokens) - 1]] = (token, zlib.crc32(bytes(tokens)))
                 contexts.append(tokens)
             assert not self.recurrent or self.states[chunk.state_slot] == tokens[: chunk.start]
-            self.states[chunk.state_slot] = self.states[chunk.state_snapshot] = tokens
+            self.states[chunk.state_slot] = self.states[chunk.state_snapshot] = tokens[: len(tokens) - chunk.num_drafts]
         return [
             Sample(next_token(contexts[r.row]) if r.sampling else r.target_id, len(contexts[r.row]), 1, [])
             for r in batch.readouts
         ]
 
 
-def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0):
+class FakeDrafter:
+    """Right four times in five."""
+
+    cost = 0
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def chances(self, sequence):
+        return [0.9] * self.rng.randrange(20)
+
+    def draft(self, sequences, lengths):
+        drafts = [[] for _ in sequences]
+        for sequence, length, tokens in zip(sequences, lengths, drafts, strict=True):
+            while len(tokens) < length:
+                tokens.append(next_token(sequence.token_ids + tokens) ^ (self.rng.random() < 0.2))
+        return drafts
+
+    def learn(self, sequence, drafts, num_accepted):
+        assert sequence.token_ids[-1 - num_accepted : -1] == drafts[:num_accepted]
+
+
+def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0, speculator=None):
     return Scheduler(
         num_blocks=num_blocks,
         max_model_len=1000,
@@ -52,6 +75,7 @@ def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_s
         max_num_batched_tokens=budget,
         prefix_caching=caching,
         num_states=num_states,
+        speculator=speculator,
     )
 
 
@@ -75,12 +99,13 @@ def expected_output(request, max_length):
     return tokens[len(request.prompt_token_ids) :]
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_workloads(seed):
     rng = random.Random(seed)
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
     num_states = rng.choice([0, 0, 1, 4, 30])
-    scheduler = make_scheduler(rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states)
+    speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 else None
+    scheduler = make_scheduler(rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states, speculator)
     backend = FakeBackend(recurrent=num_states > 0)
     stems = [rng.choices(range(50), k=96) for _ in range(3)]
     requests = [

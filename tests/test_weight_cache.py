@@ -9,6 +9,7 @@ from support.scoring import our_logprobs, random_tokens
 
 from headrace import LLM
 from headrace.backends.cpu import packing
+from headrace.engine import balancing
 
 
 @pytest.fixture
@@ -43,13 +44,15 @@ def test_the_key_has_the_source_the_options_and_the_build(load, qwen_copy, monke
     edit_tensors(qwen_copy, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][50].mul_(-3))
     os.utime(qwen_copy / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert load() == load(weight_cache_gb=0)
-    monkeypatch.setattr(packing, "_build", lambda: "another")
+    monkeypatch.setattr(balancing, "build_id", lambda: "another")
+    monkeypatch.setattr(packing, "build_id", lambda: "another")
     assert load()[1] == count
 
 
-def test_a_damaged_entry_is_rebuilt(load, folder):
+@pytest.mark.parametrize("index", [0, 1], ids=["factors", "matrices"])
+def test_a_damaged_entry_is_rebuilt(load, folder, index):
     expected, _ = load()
-    (path,) = folder.iterdir()
+    path = sorted(folder.iterdir(), key=lambda path: path.stat().st_size)[index]
     whole, rng = path.read_bytes(), random.Random(0)
     flipped = [bytes(whole[:at]) + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in rng.sample(range(len(whole)), 6)]
     for data in (b"", whole[:-1], whole[: len(whole) // 2], bytes(len(whole)), *flipped):
@@ -69,7 +72,7 @@ def test_it_stays_within_its_size_and_removes_only_its_own_files(load, folder):
     load(weight_cache_gb=1.2 * size / 1e9)
     assert [path.exists() for path in (older, abandoned, foreign)] == [False, False, True]
     load(quantization="int8", weight_cache_gb=0.9 * size / 1e9)
-    assert len(list(folder.iterdir())) == 2
+    assert len(list(folder.iterdir())) == 3
     assert not older.exists()
 
 

@@ -1,6 +1,8 @@
 // The Python module. backends/cpu/_native.pyi declares its types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -47,6 +49,7 @@ Chunk to_chunk(nb::handle chunk) {
       .state_slot = field<int>(chunk, "state_slot"),
       .state_source = field<int>(chunk, "state_source"),
       .state_snapshot = field<int>(chunk, "state_snapshot"),
+      .num_drafts = field<int>(chunk, "num_drafts"),
   };
 }
 
@@ -183,6 +186,7 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<int>())
       .def("buffer", &Plan::buffer)
       .def("begin_tail", &Plan::begin_tail)
+      .def("name", &Plan::name)
       .def("finish", &Plan::finish)
       .def("embed", &Plan::embed)
       .def("input", &Plan::input)
@@ -215,12 +219,19 @@ NB_MODULE(_native, module) {
   // An engine that is still open when the interpreter exits is not a leak.
   nb::set_leak_warnings(false);
   module.def("supported_isas", &supported_isas);
-  nb::class_<Runtime>(module, "Runtime").def(nb::init<const std::string&, int>());
+  nb::class_<Runtime>(module, "Runtime")
+      .def(nb::init<const std::string&, int>())
+      .def("measure_peaks", &measure_peaks, Unlocked());
+  nb::class_<Work>(module, "Work")
+      .def_ro("seconds", &Work::seconds)
+      .def_ro("bytes", &Work::bytes)
+      .def_ro("products", &Work::products);
   bind_formats(module);
   bind_weights(module);
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int, bool>())
+      .def("take_profile", &Executor::take_profile)
       .def("forward", &forward)
       .def("sample", &sample)
       .def("read", &read_rows);

@@ -11,11 +11,15 @@ static_assert(kSpanTokens % kTileTokens == 0);
 void AttentionStage::cut_tiles(const Step& step) {
   tiles_.clear();
   segments_.clear();
+  int tile_tokens = kTileTokens;  // fewer, if there would be too few tiles to go round
+  while (tile_tokens > kMaxSplitTokens &&
+         step.num_rows / tile_tokens * shape_.num_kv_heads < 2 * step.runtime.pool.num_threads())
+    tile_tokens /= 2;
   for (size_t i = 0; i < step.chunks.size(); ++i) {
     const Chunk& chunk = step.chunks[i];
     const int end = chunk.start + static_cast<int>(chunk.token_ids.size());
     for (int position = chunk.start, next; position < end; position = next) {
-      next = std::min(end, round_up(position + 1, kTileTokens));
+      next = std::min(end, round_up(position + 1, tile_tokens));
       if (visibility_.chunk_length) next = std::min(next, round_up(position + 1, visibility_.chunk_length));
       const int first = static_cast<int>(segments_.size()), row = step.first_rows[i] + position - chunk.start;
       cut_segments(position, next - position, end);
@@ -55,7 +59,7 @@ void AttentionStage::cut_tasks(int num_threads) {
     const int num_segments = tile.num_segments;
     int task_segments = num_segments;
     if (num_threads > 1 && tile.num_tokens <= kMaxSplitTokens) {
-      task_segments = static_cast<int>(std::clamp<int64_t>(work / (2 * num_threads * tile.num_tokens), 2, kMaxSize));
+      task_segments = static_cast<int>(std::clamp<int64_t>(work / (2 * num_threads * tile.num_tokens), 1, kMaxSize));
     }
     if (task_segments < num_segments) {
       split_tiles_.push_back(i);
@@ -87,6 +91,23 @@ void AttentionStage::run(const Step& step) {
     }
     finish(kernels, tile, tile.partials);
   });
+}
+
+Work AttentionStage::work() const {
+  Work work;
+  for (const Tile& tile : tiles_) {
+    double num_keys = 0;  // that the tile's middle token sees
+    for (const auto& [span, query, keys] : std::span(segments_).subspan(tile.first_segment, tile.num_segments)) {
+      const auto edge = [&](int first, int step) {
+        return std::clamp(first + step * (tile.num_tokens / 2), 0, kSpanTokens);
+      };
+      num_keys += edge(keys.end, keys.end_step) - edge(keys.begin, keys.begin_step);
+    }
+    work.products[0] += 2 * num_keys * tile.num_tokens * shape_.group() * shape_.head.head_dim;
+    if (size_t(tile.num_tokens) == tile.chunk->token_ids.size())
+      work.bytes += num_keys / kBlockTokens * layout_of(shape_.head).end;
+  }
+  return work;
 }
 
 void AttentionStage::run_task(const Step& step, const Task& task, int thread) const {

@@ -36,6 +36,7 @@ class AttentionStage : public Stage {
       : shape_(shape), visibility_(visibility), scale_(scale), queries_(queries), out_(out), partials_(partials) {}
 
   void run(const Step& step) override;
+  Work work() const override;
 
  private:
   // The part of a span that one of the three queries sees.

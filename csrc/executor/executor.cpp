@@ -1,15 +1,23 @@
 #include "executor/executor.h"
 
 #include <algorithm>
+#include <chrono>
+#include <utility>
 
 namespace headrace {
 
-Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states)
+Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
+                   bool may_screen)
     : runtime_(std::move(runtime)),
       plan_(std::move(plan)),
       num_blocks_(checked_size(num_blocks)),
       num_states_(num_states) {
   require(runtime_ && plan_ && plan_->output_, "a runtime and a finished plan");
+  const auto* head = plan_->tail_.empty() ? nullptr : dynamic_cast<const MatmulStage*>(plan_->tail_.back().get());
+  if (may_screen && head && head->products().size() == 1 && head->products()[0].out == plan_->output_ &&
+      HeadScreen::suits(head->products()[0])) {
+    screen_.emplace(head->products()[0], plan_->max_tail_rows());
+  }
   // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
   const size_t stride = plan_->block_bytes_ + (plan_->block_bytes_ % 16384 == 0 ? 4096 : 0);
   require(stride <= SIZE_MAX / num_blocks, "a cache that can be addressed");
@@ -31,6 +39,7 @@ void Executor::check(const Chunk& chunk) const {
       chunk.start >= 0 && chunk.start <= kMaxSize && chunk.start + num_tokens <= chunk.block_ids.size() * kBlockTokens,
       "a cache block for every position");
   require(all_below(chunk.block_ids, num_blocks_), "blocks inside the cache");
+  require(chunk.num_drafts >= 0 && chunk.num_certain() >= 0, "drafts among the tokens");
   require(are_frequencies(chunk.frequencies), "finite frequencies");
   require((chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens) &&
               all_below(chunk.coordinates, 4 * kMaxSize),
@@ -43,6 +52,26 @@ void Executor::check(const Chunk& chunk) const {
 
 void Executor::copy_state(int from, int to) {
   if (from >= 0 && to >= 0 && from != to) std::copy_n(states_.at(from), states_.slot_floats, states_.at(to));
+}
+
+template <class Run, class WorkOf>
+void Executor::count(const std::string& name, Run run, WorkOf work) {
+  if (!profile_) return run();
+  const auto started = std::chrono::steady_clock::now();
+  run();
+  (*profile_)[name].seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  (*profile_)[name] += work();
+}
+
+void Executor::run_stage(Stage& stage, const Step& step) {
+  count(stage.name, [&] { stage.run(step); }, [&] { return stage.work(); });
+}
+
+std::map<std::string, Work> Executor::take_profile(bool enabled) {
+  const Runtime::Entry entry(*runtime_);
+  auto taken = std::exchange(profile_, std::nullopt).value_or(std::map<std::string, Work>());
+  if (enabled) profile_.emplace();
+  return taken;
 }
 
 void Executor::forward(const std::vector<Chunk>& chunks) {
@@ -63,20 +92,29 @@ void Executor::forward(const std::vector<Chunk>& chunks) {
     copy_state(chunk.state_source, chunk.state_slot);
   }
   const Step step{*runtime_, cache_, states_, static_cast<int>(rows.size()), chunks, first_rows, rows, {}};
-  for (const auto& stage : plan_->body_) stage->run(step);
+  for (const auto& stage : plan_->body_) run_stage(*stage, step);
   for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
   num_rows_ = step.num_rows;
 }
 
-void Executor::run_tail(const std::vector<int>& rows, const std::function<void(int, int)>& consume) {
+void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
+                        const std::function<void(int, int)>& consume) {
   const Runtime::Entry entry(*runtime_);
   require(std::ranges::all_of(rows, [&](int row) { return row >= 0 && row < num_rows_; }), "rows of the latest step");
   const int total = static_cast<int>(rows.size());
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
-    const int count = std::min(plan_->max_tail_rows(), total - first);
-    const Step step{*runtime_, cache_, states_, count, {}, {}, {}, std::span(rows).subspan(first, count)};
-    for (const auto& stage : plan_->tail_) stage->run(step);
-    consume(first, count);
+    const int num_rows = std::min(plan_->max_tail_rows(), total - first);
+    const Step step{*runtime_, cache_, states_, num_rows, {}, {}, {}, std::span(rows).subspan(first, num_rows)};
+    for (const auto& stage : plan_->tail_) {
+      bool screened = false;
+      if (screen_ && !readouts.empty() && stage == plan_->tail_.back()) {
+        count(
+            stage->name, [&] { screened = screen_->run(*runtime_, readouts.subspan(first, num_rows)); },
+            [&] { return screened ? screen_->work() : Work(); });
+      }
+      if (!screened) run_stage(*stage, step);
+    }
+    count("sampling", [&] { consume(first, num_rows); }, [] { return Work(); });
   }
 }
 
@@ -88,7 +126,7 @@ std::vector<Sample> Executor::sample(const std::vector<Readout>& readouts) {
     rows.push_back(readout.row);
   }
   std::vector<Sample> samples(readouts.size());
-  run_tail(rows, [&](int first, int count) {
+  run_tail(rows, readouts, [&](int first, int count) {
     runtime_->pool.run(count, [&](int row, int thread) {
       samples[first + row] = read_logits(runtime_->kernels, plan_->output_->floats(row), vocab_size,
                                          readouts[first + row], runtime_->scratch(thread, vocab_size));
@@ -100,7 +138,7 @@ std::vector<Sample> Executor::sample(const std::vector<Readout>& readouts) {
 std::vector<float> Executor::read(const std::vector<int>& rows) {
   const size_t width = output_width();
   std::vector<float> values(rows.size() * width);
-  run_tail(rows, [&](int first, int count) {
+  run_tail(rows, {}, [&](int first, int count) {
     for (int row = 0; row < count; ++row)
       std::copy_n(plan_->output_->floats(row), width, &values[(first + row) * width]);
   });

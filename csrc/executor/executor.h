@@ -1,5 +1,6 @@
 #pragma once
 
+#include "executor/head_screen.h"
 #include "executor/plan.h"
 #include "executor/sampler.h"
 
@@ -8,7 +9,8 @@ namespace headrace {
 // Runs a finished plan, and owns its cache and recurrent states.
 class Executor {
  public:
-  Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states);
+  Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
+           bool may_screen);
 
   // Runs the body. Rows are numbered through the chunks in order.
   void forward(const std::vector<Chunk>& chunks);
@@ -16,13 +18,22 @@ class Executor {
   std::vector<Sample> sample(const std::vector<Readout>& readouts);
   std::vector<float> read(const std::vector<int>& rows);
 
+  // Returns the work by stage name since the last call, and turns counting on or off.
+  std::map<std::string, Work> take_profile(bool enabled);
+
   int output_width() const { return plan_->output_->width; }
 
  private:
   void check(const Chunk& chunk) const;
   void copy_state(int from, int to);
   // Calls consume(first, count) when the output buffer holds rows[first ... first + count).
-  void run_tail(const std::vector<int>& rows, const std::function<void(int, int)>& consume);
+  // `readouts`, if they are given, are all that the output is needed for.
+  void run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
+                const std::function<void(int, int)>& consume);
+  void run_stage(Stage& stage, const Step& step);
+  // Calls run(), and if a profile is being taken, counts its time and work() under `name`.
+  template <class Run, class WorkOf>
+  void count(const std::string& name, Run run, WorkOf work);
 
   const std::shared_ptr<Runtime> runtime_;
   const std::shared_ptr<Plan> plan_;
@@ -31,6 +42,8 @@ class Executor {
   Cache cache_;
   States states_{};
   int num_rows_ = 0;
+  std::optional<HeadScreen> screen_;
+  std::optional<std::map<std::string, Work>> profile_;
 };
 
 }  // namespace headrace

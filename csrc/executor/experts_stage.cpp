@@ -54,10 +54,11 @@ void ExpertsStage::run(const Step& step) {
     for (const Pick& pick : picks_of(row)) std::memcpy(inner_.x->bytes(pick.sorted_row), x_.bytes(row), x_.row_bytes());
   });
   for (const Product* product : {&inner_, &outer_}) {
-    tasks_.clear();
+    ProductTasks& tasks = tasks_[product == &outer_];
+    tasks.clear();
     const int loop_panels = static_cast<int>(ranges_.size()) * product->num_panels();
-    for (const RowRange& range : ranges_) tasks_.add(*product, range, loop_panels, pool.num_threads());
-    tasks_.run(step.runtime);
+    for (const RowRange& range : ranges_) tasks.add(*product, range, loop_panels, pool.num_threads());
+    tasks.run(step.runtime);
   }
   pool.run(step.num_rows, [&](int row, int) {
     std::fill_n(out_.floats(row), out_.width, 0.0f);

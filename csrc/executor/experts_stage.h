@@ -16,6 +16,11 @@ class ExpertsStage : public Stage {
   ExpertsStage(const Buffer& x, const Buffer& logits, Routing routing, Product inner, Product outer, const Buffer& out);
 
   void run(const Step& step) override;
+  Work work() const override {
+    Work both = tasks_[0].work();
+    both += tasks_[1].work();
+    return both;
+  }
 
  private:
   struct Pick {
@@ -32,7 +37,7 @@ class ExpertsStage : public Stage {
   const Product inner_, outer_;
   std::vector<Pick> picks_;  // [row][top_k], the likeliest first
   std::vector<RowRange> ranges_;
-  ProductTasks tasks_;
+  ProductTasks tasks_[2];  // inner and outer
 };
 
 }  // namespace headrace

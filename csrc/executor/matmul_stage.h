@@ -17,7 +17,8 @@ class MatmulStage : public Stage {
     });
   }
 
-  int num_products() const { return static_cast<int>(products_.size()); }
+  const std::vector<Product>& products() const { return products_; }
+  Work work() const override { return tasks_.work(); }
 
   void append(Product product) {
     product.check(1);

@@ -44,13 +44,18 @@ Plan::Stages& Plan::stages() {
   return in_tail_ ? tail_ : body_;
 }
 
+void Plan::begin(std::unique_ptr<Stage> stage) {
+  stage->name = name_;
+  stages().push_back(std::move(stage));
+}
+
 template <class Kind>
 static Kind* last_stage(const Plan::Stages& stages) {
   return stages.empty() ? nullptr : dynamic_cast<Kind*>(stages.back().get());
 }
 
 void Plan::append(RowStage::Op op) {
-  if (!last_stage<RowStage>(stages())) stages().push_back(std::make_unique<RowStage>());
+  if (!last_stage<RowStage>(stages())) begin(std::make_unique<RowStage>());
   last_stage<RowStage>(stages())->append(std::move(op));
 }
 
@@ -203,9 +208,9 @@ void Plan::linear(int x, Projection main, std::optional<Activation> activation, 
   Product product{&any(x),  std::move(main), activation, std::move(up), residual ? &floats(*residual) : nullptr,
                   &any(out)};
   const MatmulStage* last = last_stage<MatmulStage>(stages());
-  if (!last || !last->accepts(product)) stages().push_back(std::make_unique<MatmulStage>());
+  if (!last || !last->accepts(product)) begin(std::make_unique<MatmulStage>());
   MatmulStage& stage = *last_stage<MatmulStage>(stages());
-  stage.append(staged(std::move(product), 2 * stage.num_products(), 1));
+  stage.append(staged(std::move(product), 2 * static_cast<int>(stage.products().size()), 1));
 }
 
 void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_dim, float scale, Visibility visibility,
@@ -233,7 +238,7 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
                                            step.cache.at(block_id, shape.head_offset(head)), position % kBlockTokens);
     }
   });
-  stages().push_back(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
+  begin(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
 }
 
 void Plan::experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
@@ -244,7 +249,7 @@ void Plan::experts(int x, int logits, Routing routing, Projection gate, Projecti
   const Buffer& inner =
       shared_rows(3, copies, inner_width, down.matrix->order.empty() ? down.rounding() : Rounding::none);
   const Buffer& results = shared_rows(4, copies, to.width, Rounding::none);
-  stages().push_back(std::make_unique<ExpertsStage>(
+  begin(std::make_unique<ExpertsStage>(
       from, floats(logits), routing,
       staged({&inputs, std::move(gate), activation, std::move(up), nullptr, &inner}, 0, copies),
       staged({&inner, std::move(down), {}, {}, nullptr, &results}, 0, copies), to));
@@ -255,7 +260,7 @@ void Plan::convolve(int x, std::vector<float> weights, int out) {
   auto stage =
       std::make_unique<ConvolutionStage>(floats(x), std::move(weights), floats(out, floats(x).width), state_floats_);
   state_floats_ += stage->state_floats();
-  stages().push_back(std::move(stage));
+  begin(std::move(stage));
 }
 
 void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
@@ -266,7 +271,7 @@ void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, in
   auto stage = std::make_unique<DeltaStage>(inputs, key_dim, log_rates, std::move(gate_biases),
                                             floats(out, floats(v).width), state_floats_);
   state_floats_ += stage->state_floats();
-  stages().push_back(std::move(stage));
+  begin(std::move(stage));
 }
 
 }  // namespace headrace

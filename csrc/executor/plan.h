@@ -38,6 +38,8 @@ class Plan {
 
   int buffer(int width, Rounding rounding);
   void begin_tail();
+  // Names the stages that the next ops begin, for profiles.
+  void name(std::string name) { name_ = std::move(name); }
   void finish(int output);
 
   void embed(std::shared_ptr<Matrix> table, int out);
@@ -77,6 +79,7 @@ class Plan {
   const Buffer& shared_rows(int role, int copies, int width, Rounding rounding);
   Product staged(Product product, int role, int copies);
   Stages& stages();
+  void begin(std::unique_ptr<Stage> stage);
   void append(RowStage::Op op);
   void elementwise(int a, int b, int out, decltype(&Kernels::add) kernel);
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
@@ -85,6 +88,7 @@ class Plan {
   std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
+  std::string name_;
   bool in_tail_ = false;
   int num_body_buffers_ = 0;
   const Buffer* output_ = nullptr;

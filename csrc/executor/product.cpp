@@ -11,7 +11,7 @@ constexpr int kTasksPerThread = 4;
 constexpr int kStagingRows = 16;
 
 void Product::check(int num_experts) const {
-  for (const Projection* projection : {&main, up ? &*up : &main}) {
+  for (const Projection* projection : projections()) {
     const Matrix* matrix = projection->matrix.get();
     require(matrix->reads(x->width, num_experts) && matrix->num_panels() == int64_t{num_experts} * num_panels(),
             "a matrix that fits its input and output");
@@ -23,8 +23,8 @@ void Product::check(int num_experts) const {
 }
 
 void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
-  for (const Projection* projection : {&product.main, product.up ? &*product.up : nullptr}) {
-    for (int row = 0; projection && projection->staged && row < rows.count; row += kStagingRows) {
+  for (const Projection* projection : product.projections()) {
+    for (int row = 0; projection->staged && row < rows.count; row += kStagingRows) {
       stagings_.push_back(
           {product.x, projection, {rows.first + row, std::min(kStagingRows, rows.count - row), rows.expert}});
     }
@@ -34,11 +34,11 @@ void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, i
   const int for_balance = ceil_div(loop_panels, ceil_div(kTasksPerThread * num_threads, num_blocks));
   const int wanted = std::min(for_balance, kTaskOutputs / kLanes / block_rows);
   // Pairs of panels make whole activation groups; fours fill the streams of a one-row tile.
-  const int task_panels = round_up(wanted, wanted > 2 ? 4 : 2);
+  const int task_panels = round_up(wanted, wanted > 2 ? 4 : product.out->grouped ? 2 : 1);
   for (int row = 0; row < rows.count; row += block_rows) {
     const RowRange block{rows.first + row, std::min(block_rows, rows.count - row), rows.expert};
     for (int panel = 0; panel < product.num_panels(); panel += task_panels) {
-      tasks_.push_back({&product, block, panel, std::min(task_panels, product.num_panels() - panel)});
+      tasks_.push_back({&product, block, panel, std::min(task_panels, product.num_panels() - panel), row == 0});
     }
   }
 }
@@ -48,6 +48,17 @@ void ProductTasks::run(Runtime& runtime) const {
                    [&](int task, int thread) { run_staging(runtime, stagings_[task], thread); });
   runtime.pool.run(static_cast<int>(tasks_.size()),
                    [&](int task, int thread) { run_task(runtime, tasks_[task], thread); });
+}
+
+Work ProductTasks::work() const {
+  Work work;
+  for (const Task& task : tasks_) {
+    for (const Projection* projection : task.product->projections()) {
+      const bool in_integers = projection->rounding() != Rounding::none;
+      work.add(projection->matrix->panels(0, task.num_panels), task.rows.count, in_integers, task.is_first_block);
+    }
+  }
+  return work;
 }
 
 void ProductTasks::run_staging(Runtime& runtime, const Staging& staging, int thread) {

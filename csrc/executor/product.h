@@ -34,6 +34,7 @@ struct Product {
   const Buffer* out;
 
   int num_panels() const { return ceil_div(out->width, kLanes); }  // of one expert
+  std::vector<const Projection*> projections() const { return up ? std::vector{&main, &*up} : std::vector{&main}; }
   void check(int num_experts) const;
 };
 
@@ -51,12 +52,14 @@ class ProductTasks {
   // `loop_panels` counts the panels of everything that will run together, among which the threads are shared.
   void add(const Product& product, RowRange rows, int loop_panels, int num_threads);
   void run(Runtime& runtime) const;
+  Work work() const;
 
  private:
   struct Task {
     const Product* product;
     RowRange rows;
     int first_panel, num_panels;
+    bool is_first_block;  // of rows: later ones are not charged for reading the weights
   };
   struct Staging {
     const Buffer* x;

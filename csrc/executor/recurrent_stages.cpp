@@ -1,6 +1,7 @@
 #include "executor/recurrent_stages.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "executor/scalar_math.h"
 
@@ -35,7 +36,9 @@ void ConvolutionStage::run(const Step& step) {
       step.runtime.kernels.convolve(taps, &weights_[channel], x_.width, num_taps_, width,
                                     out_.floats(first_row + token) + channel);
     }
-    for (int i = 0; i < num_kept; ++i) std::copy_n(input(num_tokens - num_kept + i), width, kept + i * x_.stride);
+    for (int i = 0; i < num_kept && chunk.num_certain(); ++i) {
+      std::copy_n(input(chunk.num_certain() - num_kept + i), width, kept + i * x_.stride);
+    }
   });
 }
 
@@ -58,15 +61,21 @@ DeltaStage::DeltaStage(Inputs inputs, int key_dim, const std::vector<float>& log
 
 void DeltaStage::run(const Step& step) {
   const int group = num_heads_ / (in_.keys.width / key_dim_);
-  step.runtime.pool.run(static_cast<int>(step.chunks.size()) * num_heads_, [&](int task, int) {
+  step.runtime.pool.run(static_cast<int>(step.chunks.size()) * num_heads_, [&](int task, int thread) {
     const Chunk& chunk = step.chunks[task / num_heads_];
     const int head = task % num_heads_, key_column = head / group * key_dim_, value_column = head * value_dim_;
-    const DeltaHead state{step.states.at(chunk.state_slot) + offset_ + head * head_floats(), key_dim_, value_dim_};
+    DeltaHead state{step.states.at(chunk.state_slot) + offset_ + head * head_floats(), key_dim_, value_dim_};
     const int end = step.first_rows[task / num_heads_] + static_cast<int>(chunk.token_ids.size());
+    const int first_draft = end - chunk.num_drafts;
     for (int row = step.first_rows[task / num_heads_]; row < end;) {
+      if (row == first_draft) {
+        float* copy = step.runtime.scratch(thread, head_floats());
+        std::copy_n(std::exchange(state.state, copy), head_floats(), copy);
+      }
       DeltaToken tokens[kTokensAtOnce];
       int count = 0;
-      for (; count < kTokensAtOnce && row < end; ++count, ++row) {
+      for (const int stop = row < first_draft ? first_draft : end; count < kTokensAtOnce && row < stop;
+           ++count, ++row) {
         const double decay =
             exponential(-rates_[head] * softplus(in_.decay_gates.floats(row)[head] + gate_biases_[head]));
         tokens[count] = {in_.queries.floats(row) + key_column,

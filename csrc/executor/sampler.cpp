@@ -116,10 +116,7 @@ int draw(const Kernels& kernels, const float* logits, int n, float peak, const R
 }
 
 int choose(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* scratch) {
-  if (!readout.sampling->logit_bias.empty() || !readout.history.empty() || !readout.banned_ids.empty() ||
-      !readout.mask.empty()) {
-    std::copy_n(logits, n, scratch);
-    adjust(readout, scratch, n);
+  if (adjusted(readout, logits, n, scratch) == scratch) {
     logits = scratch;
     peak = kernels.maximum(logits, n);
     if (!std::isfinite(peak)) return Sample::kNoCandidate;
@@ -129,6 +126,15 @@ int choose(const Kernels& kernels, const float* logits, int n, float peak, const
 }
 
 }  // namespace
+
+const float* adjusted(const Readout& readout, const float* logits, int vocab_size, float* scratch) {
+  if (readout.sampling->logit_bias.empty() && readout.history.empty() && readout.banned_ids.empty() &&
+      readout.mask.empty())
+    return logits;
+  std::copy_n(logits, vocab_size, scratch);
+  adjust(readout, scratch, vocab_size);
+  return scratch;
+}
 
 void check_readout(const Readout& readout, int vocab_size) {
   const auto in_vocabulary = [&](int token) { return token >= 0 && token < vocab_size; };

@@ -52,4 +52,7 @@ void check_readout(const Readout& readout, int vocab_size);
 // `scratch` holds vocab_size floats.
 Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout, float* scratch);
 
+// The logits under a sampling readout's biases, penalties and bans: in `scratch`, if there are any.
+const float* adjusted(const Readout& readout, const float* logits, int vocab_size, float* scratch);
+
 }  // namespace headrace

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "executor/runtime.h"
+#include "executor/profile.h"
 
 namespace headrace {
 
@@ -20,6 +20,9 @@ struct Chunk {
   int state_slot;                  // the sequence's recurrent state
   int state_source;                // a slot to copy it from first, or -1
   int state_snapshot;              // a slot to copy it to afterwards, or -1
+  int num_drafts;                  // the last tokens, which leave the state as it was
+
+  int num_certain() const { return static_cast<int>(token_ids.size()) - num_drafts; }
 };
 
 struct Row {
@@ -84,6 +87,10 @@ class Stage {
  public:
   virtual ~Stage() = default;
   virtual void run(const Step& step) = 0;
+  // Of the latest run, without the time.
+  virtual Work work() const { return {}; }
+
+  std::string name;  // in a profile
 };
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 // and spans merge in order, so chunking and threading cannot change a bit.
 #pragma once
 
+#include "kernels/attention_tiles.h"
 #include "kernels/cache.h"
 #include "kernels/matmul_float.h"
 
@@ -41,46 +42,83 @@ HEADRACE_INLINE void prefetch(const uint8_t* from, size_t num_bytes) {
   for (size_t i = 0; i < num_bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
 }
 
-inline void attend_span(const Span& span, float* partial_data, float* scratch) {
-  const int head_dim = span.head.head_dim, num_queries = span.num_tokens * span.group;
-  const auto within = [](int key) { return key < 0 ? 0 : smaller(key, kSpanTokens); };
-  const auto begin = [&](int token) { return within(span.keys.begin + token * span.keys.begin_step); };
-  const auto end = [&](int token) { return within(span.keys.end + token * span.keys.end_step); };
-  const int last = span.num_tokens - 1, first_block = begin(0) / kBlockTokens,
-            num_blocks = ceil_div(end(last), kBlockTokens);
-  const size_t key_bytes = layout_of(span.head).values, value_bytes = layout_of(span.head).end - key_bytes;
-  const Partial partial(partial_data, num_queries, head_dim);
-  float* scores = scratch;  // [num_queries][kScoreStride]
-  float* wide = scratch + size_t(num_queries) * kScoreStride;
+// One token's heads read floats straight from the cache. More queries than that share one widened copy.
+template <class Multiply>
+HEADRACE_INLINE bool multiply_in_place(const Span& span, CacheFormat format, Multiply multiply) {
+  if (span.num_tokens > 1 || is_scaled(format.number)) return false;
+  format.number == Number::float16 ? multiply(Half{}) : multiply(float{});
+  return true;
+}
 
-  for (int block = first_block; block < num_blocks; ++block) {
+// The keys that a span's token sees.
+HEADRACE_INLINE int within_span(int key) { return key < 0 ? 0 : smaller(key, kSpanTokens); }
+HEADRACE_INLINE int keys_begin(const Span& span, int token) {
+  return within_span(span.keys.begin + token * span.keys.begin_step);
+}
+HEADRACE_INLINE int keys_end(const Span& span, int token) {
+  return within_span(span.keys.end + token * span.keys.end_step);
+}
+
+inline void score_keys(const Span& span, int first_block, int end_block, float* scores, float* wide) {
+  const int head_dim = span.head.head_dim, num_queries = span.num_tokens * span.group;
+  const HeadLayout layout = layout_of(span.head);
+  const auto in_place = [&]<class T>(T) {
+    const KeyTile<T> tile{span.blocks + first_block,          layout.values, head_dim, num_queries, span.queries,
+                          scores + first_block * kBlockTokens};
+    run_tiles<kFloatTileVectors>(tile, num_queries, end_block - first_block);
+  };
+  if (multiply_in_place(span, span.head.keys, in_place)) return;
+  for (int block = first_block; block < end_block; ++block) {
     widen_keys(span.head, span.blocks[block], wide);
-    prefetch(span.blocks[block] + key_bytes, value_bytes);
+    prefetch(span.blocks[block] + layout.values, layout.end - layout.values);
     multiply_panels<float>(
         {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kScoreStride}, num_queries,
         1);
   }
-  for (int query = 0; query < num_queries; ++query) {
-    const int first = begin(query / span.group), count = end(query / span.group) - first;
-    soften(scores + query * kScoreStride + first, count, partial.maxima[query], partial.sums[query]);
-  }
+}
 
+inline void mix_values(const Span& span, int first_block, int end_block, const float* weights,
+                       const Partial<float>& partial, float* wide) {
   constexpr size_t kPanelFloats = kSpanTokens * kLanes;
-  const int num_panels = partial.stride / kLanes;
-  for (int block = first_block; block < num_blocks; ++block) {
+  const int num_panels = partial.stride / kLanes, num_queries = span.num_tokens * span.group,
+            last = span.num_tokens - 1;
+  const size_t key_bytes = layout_of(span.head).values;
+  const auto in_place = [&]<class T>(T) {
+    const ValueTile<T> tile{span,        key_bytes, keys_begin(span, 0), keys_end(span, 0),
+                            num_queries, weights,   partial.outputs,     size_t(partial.stride)};
+    run_tiles<kFloatTileVectors>(tile, num_queries, num_panels);
+  };
+  if (multiply_in_place(span, span.head.values, in_place)) return;
+  for (int block = first_block; block < end_block; ++block) {
     for (int panel = 0; panel < num_panels; ++panel) {
       widen_values(span.head, span.blocks[block], panel, wide + panel * kPanelFloats + block * kBlockTokens * kLanes);
     }
     if (span.upcoming[block]) prefetch(span.upcoming[block], key_bytes);
   }
   // Each token reads only its own keys' values: a zero weight would not hide another's infinity.
-  const int step = begin(0) == begin(last) && end(0) == end(last) ? num_queries : span.group;
-  for (int query = 0; query < num_queries; query += step) {
-    const int first = begin(query / span.group), count = end(query / span.group) - first;
-    multiply_panels<float>({wide + first * kLanes, kPanelFloats, count, scores + query * kScoreStride + first,
+  const bool alike = keys_begin(span, 0) == keys_begin(span, last) && keys_end(span, 0) == keys_end(span, last);
+  for (int query = 0, step = alike ? num_queries : span.group; query < num_queries; query += step) {
+    const int first = keys_begin(span, query / span.group), count = keys_end(span, query / span.group) - first;
+    multiply_panels<float>({wide + first * kLanes, kPanelFloats, count, weights + query * kScoreStride + first,
                             kScoreStride, partial.outputs + query * partial.stride, size_t(partial.stride)},
                            step, num_panels);
   }
+}
+
+inline void attend_span(const Span& span, float* partial_data, float* scratch) {
+  const int num_queries = span.num_tokens * span.group, first_block = keys_begin(span, 0) / kBlockTokens;
+  const int end_block = ceil_div(keys_end(span, span.num_tokens - 1), kBlockTokens);
+  const Partial partial(partial_data, num_queries, span.head.head_dim);
+  float* scores = scratch;  // [num_queries][kScoreStride]
+  float* wide = scratch + size_t(num_queries) * kScoreStride;
+  score_keys(span, first_block, end_block, scores, wide);
+  for (int token = 0; token < span.num_tokens; ++token) {
+    const int first = keys_begin(span, token), count = keys_end(span, token) - first;
+    for (int query = token * span.group; query < (token + 1) * span.group; ++query) {
+      soften(scores + query * kScoreStride + first, count, partial.maxima[query], partial.sums[query]);
+    }
+  }
+  mix_values(span, first_block, end_block, scores, partial, wide);
 }
 
 inline void merge_partials(float* total_data, const float* partial_data, int num_queries, int head_dim) {

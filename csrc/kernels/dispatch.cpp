@@ -3,30 +3,41 @@
 #include <stdexcept>
 #include <utility>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace headrace {
 
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
+#define HEADRACE_DECLARE(isa)    \
+  namespace isa {                \
+  extern const Kernels kKernels; \
+  }
+HEADRACE_DECLARE(portable)
+HEADRACE_DECLARE(avx2)
+HEADRACE_DECLARE(avxvnni)
+HEADRACE_DECLARE(avx512)
+HEADRACE_DECLARE(neon)
 
 static std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
-#ifdef __x86_64__
-  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef HEADRACE_EMULATE_AVX512
-  const bool has_avx512 = true;
-#else
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni");
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C. Older compilers cannot ask about that, or about AVX-VNNI.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni"))
+      usable.emplace_back("avx512", &avx512::kKernels);
+#ifdef HEADRACE_HAS_AVXVNNI
+    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1)
+      usable.emplace_back("avxvnni", &avxvnni::kKernels);
 #endif
-  if (has_avx2 && has_avx512) usable.emplace_back("avx512", &avx512::kKernels);
-  if (has_avx2) usable.emplace_back("avx2", &avx2::kKernels);
+    usable.emplace_back("avx2", &avx2::kKernels);
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  usable.emplace_back("neon", &neon::kKernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.emplace_back("neon", &neon::kKernels);
 #endif
   usable.emplace_back("portable", &portable::kKernels);
   return usable;

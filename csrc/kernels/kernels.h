@@ -74,6 +74,14 @@ struct DeltaToken {
   float decay, beta;
 };
 
+// ---- Screening the head ----
+constexpr Number kScreenNumber = Number::int5;
+
+// The greatest Euclidean lengths among a panel's rows, and among their differences from its screen's.
+struct PanelLengths {
+  float weight, error;
+};
+
 // ---- Sampling ----
 struct NoiseKey {
   uint32_t first, second;
@@ -124,6 +132,13 @@ struct Kernels {
   int (*count_above)(const float* x, int n, float threshold);
   int (*find_above)(const float* x, int from, int n, float threshold);
   int (*find_contender)(const float* weights, int from, int n, float threshold, float score, NoiseKey key);
+
+  PanelLengths (*screen_panel)(Panels panel, uint8_t* screen);
+  void (*add_margins)(float* logits, const PanelLengths* lengths, int num_panels, float of_error, float of_weight);
+
+  // spin returns its count of multiply-adds. It reads 32 seeds.
+  double (*spin)(Number number, const float* seeds, int num_rounds, float* result);
+  float (*read_memory)(const uint8_t* from, size_t num_bytes);
 };
 
 }  // namespace headrace

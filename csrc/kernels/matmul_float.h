@@ -25,31 +25,23 @@ struct FloatTile {
 
   HEADRACE_INLINE void prepare(int stream, int panel) const {
     if constexpr (kScaled) {
-      ScaledPanel(matrix->data + panel * panel_stride, matrix->format, depth)
-          .expand(depth, kGroupSize, scales + stream * stream_floats(), nullptr);
+      expand_header(panel_of(*matrix, panel), kGroupSize, scales + stream * stream_floats(), nullptr);
     }
   }
 
   template <int Rows, int Streams>
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
-    Floats sums[Rows][Streams];
-    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) sums[r][s] = splat(0);
-    }
+    Accumulators<Rows, Streams> sums;
     const T* weights = panels + panel * panel_stride;
     const float* inputs = x + row * x_stride;
     for (int k = 0; k < depth; ++k, weights += kLanes) {
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
         Floats w = load(weights + s * spacing * panel_stride);
         if constexpr (kScaled) w = w * load(scales + s * stream_floats() + k / kGroupSize * kLanes);
-        HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][s] = fma(splat(inputs[r * x_stride + k]), w, sums[r][s]);
+        sums.add(s, w, inputs + k, x_stride);
       }
     }
-    float* to = out + row * out_stride + panel * kLanes;
-    const size_t to_stride = out_stride;
-    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) store(to + r * to_stride + s * spacing * kLanes, sums[r][s]);
-    }
+    sums.put(out + row * out_stride + panel * kLanes, out_stride, spacing);
   }
 };
 

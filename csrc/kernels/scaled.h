@@ -31,53 +31,88 @@ HEADRACE_INLINE Floats load_vector(const uint8_t* plane, size_t index) {
   return load(reinterpret_cast<const T*>(plane) + index * kLanes);
 }
 
-class ScaledPanel {
+// A panel's scales and offsets. `Scale` is the type of the format's scales.
+template <class Scale>
+class Header {
  public:
-  HEADRACE_INLINE ScaledPanel(const uint8_t* panel, Format format, int num_inputs)
-      : panel_(panel), format_(format), planes_(planes_of(format, num_inputs)) {}
+  HEADRACE_INLINE explicit Header(Panels panel)
+      : data_(panel.data), span_(panel.format.span), planes_(planes_of(panel.format, panel.num_inputs)) {}
 
-  // Of the span with this index. float8's includes the factor that its load leaves out.
-  HEADRACE_INLINE Floats scale(int span) const {
-    const Floats stored = factor(0, planes_.block_scales, span);
-    return format_.values == Number::float8 ? stored * splat(kFloat8Factor) : stored;
-  }
-  HEADRACE_INLINE Floats minimum(int span) const { return factor(planes_.offsets, planes_.block_minima, span); }
-  HEADRACE_INLINE Floats zero_point(int span) const {
-    return load_vector<int8_t>(panel_ + planes_.offsets * kLanes, span);
+  // Of the span with this index.
+  HEADRACE_INLINE Floats scale(size_t span) const { return factor(0, planes_.block_scales, span); }
+  HEADRACE_INLINE Floats minimum(size_t span) const { return factor(planes_.offsets, planes_.block_minima, span); }
+  HEADRACE_INLINE Floats zero_point(size_t span) const {
+    return load_vector<int8_t>(data_ + planes_.offsets * kLanes, span);
   }
 
-  // For each `unit` inputs, their scale and, if the format has offsets, the value of the middle level times -1/8.
-  HEADRACE_INLINE void expand(int num_inputs, int unit, float* scales, float* middles) const {
-    const int num_units = round_up(num_inputs, kGroupSize) / unit, repeats = format_.span / unit;
-    const int last_span = ceil_div(num_inputs, format_.span) - 1;
-    for (int i = 0, index = 0; i < num_units; ++index) {
-      const int span = smaller(index, last_span), end = smaller(i + repeats, num_units);
-      const Floats step = scale(span);
-      Floats middle = step;
-      if (format_.offsets == Offsets::zero_points) middle = zero_point(span) * step * splat(0.125f);
-      if (format_.offsets == Offsets::minima) {
-        middle = fma(step, splat(float(middle_level(format_.values))), minimum(span)) * splat(-0.125f);
-      }
-      for (; i < end; ++i) {
-        store(scales + i * kLanes, step);
-        if (format_.offsets != Offsets::none) store(middles + i * kLanes, middle);
-      }
-    }
+  // The value of the middle level times -1/8, the factor in ActivationGroup::offset being -8.
+  template <Offsets Kind>
+  HEADRACE_INLINE Floats middle(size_t span, Floats scale, int level) const {
+    if constexpr (Kind == Offsets::zero_points) return zero_point(span) * scale * splat(0.125f);
+    return fma(scale, splat(float(level)), minimum(span)) * splat(-0.125f);
+  }
+
+  // Of the panel that lies so far on.
+  HEADRACE_INLINE Header after(size_t num_bytes) const {
+    Header later = *this;
+    later.data_ += num_bytes;
+    return later;
   }
 
  private:
-  HEADRACE_INLINE Floats factor(size_t plane, size_t block_plane, int span) const {
-    const uint8_t* entries = panel_ + plane * kLanes;
-    if (format_.scales == Number::float16) return load_vector<Half>(entries, span);
-    if (format_.scales == Number::bfloat16) return load_vector<BrainFloat>(entries, span);
-    if (format_.scales == Number::float32) return load_vector<float>(entries, span);
-    return load_vector<Half>(panel_ + block_plane * kLanes, unsigned(span * format_.span) / kBlockSize) *
-           load_vector<int8_t>(entries, span);
+  HEADRACE_INLINE Floats factor(size_t plane, size_t block_plane, size_t span) const {
+    const Floats entry = load_vector<Scale>(data_ + plane * kLanes, span);
+    if constexpr (sizeof(Scale) > 1) return entry;
+    return load_vector<Half>(data_ + block_plane * kLanes, span * span_ / kBlockSize) * entry;
   }
 
-  const uint8_t* const panel_;
-  const Format format_;
-  const Planes planes_;
+  const uint8_t* data_;
+  size_t span_;
+  Planes planes_;
 };
+
+// Calls visit(header). A vector that comes out of a branch goes through the stack, which halved decode's speed.
+template <class Visit>
+HEADRACE_INLINE void with_header(Panels panel, Visit visit) {
+  if (panel.format.scales == Number::float16) return visit(Header<Half>(panel));
+  if (panel.format.scales == Number::bfloat16) return visit(Header<BrainFloat>(panel));
+  if (panel.format.scales == Number::float32) return visit(Header<float>(panel));
+  visit(Header<int8_t>(panel));
+}
+
+// For each `unit` inputs, their scale and, if `middles` is not null, Header::middle.
+// float8's scale includes the factor that its load leaves out.
+inline void expand_header(Panels panel, unsigned unit, float* scales, float* middles) {
+  const Format format = panel.format;
+  const size_t num_units = round_up(panel.num_inputs, kGroupSize) / unit, repeats = format.span / unit;
+  const auto fill = [&](float* to, auto of_span) {
+    if (repeats == 1 && num_units * unit - panel.num_inputs < unit) {
+      for (size_t i = 0; i < num_units; ++i) store(to + i * kLanes, of_span(i));
+      return;
+    }
+    for (size_t i = 0, span = 0; i < num_units; span += i * unit < size_t(panel.num_inputs)) {
+      const Floats value = of_span(span);
+      for (const size_t end = i + repeats; i < end && i < num_units; ++i) store(to + i * kLanes, value);
+    }
+  };
+  with_header(panel, [&](const auto header) {
+    if (format.values == Number::float8)
+      return fill(scales, [=](size_t i) { return header.scale(i) * splat(kFloat8Factor); });
+    fill(scales, [=](size_t i) { return header.scale(i); });
+    if (!middles) return;
+    if (format.offsets == Offsets::none) {
+      fill(middles, [](size_t) { return splat(0); });
+    } else if (format.offsets == Offsets::zero_points) {
+      fill(middles, [=](size_t i) { return header.template middle<Offsets::zero_points>(i, header.scale(i), 0); });
+    } else {
+      const int level = middle_level(format.values);
+      fill(middles, [=](size_t i) { return header.template middle<Offsets::minima>(i, header.scale(i), level); });
+    }
+  });
+}
+
+HEADRACE_INLINE Panels panel_of(Panels matrix, int index) {
+  return {matrix.data + index * panel_bytes(matrix.format, matrix.num_inputs), matrix.format, 1, matrix.num_inputs};
+}
 
 }  // namespace headrace::HEADRACE_ISA

@@ -4,8 +4,10 @@
 #include "kernels/matmul_float.h"
 #include "kernels/matmul_int.h"
 #include "kernels/pack.h"
+#include "kernels/peaks.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
+#include "kernels/screen.h"
 
 namespace headrace::HEADRACE_ISA {
 
@@ -33,6 +35,10 @@ extern const Kernels kKernels = {
     .count_above = count_above,
     .find_above = find_above,
     .find_contender = find_contender,
+    .screen_panel = screen_panel,
+    .add_margins = add_margins,
+    .spin = spin,
+    .read_memory = read_memory,
 };
 
 }  // namespace headrace::HEADRACE_ISA

@@ -8,6 +8,27 @@ namespace headrace::HEADRACE_ISA {
 // Streams of memory that one thread reads at once when there are too few rows to hide the wait for one.
 constexpr int kMaxStreams = 4;
 
+// A tile's sums, which stay in registers.
+template <int Rows, int Streams>
+struct Accumulators {
+  Floats sums[Streams][Rows];
+
+  HEADRACE_INLINE Accumulators() {
+    HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+      HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[s][r] = splat(0);
+    }
+  }
+  HEADRACE_INLINE void add(int stream, Floats weights, const float* factors, size_t stride) {
+    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[stream][r] =
+        fma(splat(factors[r * stride]), weights, sums[stream][r]);
+  }
+  HEADRACE_INLINE void put(float* to, size_t stride, int spacing) const {
+    HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+      HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) store(to + r * stride + s * spacing * kLanes, sums[s][r]);
+    }
+  }
+};
+
 // Runs `tile.run<num_rows, 1>`, for num_rows in [1, Rows].
 template <int Rows, class Tile>
 HEADRACE_INLINE void run_rows(const Tile& tile, int row, int num_rows, int panel) {

@@ -25,7 +25,6 @@ inline void centre_group(const uint8_t* group, Number number, Floats (&values)[k
 // Inputs [first, first + count) of one group.
 inline void widen_group(Panels panel, int first, int count, float* out) {
   const Format format = panel.format;
-  const ScaledPanel header(panel.data, format, panel.num_inputs);
   const uint8_t* group = panel.data + values_offset(format, panel.num_inputs) + value_bytes(format.values, first);
   Floats values[kGroupSize];
   if (format.values == Number::float8) {
@@ -34,21 +33,24 @@ inline void widen_group(Panels panel, int first, int count, float* out) {
     centre_group(group, format.values, values);
   }
   if (format.rotated) rotate_lanewise(values);
-  for (int half = 0; half < count; half += kGroupSize / 2) {
-    const int span = (first + half) / format.span, end = smaller(count, half + kGroupSize / 2);
-    const Floats scale = header.scale(span);
-    const auto put = [&](auto value) {
-      for (int i = half; i < end; ++i) store(out + i * kLanes, value(values[i]));
-    };
-    if (format.offsets == Offsets::zero_points) {
-      put([&, zero = header.zero_point(span)](Floats v) { return (v - zero) * scale; });
-    } else if (format.offsets == Offsets::minima) {
-      const Floats middle = splat(float(middle_level(format.values))), minimum = header.minimum(span);
-      put([&](Floats v) { return (v + middle) * scale + minimum; });
-    } else {
-      put([&, factor = scale * splat(format.rotated ? 1.0f / kGroupSize : 1)](Floats v) { return v * factor; });
+  with_header(panel, [&](const auto header) {
+    for (int half = 0; half < count; half += kGroupSize / 2) {
+      const int span = (first + half) / format.span, end = smaller(count, half + kGroupSize / 2);
+      const Floats scale = header.scale(span);
+      const auto put = [&](auto value) {
+        for (int i = half; i < end; ++i) store(out + i * kLanes, value(values[i]));
+      };
+      if (format.offsets == Offsets::zero_points) {
+        put([&, zero = header.zero_point(span)](Floats v) { return (v - zero) * scale; });
+      } else if (format.offsets == Offsets::minima) {
+        const Floats middle = splat(float(middle_level(format.values))), minimum = header.minimum(span);
+        put([&](Floats v) { return (v + middle) * scale + minimum; });
+      } else {
+        const float unit = format.rotated ? 1.0f / kGroupSize : format.values == Number::float8 ? kFloat8Factor : 1;
+        put([&, factor = scale * splat(unit)](Floats v) { return v * factor; });
+      }
     }
-  }
+  });
 }
 
 // Inputs [first, first + count) of the first panel as float32 [count][16]; `first` is a multiple of 32.
@@ -61,10 +63,6 @@ inline void widen_panel(Panels panel, int first, int count, float* out) {
   for (int i = 0; i < count; i += kGroupSize) {
     widen_group(panel, first + i, smaller(kGroupSize, count - i), out + size_t(i) * kLanes);
   }
-}
-
-HEADRACE_INLINE Panels panel_of(Panels matrix, int index) {
-  return {matrix.data + index * panel_bytes(matrix.format, matrix.num_inputs), matrix.format, 1, matrix.num_inputs};
 }
 
 inline void read_row(Panels matrix, int row, float* out) {

@@ -11,6 +11,7 @@ namespace {
 
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsBeforeYield = 256;
+constexpr int kEmptyShares = 4;  // in a row, after which a worker stops looking for tasks
 
 // Spins briefly, then offers the core to whoever is runnable: it may be the thread that we wait for.
 template <class Condition>
@@ -90,9 +91,12 @@ void ThreadPool::dispatch(int num_tasks) {
 
 void ThreadPool::work(int thread) {
   int num_done = 0;
-  for (int offset = 0; offset < num_threads_; ++offset) {
+  // The caller visits every share, so the others may give up early: with 64 threads, all visiting all would take longer
+  // than a decode step's loops do.
+  for (int offset = 0, patience = kEmptyShares; offset < num_threads_ && (patience-- > 0 || thread == 0); ++offset) {
     std::atomic<uint64_t>& share = shares_[(thread + offset) % num_threads_].range;
     for (int task; (task = claim(share, offset == 0)) >= 0; ++num_done) {
+      patience = kEmptyShares;
       try {
         call_(body_, task, thread);
       } catch (...) {

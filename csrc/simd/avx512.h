@@ -1,7 +1,7 @@
 // The vector layer on AVX-512 with VNNI: a vector is one register. portable.h defines each operation.
 #pragma once
 
-#ifdef HEADRACE_EMULATE_AVX512
+#ifdef HEADRACE_EMULATE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
@@ -50,7 +50,10 @@ HEADRACE_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epu32(a.all, b.all
 
 HEADRACE_INLINE Floats as_floats(Ints a) { return {_mm512_castsi512_ps(a.all)}; }
 HEADRACE_INLINE Ints as_ints(Floats a) { return {_mm512_castps_si512(a.all)}; }
-HEADRACE_INLINE Floats to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.all)}; }
+HEADRACE_INLINE Floats to_floats(Ints a) {
+  using Signed = int32_t __attribute__((vector_size(64)));  // SIMDe 0.7 lacks the intrinsic
+  return {__builtin_convertvector(Signed(a.all), __m512)};
+}
 HEADRACE_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
 HEADRACE_INLINE Ints splat_int(uint32_t value) { return {_mm512_set1_epi32(value)}; }
 HEADRACE_INLINE float first_lane(Floats a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.all)); }

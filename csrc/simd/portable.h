@@ -6,10 +6,14 @@
 
 #include "simd/common.h"
 
+// Unrolled, these kernels take minutes to compile.
+#undef HEADRACE_UNROLL
+#define HEADRACE_UNROLL
+
 namespace headrace::portable {
 
 // The largest tiles, in vectors of accumulators, that the registers hold.
-constexpr int kFloatTileVectors = 4;
+constexpr int kFloatTileVectors = 2;
 constexpr int kIntegerTileVectors = 2;
 
 struct Floats {

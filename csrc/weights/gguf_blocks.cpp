@@ -6,6 +6,11 @@
 namespace headrace {
 namespace {
 
+// Where one block's parts go in a record.
+struct BlockTarget {
+  uint8_t *scales, *block_scale, *minima, *block_minimum, *levels;
+};
+
 using Bytes = uint8_t __attribute__((vector_size(16)));
 
 // The field of `width` bits from `bit` on, of 16 bytes.
@@ -109,34 +114,39 @@ void unpack_iq4_xs(const uint8_t* block, BlockTarget to) {
   }
 }
 
+template <int NumValues, int NumBytes, Format kFormat, void (*Unpack)(const uint8_t*, BlockTarget)>
+constexpr BlockType block_type(std::string_view name) {
+  const auto to_record = [](const uint8_t* row, int num_inputs, uint8_t* record) {
+    constexpr Planes kEach = planes_of(kFormat, NumValues);
+    constexpr size_t kScaleBytes = kEach.block_scales, kBlockScaleBytes = kEach.offsets - kEach.block_scales;
+    const Planes planes = planes_of(kFormat, num_inputs);
+    for (int i = 0; i < num_inputs / NumValues; ++i, row += NumBytes) {
+      Unpack(row, {record + i * kScaleBytes, record + planes.block_scales + i * kBlockScaleBytes,
+                   record + planes.offsets + i * kScaleBytes, record + planes.block_minima + i * kBlockScaleBytes,
+                   record + planes.end + i * NumValues});
+    }
+  };
+  return {name, NumValues, NumBytes, kFormat, to_record};
+}
+
 using enum Number;
 constexpr Offsets kMinima = Offsets::minima;
 constexpr BlockType kTypes[] = {
-    {"Q4_0", 32, 18, {int4}, unpack_nibbles<4, false>},
-    {"Q4_1", 32, 20, {int4, float16, 32, kMinima}, unpack_nibbles<4, true>},
-    {"Q5_0", 32, 22, {int5}, unpack_nibbles<5, false>},
-    {"Q5_1", 32, 24, {int5, float16, 32, kMinima}, unpack_nibbles<5, true>},
-    {"Q8_0", 32, 34, {int8}, unpack_q8_0},
-    {"Q2_K", 256, 84, {int4, int8, 16, kMinima}, unpack_q2_k},
-    {"Q3_K", 256, 110, {int4, int8, 16}, unpack_q3_k},
-    {"Q4_K", 256, 144, {int4, int8, 32, kMinima}, unpack_k<4>},
-    {"Q5_K", 256, 176, {int5, int8, 32, kMinima}, unpack_k<5>},
-    {"Q6_K", 256, 210, {int6, int8, 16}, unpack_q6_k},
-    {"IQ4_NL", 32, 18, {int8}, unpack_iq4_nl},
-    {"IQ4_XS", 256, 136, {int8, int8, 32}, unpack_iq4_xs},
+    block_type<32, 18, Format{int4}, unpack_nibbles<4, false>>("Q4_0"),
+    block_type<32, 20, Format{int4, float16, 32, kMinima}, unpack_nibbles<4, true>>("Q4_1"),
+    block_type<32, 22, Format{int5}, unpack_nibbles<5, false>>("Q5_0"),
+    block_type<32, 24, Format{int5, float16, 32, kMinima}, unpack_nibbles<5, true>>("Q5_1"),
+    block_type<32, 34, Format{int8}, unpack_q8_0>("Q8_0"),
+    block_type<256, 84, Format{int4, int8, 16, kMinima}, unpack_q2_k>("Q2_K"),
+    block_type<256, 110, Format{int4, int8, 16}, unpack_q3_k>("Q3_K"),
+    block_type<256, 144, Format{int4, int8, 32, kMinima}, unpack_k<4>>("Q4_K"),
+    block_type<256, 176, Format{int5, int8, 32, kMinima}, unpack_k<5>>("Q5_K"),
+    block_type<256, 210, Format{int6, int8, 16}, unpack_q6_k>("Q6_K"),
+    block_type<32, 18, Format{int8}, unpack_iq4_nl>("IQ4_NL"),
+    block_type<256, 136, Format{int8, int8, 32}, unpack_iq4_xs>("IQ4_XS"),
 };
 
 }  // namespace
-
-void BlockType::to_record(const uint8_t* row, int num_inputs, uint8_t* record) const {
-  const Planes planes = planes_of(format, num_inputs), each = planes_of(format, num_values);
-  const size_t block_scale_bytes = each.offsets - each.block_scales;
-  for (int i = 0; i < num_inputs / num_values; ++i, row += num_bytes) {
-    unpack(row, {record + i * each.block_scales, record + planes.block_scales + i * block_scale_bytes,
-                 record + planes.offsets + i * each.block_scales, record + planes.block_minima + i * block_scale_bytes,
-                 record + planes.end + i * num_values});
-  }
-}
 
 const BlockType* find_block_type(std::string_view name) {
   const auto* found = std::ranges::find(kTypes, name, &BlockType::name);

@@ -26,24 +26,55 @@ bool spread(Number number, const uint8_t* from, size_t num_bytes, uint8_t* plane
   return spread<uint8_t>(from, num_bytes, plane, lane, number == Number::float8 ? 0x7f : 0);
 }
 
+using Words = uint32_t __attribute__((vector_size(16)));
+
+// Word i of each row, for i from 0 to 3.
+HEADRACE_INLINE void transpose(const Words (&rows)[4], Words* columns) {
+  const Words low[] = {__builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5),
+                       __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5)};
+  const Words high[] = {__builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7),
+                        __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7)};
+  columns[0] = __builtin_shufflevector(low[0], low[1], 0, 1, 4, 5);
+  columns[1] = __builtin_shufflevector(low[0], low[1], 2, 3, 6, 7);
+  columns[2] = __builtin_shufflevector(high[0], high[1], 0, 1, 4, 5);
+  columns[3] = __builtin_shufflevector(high[0], high[1], 2, 3, 6, 7);
+}
+
+// Four lanes of a group, from four runs of 32 levels.
 template <int Bits>
-void pack_levels(const uint8_t* levels, int num_inputs, uint8_t* to, int lane) {
+HEADRACE_INLINE void pack_lanes(const uint8_t* levels, size_t stride, uint8_t* to) {
+  Words steps[kGroupSize / 4], words[Bits] = {};
+  HEADRACE_UNROLL for (int half = 0; half < 2; ++half) {
+    Words rows[4];
+    HEADRACE_UNROLL for (int i = 0; i < 4; ++i)
+        std::memcpy(&rows[i], levels + i * stride + half * sizeof(Words), sizeof(Words));
+    transpose(rows, steps + 4 * half);
+  }
+  HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
+    HEADRACE_UNROLL for (int index = 0; index < kMaxFields; ++index) {
+      const BitField field = level_field(Bits, step, index);
+      if (field.width) words[field.vector] |= (steps[step] & field.level_mask()) << (field.bit - field.level_bit);
+    }
+  }
+  HEADRACE_UNROLL for (int vector = 0; vector < Bits; ++vector) {
+    const Words word = words[vector] ^ (Bits == 8 ? 0x80808080 : 0);
+    std::memcpy(to + vector * kLanes * sizeof(uint32_t), &word, sizeof word);
+  }
+}
+
+template <int Bits>
+void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inputs, uint8_t* to) {
   for (int first = 0; first < num_inputs; first += kGroupSize, to += Bits * kLanes * sizeof(uint32_t)) {
-    uint32_t steps[kGroupSize / 4] = {}, words[Bits] = {};
-    if (first + kGroupSize <= num_inputs) {
-      std::memcpy(steps, levels + first, kGroupSize);
-    } else {
-      std::memcpy(steps, levels + first, num_inputs - first);
-    }
-    HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
-      HEADRACE_UNROLL for (int index = 0; index < kMaxFields; ++index) {
-        const BitField field = level_field(Bits, step, index);
-        words[field.vector] |= (steps[step] & field.level_mask()) << (field.bit - field.level_bit);
+    for (int lane = 0; lane < num_rows; lane += 4) {
+      const uint8_t* from = levels + lane * stride + first;
+      if (lane + 4 <= num_rows && first + kGroupSize <= num_inputs) {
+        pack_lanes<Bits>(from, stride, to + lane * sizeof(uint32_t));
+        continue;
       }
-    }
-    HEADRACE_UNROLL for (int vector = 0; vector < Bits; ++vector) {
-      const uint32_t word = Bits == 8 ? words[vector] ^ 0x80808080 : words[vector];
-      std::memcpy(to + (vector * kLanes + lane) * sizeof word, &word, sizeof word);
+      uint8_t padded[4][kGroupSize] = {};
+      for (int i = 0; i < std::min(4, num_rows - lane); ++i)
+        std::memcpy(padded[i], from + i * stride, std::min(kGroupSize, num_inputs - first));
+      pack_lanes<Bits>(&padded[0][0], kGroupSize, to + lane * sizeof(uint32_t));
     }
   }
 }
@@ -58,8 +89,10 @@ bool pack_records(const uint8_t* records, int num_rows, Format format, int num_i
                     : bits == 6 ? pack_levels<6>
                                 : pack_levels<8>;
   uint8_t* values = panel + values_offset(format, num_inputs);
+  const size_t stride = record_bytes(format, num_inputs);
+  if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, values);
   bool finite = true;
-  for (int lane = 0; lane < num_rows; ++lane, records += record_bytes(format, num_inputs)) {
+  for (int lane = 0; lane < num_rows; ++lane, records += stride) {
     const auto plane = [&](Number number, size_t begin, size_t end) {
       finite &= spread(number, records + begin, end - begin, panel + begin * kLanes, lane);
     };
@@ -71,11 +104,8 @@ bool pack_records(const uint8_t* records, int num_rows, Format format, int num_i
     } else {
       plane(Number::int8, planes.offsets, planes.end);
     }
-    if (format.values == Number::float8) {
+    if (format.values == Number::float8)
       finite &= spread(Number::float8, records + planes.end, num_inputs, values, lane);
-    } else {
-      pack(records + planes.end, num_inputs, values, lane);
-    }
   }
   return finite;
 }

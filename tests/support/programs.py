@@ -57,7 +57,9 @@ class Sketch:
             for op in program.ops
         )
         program = take_rows_early(replace(program, ops=tuple(rounded)))
-        capacity = Capacity(max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads, num_states=1)
+        capacity = Capacity(
+            max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads, num_states=1, may_screen_head=True
+        )
         with mock.patch.dict(os.environ, HEADRACE_ISA=isa):
             return (ReferenceBackend if isa == "numpy" else CpuBackend)(program, self, capacity, lambda weight: None)
 

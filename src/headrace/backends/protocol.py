@@ -19,7 +19,9 @@ class Capacity:
     num_blocks: int
     num_threads: int
     num_states: int = 0  # slots of recurrent state
+    may_screen_head: bool = False  # whether it may keep a smaller copy of the head
     weight_cache: WeightCache | None = None
+    beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
 
 
 class Backend(Protocol):

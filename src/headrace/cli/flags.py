@@ -17,6 +17,7 @@ ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
+_TWO_WAY_FLAGS = ("symmetric",)
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_", "calculate_")
 _VARIADIC_FLAGS = ("--served-model-name", "--api-key")
@@ -80,7 +81,7 @@ def _flags(options: type[Any], panel: str, defaults: Mapping[str, Any]) -> list[
         if "help" in field.metadata:
             flag = field.name.replace("_", "-")
             names = [
-                f"--{flag}/--no-{flag}" if field.default is True else f"--{flag}",
+                f"--{flag}/--no-{flag}" if field.default is True or field.name in _TWO_WAY_FLAGS else f"--{flag}",
                 *_SHORT_FLAGS.get(field.name, []),
             ]
             option = typer.Option(*names, help=field.metadata["help"], rich_help_panel=panel)

@@ -50,7 +50,7 @@ def quality(
 ) -> None:
     """Compare a model's predictions with float32's: perplexity, KL divergence, top-1 agreement and drift."""
     content = read_text(text, OptionError).strip()[: _MAX_TOKEN_CHARACTERS * tokens]
-    options = EngineOptions.from_keywords({"model": model, **engine})
+    options = EngineOptions.from_keywords({"model": model, **engine, "speculative_config": None})
     exact = replace(options, dtype="float32", quantization=None, kv_cache_dtype="auto")
     if reference:
         exact = replace(exact, model=reference, revision=None, load_format="auto")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.log import logger
+from headrace.core.speculation import Speculation
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ IGNORED_OPTIONS = {
     "async_scheduling": "scheduling takes no time to hide",
     "num_scheduler_steps": "scheduling takes no time to hide",
     "use_v2_block_manager": "there is one block manager",
-    "use_tqdm_on_load": "loading always shows its progress",
+    "use_tqdm_on_load": "a slow load always shows its progress",
     "prefix_caching_hash_algo": "prefixes are hashed with BLAKE2",
     "guided_decoding_backend": "llguidance follows all grammars",
     "structured_outputs_config": "llguidance follows all grammars",
@@ -45,9 +46,7 @@ IGNORED_OPTIONS = {
 }
 # Those that are accepted only when they ask for nothing.
 _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        ("enable_lora", "enable_expert_parallel", "skip_tokenizer_init", "speculative_config"), (None, False)
-    ),
+    **dict.fromkeys(("enable_lora", "enable_expert_parallel", "skip_tokenizer_init"), (None, False)),
     **dict.fromkeys(("context_parallel_size", "data_parallel_size"), (None, 1)),
     "device": (None, "auto", "cpu"),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
@@ -95,6 +94,12 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
     kv_cache_dtype: str = option("auto", "auto, float16, float32, int8 or fp8.")
+    speculative_config: str | None = option(
+        None, 'A JSON object: {"method": "ngram", "num_speculative_tokens": 5}, or a draft "model" for the method.'
+    )
+    enable_head_screening: bool = option(
+        True, "Find greedy tokens through a 5-bit copy of the head. They do not change."
+    )
     num_threads: int | None = option(None, "Compute threads. Default: the cores that affinity and cgroup allow.")
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
@@ -124,6 +129,11 @@ class EngineOptions:
             del given["max_model_len"]
         return cls(model=given.pop("model", ""), **given)
 
+    @property
+    def speculation(self) -> Speculation | None:
+        config = json.loads(self.speculative_config or "{}")
+        return Speculation.of(config) if config else None
+
     def __post_init__(self) -> None:
         check = Checker(OptionError)
         for name in ("model", "tokenizer", "revision", "download_dir", "weight_cache_dir", "chat_template"):
@@ -142,12 +152,15 @@ class EngineOptions:
         check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "gguf", "dummy"))
         check.choice("runner", self.runner, ("auto", "generate", "pooling"))
         check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))
-        self.hf_overrides = _overrides_as_json(self.hf_overrides)
+        self.hf_overrides = _object_as_json("hf_overrides", self.hf_overrides)
+        self.speculative_config = _object_as_json("speculative_config", self.speculative_config)
+        _ = self.speculation  # which checks it
         cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
         self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
         check.choice("backend", self.backend, ("cpu", "reference"))
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        check.flag("enable_head_screening", self.enable_head_screening)
         bounds = {
             "max_model_len": (1, MAX_TOKENS),
             "max_num_seqs": (1, 1 << 16),
@@ -164,13 +177,13 @@ class EngineOptions:
                 check.refuse(name, getattr(self, name), "1, since one process uses all the cores")
 
 
-def _overrides_as_json(given: object) -> str | None:
+def _object_as_json(name: str, given: object) -> str | None:
     """Python gives a dict, and the command line its text."""
     if given is None:
         return None
     try:
-        if isinstance(overrides := json.loads(given) if isinstance(given, str) else given, dict):
-            return json.dumps(overrides)
+        if isinstance(values := json.loads(given) if isinstance(given, str) else given, dict):
+            return json.dumps(values, default=os.fspath)
     except (TypeError, ValueError, RecursionError):
         pass
-    Checker(OptionError).refuse("hf_overrides", given, "a JSON object of config fields")
+    Checker(OptionError).refuse(name, given, "a JSON object")

@@ -27,6 +27,9 @@ class Constraint(Protocol):
 
     def accept(self, token_id: int) -> None: ...
 
+    def fork(self) -> "Constraint":
+        """A copy that can go on by itself."""
+
 
 @dataclass(frozen=True)
 class Pooling:
@@ -60,7 +63,7 @@ class Request:
 
 @dataclass(slots=True)
 class Update:
-    """What one step added to a request."""
+    """What a step added to a request: at most one token. Each accepted draft brings a further update."""
 
     request_id: int
     samples: list[Sample]

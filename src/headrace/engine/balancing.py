@@ -1,37 +1,136 @@
-"""Rescales the channels inside each gated MLP before it is rounded to 4 bits, using nothing but its weights.
+"""Rescales channels before int4 rounds the weights that read them, and gives the inverse to whatever makes them.
 
-A group's rounding error is spread over its 32 inputs, so it does least harm when they are of one size. A channel's size
-is about the product of its gate and up rows' lengths. The up row takes the inverse factor for free: it has its own
-scales. On SmolLM2-360M this cuts the KL divergence from float32 by a quarter to a third.
+A group's rounding error is spread over its 32 inputs, so it does least harm when they are of one size. A few random
+tokens, run through the float model, show their sizes. On SmolLM2-360M this more than halves the KL divergence.
+Sums are float64 and the factors are coarse, so that no order of addition can show in them.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from headrace.core.weight import StoredFormat, Weight, WeightSource
-from headrace.program.patterns import GatedMlp
-from headrace.weights.floats import Floats, read_floats, read_pieces
+from headrace.backends.cpu.packing import build_id
+from headrace.core.progress import progress_bar
+from headrace.core.weight import Quantized, StoredFormat, Weight, WeightSource
+from headrace.engine.probe import Probe, random_sequences, tamed
+from headrace.program import ops
+from headrace.program.passes import map_weights
+from headrace.program.patterns import Junction, junctions, readers
+from headrace.program.program import Program
+from headrace.weights.cache import WeightCache
+from headrace.weights.floats import Floats, read_pieces
+from headrace.weights.tensor import dtype_of
+
+Sums = NDArray[np.float64]
 
 _MAX_FACTOR = 16  # keeps the scales inside float16
+_NUM_SEQUENCES, _SEQUENCE_TOKENS = 3, 64
 
 
-class Balanced:
-    """A source with those weights changed. The program's result in floats is the same."""
+def balance(
+    program: Program, source: WeightSource, cache: WeightCache | None, num_threads: int, *, show_progress: bool
+) -> tuple[Program, WeightSource]:
+    """`program` has its formats."""
+    chosen = [
+        junction
+        for junction in junctions(program)
+        if any(reader.format == "int4" for reader in junction.readers)
+        and not any(isinstance(weight.format, Quantized) for weight in (junction.maker, *junction.readers))
+    ]
+    if not chosen:
+        return program, source
+    shapes = [junction.maker.shape[:-1] or junction.maker.shape for junction in chosen]
+    flat = np.empty(sum(map(math.prod, shapes)), np.float32)
+    ends = np.cumsum(list(map(math.prod, shapes)))
+    factors = {
+        one: part.reshape(shape) for one, part, shape in zip(chosen, np.split(flat, ends[:-1]), shapes, strict=True)
+    }
+    entry = cache.entry(repr((build_id(), source.identity, program.ops))) if cache and source.identity else None
+    if not (entry and entry.read(flat.view(np.uint8))):
+        with np.errstate(all="ignore"), progress_bar("Balancing", 2, enabled=show_progress) as progress:
+            sizes = _probe(program, source, chosen, num_threads, progress)
+            for junction in chosen:
+                factors[junction][...] = _factors(source, junction, sizes.get(junction))
+                progress(1 / len(chosen))
+    if entry:
+        entry.keep([flat.view(np.uint8)])
+    balanced = _Balanced(source, factors)
 
-    def __init__(self, source: WeightSource, mlps: Iterable[GatedMlp]) -> None:
+    def widened(weight: Weight) -> Weight:  # a router must not be rounded again
+        return replace(weight, format="float32") if balanced.changes(weight.name) and not weight.is_rotated else weight
+
+    return map_weights(program, widened), balanced
+
+
+def _probe(
+    program: Program,
+    source: WeightSource,
+    chosen: Sequence[Junction],
+    num_threads: int,
+    progress: Callable[[float], None],
+) -> dict[Junction, Sums]:
+    """Each channel's sum of squares."""
+    program = map_weights(program, lambda w: replace(w, format=source.stored_format(w.name)) if w.is_rotated else w)
+    watched, sizes = {junction.value: junction for junction in chosen if junction.value}, {}
+    end = 1 + max((index for index, op in enumerate(program.ops) if op.out in watched), default=-1)
+    table = next(op.table for op in program.ops if isinstance(op, ops.Embed))
+    sequences = random_sequences(_NUM_SEQUENCES, _SEQUENCE_TOKENS, table.shape[0], seed=0)
+    probe, read_by = Probe(source, sequences, num_threads), readers(program)
+    values: dict[ops.Value, Floats] = {}
+    for op in program.ops[:end]:
+        values[op.out] = probe.run(op, [values[value] for value in op.inputs])
+        if op.out in watched:
+            sizes[watched[op.out]] = np.square(tamed(values[op.out])).sum(axis=0, dtype=float)
+        for value in {value for value in op.inputs if read_by[value][-1] is op}:
+            del values[value]
+        progress(1 / end)
+    return sizes
+
+
+def _factors(source: WeightSource, junction: Junction, sizes: Sums | None) -> Floats:
+    """[channel] or [expert, channel]: the square root of an input's size over its weights'."""
+
+    def squares(weight: Weight, axis: int, *, sampled: bool = False) -> Sums:
+        sums = []
+        for piece in read_pieces(source, replace(weight, format="float32")):
+            sums.append(np.square(piece, out=piece).sum(axis, float))
+            if sampled:
+                return np.asarray(sums[0].reshape(-1) / sums[0].mean())
+        return np.concatenate(sums)
+
+    if sizes is not None:
+        sizes = sizes + 0.01 * np.median(sizes)
+    if junction.gate and not isinstance(junction.gate.format, Quantized):
+        # Most of an MLP's channels sleep through a short probe, so their rows' lengths count as much.
+        lengths = squares(junction.gate, -1) * squares(junction.maker, -1)
+        sizes = lengths if sizes is None else np.sqrt(sizes * lengths)
+    in_experts = junction.value is None
+    strengths = sum(squares(reader, -2, sampled=not in_experts) for reader in junction.readers if reader.is_rotated)
+    ratios = np.sqrt(np.sqrt((1 if sizes is None else sizes) / np.asarray(strengths)))
+    ratios /= np.median(np.nan_to_num(ratios), axis=-1, keepdims=True)
+    factors = np.clip(np.nan_to_num(ratios, nan=1), 1 / _MAX_FACTOR, _MAX_FACTOR)
+    return np.asarray(factors.astype(dtype_of("bfloat16")), np.float32)
+
+
+class _Balanced:
+    def __init__(self, source: WeightSource, factors: dict[Junction, Floats]) -> None:
         self._source = source
-        self.identity = source.identity
-        self._mlps = {weight.name: mlp for mlp in mlps for weight in (mlp.up, mlp.up_bias, mlp.down) if weight}
-        self._factors = lru_cache(maxsize=1)(lambda mlp: _factors(source, mlp))
+        self._columns = {reader.name: own for junction, own in factors.items() for reader in junction.readers}
+        self._rows = {junction.maker.name: (own, junction.offset) for junction, own in factors.items()}
+        self._rows |= {junction.bias.name: (own, 0.0) for junction, own in factors.items() if junction.bias}
+        digest = xxhash.xxh3_128_hexdigest(b"".join(own.tobytes() for own in factors.values()))
+        self.identity = source.identity and f"{source.identity} {digest}"
+
+    def changes(self, name: str) -> bool:
+        return name in self._columns or name in self._rows
 
     def stored_format(self, name: str) -> StoredFormat:
-        return "float32" if name in self._mlps else self._source.stored_format(name)
+        return "float32" if self.changes(name) else self._source.stored_format(name)
 
     def column_order(self, name: str) -> NDArray[np.int32] | None:
         return self._source.column_order(name)
@@ -43,35 +142,16 @@ class Balanced:
         return self._source.cache_scale(scope, part, format)
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
-        rows = self._source.read_rows(weight, first, count)
-        if (mlp := self._mlps.get(weight.name)) is None:
+        rows, run = self._source.read_rows(weight, first, count), slice(first, first + count)
+        if not self.changes(weight.name):
             return rows
-        factors, rows = self._factors(mlp), rows.astype(np.float32, copy=False)
+        rows = rows.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
-            if weight.name != mlp.down.name:
-                rows /= (
-                    factors[first : first + count, ..., None] if weight.is_matrix else factors[first : first + count]
-                )
-            else:
-                rows *= factors[first : first + count, None] if rows.ndim == 3 else factors
+            if (factors := self._columns.get(weight.name)) is not None:
+                rows *= factors[run, None] if factors.ndim == 2 else factors
+            if weight.name in self._rows:
+                factors, offset = self._rows[weight.name]
+                if not weight.is_matrix:
+                    return np.asarray((rows + offset) / factors[run] - offset)
+                rows /= factors[run, ..., None]
         return rows
-
-
-def _factors(source: WeightSource, mlp: GatedMlp) -> Floats:
-    """[channel] or [expert, channel]. Sums are float64 and the result is coarse, so their order cannot show."""
-
-    def squares(weight: Weight, axis: int, gains: Floats | None = None) -> NDArray[np.float64]:
-        sums = []
-        for piece in read_pieces(source, replace(weight, rows=(), format="float32")):
-            piece *= piece if gains is None else piece * gains
-            sums.append(piece.sum(axis, np.float64))
-        return np.sum(sums, axis=0) if axis == -2 and len(weight.axes) == 2 else np.concatenate(sums)
-
-    with np.errstate(all="ignore"):
-        gains = None
-        if mlp.norm and mlp.norm.weight:
-            gains = np.square(read_floats(source, mlp.norm.weight) + np.float32(mlp.norm.offset))
-        ratios = np.sqrt(np.sqrt(squares(mlp.gate, -1, gains) * squares(mlp.up, -1, gains) / squares(mlp.down, -2)))
-        ratios /= np.median(np.nan_to_num(ratios), axis=-1, keepdims=True)
-    factors = np.clip(np.nan_to_num(ratios, nan=1), 1 / _MAX_FACTOR, _MAX_FACTOR)
-    return np.asarray(factors.astype(ml_dtypes.bfloat16), np.float32)

@@ -80,6 +80,8 @@ class Driver:
 
     def _step(self, engine: Engine) -> None:
         for update in engine.step():
+            if update.request_id not in self._inboxes:
+                continue  # a stop string has ended it, before its other accepted drafts
             generation, inbox = self._inboxes[update.request_id]
             if delta := generation.apply(update):
                 inbox.append((generation, delta))

@@ -32,7 +32,7 @@ class Engine:
         return updates
 
     def stats(self) -> dict[str, Any]:
-        scheduler = self.scheduler
+        scheduler, speculator = self.scheduler, self.scheduler.speculator
         return {
             **self._facts,
             "num_steps": self._num_steps,
@@ -43,5 +43,7 @@ class Engine:
             "num_cached_tokens": scheduler.num_cached_tokens,
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
-            "num_accepted_draft_tokens": 0,
+            "num_drafts": speculator.num_drafts if speculator else 0,
+            "num_draft_tokens": speculator.num_draft_tokens if speculator else 0,
+            "num_accepted_draft_tokens": speculator.num_accepted_tokens if speculator else 0,
         }

@@ -1,4 +1,4 @@
-"""Finds parts of a program whose channels can be rescaled without changing its result."""
+"""Finds the places in a program where channels can be rescaled without changing its result."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,14 +9,18 @@ from headrace.program.program import Program
 
 
 @dataclass(frozen=True)
-class GatedMlp:
-    """Dividing a row of `up` and multiplying that column of `down` cancel out. The matrices may be experts'."""
+class Junction:
+    """Dividing a channel of `maker` and `bias`, and multiplying that column of all `readers`, cancel out.
 
-    gate: Weight
-    up: Weight
-    down: Weight
-    up_bias: Weight | None
-    norm: ops.Norm | None  # which makes the input
+    The maker is a norm's weight or a gated MLP's up projection. The matrices are whole tensors, and may be experts'.
+    """
+
+    maker: Weight
+    bias: Weight | None
+    readers: tuple[Weight, ...]
+    value: ops.Value | None  # which they read, unless it is inside experts
+    offset: float = 0.0  # a norm's
+    gate: Weight | None = None  # an MLP's
 
 
 def readers(program: Program) -> dict[ops.Value, list[ops.Op]]:
@@ -27,20 +31,24 @@ def readers(program: Program) -> dict[ops.Value, list[ops.Op]]:
     return found
 
 
-def gated_mlps(program: Program) -> list[GatedMlp]:
+def junctions(program: Program) -> list[Junction]:
     producers, read_by = {op.out: op for op in program.ops}, readers(program)
-
-    def norm_of(x: ops.Value) -> ops.Norm | None:
-        return op if isinstance(op := producers[x], ops.Norm) and op.size == x.width else None
-
     found = []
     for op in program.ops:
-        if isinstance(op, ops.Experts):
-            found.append(GatedMlp(op.gate, op.up, op.down, None, norm_of(op.x)))
+        if isinstance(op, ops.Norm) and op.weight and op.size == op.out.width and op.out != program.output:
+            if all(matrices := list(map(_input_matrices, read_by[op.out]))):
+                whole = dict.fromkeys(matrix.take(()) for some in matrices for matrix in some)
+                found.append(Junction(op.weight, op.bias, tuple(whole), op.out, op.offset))
+        elif isinstance(op, ops.Experts):
+            found.append(Junction(op.up, None, (op.down,), None, gate=op.gate))
         elif isinstance(op, ops.Linear) and isinstance(product := producers[op.x], ops.Mul):
             act, up = producers[product.a], producers[product.b]
             if not (isinstance(act, ops.Act) and isinstance(gate := producers[act.x], ops.Linear)):
                 continue
             if isinstance(up, ops.Linear) and not up.weight.rows and len(read_by[up.out] + read_by[product.out]) == 2:
-                found.append(GatedMlp(gate.weight, up.weight, op.weight, up.bias, norm_of(up.x)))
+                found.append(Junction(up.weight, up.bias, (op.weight,), op.x, gate=gate.weight))
     return found
+
+
+def _input_matrices(op: ops.Op) -> list[Weight]:
+    return [op.weight] if isinstance(op, ops.Linear) else [op.gate, op.up] if isinstance(op, ops.Experts) else []

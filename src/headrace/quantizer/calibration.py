@@ -2,7 +2,6 @@
 
 import json
 import random
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
 from headrace.core.text_files import read_text
+from headrace.engine.probe import random_sequences
 from headrace.text.tokenizer import Tokenizer
 
 SEQUENCE_TOKENS = 512
@@ -44,13 +44,10 @@ def sample_sequences(path: Path, tokenizer: Tokenizer, num_tokens: int, length: 
     return tokenizer.windows(tokens[:num_tokens], length)
 
 
-def random_sequences(sample: Sequence[list[int]], vocab_size: int, seed: int) -> list[list[int]]:
-    """A third as many tokens again, the commoner ones likelier. They wake the channels that one kind of text does not,
-    which cuts the divergence on other kinds by a tenth or more.
-    """
-    rng, length = random.Random(seed), min(_RANDOM_LENGTH, len(sample[0]))
-    count = sum(map(len, sample)) // 3 // length
-    return [[int(vocab_size ** rng.uniform(0.5, 1)) - 1 for _ in range(length)] for _ in range(count)]
+def with_random_tokens(sample: list[list[int]], vocab_size: int, seed: int) -> list[list[int]]:
+    """A third as many again. They wake channels that one kind of text leaves asleep, and that other kinds need."""
+    length = min(_RANDOM_LENGTH, len(sample[0]))
+    return sample + random_sequences(sum(map(len, sample)) // 3 // length, length, vocab_size, seed)
 
 
 def _documents(path: Path, tokenizer: Tokenizer) -> list[str]:

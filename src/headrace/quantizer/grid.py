@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from headrace.weights.floats import Floats
+from headrace.weights.tensor import dtype_of
 
 _FLOAT8_TOP = 448
 _SMALLEST_SCALE = 2.0**-24  # of float16
@@ -31,7 +31,9 @@ class Levels:
         levels += zeros
         levels.clip(*self.range, out=levels)
         return (
-            levels.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) if self.is_float else np.rint(levels, out=levels)
+            levels.astype(dtype_of("float8_e4m3fn")).astype(np.float32)
+            if self.is_float
+            else np.rint(levels, out=levels)
         )
 
     def nearest(self, values: Floats, scales: Floats, zeros: Floats) -> Floats:

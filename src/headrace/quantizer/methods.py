@@ -8,17 +8,16 @@ import numpy as np
 
 from headrace.core.errors import ModelError
 from headrace.core.weight import Weight, WeightSource
-from headrace.engine.balancing import Balanced
-from headrace.program.patterns import gated_mlps
+from headrace.program.patterns import junctions
 from headrace.program.program import Program
 from headrace.quantizer import gptq
 from headrace.quantizer.grid import Grid, GridSearch, Levels
 from headrace.quantizer.options import PER_ROW, QuantizeOptions
-from headrace.quantizer.rescaling import choose_factors, find_makers
+from headrace.quantizer.rescaling import choose_factors, divide_vectors
 from headrace.quantizer.statistics import Statistics
 from headrace.quantizer.walk import Matrix, Walk
-from headrace.weights.floats import Floats, read_floats
-from headrace.weights.tensor import DTYPES
+from headrace.weights.floats import Floats
+from headrace.weights.tensor import dtype_of
 
 
 @dataclass
@@ -35,17 +34,19 @@ class Quantizer:
 
     def __init__(self, program: Program, source: WeightSource, options: QuantizeOptions) -> None:
         self._program, self._source, self._options = program, source, options
-        self._wanted = dict.fromkeys(weight.take(()) for weight in program.weights if _is_quantized(weight))
+        self._wanted = dict.fromkeys(weight.take(()) for weight in program.weights if is_quantized(weight))
         self.matrices = [
             Matrix(weight, expert)
             for weight in self._wanted
             for expert in (range(weight.shape[0]) if len(weight.shape) == 3 else [None])
         ]
-        self.levels = Levels(options.bits or 8, options.symmetric or options.bits == 8, options.method == "fp8")
-        self.scale_type: np.dtype[Any] = DTYPES[str(source.stored_format(self.matrices[0].weight.name))]
+        self.levels = Levels(options.bits or 8, bool(options.symmetric), options.method == "fp8")
+        self.scale_type: np.dtype[Any] = dtype_of(str(source.stored_format(self.matrices[0].weight.name)))
         self.vectors: dict[str, Floats] = {}
-        self._makers = find_makers(program, self._wanted)
-        self._made = {maker.weight for maker in self._makers.values()}
+        # Only one group of siblings may read a junction: those beside experts include a router, which stays as it is.
+        usable = [one for one in junctions(program) if all(reader in self._wanted for reader in one.readers)]
+        self._junctions = {reader: junction for junction in usable for reader in junction.readers}
+        self._made = {junction.maker for junction in usable}
         self._waiting: dict[Matrix, _Siblings] = {}  # by the one among them whose rows are still to be divided
 
     def run(self, sequences: Sequence[list[int]], write: Callable[[Matrix, Grid, Floats], None]) -> None:
@@ -53,11 +54,8 @@ class Quantizer:
         if sequences:
             Walk(self._source, sequences, self._visit).run(self._program, self._wanted.keys())
             return
-        mlps = [mlp for mlp in gated_mlps(self._program) if self.levels.bits == 4 and mlp.up in self._wanted]
-        source = Balanced(self._source, mlps)
         for matrix in self.matrices:
-            self._round(_Siblings({matrix: _finite(matrix, matrix.read(source))}))
-        self.vectors = {mlp.up_bias.name: read_floats(source, mlp.up_bias) for mlp in mlps if mlp.up_bias}
+            self._round(_Siblings({matrix: _finite(matrix, matrix.read(self._source))}))
 
     def _visit(self, values: dict[Matrix, Floats], inputs: Floats) -> None:
         if not (wanted := {one: _finite(one, part) for one, part in values.items() if one.weight in self._wanted}):
@@ -67,13 +65,13 @@ class Quantizer:
             raise ModelError(f"The input of {first.weight.name} is not finite. Download the checkpoint again.")
         if len(inputs):  # the sample may never reach an expert
             siblings.inputs = Statistics.of(inputs, with_hessian=method == "gptq")
-        if maker := self._makers.get(first.weight):
+        if junction := self._junctions.get(first.weight):
             if siblings.inputs:
                 stacked = np.concatenate(list(wanted.values()))
                 factors = choose_factors(method, self._search(first), stacked, siblings.inputs)
-                vectors, siblings.factors = maker.divide_vectors(self._source, factors)
+                vectors, siblings.factors = divide_vectors(junction, self._source, factors)
                 self.vectors |= vectors
-            if earlier := self._waiting.pop(made := Matrix(maker.weight, first.expert), None):
+            if earlier := self._waiting.pop(made := Matrix(junction.maker, first.expert), None):
                 if siblings.factors is not None:
                     earlier.values[made] = earlier.values[made] / siblings.factors[:, None]
                 self._round(earlier)
@@ -83,7 +81,7 @@ class Quantizer:
             self._round(siblings)
 
     def _search(self, matrix: Matrix) -> GridSearch:
-        span = self._options.span(matrix.num_inputs)
+        span = self._options.span(matrix.common_width)
         return GridSearch(self.levels, matrix.num_inputs if span == PER_ROW else span, self.scale_type)
 
     def _round(self, siblings: _Siblings) -> None:
@@ -104,7 +102,7 @@ class Quantizer:
             )
 
 
-def _is_quantized(weight: Weight) -> bool:
+def is_quantized(weight: Weight) -> bool:
     """The layers' projections. Other engines expect embeddings, heads and routers as floats."""
     is_outer = weight.axes[0].name == "vocab" or weight.name.startswith("score")
     return weight.is_matrix and not (weight.decides or is_outer)

@@ -1,9 +1,10 @@
 """What to make of a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
+from headrace.core.log import logger
 from headrace.core.options import option
 
 PER_ROW = -1
@@ -14,7 +15,9 @@ class QuantizeOptions:
     method: str | None = option(None, "rtn, gptq, awq, smoothquant or fp8. Default: gptq with --calibration, else rtn.")
     bits: int | None = option(None, "4 or 8. Default: 4, but 8 for smoothquant and fp8.")
     group_size: int | None = option(None, "Inputs to a scale, or -1 for all. Default: 32; -1 for smoothquant and fp8.")
-    symmetric: bool = option(False, "No zero points at 4 bits: a little faster and less exact. 8 bits never has them.")
+    symmetric: bool | None = option(
+        None, "No zero points: faster, and less exact. Default: at 8 bits, and for experts."
+    )
     calibration: str | None = option(None, "A text or JSON Lines file that is like the model's real input.")
     calibration_tokens: int = option(16384, "How much of it to sample.")
     seed: int = option(0, "Chooses the sample.")
@@ -44,6 +47,17 @@ class QuantizeOptions:
     @property
     def is_calibrated(self) -> bool:
         return self.method in ("gptq", "awq", "smoothquant")
+
+    def suited_to(self, *, has_experts: bool) -> "QuantizeOptions":
+        """transformers reads experts only without zero points, and FP8 experts only with a scale for each row."""
+        symmetric = self.method in ("smoothquant", "fp8") or (
+            has_experts or self.bits == 8 if self.symmetric is None else self.symmetric
+        )
+        if has_experts and (not symmetric or (self.method == "fp8" and self.group_size != PER_ROW)):
+            logger.warning(
+                "transformers will not load these experts. Leave out --no-symmetric or --group-size if it must."
+            )
+        return replace(self, symmetric=symmetric)
 
     def span(self, num_inputs: int) -> int:
         """compressed-tensors needs whole groups, so a matrix that has none gets smaller ones."""

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,7 +18,7 @@ from headrace.quantizer.shards import Shards
 from headrace.quantizer.walk import Matrix
 from headrace.weights.checkpoint import language_name
 from headrace.weights.floats import Floats
-from headrace.weights.tensor import DTYPES, Tensors
+from headrace.weights.tensor import NUMBER_TYPES, Tensors, dtype_of
 
 _PIECE_VALUES = 1 << 22
 _ENTRY_BYTES = 112  # of a header's entry, without its name
@@ -41,13 +40,15 @@ class Output:
     def __init__(self, folder: Path, stored: Tensors, matrices: Collection[Matrix], options: QuantizeOptions) -> None:
         self._folder, self._stored, self._options = folder, stored, options
         self._originals = {_stem(language_name(name)): _stem(name) for name in stored}
-        self._spans = {self._module(matrix): options.span(matrix.num_inputs) for matrix in matrices}
+        self._spans = {self._module(matrix): options.span(matrix.common_width) for matrix in matrices}
         names = [*stored, *(f"{module}.weight_zero_point" for module in self._spans for _ in range(4))]
         self._shards = Shards(folder, 64 + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names))
         self._replaced = {self._originals[_stem(matrix.weight.name)] for matrix in matrices}
         self._format = {"fp8": "float-quantized", "smoothquant": "int-quantized"}.get(
             str(options.method), "pack-quantized"
         )
+        if self._format == "int-quantized" and any(matrix.expert is not None for matrix in matrices):
+            self._format = "pack-quantized"  # transformers reads integer experts in no other layout
         if others := Counter(span for span in self._spans.values() if span != options.group_size):
             counts = (
                 f"{n} get {'a scale for each row' if span == PER_ROW else f'groups of {span}'}"
@@ -63,7 +64,7 @@ class Output:
                 "weight_shape": np.array(levels.shape, np.int64),
             }
         else:
-            parts["weight"] = levels.astype(ml_dtypes.float8_e4m3fn if grid.levels.is_float else np.int8)
+            parts["weight"] = levels.astype(dtype_of("float8_e4m3fn") if grid.levels.is_float else np.int8)
         if not grid.levels.symmetric:
             parts["weight_zero_point"] = _pack(grid.zeros.T, grid.levels.bits).T
         for part, values in parts.items():
@@ -74,8 +75,9 @@ class Output:
         changed = {self._originals[name]: values for name, values in vectors.items()}
         kept = {name: tensor for name, tensor in self._stored.items() if _stem(name) not in self._replaced}
         for name, tensor in kept.items():
-            if (dtype := DTYPES.get(str(tensor.dtype))) is None:
+            if tensor.dtype not in NUMBER_TYPES:
                 continue  # an attention mask: the binding has refused whatever else is not a number
+            dtype = dtype_of(str(tensor.dtype))
             num_rows, step = (*tensor.shape, 1)[0], max(1, _PIECE_VALUES // max(1, math.prod(tensor.shape[1:])))
             pieces = (tensor.read(first, min(step, num_rows - first)) for first in range(0, num_rows, step))
             self._shards.add_pieces(

@@ -1,56 +1,31 @@
 """Multiplies a matrix's columns by factors, and divides whatever makes its inputs by them."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-
 import numpy as np
 
-from headrace.core.weight import Weight, WeightSource
-from headrace.program import ops
-from headrace.program.patterns import gated_mlps, readers
-from headrace.program.program import Program
+from headrace.core.weight import WeightSource
+from headrace.program.patterns import Junction
 from headrace.quantizer.grid import GridSearch
 from headrace.quantizer.statistics import Statistics
 from headrace.weights.floats import Floats, read_floats
-from headrace.weights.tensor import DTYPES
+from headrace.weights.tensor import dtype_of
 
 _MAX_FACTOR = 32
 _PROBE_ROWS = 512  # of a matrix, on which AWQ's exponents are compared
 _GPTQ_POWER = 0.3
 
 
-@dataclass(frozen=True)
-class Maker:
-    """What makes a matrix's input: a norm's weight, or a projection's rows."""
-
-    weight: Weight
-    bias: Weight | None
-    offset: float = 0.0
-
-    def divide_vectors(self, source: WeightSource, factors: Floats) -> tuple[dict[str, Floats], Floats]:
-        """The new vectors, and the factors that they have really taken: a norm's weight is rounded to its type."""
-        vectors = {}
-        if not self.weight.is_matrix:
-            stored, dtype = read_floats(source, self.weight), DTYPES[str(source.stored_format(self.weight.name))]
-            divided = ((stored + self.offset) / factors - self.offset).astype(dtype).astype(np.float32)
-            usable = np.isfinite(divided) & (divided + self.offset != 0)
-            vectors[self.weight.name] = np.where(usable, divided, stored)
-            factors = np.divide(stored + self.offset, divided + self.offset, out=np.ones_like(stored), where=usable)
-        if self.bias:
-            vectors[self.bias.name] = read_floats(source, self.bias) / factors
-        return vectors, factors
-
-
-def find_makers(program: Program, wanted: Collection[Weight]) -> dict[Weight, Maker]:
-    """Of the matrices whose input only `wanted` matrices read."""
-    makers = {mlp.down: Maker(mlp.up, mlp.up_bias) for mlp in gated_mlps(program) if mlp.up in wanted}
-    read_by = readers(program)
-    for op in program.ops:
-        if isinstance(op, ops.Norm) and op.weight and op.size == op.out.width:
-            users = [one.weight.take(()) if isinstance(one, ops.Linear) else None for one in read_by[op.out]]
-            if all(user in wanted for user in users):
-                makers |= dict.fromkeys(filter(None, users), Maker(op.weight, op.bias, op.offset))
-    return makers
+def divide_vectors(junction: Junction, source: WeightSource, factors: Floats) -> tuple[dict[str, Floats], Floats]:
+    """The new vectors, and the factors that they have really taken: a norm's weight is rounded to its type."""
+    vectors, maker, offset = {}, junction.maker, junction.offset
+    if not maker.is_matrix:
+        stored, dtype = read_floats(source, maker), dtype_of(str(source.stored_format(maker.name)))
+        divided = ((stored + offset) / factors - offset).astype(dtype).astype(np.float32)
+        usable = np.isfinite(divided) & (divided + offset != 0)
+        vectors[maker.name] = np.where(usable, divided, stored)
+        factors = np.divide(stored + offset, divided + offset, out=np.ones_like(stored), where=usable)
+    if junction.bias:
+        vectors[junction.bias.name] = read_floats(source, junction.bias) / factors
+    return vectors, factors
 
 
 def choose_factors(method: str, search: GridSearch, weight: Floats, inputs: Statistics) -> Floats:

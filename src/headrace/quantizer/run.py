@@ -13,7 +13,8 @@ from headrace.engine.binding import bind
 from headrace.engine.in_memory import copy_small_files
 from headrace.engine.model import Model
 from headrace.engine.origins import Folder
-from headrace.quantizer.calibration import SEQUENCE_TOKENS, random_sequences, sample_sequences
+from headrace.program.ops import Experts
+from headrace.quantizer.calibration import SEQUENCE_TOKENS, sample_sequences, with_random_tokens
 from headrace.quantizer.destination import new_folder
 from headrace.quantizer.grid import Grid
 from headrace.quantizer.methods import Quantizer
@@ -43,6 +44,7 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
             if path := origin.find(filename):
                 shutil.copyfile(path, folder / filename)
 
+        options = options.suited_to(has_experts=any(isinstance(op, Experts) for op in model.program.ops))
         quantizer = Quantizer(bind(model.program, checkpoint), checkpoint, options)
         output = Output(folder, read_files(origin.files, "auto")[0], quantizer.matrices, options)
         total = sum(matrix.weight.shape[-2] * matrix.num_inputs for matrix in quantizer.matrices)
@@ -69,4 +71,4 @@ def _sample(model: Model, options: QuantizeOptions) -> list[list[int]]:
     )
     model.check_token_ids(sequences)
     vocab_size = min(model.tokenizer.vocab_size, model.shape.vocab.size)
-    return sequences + random_sequences(sequences, vocab_size, options.seed)
+    return with_random_tokens(sequences, vocab_size, options.seed)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.engine.probe import tamed
 from headrace.weights.floats import Floats
 
-_USUAL_ENERGY = 4  # times the median token's
-_EXCESS_SHARE = 0.1
 _PROBE_TOKENS = 1024
 
 
@@ -21,16 +20,13 @@ class Statistics:
 
     @classmethod
     def of(cls, inputs: Floats, *, with_hessian: bool) -> "Statistics":
-        """A few tokens, such as a text's first, are thousands of times larger than the rest, and would drown them."""
-        energies = np.einsum("ti,ti->t", inputs, inputs) + 1e-30
-        usual = np.minimum(energies, _USUAL_ENERGY * np.median(energies))
-        tamed = inputs * np.sqrt((usual + _EXCESS_SHARE * (energies - usual)) / energies)[:, None]
+        calm = tamed(inputs)
         return cls(
-            energies=np.einsum("ti,ti->i", tamed, tamed),
+            energies=np.einsum("ti,ti->i", calm, calm),
             peaks=np.maximum(inputs.max(axis=0), -inputs.min(axis=0)),
-            probe=tamed[:: -(-len(inputs) // _PROBE_TOKENS)].copy(),
+            probe=calm[:: -(-len(inputs) // _PROBE_TOKENS)].copy(),
             num_tokens=len(inputs),
-            hessian=tamed.T @ tamed if with_hessian else None,
+            hessian=calm.T @ calm if with_hessian else None,
         )
 
     @property

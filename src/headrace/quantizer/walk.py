@@ -1,18 +1,15 @@
 """Takes sample sequences through a program op by op, holding only the values that are still to be read."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 
-from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.protocol import Capacity
 from headrace.core import resources
-from headrace.core.batch import BLOCK_TOKENS, Chunk
 from headrace.core.weight import Weight, WeightSource
+from headrace.engine.probe import Probe
 from headrace.program import ops
-from headrace.program.passes import take_rows_early
 from headrace.program.patterns import readers
 from headrace.program.program import Program
 from headrace.weights.floats import Floats, read_floats
@@ -29,6 +26,11 @@ class Matrix:
     def num_inputs(self) -> int:
         return self.weight.shape[-1]
 
+    @property
+    def common_width(self) -> int:
+        """What its groups must divide. transformers wants one size for all of an expert's matrices."""
+        return self.num_inputs if self.expert is None else math.gcd(*self.weight.shape[1:])
+
     def read(self, source: WeightSource) -> Floats:
         if self.expert is None:
             return read_floats(source, self.weight)
@@ -44,7 +46,7 @@ class Walk:
         sequences: Sequence[list[int]],
         visit: Callable[[dict[Matrix, Floats], Floats], None],
     ) -> None:
-        self._source, self._sequences, self._visit = source, sequences, visit
+        self._source, self._visit, self._probe = source, visit, Probe(source, sequences, resources.usable_cores())
 
     def run(self, program: Program, wanted: Set[Weight]) -> None:
         """As far as the last of the `wanted` whole weights."""
@@ -57,10 +59,8 @@ class Walk:
                 values |= self._linears([one for one in read_by[op.x] if isinstance(one, ops.Linear)], *inputs)
             elif isinstance(op, ops.Experts):
                 values[op.out] = self._experts(op, *inputs)
-            elif isinstance(op, ops.Add | ops.Mul):
-                values[op.out] = (np.add if isinstance(op, ops.Add) else np.multiply)(*inputs)
             elif op.out not in values:
-                values[op.out] = self._natively(op, inputs)
+                values[op.out] = self._probe.run(op, inputs)
             for value in {value for value in op.inputs if read_by[value][-1] is op}:
                 del values[value]
 
@@ -87,26 +87,7 @@ class Walk:
         for expert in range(shares.shape[1]):
             routed = x[rows := np.flatnonzero((chosen == expert).any(axis=1))]
             gate, up = self._read([Matrix(op.gate, expert), Matrix(op.up, expert)], routed).values()
-            inner = self._natively(act, [routed @ gate.T]) * (routed @ up.T)
+            inner = self._probe.run(act, [routed @ gate.T]) * (routed @ up.T)
             (down,) = self._read([Matrix(op.down, expert)], inner).values()
             total[rows] += shares[rows, expert, None] * (inner @ down.T)
         return total
-
-    def _natively(self, op: ops.Op, inputs: Sequence[Floats]) -> Floats:
-        """As a program of one op, a sequence at a time. An op that sees only its row may be given fewer rows."""
-        starts = list(accumulate((value.width for value in op.inputs), initial=0))
-        given = [ops.Input(value, first, starts[-1]) for value, first in zip(op.inputs, starts, strict=False)]
-        length = max(map(len, self._sequences))
-        blocks = list(range(-(-length // BLOCK_TOKENS)))
-        capacity = Capacity(max_rows=length, num_blocks=len(blocks), num_threads=resources.usable_cores(), num_states=1)
-        backend = CpuBackend(take_rows_early(Program((*given, op), op.out)), self._source, capacity, lambda _: None)
-        result = np.empty((len(inputs[0]) if inputs else sum(map(len, self._sequences)), op.out.width), np.float32)
-        end = 0
-        for sequence in self._sequences:
-            if tokens := sequence[: len(result) - end]:
-                rows = slice(end, end := end + len(tokens))
-                chunk = Chunk(
-                    tokens, 0, blocks, embeddings=np.hstack([x[rows] for x in inputs]).tobytes() if inputs else b""
-                )
-                result[rows] = backend.outputs([chunk], range(len(tokens)))
-        return result

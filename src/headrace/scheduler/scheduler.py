@@ -2,7 +2,8 @@
 
 import time
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,21 @@ from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.block_pool import BlockPool
 from headrace.scheduler.pooling import PoolingState
 from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.state_pool import StatePool
 
 
-class _Scheduled(NamedTuple):
+@dataclass(slots=True)
+class _Scheduled:
     sequence: SequenceState
-    num_tokens: int
-    num_readouts: int
-    snapshot_slot: int
+    chunk: Chunk
+    num_tokens: int  # without drafts
+    num_readouts: int = 0  # likewise
+    drafts: list[int] | None = None  # None if none were considered
+
+    @property
+    def end(self) -> int:
+        return self.chunk.start + self.num_tokens
 
 
 class Scheduler:
@@ -39,10 +47,12 @@ class Scheduler:
         prefix_caching: bool,
         num_states: int = 0,
         whole_prompts: bool = False,
+        speculator: Speculator | None = None,
     ) -> None:
         """`num_states` is for a recurrent model. With `whole_prompts`, one beyond the budget runs alone, uncut."""
         self._states = StatePool(num_states) if num_states else None
         self._whole_prompts = whole_prompts
+        self.speculator = speculator
         self.pool = BlockPool(num_blocks)
         self.max_length = min(max_model_len, num_blocks * BLOCK_TOKENS)  # so the oldest request can always finish
         self._max_num_seqs = max_num_seqs
@@ -78,33 +88,38 @@ class Scheduler:
             self._states.forget_prefixes()
 
     def schedule(self) -> Batch:
-        batch = Batch()
         self._scheduled, self._num_rows = [], 0
         num_preemptions = self.num_preemptions
         for request_id, sequence in list(self.running.items()):
             if request_id in self.running and self._num_rows < self._max_rows and self._grow(sequence):
-                self._append(batch, sequence)
+                self._append(sequence)
         while self.waiting and self.num_preemptions == num_preemptions:
             sequence = next(iter(self.waiting.values()))
             if not (self._has_room(sequence) and self._admit(sequence)):
                 break
-            self._append(batch, sequence)
-        return batch
+            self._append(sequence)
+        if self.speculator and self.speculator.may_pay(self._num_rows, len(self._scheduled)):
+            self._add_drafts(self.speculator)
+        return self._batch()
 
     def update(self, results: list[Sample] | NDArray[np.float32]) -> list[Update]:
         updates = []
         first = 0
-        for sequence, num_tokens, num_readouts, snapshot_slot in self._scheduled:
+        for scheduled in self._scheduled:
+            sequence, snapshot_slot = scheduled.sequence, scheduled.chunk.state_snapshot
             if self._states and snapshot_slot >= 0:
-                self._states.publish(
-                    snapshot_slot, sequence.block_hash((sequence.num_computed + num_tokens) // BLOCK_TOKENS - 1)
-                )
-            if update := sequence.advance(num_tokens, results[first : first + num_readouts]):
-                updates.append(update)
-                self.num_generated_tokens += len(update.samples)
-                if update.finish_reason:
+                self._states.publish(snapshot_slot, sequence.block_hash(scheduled.end // BLOCK_TOKENS - 1))
+            end = first + scheduled.num_readouts
+            if update := sequence.advance(scheduled.num_tokens, results[first:end]):
+                own = [update]
+                if self.speculator and scheduled.drafts is not None:
+                    self._verify(scheduled, results[end : end + scheduled.chunk.num_drafts], own)
+                    self.speculator.learn(sequence, scheduled.drafts, scheduled.chunk.num_drafts, len(own) - 1)
+                updates += own
+                self.num_generated_tokens += len(own) - (not own[-1].samples)
+                if own[-1].finish_reason:
                     self.remove(update.request_id)
-            first += num_readouts
+            first = end + scheduled.chunk.num_drafts
         self._scheduled = []
         return updates
 
@@ -129,7 +144,7 @@ class Scheduler:
             return True
         # A prompt that was cut at a snapshot must not get newer streams behind it, unless it is nearly read.
         last = self._scheduled[-1]
-        unread = len(last.sequence.token_ids) - last.sequence.num_computed - last.num_tokens
+        unread = len(last.sequence.token_ids) - last.end
         needed = len(sequence.token_ids) if self._whole_prompts else 1
         return self._num_rows + needed <= self._max_rows and unread <= 2 * BLOCK_TOKENS
 
@@ -174,9 +189,9 @@ class Scheduler:
         return True
 
     def _takes_snapshot_of(self, scheduled: _Scheduled, blocks: list[int]) -> bool:
-        last = (scheduled.sequence.num_computed + scheduled.num_tokens) // BLOCK_TOKENS - 1
+        last = scheduled.end // BLOCK_TOKENS - 1
         return (
-            scheduled.snapshot_slot >= 0
+            scheduled.chunk.state_snapshot >= 0
             and last < len(blocks)
             and self.pool.find(scheduled.sequence.block_hash(last)) == blocks[last]
         )
@@ -189,24 +204,61 @@ class Scheduler:
             blocks.append(block)
         return blocks
 
-    def _append(self, batch: Batch, sequence: SequenceState) -> None:
+    def _append(self, sequence: SequenceState) -> None:
         start = sequence.num_computed
         end = len(sequence.token_ids)
         if not self._whole_prompts:
             end = min(end, start + self._max_rows - self._num_rows)
         if self._states and self._prefix_caching:
             end = min(end, sequence.next_snapshot())
-        chunk, readouts = sequence.chunk(start, end), sequence.readouts(end - start, self._num_rows)
+        chunk = sequence.chunk(start, end)
         if self._states:
             self._assign_states(self._states, sequence, chunk)
-        batch.chunks.append(chunk)
-        batch.readouts += readouts
-        self._scheduled.append(_Scheduled(sequence, end - start, len(readouts), chunk.state_snapshot))
+        self._scheduled.append(_Scheduled(sequence, chunk, end - start))
         self._num_rows += end - start
-        if self._prefix_caching:
-            # Published before they are computed, so that later requests of this very step share them.
-            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+        self._publish(sequence, start, end)  # before they are computed, so that later requests of this step share them
+
+    def _publish(self, sequence: SequenceState, start: int, end: int) -> None:
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._prefix_caching else ():
+            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+
+    def _add_drafts(self, speculator: Speculator) -> None:
+        """They get only the rows and blocks that are left over."""
+        candidates = [
+            one for one in self._scheduled if one.end == len(one.sequence.token_ids) and one.sequence.draft_room
+        ]
+        sequences = [one.sequence for one in candidates]
+        lengths = speculator.lengths(sequences, self._num_rows, self._max_rows - self._num_rows)
+        for index, (sequence, one) in enumerate(zip(sequences, candidates, strict=True)):
+            while len(sequence.block_ids) * BLOCK_TOKENS < one.end + lengths[index] and self.pool.num_free:
+                sequence.block_ids.append(self.pool.allocate())
+            lengths[index] = min(lengths[index], len(sequence.block_ids) * BLOCK_TOKENS - one.end)
+        for one, drafts in zip(candidates, speculator.drafter.draft(sequences, lengths), strict=True):
+            one.drafts = drafts
+
+    def _batch(self) -> Batch:
+        batch, num_rows = Batch(), 0
+        for scheduled in self._scheduled:
+            readouts = scheduled.sequence.readouts(scheduled.num_tokens, num_rows)
+            scheduled.num_readouts = len(readouts)
+            if scheduled.drafts:
+                readouts += scheduled.sequence.draft_readouts(scheduled.drafts, readouts[-1])
+                scheduled.sequence.extend(scheduled.chunk, scheduled.drafts[: len(readouts) - scheduled.num_readouts])
+            batch.chunks.append(scheduled.chunk)
+            batch.readouts += readouts
+            num_rows += len(scheduled.chunk.token_ids)
+        return batch
+
+    def _verify(self, scheduled: _Scheduled, results: Iterable[object], updates: list[Update]) -> None:
+        """Each draft that equals its sample makes the next sample count, as if a step had been run for it."""
+        sequence = scheduled.sequence
+        for draft, result in zip(scheduled.drafts or (), results, strict=False):
+            if updates[-1].finish_reason or draft != sequence.token_ids[-1]:
+                break
+            updates += filter(None, [sequence.advance(1, [result])])
+        if self._states:
+            sequence.num_computed = scheduled.end  # where its state still is
+        self._publish(sequence, scheduled.end, sequence.num_computed)
 
     def _assign_states(self, states: StatePool, sequence: SequenceState, chunk: Chunk) -> None:
         if sequence.state_slot is None:

@@ -57,6 +57,12 @@ class SequenceState:
             chunk.coordinates = [*request.coordinates[3 * start : 3 * end], *(one for one in later for _ in range(3))]
         return chunk
 
+    def extend(self, chunk: Chunk, drafts: list[int]) -> None:
+        """`chunk` reaches the sequence's end."""
+        chunk.coordinates = self.chunk(chunk.start, len(self.token_ids) + len(drafts)).coordinates
+        chunk.token_ids += drafts
+        chunk.num_drafts = len(drafts)
+
     def next_snapshot(self) -> int:
         """The next length at which a recurrent state is worth keeping: where a later prompt may go on from."""
         ends = (self.num_shared_tokens, self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
@@ -74,20 +80,44 @@ class SequenceState:
                     Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
                 )
         if end == len(self.token_ids) < self.max_length:
-            num_unknown = 0 if request.has_token_ids else self.num_prompt_tokens
-            readouts.append(
-                Readout(
-                    row_of_start + end - 1,
-                    request.num_logprobs,
-                    sampling=request.sampling,
-                    position=end,
-                    history=self.token_ids[num_unknown:] if request.sampling.penalizes else (),
-                    num_prompt_tokens=self.num_prompt_tokens - num_unknown,
-                    banned_ids=sorted(request.end_ids) if end - self.num_prompt_tokens < request.min_tokens else (),
-                    mask=self._constraint.mask() if self._constraint else b"",
-                )
-            )
+            readouts.append(self._sampling(row_of_start, [], self._constraint.mask() if self._constraint else b""))
         return readouts
+
+    @property
+    def draft_room(self) -> int:
+        """The most drafts that could lead to a token."""
+        return 0 if self._prompt_scores is not None else max(0, self.max_length - len(self.token_ids) - 1)
+
+    def draft_readouts(self, drafts: list[int], last: Readout) -> list[Readout]:
+        """A sample after each draft, as far as the output could go on from them. `last` is the one before."""
+        readouts, constraint = [last], self._constraint and self._constraint.fork() if drafts else None
+        for count, token in enumerate(drafts, 1):
+            if token in self.request.end_ids:
+                break
+            mask = b""
+            if constraint:
+                if not readouts[-1].mask[token // 8] >> token % 8 & 1:
+                    break
+                constraint.accept(token)
+                mask = b"" if constraint.finished or constraint.error else constraint.mask()
+                if constraint.finished or constraint.error:  # which the sequence's own constraint must find out
+                    break
+            readouts.append(self._sampling(last.row + 1 - last.position, drafts[:count], mask))
+        return readouts[1:]
+
+    def _sampling(self, row_of_start: int, drafts: list[int], mask: bytes) -> Readout:
+        request, position = self.request, len(self.token_ids) + len(drafts)
+        num_unknown = 0 if request.has_token_ids else self.num_prompt_tokens
+        return Readout(
+            row_of_start + position - 1,
+            request.num_logprobs,
+            sampling=request.sampling,
+            position=position,
+            history=self.token_ids[num_unknown:] + drafts if request.sampling.penalizes else (),
+            num_prompt_tokens=self.num_prompt_tokens - num_unknown,
+            banned_ids=sorted(request.end_ids) if position - self.num_prompt_tokens < request.min_tokens else (),
+            mask=mask,
+        )
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
         """Takes the results of `readouts`. None while the prompt is still being read."""

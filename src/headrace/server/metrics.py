@@ -55,6 +55,9 @@ _COUNTERS = {
     "prefix_cache_queries": ("num_prompt_tokens", "Prompt tokens looked for in the prefix cache."),
     "prefix_cache_hits": ("num_cached_tokens", "Prompt tokens found there."),
     "num_preemptions": ("num_preemptions", "Sequences that gave up their blocks."),
+    "spec_decode_num_drafts": ("num_drafts", "Runs of draft tokens, one for a sequence and step."),
+    "spec_decode_num_draft_tokens": ("num_draft_tokens", "Tokens drafted."),
+    "spec_decode_num_accepted_tokens": ("num_accepted_draft_tokens", "Draft tokens accepted."),
 }
 _LABELS = ("model_name", "engine")
 

@@ -1,5 +1,6 @@
 """Follows a grammar token by token, with llguidance."""
 
+import copy
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,11 @@ class GrammarConstraint:
         if not self._closing:
             return self._matcher.compute_bitmask()
         return (1 << self._closing[0]).to_bytes(-(-len(self._vocabulary.tokens) // 32) * 4, "little")
+
+    def fork(self) -> "GrammarConstraint":
+        twin = copy.copy(self)
+        twin._matcher, twin._thought = self._matcher.deep_copy(), self._thought.copy()
+        return twin
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

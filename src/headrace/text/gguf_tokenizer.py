@@ -1,6 +1,8 @@
 """Builds a tokenizer from a GGUF file's metadata. It splits text as llama.cpp does: without normalising it."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import tokenizers
@@ -44,7 +46,9 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
         types = settings.get("token_type") or [1] * len(tokens)
         num_used = 1 + next(index for index in reversed(range(len(tokens))) if types[index] != _UNUSED)
         vocab = dict(zip(tokens, range(num_used), strict=False))
-        backend = _byte_level(vocab, settings["merges"], split) if is_byte_level else _sentencepiece(vocab, settings)
+        backend = (
+            _byte_level(vocab, settings.get("merges", []), split) if is_byte_level else _sentencepiece(vocab, settings)
+        )
         backend.add_tokens(
             [
                 tokenizers.AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
@@ -65,7 +69,9 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
             named.get("eos_token") if settings.get("add_eos_token") else None,
         )
         return Tokenizer(backend, named, {name: text for name, text in templates.items() if isinstance(text, str)})
-    except Exception as error:  # the tokenizers library raises plain Exception
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the tokenizers library raises plain Exception, and panics at some bad merges
         raise ModelError(f"The tokenizer in {origin} is damaged ({error!r}). Download the file again.") from None
 
 
@@ -75,9 +81,24 @@ def gguf_end_ids(metadata: Mapping[str, Any], tokenizer: Tokenizer | None) -> li
     return [token for token in (*named, *spelled) if token is not None]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each few hundred new tuples would have it look through the whole vocabulary again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _byte_level(vocab: dict[str, int], merges: list[str], split: str) -> tokenizers.Tokenizer:
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, ignore_merges=split in _LLAMA3_NAMES))
+    halves = iter(" ".join(merges).split(" ") if merges else ())
+    with _collector_paused():
+        pairs = list(zip(halves, halves, strict=True))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, ignore_merges=split in _LLAMA3_NAMES))
+        del pairs
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _SPLITS[split]]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.weight import FloatFormat, Weight
-from headrace.weights.tensor import DTYPES
+from headrace.weights.tensor import dtype_of
 
 _NUM_OFFSETS = 1 << 20
 
@@ -39,7 +39,7 @@ class DummyWeights:
         width, per_row = shape[-1] if len(shape) > 1 else 1, math.prod(shape[1:-1])
         if len(self._noise) < _NUM_OFFSETS + width:
             noise = 0.02 * np.random.default_rng(0).standard_normal(_NUM_OFFSETS + width, np.float32)
-            self._noise = noise.astype(DTYPES[self._format])
+            self._noise = noise.astype(dtype_of(self._format))
         # An odd stride visits every offset before it repeats one.
         windows = np.arange(first * per_row, (first + count) * per_row)
         offsets = (zlib.crc32(weight.name.encode()) + 648_055 * windows) % _NUM_OFFSETS

@@ -12,7 +12,7 @@ from headrace.core.errors import ModelError
 from headrace.core.weight import Quantized, Weight, WeightSource, pieces
 from headrace.weights.gguf.blocks import decode_blocks
 from headrace.weights.records import decode_records
-from headrace.weights.tensor import DTYPES, Order, Tensor
+from headrace.weights.tensor import Order, Tensor, dtype_of
 
 Floats = NDArray[np.float32]
 
@@ -35,7 +35,7 @@ def read_pieces(source: WeightSource, weight: Weight) -> Iterator[NDArray[Any]]:
             order = source.column_order(weight.name)
             stored = _decode(stored_format, stored, weight.shape[-1], _of_rows(order, ranges[0].start, len(stored)))
         with np.errstate(over="ignore"):
-            values = stored.astype(DTYPES[str(weight.format)], copy=False)
+            values = stored.astype(dtype_of(str(weight.format)), copy=False)
         if weight.format == "float16" and np.isinf(values).any():
             raise ModelError(f"{weight.name} has values beyond float16's range. Use dtype='auto' or 'bfloat16'.")
         yield values

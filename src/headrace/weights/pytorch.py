@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.core.errors import ModelError
 from headrace.core.text_files import LFS_SIGNATURE, lfs_message
-from headrace.weights.tensor import DTYPES, Tensor
+from headrace.weights.tensor import Tensor, dtype_of
 
 _FIRST_SAFE_TORCH = (2, 6)  # before it, the weights-only loader could be made to run code (CVE-2025-32434)
 
@@ -50,7 +50,7 @@ def from_state_dict(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
         def read(first: int, count: int) -> NDArray[Any]:
             rows = torch.atleast_1d(tensor.detach())[first : first + count].cpu().contiguous()
-            return np.array(rows.reshape(-1).view(torch.uint8).numpy()).view(DTYPES[dtype]).reshape(rows.shape)
+            return np.array(rows.reshape(-1).view(torch.uint8).numpy()).view(dtype_of(dtype)).reshape(rows.shape)
 
         return Tensor(dtype, tuple(tensor.shape), read)
 

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.weight import GROUP_SIZE, Quantized
-from headrace.weights.tensor import DTYPES, Order, Tensor
+from headrace.weights.tensor import Order, Tensor, dtype_of
 
 Bytes = NDArray[np.uint8]
 # Unsigned levels or float8 bytes [rows, inputs]; scales and unsigned zero points [rows, groups].
@@ -20,7 +19,7 @@ Parts = tuple[Bytes, NDArray[Any], Bytes | None]
 
 
 def to_records(format: Quantized, levels: Bytes, scales: NDArray[Any], zero_points: Bytes | None) -> Bytes:
-    planes = [np.ascontiguousarray(scales, DTYPES[format.scales]).view(np.uint8)]
+    planes = [np.ascontiguousarray(scales, dtype_of(format.scales)).view(np.uint8)]
     if zero_points is not None and format.offsets == "zero_points":
         planes.append(zero_points - np.uint8(format.middle))
     return np.concatenate([*planes, levels], axis=1)
@@ -29,11 +28,11 @@ def to_records(format: Quantized, levels: Bytes, scales: NDArray[Any], zero_poin
 def decode_records(format: Quantized, records: Bytes, num_columns: int) -> NDArray[np.float32]:
     """[..., bytes] to [..., num_columns]."""
     spans = np.arange(num_columns) // format.span
-    scale_bytes = (spans[-1] + 1) * DTYPES[format.scales].itemsize
-    scales = records[..., :scale_bytes].copy().view(DTYPES[format.scales]).astype(np.float32)
+    scale_bytes = (spans[-1] + 1) * dtype_of(format.scales).itemsize
+    scales = records[..., :scale_bytes].copy().view(dtype_of(format.scales)).astype(np.float32)
     levels = records[..., -num_columns:]
     if format.values == "float8":
-        values = levels.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        values = levels.view(dtype_of("float8_e4m3fn")).astype(np.float32)
     else:
         values = levels.astype(np.float32) - np.float32(format.middle)
     if format.offsets == "zero_points":

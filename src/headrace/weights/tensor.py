@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,16 +13,21 @@ from headrace.core.weight import Quantized
 
 Order = NDArray[np.int32]
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in ("float32", "float16", "int8", "uint8", "int16", "int32", "int64")},
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-}
+NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8", "uint8", "int16", "int32", "int64")
+
+
+@cache
+def dtype_of(name: str) -> np.dtype[Any]:
+    if name in ("bfloat16", "float8_e4m3fn"):
+        import ml_dtypes  # which takes most of a second
+
+        return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else ml_dtypes.float8_e4m3fn)
+    return np.dtype(name)
 
 
 @dataclass(frozen=True)
 class Tensor:
-    dtype: str | Quantized  # one of DTYPES, or whatever else the file calls it
+    dtype: str | Quantized  # one of NUMBER_TYPES, or whatever else the file calls it
     shape: tuple[int, ...]
     # `count` rows from `first`, as a new contiguous array. A quantised tensor's last axis is bytes.
     read: Callable[[int, int], NDArray[Any]]

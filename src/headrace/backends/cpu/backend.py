@@ -11,6 +11,7 @@ from headrace.backends.cpu import _native
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import pack_matrices, packed_bytes
 from headrace.backends.protocol import Capacity
+from headrace.core import resources
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
@@ -29,18 +30,32 @@ class CpuBackend:
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
     ) -> None:
         self.isa = choose_isa()
+        beside = capacity.beside
         try:
-            runtime = _native.Runtime(self.isa, capacity.num_threads)
+            runtime = (
+                beside._runtime if isinstance(beside, CpuBackend) else _native.Runtime(self.isa, capacity.num_threads)
+            )
         except RuntimeError as error:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
+        self._runtime: _native.Runtime = runtime
         weights = [weight for weight in program.weights if weight.is_matrix]
         matrices = pack_matrices(runtime, source, weights, capacity.weight_cache, on_loaded)
         plan = Lowering(matrices, source, capacity.max_rows, on_loaded).plan(program)
-        self._executor = _native.Executor(runtime, plan, capacity.num_blocks, capacity.num_states)
+        self._executor = _native.Executor(
+            runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
+        )
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:
         return packed_bytes(weight) if weight.is_matrix else 4 * math.prod(weight.shape)
+
+    def take_profile(self, *, enabled: bool) -> dict[str, _native.Work]:
+        """The work by kind of op since the last call, which must have enabled it."""
+        return self._executor.take_profile(enabled)
+
+    def measure_peaks(self) -> _native.Work:
+        """The most that the threads can do in a second, on more memory than any cache holds."""
+        return self._runtime.measure_peaks(min(1 << 30, resources.available_memory() // 4))
 
     def step(self, batch: Batch) -> list[Sample]:
         self._executor.forward(batch.chunks)

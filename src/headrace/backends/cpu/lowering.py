@@ -15,6 +15,31 @@ from headrace.program.ops import Op, Value
 from headrace.program.program import Program
 from headrace.weights.floats import read_floats
 
+_PRODUCT_KINDS = {
+    ("out", "vocab"): "head",
+    ("out", "ffn"): "MLP in",
+    ("in", "ffn"): "MLP out",
+    ("out", "hidden"): "attention out",
+    ("out", "gates"): "routers",
+}
+_OTHER_KINDS = {
+    ops.Attention: "attention",
+    ops.Experts: "experts",
+    ops.CausalConv: "recurrence",
+    ops.GatedDelta: "recurrence",
+}
+
+
+def _kind_of(op: Op) -> str:
+    """What a profile calls the stage that `op` begins."""
+    if isinstance(op, Product):
+        axes = op.main.weight.axes[0].name, op.main.weight.axes[1].name
+        return next(
+            (kind for pattern, kind in _PRODUCT_KINDS.items() if pattern in zip(("out", "in"), axes, strict=True)),
+            "attention in",
+        )
+    return _OTHER_KINDS.get(type(op), "norms, rope, rounding")
+
 
 class Lowering:
     def __init__(
@@ -50,6 +75,7 @@ class Lowering:
             rounding = op.rounding if isinstance(op, Quantize | Product) else "none"
             kind = kinds[op.out] = (op.out.width, _native.Rounding[rounding])
             self._buffers[op.out] = free[kind].pop() if free[kind] else self._plan.buffer(*kind)
+            self._plan.name(_kind_of(op))
             self._append(op)
             for value in dict.fromkeys(op.inputs):
                 if value in kinds and value not in kept and last_readers[value] is op:

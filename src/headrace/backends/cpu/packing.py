@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-import headrace
 from headrace.backends.cpu import _native
 from headrace.core.weight import GROUP_SIZE, Quantized, Weight, WeightSource
 from headrace.weights.cache import WeightCache
@@ -29,7 +28,7 @@ def pack_matrices(
     cached = [weight for weight in slow if slow[weight]]
     entry = None
     if weight_cache and cached and source.identity:
-        entry = weight_cache.entry(repr((_build(), source.identity, cached)))
+        entry = weight_cache.entry(repr((build_id(), source.identity, cached)))
     matrices = {}
     for weight in slow:
         matrix = _new_matrix(source, weight)
@@ -48,12 +47,12 @@ def _is_slow_to_pack(weight: Weight) -> bool:
 
 
 @cache
-def _build() -> str:
+def build_id() -> str:
     """Changes with any code that a packed byte depends on."""
     digest = xxhash.xxh3_128(Path(_native.__file__).read_bytes())
-    for path in sorted(Path(headrace.__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
-    return f"{headrace.__version__} {digest.hexdigest()}"
+    return digest.hexdigest()
 
 
 def _layout(weight: Weight) -> tuple[_native.Format, int, int]:

@@ -117,12 +117,12 @@ class ReferenceBackend:
             case ops.Attention():
                 return self._attention(op, inputs, chunk)
             case ops.CausalConv():
-                return twins.causal_conv(
-                    inputs[0], weights[op.kernel], self._state(op, chunk, op.kernel.shape[2] - 1, op.x.width)
-                )
+                state = self._state(op, chunk, op.kernel.shape[2] - 1, op.x.width)
+                return _recur(lambda x, kept: twins.causal_conv(x[0], weights[op.kernel], kept), inputs, state, chunk)
             case ops.GatedDelta():
                 state = self._state(op, chunk, op.decay_gates.width, op.key_dim, op.v.width // op.decay_gates.width)
-                return twins.gated_delta(op, inputs, weights[op.log_rates], weights[op.gate_bias], state)
+                rates, biases = weights[op.log_rates], weights[op.gate_bias]
+                return _recur(lambda x, kept: twins.gated_delta(op, x, rates, biases, kept), inputs, state, chunk)
         raise NotImplementedError(f"The reference back end has no {type(op).__name__} op.")
 
     def _optional(self, weight: Weight | None) -> Floats | None:
@@ -159,3 +159,11 @@ class ReferenceBackend:
         keys, values = cache[:, slots]
         rows = enumerate(zip(q, *other_queries, strict=True), chunk.start)
         return np.stack([twins.attend(op, queries, position, keys, values) for position, queries in rows])
+
+
+def _recur(run: Callable[[list[Floats], Floats], Array], inputs: list[Floats], state: Floats, chunk: Chunk) -> Array:
+    """The drafts go on from a copy of the state."""
+    cut = len(chunk.token_ids) - chunk.num_drafts
+    certain = [run([x[:cut] for x in inputs], state)] if cut else []
+    drafted = [run([x[cut:] for x in inputs], state.copy())] if chunk.num_drafts else []
+    return np.concatenate(certain + drafted)

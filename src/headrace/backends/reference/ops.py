@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.batch import Chunk
 from headrace.program import ops
+from headrace.weights.tensor import dtype_of
 
 Array = NDArray[np.floating]
 
@@ -76,7 +76,9 @@ def cached(format: ops.CacheFormat, x: Array, head_dim: int) -> Array:
     peaks = np.abs(heads).max(axis=-1, keepdims=True)
     scales = np.where(np.isfinite(peaks) & (format.scale > 0), np.float32(format.scale), peaks / top)
     scaled = np.clip(heads * np.where(scales > 1e-30, 1 / scales, np.float32(0)), -top, top)
-    rounded = np.rint(scaled) if format.number == "int8" else scaled.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    rounded = (
+        np.rint(scaled) if format.number == "int8" else scaled.astype(dtype_of("float8_e4m3fn")).astype(np.float32)
+    )
     return np.asarray(rounded * scales).reshape(x.shape)
 
 

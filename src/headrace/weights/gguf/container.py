@@ -18,11 +18,12 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
 from headrace.weights.stored import damaged, read_opening, read_rows
-from headrace.weights.tensor import DTYPES, Tensor, Tensors
+from headrace.weights.tensor import Tensor, Tensors, dtype_of
 
 MAGIC = b"GGUF"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_MANY_STRINGS = 100
 _USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 16 << 20, 256 << 20
 
 
@@ -104,8 +105,8 @@ class _Header:
 
     def _tensor(self, name: str, number: int, shape: tuple[int, ...], offset: int) -> tuple[Tensor, int]:
         if dtype := FLOAT_TYPES.get(number):
-            read = partial(read_rows, self._path, offset, DTYPES[dtype], shape[1:])
-            return Tensor(dtype, shape, read), math.prod(shape) * DTYPES[dtype].itemsize
+            read = partial(read_rows, self._path, offset, dtype_of(dtype), shape[1:])
+            return Tensor(dtype, shape, read), math.prod(shape) * dtype_of(dtype).itemsize
         if (kind := BLOCK_TYPES.get(number)) is None:
             raise ModelError(
                 f"The tensor {show(name)} of {self._path} has the type {type_name(number)}, which Headrace cannot "
@@ -114,7 +115,7 @@ class _Header:
         if len(shape) < 2 or shape[-1] % kind.num_values:
             raise damaged(self._path, f"its tensor {show(name)} is not a matrix of whole {kind.name} blocks")
         stored = (*shape[:-1], shape[-1] // kind.num_values * kind.num_bytes)
-        read = partial(read_rows, self._path, offset, DTYPES["uint8"], stored[1:])
+        read = partial(read_rows, self._path, offset, dtype_of("uint8"), stored[1:])
         if kind.format.blocks:
             return Tensor(kind.format, shape, read), math.prod(stored)
         witness = Tensor("uint8", stored, read)
@@ -137,7 +138,27 @@ class _Header:
             return float(str(np.float32(values[0])))  # as the config had it
         return values if is_array else values[0]
 
+    def _strings_at_once(self, count: int) -> list[str] | None:
+        """A vocabulary, several times quicker. A short string's length ends in zeros, which text does not have."""
+        data = np.frombuffer(self._data, np.uint8, offset=self._offset)[: 32 * count]
+        zeros = data == 0
+        pairs = zeros[:-1] & zeros[1:]
+        starts = 6 + np.flatnonzero(pairs[:-5] & pairs[2:-3] & pairs[4:-1] & ~zeros[6:])[:count]
+        if len(starts) < count or starts[0] != 8:
+            return None
+        ends = starts + data[starts - 8] + 256 * data[starts - 7].astype(int)
+        text = data[: ends[-1]].copy()
+        if len(text) < ends[-1] or not np.array_equal(ends[:-1] + 8, starts[1:]):
+            return None
+        text[starts - 8] = text[starts - 7] = 0
+        if len(text) - np.count_nonzero(text) != 8 * count:
+            return None
+        self._offset += len(text)
+        return text[8:].tobytes().decode("utf-8", "replace").split("\0" * 8)
+
     def _strings(self, count: int) -> list[str]:
+        if count > _MANY_STRINGS and (quickly := self._strings_at_once(count)):
+            return quickly
         data, end, length_at = self._data, self._offset, struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):

@@ -12,6 +12,8 @@ from headrace.weights.gguf.container import MAGIC
 from headrace.weights.stored import read_opening
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|^(?!.*(?:q\d|f16|f32)).*imatrix", re.IGNORECASE)
+_SUFFIX = r"(?:[-._]imat(?:rix)?)?$"  # which may follow the type
 
 
 def locate(name: str, *, revision: str | None = None, download_dir: str | None = None) -> list[Path]:
@@ -41,11 +43,11 @@ def choose(files: ModelFiles, wanted: str = "") -> list[Path]:
         {
             _PART.sub(r"-00001-of-\1", filename)
             for filename in files.names()
-            if filename.lower().endswith(".gguf") and not re.search(r"mmproj|imatrix", PurePosixPath(filename).name)
+            if filename.lower().endswith(".gguf") and not _NOT_A_MODEL.search(PurePosixPath(filename).name)
         },
         key=lambda filename: (bool(_PART.search(filename)), filename),
     )
-    ending = re.compile(rf"(?:^|[-./_]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
+    ending = re.compile(rf"(?:^|[-./_]){re.escape(wanted.removesuffix('.gguf'))}{_SUFFIX}", re.IGNORECASE)
     matching = [filename for filename in models if not wanted or ending.search(_stem(filename))]
     # Some repositories have a model both whole and split.
     if len(set(map(_stem, matching))) == 1:
@@ -64,7 +66,7 @@ def _stem(filename: str) -> str:
 
 def _choices(filenames: Iterable[str]) -> str:
     stems = sorted({PurePosixPath(_stem(filename)).name for filename in filenames})
-    endings = [re.split(r"[-.]", stem)[-1] for stem in stems]
+    endings = [re.split(r"[-.]", re.sub(_SUFFIX, "", stem))[-1] for stem in stems]
     return ", ".join(endings if len(set(endings)) == len(stems) else stems)
 
 

@@ -155,10 +155,10 @@ class _Module:
     def _zero_points(self, values: str, scales: Tensor, num_rows: int, num_groups: int) -> Callable[[], Bytes] | None:
         if not self._has("weight_zero_point"):
             return None
-        zeros = self._take("weight_zero_point", ["int8", "int32", "float8_e4m3fn"])
+        zeros = self._take("weight_zero_point", ["int8", "int32", "float8_e4m3fn", *FLOAT_FORMATS])
         if zeros.dtype != "int32" and not zeros.whole().view(np.uint8).any():
             return None
-        self._require(values != "float8")
+        self._require(values != "float8" and zeros.dtype in ("int8", "int32"))
         bits = int(values[-1])
         if zeros.dtype == "int8":
             self._require(zeros.shape == scales.shape)

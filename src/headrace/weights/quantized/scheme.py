@@ -1,5 +1,6 @@
 """What a checkpoint's quantization_config says, as far as its tensors' shapes do not say it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ def read_scheme(config: Mapping[str, Any], origin: str) -> Scheme:
     if not config:
         return Scheme()
     check = Checker(ModelError, f"In the quantization_config of {origin}, ")
-    named = config.get("quant_method")
+    named = config.get("quant_method", "compressed-tensors" if "config_groups" in config else None)
     if (method := QUANTIZATION_METHODS.get(str(named).lower(), "gguf")) == "gguf":
         raise ModelError(
             f"{origin} is quantised with {show(named)}, which Headrace cannot read. Use a GPTQ, AWQ, FP8, "
@@ -71,6 +72,8 @@ def _section(check: Checker, name: str, value: Any) -> Mapping[str, Any]:
 def _block(check: Checker, name: str, size: object) -> tuple[frozenset[int], frozenset[int]]:
     if size is None:
         return frozenset(), frozenset()
+    if isinstance(size, str) and (match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", size)):
+        size = list(map(int, match.groups()))
     if not isinstance(size, list) or len(size) != 2:
         check.refuse(name, size, "two sizes")
     return frozenset([check.integer(name, size[0], 1)]), frozenset([check.integer(name, size[1], 1)])
@@ -85,6 +88,8 @@ def _compressed_tensors(check: Checker, config: Mapping[str, Any]) -> Scheme:
     row_spans: set[int] = set()
     column_spans: set[int] = set()
     for name, group in _section(check, "config_groups", config.get("config_groups")).items():
+        if isinstance(group, list):
+            continue  # the targets of a preset, whose bits and groups the tensors show
         check.choice("format", _section(check, name, group).get("format") or "dense", _LAYOUTS)
         if weights := _section(check, "weights", (group or {}).get("weights")):
             kind = check.choice("type", weights.get("type", "int"), ("int", "float"))

@@ -1,0 +1,43 @@
+"""The scheduler's time for a step, by the number of requests that run and that wait. No model runs.
+
+python benchmarks/scheduling.py
+"""
+
+import random
+import time
+
+from headrace.core.batch import Sample
+from headrace.core.request import Request
+from headrace.scheduler.scheduler import Scheduler
+
+NUM_STEPS = 1000
+
+
+def microseconds(num_running: int, num_queued: int) -> float:
+    """A request that ends is replaced, so that the queue keeps its length."""
+    scheduler = Scheduler(
+        num_blocks=20_000, max_model_len=4096, max_num_seqs=num_running, max_num_batched_tokens=512, prefix_caching=True
+    )
+    rng, total, next_id = random.Random(0), 0.0, 0
+    for _ in range(NUM_STEPS):
+        while len(scheduler.sequences) < num_running + num_queued:
+            prompt = rng.choices(range(50_000), k=64)
+            scheduler.add(
+                Request(id=(next_id := next_id + 1), prompt_token_ids=prompt, max_tokens=rng.randint(50, 150))
+            )
+        started = time.perf_counter()
+        scheduler.update([Sample(1, 0.0, 0, [])] * len(scheduler.schedule().readouts))
+        total += time.perf_counter() - started
+    return 1e6 * total / NUM_STEPS
+
+
+def main() -> None:
+    queues = (100, 1000, 10_000)
+    print(f"| Running | {' | '.join(f'{count:,} queued' for count in queues)} |\n|---|---|---|---|")
+    for num_running in (16, 64, 256):
+        times = (min(microseconds(num_running, count) for _ in range(3)) for count in queues)
+        print(f"| {num_running} | {' | '.join(f'{one:.0f} µs' for one in times)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

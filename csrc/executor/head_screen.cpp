@@ -1,0 +1,128 @@
+#include "executor/head_screen.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace headrace {
+
+constexpr int kMinOutputs = 256;
+constexpr int kTaskPanels = 8;
+constexpr float kMinLength = 1e-10f;  // of an input, below which underflow could outgrow the margins
+
+bool HeadScreen::suits(const Product& head) {
+  const Format format = head.main.matrix->format;
+  return !head.activation && !head.up && !head.residual && head.main.bias.empty() && !head.main.staged &&
+         !head.out->grouped && head.out->width >= kMinOutputs && bit_width(format.values) >= 8 &&
+         format.offsets == Offsets::none && format.span >= kGroupSize && is_integer(format.values) == head.x->grouped;
+}
+
+HeadScreen::HeadScreen(const Product& head, int max_rows)
+    : head_(head), rounded_(max_rows, head.x->width, Rounding::plain), contenders_(max_rows) {}
+
+void HeadScreen::build(Runtime& runtime) {
+  const Matrix& head = *head_.main.matrix;
+  const auto copy =
+      std::make_shared<Matrix>(Format{kScreenNumber}, head.num_outputs, head.num_inputs, std::vector<int>());
+  lengths_.resize(head.num_panels());
+  runtime.pool.run(head.num_panels(), [&](int panel, int) {
+    uint8_t* to = &copy->bytes()[panel * panel_bytes(copy->format, head.num_inputs)];
+    lengths_[panel] = runtime.kernels.screen_panel(head.panels(panel, 1), to);
+  });
+  if (std::ranges::any_of(lengths_, [](PanelLengths one) { return !std::isfinite(one.weight + one.error); })) return;
+  screen_ = {head_.x->grouped ? head_.x : &rounded_, {copy, {}, true}, {}, {}, nullptr, head_.out};
+}
+
+// With w the head's row, s the copy's, x the head's input and r the rounded one:
+//   |w.x - s.r| <= |w - s| |r| + |w| |x - r|,
+// and each of the two float32 sums is off by at most its length * 2^-24 * the sum of its terms' magnitudes.
+HeadScreen::Reach HeadScreen::reach_of(int row) const {
+  const int width = head_.x->width;
+  double rounded = 0, difference = 0;
+  for (int i = 0; i < round_up(width, kGroupSize); ++i) {
+    const ActivationGroup& group = screen_->x->groups(row)[i / kGroupSize];
+    const double value = double(group.scale) * group.values[i % kGroupSize];
+    const double missed = head_.x->grouped || i >= width ? 0 : head_.x->floats(row)[i] - value;
+    rounded += value * value;
+    difference += missed * missed;
+  }
+  const double slack = (width + 64) * 0x1p-22, r = std::sqrt(rounded), d = std::sqrt(difference);
+  return {float(r * (1 + 2 * slack)), float(d * (1 + 2 * slack) + r * slack)};
+}
+
+void HeadScreen::rescore(Runtime& runtime, int row, int panel, int thread) const {
+  const Panels panels = head_.main.matrix->panels(panel, 1);
+  float* out = head_.out->floats(row) + panel * kLanes;
+  float* scratch = runtime.scratch(thread, size_t(round_up(panels.num_inputs, kGroupSize)) * kLanes);
+  if (head_.x->grouped) return runtime.kernels.multiply_groups(panels, head_.x->groups(row), 1, out, 0, scratch);
+  runtime.kernels.multiply_floats(panels, head_.x->floats(row), 0, 1, out, 0, scratch);
+}
+
+// Penalties, biases and bans keep each token's values in order, so an upper bound stays one.
+void HeadScreen::find_contenders(Runtime& runtime, const Readout& readout, int row, int thread) {
+  const Kernels& kernels = runtime.kernels;
+  const int n = head_.out->width, num_panels = head_.num_panels();
+  float* logits = head_.out->floats(row);
+  std::vector<int>& contenders = contenders_[row];
+  contenders.clear();
+  const int guess = read_logits(kernels, logits, n, readout, runtime.scratch(thread, n)).token_id;
+  const Reach reach = reach_of(row);
+  kernels.add_margins(logits, lengths_.data(), num_panels, reach.error, reach.weight);
+  float bar = -INFINITY;
+  if (guess >= 0 && reach.error > kMinLength && std::isfinite(kernels.maximum(logits, n))) {
+    rescore(runtime, row, guess / kLanes, thread);
+    const float* bounds = adjusted(readout, logits, n, runtime.scratch(thread, n));
+    bar = std::nextafter(bounds[guess], -INFINITY);
+    for (int i = 0; (i = kernels.find_above(bounds, i, n, bar)) < n; i = round_up(i + 1, kLanes))
+      contenders.push_back(i / kLanes);
+  }
+  if (std::isfinite(bar)) return;
+  contenders.clear();
+  for (int panel = 0; panel < num_panels; ++panel) contenders.push_back(panel);
+}
+
+bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts) {
+  const auto is_greedy = [](const Readout& one) {
+    return one.sampling && one.sampling->temperature == 0 && one.num_logprobs < 0;
+  };
+  if (!std::ranges::all_of(readouts, is_greedy)) return false;
+  // The copy is made for the second step, so that the first token does not wait for it.
+  if (++num_calls_ == 2) {
+    try {
+      build(runtime);
+    } catch (const std::bad_alloc&) {  // the whole head still serves
+    }
+  }
+  const Matrix& head = *head_.main.matrix;
+  const int num_rows = static_cast<int>(readouts.size()), num_panels = head_.num_panels();
+  // A panel that is multiplied for one row at a time costs up to three times what it does in the whole head.
+  if (!screen_ ||
+      float(screen_->main.matrix->bytes().size()) / head.bytes().size() + std::min(num_rows, 3) * share_ > 0.9f) {
+    share_ *= 0.995f;
+    return false;
+  }
+  for (int row = 0; row < num_rows && !head_.x->grouped; ++row) {
+    runtime.kernels.quantize(head_.x->floats(row), rounded_.width, rounded_.rounding, rounded_.groups(row));
+  }
+  tasks_.clear();
+  tasks_.add(*screen_, {0, num_rows}, num_panels, runtime.pool.num_threads());
+  tasks_.run(runtime);
+  runtime.pool.run(num_rows, [&](int row, int thread) { find_contenders(runtime, readouts[row], row, thread); });
+
+  std::vector<std::pair<int, int>> panels;  // and rows: those that need the same panel then meet it in the cache
+  for (int row = 0; row < num_rows; ++row) {
+    for (const int panel : contenders_[row]) panels.emplace_back(panel, row);
+  }
+  std::ranges::sort(panels);
+  const int count = static_cast<int>(panels.size());
+  runtime.pool.run(ceil_div(count, kTaskPanels), [&](int task, int thread) {
+    for (int i = task * kTaskPanels; i < std::min(count, (task + 1) * kTaskPanels); ++i) {
+      rescore(runtime, panels[i].second, panels[i].first, thread);
+    }
+  });
+  share_ += (float(count) / num_panels / num_rows - share_) / 16;
+  work_ = tasks_.work();
+  work_.add(head.panels(0, count), 1, head_.x->grouped);
+  return true;
+}
+
+}  // namespace headrace

@@ -1,0 +1,30 @@
+// The vector layer on AVX-VNNI: AVX2's, with a multiply that also adds.
+#pragma once
+
+#include "simd/avx2.h"
+
+#ifdef HEADRACE_EMULATE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#endif
+
+namespace headrace::avxvnni {
+
+using namespace avx2;
+
+// The multiply wants unsigned levels, so those of 8 bits get their middle back.
+template <int Bits>
+struct Dot {
+  static HEADRACE_INLINE Ints begin(uint32_t negated_sums) {
+    const __m256i start = _mm256_madd_epi16(_mm256_set1_epi32(negated_sums), _mm256_set1_epi16(1 << (Bits - 1)));
+    return {start, start};
+  }
+  static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
+    if constexpr (Bits == 8) levels = levels ^ splat_int(0x80808080);
+    return {_mm256_dpbusd_epi32(sums.low, levels.low, inputs.low),
+            _mm256_dpbusd_epi32(sums.high, levels.high, inputs.high)};
+  }
+  static HEADRACE_INLINE Ints end(Ints sums) { return sums; }
+};
+
+}  // namespace headrace::avxvnni

@@ -1,0 +1,79 @@
+"""`headrace bench --profile`: where a step's time goes, beside what this machine could do."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headrace.backends.cpu import _native
+from headrace.backends.cpu.backend import CpuBackend
+from headrace.core.errors import OptionError
+from headrace.core.options import MAX_TOKENS
+from headrace.core.request import Request
+from headrace.engine.engine import Engine
+
+_PRODUCT_KINDS = ("float", "8-bit", "4-bit")
+
+
+@dataclass(frozen=True)
+class Peaks:
+    bytes_per_second: float
+    products_per_second: dict[str, float]  # multiply-adds, by the kind of weight
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Peaks":
+        peaks = _backend(engine).measure_peaks()
+        return cls(peaks.bytes, dict(zip(_PRODUCT_KINDS, peaks.products, strict=True)))
+
+    def least_seconds(self, work: _native.Work) -> float:
+        rates = zip(work.products, self.products_per_second.values(), strict=True)
+        return max(work.bytes / self.bytes_per_second, sum(count / rate for count, rate in rates))
+
+    def __str__(self) -> str:
+        products = ", ".join(f"{rate / 1e9:.0f} {kind}" for kind, rate in self.products_per_second.items())
+        return f"Peaks: {self.bytes_per_second / 1e9:.1f} GB/s of memory; G multiply-adds a second: {products}."
+
+
+def profile(engine: Engine, peaks: Peaks, requests: list[Request], num_steps: int) -> dict[str, dict[str, float]]:
+    """By kind of op, for the mean step: of the prompts, or of `num_steps` after all are read."""
+    backend, scheduler = _backend(engine), engine.scheduler
+    for request in requests:
+        scheduler.add(replace(request, max_tokens=MAX_TOKENS) if num_steps else request)
+    while num_steps and any(len(one.token_ids) == one.num_prompt_tokens for one in scheduler.sequences.values()):
+        engine.step()
+    backend.take_profile(enabled=True)
+    started, count = time.perf_counter(), 0
+    while scheduler.sequences and (count < num_steps or not num_steps):
+        engine.step()
+        count += 1
+    total, works = time.perf_counter() - started, backend.take_profile(enabled=False)
+    for request in requests:
+        scheduler.remove(request.id)
+
+    def row(seconds: float, *parts: _native.Work) -> dict[str, float]:
+        return {
+            "milliseconds": 1e3 * seconds / max(1, count),
+            "share": seconds / total,
+            "bytes_per_second": sum(work.bytes for work in parts) / seconds,
+            "products_per_second": sum(sum(work.products) for work in parts) / seconds,
+            "share_of_limit": sum(map(peaks.least_seconds, parts)) / seconds,
+        }
+
+    rows = {name: row(work.seconds, work) for name, work in sorted(works.items(), key=lambda item: -item[1].seconds)}
+    outside = total - sum(work.seconds for work in works.values())
+    return rows | {"Python": row(outside), "all": row(total, *works.values())}
+
+
+def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    yield f"\n{title:<26}{'ms/step':>9}{'share':>8}{'GB/s':>8}{'G mul/s':>9}{'of limit':>10}"
+    for name, row in rows.items():
+        line = f"  {name:<24}{row['milliseconds']:>9.2f}{row['share']:>8.1%}"
+        if limit := row["share_of_limit"]:
+            line += f"{row['bytes_per_second'] / 1e9:>8.1f}{row['products_per_second'] / 1e9:>9.1f}{limit:>10.0%}"
+        yield line
+
+
+def _backend(engine: Engine) -> CpuBackend:
+    if not isinstance(engine.backend, CpuBackend):
+        raise OptionError("--profile needs the cpu back end. Leave --backend out.")
+    return engine.backend
