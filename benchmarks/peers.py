@@ -91,8 +91,9 @@ def llama_cpp(path: Path, num_threads: int, work: Work) -> Iterator[list[Run]]:
         yield [partial(peer.run, work.prompts, work.num_steps) for peer in peers]
 
 
-def _output(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace").stdout
+def _output(*command: object, with_log: bool = False) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    return result.stdout + result.stderr * with_log
 
 
 @contextmanager
@@ -111,7 +112,7 @@ def llama_bench(program: Path, path: Path, num_threads: int, work: Work) -> Iter
             sizes = ["-npp", depth, "-ntg", steps, "-npl", work.num_streams, "-c", work.num_streams * (depth + 256)]
             header, *_, last = (
                 line.split("|")
-                for line in _output(batched, *common, *["-rtr"] * repack, *sizes).splitlines()
+                for line in _output(batched, *common, *["-rtr"] * repack, *sizes, with_log=True).splitlines()
                 if line.startswith("|")
             )
             values = {name.strip(): value for name, value in zip(header, last, strict=True)}

@@ -20,8 +20,8 @@ def folder(tmp_path):
 @pytest.fixture
 def load(qwen_copy, folder, monkeypatch):
     """Returns the logprobs, and how many matrices had to be packed."""
-    packed, fill = [], packing._filled
-    monkeypatch.setattr(packing, "_filled", lambda *arguments: packed.append(1) or fill(*arguments))
+    packed, fill = [], packing._fill
+    monkeypatch.setattr(packing, "_fill", lambda *arguments: packed.append(1) or fill(*arguments))
 
     def run(**options):
         packed.clear()

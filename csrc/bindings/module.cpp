@@ -135,8 +135,9 @@ void bind_formats(nb::module_& module) {
 
 void bind_weights(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<Arena>(module, "Arena").def(nb::init<size_t>());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Format, int, int, std::vector<int>>())
+      .def(nb::init<std::shared_ptr<Arena>, Format, int, int, std::vector<int>>())
       .def_static("packed_bytes", &Matrix::packed_bytes)
       .def(
           "fill_floats",

@@ -7,6 +7,7 @@ namespace headrace {
 
 constexpr int kMinOutputs = 256;
 constexpr int kTaskPanels = 8;
+constexpr float kMaxLogit = 1e30f;    // far from overflow
 constexpr float kMinLength = 1e-10f;  // of an input, below which underflow could outgrow the margins
 
 bool HeadScreen::suits(const Product& head) {
@@ -21,14 +22,16 @@ HeadScreen::HeadScreen(const Product& head, int max_rows)
 
 void HeadScreen::build(Runtime& runtime) {
   const Matrix& head = *head_.main.matrix;
+  const auto arena = std::make_shared<Arena>(Matrix::packed_bytes({kScreenNumber}, head.num_outputs, head.num_inputs));
   const auto copy =
-      std::make_shared<Matrix>(Format{kScreenNumber}, head.num_outputs, head.num_inputs, std::vector<int>());
+      std::make_shared<Matrix>(arena, Format{kScreenNumber}, head.num_outputs, head.num_inputs, std::vector<int>());
   lengths_.resize(head.num_panels());
   runtime.pool.run(head.num_panels(), [&](int panel, int) {
     uint8_t* to = &copy->bytes()[panel * panel_bytes(copy->format, head.num_inputs)];
     lengths_[panel] = runtime.kernels.screen_panel(head.panels(panel, 1), to);
   });
   if (std::ranges::any_of(lengths_, [](PanelLengths one) { return !std::isfinite(one.weight + one.error); })) return;
+  for (const PanelLengths one : lengths_) longest_ = std::max(longest_, one.weight + one.error);
   screen_ = {head_.x->grouped ? head_.x : &rounded_, {copy, {}, true}, {}, {}, nullptr, head_.out};
 }
 
@@ -68,7 +71,7 @@ void HeadScreen::find_contenders(Runtime& runtime, const Readout& readout, int r
   const Reach reach = reach_of(row);
   kernels.add_margins(logits, lengths_.data(), num_panels, reach.error, reach.weight);
   float bar = -INFINITY;
-  if (guess >= 0 && reach.error > kMinLength && std::isfinite(kernels.maximum(logits, n))) {
+  if (guess >= 0 && reach.error > kMinLength && (reach.error + reach.weight) * longest_ < kMaxLogit) {
     rescore(runtime, row, guess / kLanes, thread);
     const float* bounds = adjusted(readout, logits, n, runtime.scratch(thread, n));
     bar = std::nextafter(bounds[guess], -INFINITY);

@@ -36,6 +36,7 @@ class HeadScreen {
   const Buffer rounded_;  // the input, if the head takes floats
   std::optional<Product> screen_;
   std::vector<PanelLengths> lengths_;
+  float longest_ = 0;  // of all the rows, the head's or the copy's
   ProductTasks tasks_;
   std::vector<std::vector<int>> contenders_;  // panels, for each row
   int64_t num_calls_ = 0;

@@ -87,7 +87,7 @@ struct IntegerTile {
   static constexpr bool kFloatMiddle = Bits == 4 && Parts == 1;
 
   Scales scales;
-  size_t stride, num_groups;
+  size_t stride, group_stride, num_groups;
   const uint8_t* values;
   const ActivationGroup* x;
   float* out;
@@ -113,10 +113,10 @@ struct IntegerTile {
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
     Accumulators<Rows, Streams> totals;
     const Scales header = scales;
-    const size_t row_groups = num_groups, apart = spacing * stride;
+    const size_t row_groups = num_groups, apart = spacing * stride, step = group_stride;
     const uint8_t* group = values + panel * stride;
     const ActivationGroup* inputs = x + row * row_groups;
-    for (size_t i = 0; i < row_groups; ++i, ++inputs, group += Bits * sizeof(Ints)) {
+    for (size_t i = 0; i < row_groups; ++i, ++inputs, group += step) {
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
         // The processor's own prefetching keeps up only with one row of 8-bit weights.
         HEADRACE_UNROLL for (int line = 0; line < (Bits < 8 || Rows > 1 ? Bits : 0); ++line) {
@@ -151,6 +151,7 @@ inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_row
   const auto multiply = [&]<int Bits, int Parts, class Scales>() {
     const IntegerTile<Bits, Parts, Scales> tile{Scales(matrix, kGroupSize / Parts, scratch),
                                                 panel_bytes(format, matrix.num_inputs),
+                                                group_stride(format),
                                                 size_t(ceil_div(matrix.num_inputs, kGroupSize)),
                                                 matrix.data + values_offset(format, matrix.num_inputs),
                                                 x,

@@ -81,8 +81,9 @@ inline bool pack_from(const T* rows, int num_rows, int num_inputs, Format format
     transpose(rows, num_rows, num_inputs, first, kGroupSize, columns);
     Floats values[kGroupSize];
     for (int i = 0; i < kGroupSize; ++i) values[i] = load(columns + i * kLanes);
-    representable &= quantize_group(values, format.values, reinterpret_cast<Half*>(panel) + first / kGroupSize * kLanes,
-                                    panel + values_offset(format, num_inputs) + value_bytes(format.values, first));
+    representable &= quantize_group(values, format.values,
+                                    reinterpret_cast<Half*>(panel + first / kGroupSize * scale_stride(format)),
+                                    panel + values_offset(format, num_inputs, first));
   }
   return representable;
 }

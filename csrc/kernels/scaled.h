@@ -36,7 +36,10 @@ template <class Scale>
 class Header {
  public:
   HEADRACE_INLINE explicit Header(Panels panel)
-      : data_(panel.data), span_(panel.format.span), planes_(planes_of(panel.format, panel.num_inputs)) {}
+      : data_(panel.data),
+        span_(panel.format.span),
+        stride_(scale_stride(panel.format)),
+        planes_(planes_of(panel.format, panel.num_inputs)) {}
 
   // Of the span with this index.
   HEADRACE_INLINE Floats scale(size_t span) const { return factor(0, planes_.block_scales, span); }
@@ -61,13 +64,14 @@ class Header {
 
  private:
   HEADRACE_INLINE Floats factor(size_t plane, size_t block_plane, size_t span) const {
-    const Floats entry = load_vector<Scale>(data_ + plane * kLanes, span);
+    const Floats entry =
+        load_vector<Scale>(data_ + plane * kLanes + span * (sizeof(Scale) == 2 ? stride_ : sizeof(Scale) * kLanes), 0);
     if constexpr (sizeof(Scale) > 1) return entry;
     return load_vector<Half>(data_ + block_plane * kLanes, span * span_ / kBlockSize) * entry;
   }
 
   const uint8_t* data_;
-  size_t span_;
+  size_t span_, stride_;
   Planes planes_;
 };
 

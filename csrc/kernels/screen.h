@@ -12,10 +12,10 @@ inline PanelLengths screen_panel(Panels panel, uint8_t* screen) {
   const Format format = panel.format;
   uint8_t* group = screen + values_offset({kScreenNumber}, panel.num_inputs);
   Floats errors = splat(0), squares = splat(0);
-  for (int first = 0; first < panel.num_inputs; first += kGroupSize, group += kBits * sizeof(Ints)) {
+  for (int first = 0; first < panel.num_inputs; first += kGroupSize, group += group_stride({kScreenNumber})) {
     Floats values[kGroupSize];
     if (is_integer(format.values)) {
-      const uint8_t* levels = panel.data + values_offset(format, panel.num_inputs) + value_bytes(format.values, first);
+      const uint8_t* levels = panel.data + values_offset(format, panel.num_inputs, first);
       centre_group(levels, format.values, values);
       with_header(panel, [&](const auto header) {
         const Floats scale = header.scale(first / format.span);
@@ -27,7 +27,7 @@ inline PanelLengths screen_panel(Panels panel, uint8_t* screen) {
       widen_panel(panel, first, count, columns);
       for (int i = 0; i < kGroupSize; ++i) values[i] = i < count ? load(columns + i * kLanes) : splat(0);
     }
-    Half* scales = reinterpret_cast<Half*>(screen) + first / kGroupSize * kLanes;
+    Half* scales = reinterpret_cast<Half*>(screen + first / kGroupSize * scale_stride({kScreenNumber}));
     constexpr float kMiddle = middle_level(kScreenNumber);
     store(scales, extreme_of(values) * splat(-1 / kMiddle));
     const Floats scale = load(scales), inverse = reciprocal_or_zero(scale);

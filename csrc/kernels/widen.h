@@ -25,7 +25,7 @@ inline void centre_group(const uint8_t* group, Number number, Floats (&values)[k
 // Inputs [first, first + count) of one group.
 inline void widen_group(Panels panel, int first, int count, float* out) {
   const Format format = panel.format;
-  const uint8_t* group = panel.data + values_offset(format, panel.num_inputs) + value_bytes(format.values, first);
+  const uint8_t* group = panel.data + values_offset(format, panel.num_inputs, first);
   Floats values[kGroupSize];
   if (format.values == Number::float8) {
     for (int i = 0; i < kGroupSize; ++i) values[i] = load_vector<Float8>(group, i);
@@ -56,7 +56,7 @@ inline void widen_group(Panels panel, int first, int count, float* out) {
 // Inputs [first, first + count) of the first panel as float32 [count][16]; `first` is a multiple of 32.
 inline void widen_panel(Panels panel, int first, int count, float* out) {
   const Number number = panel.format.values;
-  const uint8_t* from = panel.data + value_bytes(number, first);
+  const uint8_t* from = panel.data + values_offset(panel.format, panel.num_inputs, first);
   if (number == Number::float32) return widen_vectors<float>(from, count, out);
   if (number == Number::float16) return widen_vectors<Half>(from, count, out);
   if (number == Number::bfloat16) return widen_vectors<BrainFloat>(from, count, out);

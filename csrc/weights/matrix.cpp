@@ -7,12 +7,13 @@
 
 namespace headrace {
 
-Matrix::Matrix(Format format, int num_outputs, int num_inputs, std::vector<int> order)
+Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int num_outputs, int num_inputs, std::vector<int> order)
     : format(format),
       num_outputs(num_outputs),
       num_inputs(num_inputs),
       order(std::move(order)),
-      memory_(packed_bytes(format, num_outputs, num_inputs)) {}
+      arena_(std::move(arena)),
+      memory_(arena_->take(packed_bytes(format, num_outputs, num_inputs))) {}
 
 size_t Matrix::packed_bytes(Format format, int num_outputs, int num_inputs) {
   const bool integers = is_integer(format.values);

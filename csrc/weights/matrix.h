@@ -1,11 +1,28 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "executor/runtime.h"
 
 namespace headrace {
+
+// One mapping for many matrices, so that small ones lie on huge pages too. Those on it keep it alive.
+class Arena {
+ public:
+  explicit Arena(size_t num_bytes) : memory_(num_bytes) {}
+
+  std::span<uint8_t> take(size_t num_bytes) {
+    require(num_bytes <= memory_.num_bytes() - num_taken_, "an arena with room for the matrix");
+    return {memory_.data() + std::exchange(num_taken_, num_taken_ + num_bytes), num_bytes};
+  }
+
+ private:
+  Mapping memory_;
+  size_t num_taken_ = 0;
+};
 
 // A weight [num_outputs, num_inputs], packed into panels.
 class Matrix {
@@ -13,7 +30,7 @@ class Matrix {
   using Rows = std::span<const uint8_t>;
 
   // Column i reads input order[i], or nothing if that is -1. Stacked experts have an order each; empty is no order.
-  Matrix(Format format, int num_outputs, int num_inputs, std::vector<int> order);
+  Matrix(std::shared_ptr<Arena> arena, Format format, int num_outputs, int num_inputs, std::vector<int> order);
 
   static size_t packed_bytes(Format format, int num_outputs, int num_inputs);
 
@@ -28,7 +45,7 @@ class Matrix {
   int num_panels() const { return ceil_div(num_outputs, kLanes); }
   bool reads(int width, int num_experts) const;
   // Any contents are safe to multiply.
-  std::span<uint8_t> bytes() const { return {memory_.data(), memory_.num_bytes()}; }
+  std::span<uint8_t> bytes() const { return memory_; }
 
   const Format format;
   const int num_outputs;
@@ -40,7 +57,8 @@ class Matrix {
   template <class Pack>
   bool fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack);
 
-  Mapping memory_;
+  const std::shared_ptr<Arena> arena_;
+  const std::span<uint8_t> memory_;
 };
 
 }  // namespace headrace

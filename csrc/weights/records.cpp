@@ -6,24 +6,27 @@
 namespace headrace {
 namespace {
 
-// Entry i of a row goes to [i][lane]. False if an entry has all the bits of `not_finite`.
+// A row's entries go `stride` apart. False if one has all the bits of `not_finite`.
 template <class T>
-bool spread(const uint8_t* from, size_t num_bytes, uint8_t* plane, int lane, T not_finite) {
+bool spread(const uint8_t* from, size_t num_bytes, uint8_t* to, size_t stride, T not_finite) {
   bool finite = true;
-  for (size_t i = 0; i < num_bytes; i += sizeof(T)) {
+  for (size_t i = 0; i < num_bytes; i += sizeof(T), to += stride) {
     T entry;
     std::memcpy(&entry, from + i, sizeof entry);
-    std::memcpy(plane + i * kLanes + lane * sizeof entry, &entry, sizeof entry);
+    std::memcpy(to, &entry, sizeof entry);
     finite &= (entry & not_finite) != not_finite;
   }
   return finite || !not_finite;
 }
 
-bool spread(Number number, const uint8_t* from, size_t num_bytes, uint8_t* plane, int lane) {
-  if (number == Number::float32) return spread<uint32_t>(from, num_bytes, plane, lane, 0x7f800000);
-  if (number == Number::float16) return spread<uint16_t>(from, num_bytes, plane, lane, 0x7c00);
-  if (number == Number::bfloat16) return spread<uint16_t>(from, num_bytes, plane, lane, 0x7f80);
-  return spread<uint8_t>(from, num_bytes, plane, lane, number == Number::float8 ? 0x7f : 0);
+// Into a lane of each of the plane's vectors, which are side by side unless a stride is given.
+bool spread(Number number, const uint8_t* from, size_t num_bytes, uint8_t* plane, int lane, size_t stride = 0) {
+  uint8_t* to = plane + lane * bit_width(number) / 8;
+  if (!stride) stride = kLanes * bit_width(number) / 8;
+  if (number == Number::float32) return spread<uint32_t>(from, num_bytes, to, stride, 0x7f800000);
+  if (number == Number::float16) return spread<uint16_t>(from, num_bytes, to, stride, 0x7c00);
+  if (number == Number::bfloat16) return spread<uint16_t>(from, num_bytes, to, stride, 0x7f80);
+  return spread<uint8_t>(from, num_bytes, to, stride, number == Number::float8 ? 0x7f : 0);
 }
 
 using Words = uint32_t __attribute__((vector_size(16)));
@@ -63,8 +66,8 @@ HEADRACE_INLINE void pack_lanes(const uint8_t* levels, size_t stride, uint8_t* t
 }
 
 template <int Bits>
-void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inputs, uint8_t* to) {
-  for (int first = 0; first < num_inputs; first += kGroupSize, to += Bits * kLanes * sizeof(uint32_t)) {
+void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inputs, uint8_t* to, size_t group_stride) {
+  for (int first = 0; first < num_inputs; first += kGroupSize, to += group_stride) {
     for (int lane = 0; lane < num_rows; lane += 4) {
       const uint8_t* from = levels + lane * stride + first;
       if (lane + 4 <= num_rows && first + kGroupSize <= num_inputs) {
@@ -90,13 +93,13 @@ bool pack_records(const uint8_t* records, int num_rows, Format format, int num_i
                                 : pack_levels<8>;
   uint8_t* values = panel + values_offset(format, num_inputs);
   const size_t stride = record_bytes(format, num_inputs);
-  if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, values);
+  if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, values, group_stride(format));
   bool finite = true;
   for (int lane = 0; lane < num_rows; ++lane, records += stride) {
     const auto plane = [&](Number number, size_t begin, size_t end) {
       finite &= spread(number, records + begin, end - begin, panel + begin * kLanes, lane);
     };
-    plane(format.scales, 0, planes.block_scales);
+    finite &= spread(format.scales, records, planes.block_scales, panel, lane, scale_stride(format));
     plane(Number::float16, planes.block_scales, planes.offsets);
     if (format.offsets == Offsets::minima) {
       plane(format.scales, planes.offsets, planes.block_minima);

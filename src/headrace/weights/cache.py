@@ -66,15 +66,16 @@ class Entry:
         self.is_whole = True
 
     def read(self, buffer: Buffer) -> bool:
-        """If this fails, `buffer` may hold anything."""
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                found = file.readinto(buffer.data) == len(buffer) and file.read(_HASH_BYTES) == self._hash(
-                    self._num_read, buffer
-                )
-        except OSError:
-            found = False
+        """A `buffer` of zeros is zeros again if this fails."""
+        found = opened = False
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            opened = True
+            file.seek(self._offset)
+            found = file.readinto(buffer.data) == len(buffer) and file.read(_HASH_BYTES) == self._hash(
+                self._num_read, buffer
+            )
+        if opened and not found:
+            buffer.fill(0)
         self._offset += len(buffer) + _HASH_BYTES
         self._num_read += 1
         self.is_whole &= found

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ def dtype_of(name: str) -> np.dtype[Any]:
     if name in ("bfloat16", "float8_e4m3fn"):
         import ml_dtypes  # which takes most of a second
 
-        return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else ml_dtypes.float8_e4m3fn)
+        return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, name)))
     return np.dtype(name)
 
 

@@ -29,12 +29,11 @@ def pack_matrices(
     entry = None
     if weight_cache and cached and source.identity:
         entry = weight_cache.entry(repr((build_id(), source.identity, cached)))
-    matrices = {}
+    arena, matrices = _native.Arena(sum(map(packed_bytes, slow))), {}
     for weight in slow:
-        matrix = _new_matrix(source, weight)
+        matrix = matrices[weight] = _new_matrix(arena, source, weight)
         if not (entry and slow[weight] and entry.read(matrix.bytes())):
-            matrix = _filled(runtime, source, weight)
-        matrices[weight] = matrix
+            _fill(runtime, matrix, source, weight)
         on_loaded(weight)
     if entry:
         entry.keep([matrices[weight].bytes() for weight in cached])
@@ -72,15 +71,15 @@ def _whole_panels(num_rows: int) -> int:
     return -(-num_rows // 16) * 16
 
 
-def _new_matrix(source: WeightSource, weight: Weight) -> _native.Matrix:
+def _new_matrix(arena: _native.Arena, source: WeightSource, weight: Weight) -> _native.Matrix:
     order = source.column_order(weight.name) if weight.is_reordered else None
     if order is not None and order.ndim == 2:
         order = np.concatenate([order[rows.start : rows.stop] for rows in weight.row_ranges])
-    return _native.Matrix(*_layout(weight), [] if order is None else order.reshape(-1).tolist())
+    return _native.Matrix(arena, *_layout(weight), [] if order is None else order.reshape(-1).tolist())
 
 
-def _filled(runtime: _native.Runtime, source: WeightSource, weight: Weight) -> _native.Matrix:
-    matrix, format, first_row = _new_matrix(source, weight), weight.format, 0
+def _fill(runtime: _native.Runtime, matrix: _native.Matrix, source: WeightSource, weight: Weight) -> None:
+    format, first_row = weight.format, 0
     for rows in read_pieces(source, weight):
         data = rows.reshape(-1).view(np.uint8)
         if not isinstance(format, Quantized):
@@ -92,4 +91,3 @@ def _filled(runtime: _native.Runtime, source: WeightSource, weight: Weight) -> _
         if not fits:
             raise unquantizable(weight)
         first_row += _whole_panels(rows.size // rows.shape[-1])
-    return matrix
