@@ -4,6 +4,7 @@ python benchmarks/speculation.py [--quantization int8] [--draft MODEL]
 """
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -11,6 +12,7 @@ from models import SMOL
 
 from headrace import LLM, SamplingParams
 
+TURN_TOKENS = 8
 PASSAGE = (
     "A water wheel turns the fall of a river into the motion of a shaft. The channel that brings water to the wheel "
     "is called the headrace, and the one that carries it away is the tailrace. Wheels that are fed from above recover "
@@ -26,12 +28,18 @@ TASKS = {
 }
 
 
-def decode(llm: LLM, task: str) -> tuple[float, list[int]]:
-    """The seconds after the first token, and the tokens."""
-    deltas = llm.stream_chat([{"role": "user", "content": task}], SamplingParams(temperature=0, max_tokens=100))
-    tokens, started = list(next(deltas).token_ids), time.perf_counter()
-    tokens += [token for delta in deltas for token in delta.token_ids]
-    return time.perf_counter() - started, tokens
+def speed_up(llms: tuple[LLM, LLM], task: str) -> float:
+    """After the first token. The two take turns every few tokens, so that the machine's noise hits both alike."""
+    params = SamplingParams(temperature=0, max_tokens=100)
+    streams = [llm.stream_chat([{"role": "user", "content": task}], params) for llm in llms]
+    outputs, seconds = [[next(stream)] for stream in streams], [0.0, 0.0]
+    while not all(deltas[-1].finished() for deltas in outputs):
+        for index, stream in enumerate(streams):
+            started = time.perf_counter()
+            outputs[index] += itertools.islice(stream, TURN_TOKENS)
+            seconds[index] += time.perf_counter() - started
+    assert outputs[0] == outputs[1]
+    return seconds[0] / seconds[1]
 
 
 def main() -> None:
@@ -50,16 +58,12 @@ def main() -> None:
     )
     for name, task in TASKS.items():
         before = speculating.stats()
-        rounds = [(decode(plain, task), decode(speculating, task)) for _ in range(arguments.rounds)]
-        assert all(without[1] == with_it[1] for without, with_it in rounds)
+        ratios = [speed_up((plain, speculating), task) for _ in range(arguments.rounds)]
         drafted, accepted = (
             speculating.stats()[key] - before[key] for key in ("num_draft_tokens", "num_accepted_draft_tokens")
         )
-        speed_up = statistics.median(without[0] / with_it[0] for without, with_it in rounds)
-        print(
-            f"{name}: {speed_up:.2f}×, {accepted // len(rounds)} of {drafted // len(rounds)} drafts accepted",
-            flush=True,
-        )
+        counts = f"{accepted // len(ratios)} of {drafted // len(ratios)} drafts accepted"
+        print(f"{name}: {statistics.median(ratios):.2f}×, {counts}", flush=True)
 
 
 if __name__ == "__main__":
