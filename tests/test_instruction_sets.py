@@ -33,7 +33,7 @@ def toolchain(isa):
         return f"this {platform.machine()} processor lacks AVX2"
     if subprocess.run(["c++", "-E", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True).returncode:
         return "install libsimde-dev"
-    return ["c++", *_AVX2, "-DHEADRACE_EMULATE", "-Wno-psabi"], []
+    return ["c++", *_AVX2, "-include", ROOT / "tests/native/simde_gaps.h", "-Wno-psabi"], []
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,7 @@
 // The vector layer on AVX-512 with VNNI: a vector is one register. portable.h defines each operation.
 #pragma once
 
-#ifdef HEADRACE_EMULATE
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#else
 #include <immintrin.h>
-#endif
 
 #include "simd/common.h"
 

@@ -3,11 +3,6 @@
 
 #include "simd/avx2.h"
 
-#ifdef HEADRACE_EMULATE
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#endif
-
 namespace headrace::avxvnni {
 
 using namespace avx2;
