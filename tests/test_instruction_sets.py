@@ -33,7 +33,8 @@ def toolchain(isa):
         return f"this {platform.machine()} processor lacks AVX2"
     if subprocess.run(["c++", "-E", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True).returncode:
         return "install libsimde-dev"
-    return ["c++", *_AVX2, "-include", ROOT / "tests/native/simde_gaps.h", "-Wno-psabi"], []
+    # Optimised, the emulated AVX-512 takes minutes to compile.
+    return ["c++", *_AVX2, "-O0", "-include", ROOT / "tests/native/simde_gaps.h", "-Wno-psabi"], []
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +45,20 @@ def digests(tmp_path_factory):
         if isinstance(found := toolchain(isa), str):
             return found
         compiler, emulator = found
-        flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", f"-I{ROOT / 'csrc'}"]
+        flags = ["-std=c++20", "-ffp-contract=off", "-fno-math-errno", f"-I{ROOT / 'csrc'}"]
         names = [f"-DHEADRACE_ISA={isa}", f'-DHEADRACE_SIMD_HEADER="simd/{isa}.h"']
         subprocess.run(
-            [*compiler, *flags, *names, ROOT / "tests/native/kernel_digests.cpp", "-o", folder / isa], check=True
+            [
+                compiler[0],
+                "-O2",
+                *compiler[1:],
+                *flags,
+                *names,
+                ROOT / "tests/native/kernel_digests.cpp",
+                "-o",
+                folder / isa,
+            ],
+            check=True,
         )
         return subprocess.run([*emulator, folder / isa], check=True, capture_output=True, text=True).stdout.splitlines()
 
