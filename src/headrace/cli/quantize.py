@@ -27,7 +27,7 @@ def quantize(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Write a quantised copy of a model as compressed-tensors, which transformers and vLLM read too."""
+    """Write a quantised copy of a model as compressed-tensors, which transformers reads too."""
     from headrace.quantizer import run
 
     options = QuantizeOptions(**settings)

@@ -12,7 +12,7 @@ from headrace.program.program import Program
 from headrace.scheduler.ngram import NgramDrafter
 from headrace.scheduler.speculation import Drafter, Speculator, StepCost
 
-# Measured on two AVX2 cores: the multiply-adds that fit in a step's fixed time, and StepCost.ridge by format.
+# Estimated for two AVX2 cores: the multiply-adds that fit in a step's fixed time, and StepCost.ridge by format.
 _OVERHEAD_PRODUCTS = 2e7
 _INTEGER_RIDGE, _FLOAT_RIDGE = 2.6, 5.0
 # The user has chosen the draft model, so even a costly one is used while it is nearly always right.
