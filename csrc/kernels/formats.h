@@ -64,6 +64,11 @@ static constexpr size_t inline_scale_bytes(Format format) {
   return is_inline * kLanes * sizeof(Half);
 }
 
+// Under int8 scales, each block of 256 inputs has its own planes just before its groups, for the same reason.
+static constexpr size_t block_header_bytes(Format format) {
+  return format.scales == Number::int8 ? planes_of(format, kBlockSize).end * kLanes : 0;
+}
+
 // Floats lie as [input][16]. A group of integers is bit_width vectors whose lanes hold four consecutive inputs.
 static constexpr size_t group_stride(Format format) {
   return kGroupSize * kLanes * bit_width(format.values) / 8 + inline_scale_bytes(format);
@@ -73,13 +78,15 @@ static constexpr size_t scale_stride(Format format) {
 }
 // Of the group that begins with input `first`.
 static constexpr size_t values_offset(Format format, int num_inputs, int first = 0) {
+  if (const size_t header = block_header_bytes(format))
+    return (first / kBlockSize + 1) * header + first / kGroupSize * group_stride(format);
   const size_t header = inline_scale_bytes(format) ? inline_scale_bytes(format)
                                                    : (planes_of(format, num_inputs).end * kLanes + 63) / 64 * 64;
   return header + first / kGroupSize * group_stride(format);
 }
 static constexpr size_t panel_bytes(Format format, int num_inputs) {
   if (!is_scaled(format.values)) return size_t(num_inputs) * kLanes * bit_width(format.values) / 8;
-  return values_offset(format, num_inputs, round_up(num_inputs, kGroupSize)) - inline_scale_bytes(format);
+  return values_offset(format, num_inputs, num_inputs - 1) + group_stride(format) - inline_scale_bytes(format);
 }
 
 // Bits [level_bit, level_bit + width) of a level lie from `bit` on in a byte of the group's vector `vector`.

@@ -10,6 +10,7 @@
 namespace headrace::HEADRACE_ISA {
 
 constexpr int kPrefetchBytes = 1024;
+constexpr size_t kBlockGroups = kBlockSize / kGroupSize;
 constexpr int kFewRows = 8;
 
 HEADRACE_INLINE Ints four_inputs(const ActivationGroup& group, int step) {
@@ -30,6 +31,7 @@ HEADRACE_INLINE float half_offset(const ActivationGroup& group, int half) {
 template <class Scale, Offsets Kind>
 struct StoredScales {
   static constexpr bool kHasOffsets = Kind != Offsets::none;
+  static constexpr bool kMayHaveBlocks = sizeof(Scale) == 1;
 
   Header<Scale> header;
   size_t stride;
@@ -55,6 +57,7 @@ struct StoredScales {
 template <bool HasOffsets = true>
 struct ExpandedScales {
   static constexpr bool kHasOffsets = HasOffsets;
+  static constexpr bool kMayHaveBlocks = true;
 
   Panels matrix;
   int unit;
@@ -87,7 +90,7 @@ struct IntegerTile {
   static constexpr bool kFloatMiddle = Bits == 4 && Parts == 1;
 
   Scales scales;
-  size_t stride, group_stride, num_groups;
+  size_t stride, group_stride, block_header, num_groups;
   const uint8_t* values;
   const ActivationGroup* x;
   float* out;
@@ -117,6 +120,13 @@ struct IntegerTile {
     const uint8_t* group = values + panel * stride;
     const ActivationGroup* inputs = x + row * row_groups;
     for (size_t i = 0; i < row_groups; ++i, ++inputs, group += step) {
+      if (Scales::kMayHaveBlocks && i % kBlockGroups == 0 && i) {
+        for (size_t line = 0; line < block_header; line += sizeof(Ints)) {
+          HEADRACE_UNROLL for (int s = 0; s < Streams; ++s)
+              __builtin_prefetch(group + s * apart + kPrefetchBytes + line);
+        }
+        group += block_header;
+      }
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
         // The processor's own prefetching keeps up only with one row of 8-bit weights.
         HEADRACE_UNROLL for (int line = 0; line < (Bits < 8 || Rows > 1 ? Bits : 0); ++line) {
@@ -152,6 +162,7 @@ inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_row
     const IntegerTile<Bits, Parts, Scales> tile{Scales(matrix, kGroupSize / Parts, scratch),
                                                 panel_bytes(format, matrix.num_inputs),
                                                 group_stride(format),
+                                                block_header_bytes(format),
                                                 size_t(ceil_div(matrix.num_inputs, kGroupSize)),
                                                 matrix.data + values_offset(format, matrix.num_inputs),
                                                 x,

@@ -37,15 +37,16 @@ class Header {
  public:
   HEADRACE_INLINE explicit Header(Panels panel)
       : data_(panel.data),
-        span_(panel.format.span),
-        stride_(scale_stride(panel.format)),
-        planes_(planes_of(panel.format, panel.num_inputs)) {}
+        shift_(kInBlocks ? __builtin_ctz(kBlockSize / panel.format.span) : 0),
+        stride_(kInBlocks ? values_offset(panel.format, 0, kBlockSize) - values_offset(panel.format, 0)
+                          : scale_stride(panel.format)),
+        planes_(planes_of(panel.format, kInBlocks ? kBlockSize : panel.num_inputs)) {}
 
   // Of the span with this index.
   HEADRACE_INLINE Floats scale(size_t span) const { return factor(0, planes_.block_scales, span); }
   HEADRACE_INLINE Floats minimum(size_t span) const { return factor(planes_.offsets, planes_.block_minima, span); }
   HEADRACE_INLINE Floats zero_point(size_t span) const {
-    return load_vector<int8_t>(data_ + planes_.offsets * kLanes, span);
+    return load_vector<int8_t>(block_of(span) + planes_.offsets * kLanes, within_block(span));
   }
 
   // The value of the middle level times -1/8, the factor in ActivationGroup::offset being -8.
@@ -63,15 +64,22 @@ class Header {
   }
 
  private:
+  static constexpr bool kInBlocks = sizeof(Scale) == 1;
+
+  HEADRACE_INLINE const uint8_t* block_of(size_t span) const {
+    return kInBlocks ? data_ + (span >> shift_) * stride_ : data_;
+  }
+  HEADRACE_INLINE size_t within_block(size_t span) const { return kInBlocks ? span & ((1u << shift_) - 1) : span; }
   HEADRACE_INLINE Floats factor(size_t plane, size_t block_plane, size_t span) const {
-    const Floats entry =
-        load_vector<Scale>(data_ + plane * kLanes + span * (sizeof(Scale) == 2 ? stride_ : sizeof(Scale) * kLanes), 0);
-    if constexpr (sizeof(Scale) > 1) return entry;
-    return load_vector<Half>(data_ + block_plane * kLanes, span * span_ / kBlockSize) * entry;
+    const size_t stride = sizeof(Scale) == 2 ? stride_ : sizeof(Scale) * kLanes;
+    const Floats entry = load_vector<Scale>(block_of(span) + plane * kLanes + within_block(span) * stride, 0);
+    if constexpr (!kInBlocks) return entry;
+    return load_vector<Half>(block_of(span) + block_plane * kLanes, 0) * entry;
   }
 
   const uint8_t* data_;
-  size_t span_, stride_;
+  int shift_;      // from a span to its block
+  size_t stride_;  // of blocks, or else of scales
   Planes planes_;
 };
 

@@ -66,8 +66,10 @@ HEADRACE_INLINE void pack_lanes(const uint8_t* levels, size_t stride, uint8_t* t
 }
 
 template <int Bits>
-void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inputs, uint8_t* to, size_t group_stride) {
-  for (int first = 0; first < num_inputs; first += kGroupSize, to += group_stride) {
+void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inputs, Format format, uint8_t* panel) {
+  uint8_t* to = panel;
+  for (int first = 0; first < num_inputs; first += kGroupSize, to += group_stride(format)) {
+    if (first % kBlockSize == 0) to = panel + values_offset(format, num_inputs, first);
     for (int lane = 0; lane < num_rows; lane += 4) {
       const uint8_t* from = levels + lane * stride + first;
       if (lane + 4 <= num_rows && first + kGroupSize <= num_inputs) {
@@ -82,6 +84,26 @@ void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inp
   }
 }
 
+// A record's planes, into the header of each block.
+bool spread_by_block(const uint8_t* record, Format format, int num_inputs, uint8_t* panel, int lane) {
+  const Planes whole = planes_of(format, num_inputs), each = planes_of(format, kBlockSize);
+  bool finite = true;
+  const auto plane = [&](Number number, size_t from, size_t end, size_t first, size_t last) {
+    for (int input = 0; from < end; from += last - first, input += kBlockSize) {
+      uint8_t* header = panel + values_offset(format, num_inputs, input) - block_header_bytes(format);
+      finite &= spread(number, record + from, std::min(last - first, end - from), header + first * kLanes, lane);
+    }
+  };
+  const size_t ends[2][4] = {{whole.block_scales, whole.offsets, whole.block_minima, whole.end},
+                             {each.block_scales, each.offsets, each.block_minima, each.end}};
+  for (int i = 0; i < 4; ++i) {
+    const bool is_half = i == 1 || (i == 3 && format.offsets == Offsets::minima);
+    plane(is_half ? Number::float16 : Number::int8, i ? ends[0][i - 1] : 0, ends[0][i], i ? ends[1][i - 1] : 0,
+          ends[1][i]);
+  }
+  return finite;
+}
+
 }  // namespace
 
 bool pack_records(const uint8_t* records, int num_rows, Format format, int num_inputs, uint8_t* panel) {
@@ -93,20 +115,16 @@ bool pack_records(const uint8_t* records, int num_rows, Format format, int num_i
                                 : pack_levels<8>;
   uint8_t* values = panel + values_offset(format, num_inputs);
   const size_t stride = record_bytes(format, num_inputs);
-  if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, values, group_stride(format));
+  if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, format, panel);
   bool finite = true;
   for (int lane = 0; lane < num_rows; ++lane, records += stride) {
-    const auto plane = [&](Number number, size_t begin, size_t end) {
-      finite &= spread(number, records + begin, end - begin, panel + begin * kLanes, lane);
-    };
-    finite &= spread(format.scales, records, planes.block_scales, panel, lane, scale_stride(format));
-    plane(Number::float16, planes.block_scales, planes.offsets);
-    if (format.offsets == Offsets::minima) {
-      plane(format.scales, planes.offsets, planes.block_minima);
-      plane(Number::float16, planes.block_minima, planes.end);
-    } else {
-      plane(Number::int8, planes.offsets, planes.end);
+    if (block_header_bytes(format)) {
+      finite &= spread_by_block(records, format, num_inputs, panel, lane);
+      continue;
     }
+    finite &= spread(format.scales, records, planes.block_scales, panel, lane, scale_stride(format));
+    finite &= spread(format.offsets == Offsets::minima ? format.scales : Number::int8, records + planes.offsets,
+                     planes.end - planes.offsets, panel + planes.offsets * kLanes, lane);
     if (format.values == Number::float8)
       finite &= spread(Number::float8, records + planes.end, num_inputs, values, lane);
   }
