@@ -10,7 +10,7 @@ import time
 
 from models import MODELS, gguf_of
 
-NUM_ROUNDS = 9
+NUM_ROUNDS = 15
 PROMPT = "The channel that brings water to a wheel"
 SCRIPTS = {
     "Headrace": "from headrace import LLM, SamplingParams; llm = LLM(path); "

@@ -19,8 +19,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def load(qwen_copy, folder, monkeypatch):
-    """Returns the logprobs, and how many matrices had to be packed."""
-    packed, fill = [], packing._fill
+    """Returns the logprobs, and how many matrices had to be packed or probes run."""
+    packed, fill, probe = [], packing._fill, balancing._probe
+    monkeypatch.setattr(balancing, "_probe", lambda *arguments: packed.append(1) or probe(*arguments))
     monkeypatch.setattr(packing, "_fill", lambda *arguments: packed.append(1) or fill(*arguments))
 
     def run(**options):

@@ -139,6 +139,7 @@ void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Arena>, Format, int, int, std::vector<int>>())
       .def_static("packed_bytes", &Matrix::packed_bytes)
+      .def_static("fill_from_files", &Matrix::fill_from_files, Unlocked())
       .def(
           "fill_floats",
           [](Matrix& matrix, Runtime& runtime, int first_row, Number source, const Bytes& rows) {
@@ -163,6 +164,12 @@ void bind_weights(nb::module_& module) {
             return nb::ndarray<nb::numpy, uint8_t>(matrix.bytes().data(), {matrix.bytes().size()});
           },
           nb::rv_policy::reference_internal);
+  nb::class_<FileRun>(module, "FileRun")
+      .def("__init__", [](FileRun* self, std::shared_ptr<Matrix> matrix, int first_row, int num_rows,
+                          std::string block_type, const nb::bytes& path, int64_t offset) {
+        new (self)
+            FileRun{std::move(matrix), first_row, num_rows, std::move(block_type), {path.c_str(), path.size()}, offset};
+      });
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",

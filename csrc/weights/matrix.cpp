@@ -1,11 +1,35 @@
 #include "weights/matrix.h"
 
-#include <algorithm>
+#include <fcntl.h>
+#include <unistd.h>
 
-#include "weights/gguf_blocks.h"
+#include <algorithm>
+#include <map>
+
 #include "weights/records.h"
 
 namespace headrace {
+namespace {
+
+constexpr size_t kReadBytes = 128 << 10;  // which stay in L2 until they are packed
+
+class File {
+ public:
+  explicit File(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {}
+  File(const File&) = delete;
+  ~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+  bool read(uint8_t* to, size_t num_bytes, int64_t offset) const {
+    return pread(descriptor_, to, num_bytes, offset) == static_cast<ssize_t>(num_bytes);
+  }
+
+ private:
+  const int descriptor_;
+};
+
+}  // namespace
 
 Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int num_outputs, int num_inputs, std::vector<int> order)
     : format(format),
@@ -19,8 +43,8 @@ size_t Matrix::packed_bytes(Format format, int num_outputs, int num_inputs) {
   const bool integers = is_integer(format.values);
   require(checked_size(format.span) % kGroupSize == 0 || (integers && format.span == kGroupSize / 2),
           "a scale for 16 integers or for whole groups");
-  require(!is_scaled(format.scales) || (format.scales == Number::int8 && kBlockSize % format.span == 0),
-          "float scales, or int8 scales that divide a block");
+  require(!is_scaled(format.scales) || (integers && format.scales == Number::int8 && kBlockSize % format.span == 0),
+          "float scales, or on integers int8 scales that divide a block");
   require(integers || format.offsets == Offsets::none, "offsets only on integers");
   require(!format.rotated || ((format.values == Number::int4 || format.values == Number::int8) &&
                               format == Format{.values = format.values, .rotated = true}),
@@ -34,17 +58,21 @@ bool Matrix::reads(int width, int num_experts) const {
          std::ranges::all_of(order, [&](int input) { return input >= -1 && input < width; });
 }
 
+void Matrix::check_rows(int first_row, size_t num_rows) const {
+  require(first_row >= 0 && first_row % kLanes == 0 && first_row + num_rows <= size_t(num_outputs),
+          "rows inside the matrix, from a multiple of 16");
+}
+
 template <class Pack>
 bool Matrix::fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack) {
   require(rows.size() % row_bytes == 0, "whole rows");
-  require(first_row >= 0 && first_row % kLanes == 0 && first_row + rows.size() / row_bytes <= size_t(num_outputs),
-          "rows inside the matrix, from a multiple of 16");
+  check_rows(first_row, rows.size() / row_bytes);
   const Runtime::Entry entry(runtime);
   const int num_rows = static_cast<int>(rows.size() / row_bytes);
   std::atomic<bool> representable = true;
   runtime.pool.run(ceil_div(num_rows, kLanes), [&](int panel, int thread) {
     const int row = panel * kLanes;
-    uint8_t* to = memory_.data() + (first_row / kLanes + panel) * panel_bytes(format, num_inputs);
+    uint8_t* to = panel_at(first_row + row);
     if (!pack(&rows[row * row_bytes], std::min(kLanes, num_rows - row), to, thread)) representable = false;
   });
   return representable;
@@ -67,16 +95,68 @@ bool Matrix::fill_records(Runtime& runtime, int first_row, Rows rows) {
               });
 }
 
-bool Matrix::fill_blocks(Runtime& runtime, int first_row, const std::string& block_type, Rows rows) {
-  const BlockType* type = find_block_type(block_type);
+const BlockType& Matrix::block_type_named(const std::string& name) const {
+  const BlockType* type = find_block_type(name);
   require(type && type->format == format && num_inputs % type->num_values == 0, "whole blocks of the matrix's format");
-  const size_t row_bytes = size_t(num_inputs / type->num_values) * type->num_bytes;
+  return *type;
+}
+
+bool Matrix::pack_blocks(const BlockType& type, const uint8_t* rows, int num_rows, uint8_t* records,
+                         uint8_t* panel) const {
   const size_t stride = record_bytes(format, num_inputs);
-  return fill(runtime, first_row, rows, row_bytes, [&](const uint8_t* from, int num_rows, uint8_t* panel, int thread) {
-    auto* records = reinterpret_cast<uint8_t*>(runtime.scratch(thread, kLanes * stride / sizeof(float)));
-    for (int i = 0; i < num_rows; ++i) type->to_record(from + i * row_bytes, num_inputs, records + i * stride);
-    return pack_records(records, num_rows, format, num_inputs, panel);
+  for (int i = 0; i < num_rows; ++i) type.to_record(rows + i * row_bytes(type), num_inputs, records + i * stride);
+  return pack_records(records, num_rows, format, num_inputs, panel);
+}
+
+bool Matrix::fill_blocks(Runtime& runtime, int first_row, const std::string& block_type, Rows rows) {
+  const BlockType& type = block_type_named(block_type);
+  return fill(runtime, first_row, rows, row_bytes(type),
+              [&](const uint8_t* from, int num_rows, uint8_t* panel, int thread) {
+                float* records = runtime.scratch(thread, kLanes * record_bytes(format, num_inputs) / sizeof(float));
+                return pack_blocks(type, from, num_rows, reinterpret_cast<uint8_t*>(records), panel);
+              });
+}
+
+bool Matrix::fill_from_files(Runtime& runtime, const std::vector<FileRun>& runs) {
+  struct Task {
+    const FileRun& run;
+    const File& file;
+    const BlockType* type;
+    size_t row_bytes;
+    int first, count;  // of the run's rows
+  };
+  std::map<std::string, File> files;
+  std::vector<Task> tasks;
+  for (const FileRun& run : runs) {
+    const Matrix& matrix = *run.matrix;
+    matrix.check_rows(run.first_row, checked_size(run.num_rows));
+    const BlockType* type = run.block_type.empty() ? nullptr : &matrix.block_type_named(run.block_type);
+    require((type || !is_scaled(matrix.format.values)) && run.offset >= 0 && run.offset < INT64_MAX / 2,
+            "blocks or floats, inside a file");
+    const size_t row_bytes = type ? matrix.row_bytes(*type) : panel_bytes(matrix.format, matrix.num_inputs) / kLanes;
+    const int task_rows = round_up(static_cast<int>(kReadBytes / row_bytes + 1), kLanes);
+    const File& file = files.try_emplace(run.path, run.path).first->second;
+    for (int row = 0; row < run.num_rows; row += task_rows)
+      tasks.push_back({run, file, type, row_bytes, row, std::min(task_rows, run.num_rows - row)});
+  }
+  const Runtime::Entry entry(runtime);
+  std::atomic<bool> sound = true;
+  runtime.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
+    const auto& [run, file, type, row_bytes, first, count] = tasks[index];
+    const Matrix& matrix = *run.matrix;
+    const size_t num_bytes = count * row_bytes, spare = kLanes * record_bytes(matrix.format, matrix.num_inputs);
+    auto* rows = reinterpret_cast<uint8_t*>(runtime.scratch(thread, (num_bytes + spare) / sizeof(float) + 1));
+    bool fits = file.read(rows, num_bytes, run.offset + first * row_bytes);
+    for (int row = 0; fits && row < count; row += kLanes) {
+      const int num_rows = std::min(kLanes, count - row);
+      uint8_t *from = rows + row * row_bytes, *panel = matrix.panel_at(run.first_row + first + row);
+      fits = type ? matrix.pack_blocks(*type, from, num_rows, rows + num_bytes, panel)
+                  : runtime.kernels.pack_panel(from, matrix.format.values, num_rows, matrix.num_inputs, matrix.format,
+                                               panel);
+    }
+    if (!fits) sound = false;
   });
+  return sound;
 }
 
 }  // namespace headrace

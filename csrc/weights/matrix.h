@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "executor/runtime.h"
+#include "weights/gguf_blocks.h"
 
 namespace headrace {
 
@@ -24,6 +25,16 @@ class Arena {
   size_t num_taken_ = 0;
 };
 
+class Matrix;
+
+// Rows that lie in a file as the matrix takes them: blocks of a GGUF type, or without one its own floats.
+struct FileRun {
+  std::shared_ptr<Matrix> matrix;
+  int first_row, num_rows;
+  std::string block_type, path;
+  int64_t offset;
+};
+
 // A weight [num_outputs, num_inputs], packed into panels.
 class Matrix {
  public:
@@ -38,6 +49,9 @@ class Matrix {
   bool fill_floats(Runtime& runtime, int first_row, Number source, Rows rows);
   bool fill_records(Runtime& runtime, int first_row, Rows rows);
   bool fill_blocks(Runtime& runtime, int first_row, const std::string& block_type, Rows rows);
+
+  // Packs the runs as one loop. False if a file or a value is at fault, which the calls above can then name.
+  static bool fill_from_files(Runtime& runtime, const std::vector<FileRun>& runs);
 
   Panels panels(int first, int count) const {
     return {memory_.data() + first * panel_bytes(format, num_inputs), format, count, num_inputs};
@@ -56,6 +70,13 @@ class Matrix {
   // Calls pack(rows, num_rows, panel, thread) for each panel.
   template <class Pack>
   bool fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack);
+
+  void check_rows(int first_row, size_t num_rows) const;
+  const BlockType& block_type_named(const std::string& name) const;
+  size_t row_bytes(const BlockType& type) const { return size_t(num_inputs / type.num_values) * type.num_bytes; }
+  uint8_t* panel_at(int row) const { return memory_.data() + row / kLanes * panel_bytes(format, num_inputs); }
+  // `records` has room for 16.
+  bool pack_blocks(const BlockType& type, const uint8_t* rows, int num_rows, uint8_t* records, uint8_t* panel) const;
 
   const std::shared_ptr<Arena> arena_;
   const std::span<uint8_t> memory_;

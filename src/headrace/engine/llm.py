@@ -26,7 +26,7 @@ from headrace.engine.generation import Generation
 from headrace.engine.in_memory import describe
 from headrace.engine.loading import load_engine
 from headrace.engine.pooler import Output, Pooler, PoolingBatch
-from headrace.engine.text_side import load_text_side
+from headrace.engine.text_side import TextSide, load_text_side
 from headrace.text.tokenizer import Tokenizer, is_batch
 
 PromptInput = str | Mapping[str, Any] | Sequence[int]
@@ -43,9 +43,10 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | Any, **options: Any) -> None:
+        text_sides: list[TextSide] = []
         with describe(model, options) as described:
-            text_side = load_text_side(described)
-            engine = load_engine(described)
+            engine = load_engine(described, meanwhile=lambda: text_sides.append(load_text_side(described)))
+        (text_side,) = text_sides
         self._driver = Driver(engine, text_side.constraint)
         self._frontend = Frontend(
             text_side,

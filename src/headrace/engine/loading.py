@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,7 +36,8 @@ _DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
 
 
-def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
+def load_engine(model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None) -> Engine:
+    """`meanwhile` is called once, when the back end has begun to read the weights on its own threads."""
     options = model.options
     backend_class = _backend_class(options.backend)
     draft = open_draft_model(model, speculation) if (speculation := options.speculation) else None
@@ -54,10 +56,13 @@ def load_engine(model: Model, *, show_progress: bool = True) -> Engine:
         weight_cache=_weight_cache(options),
     )
     drafter: Drafter | None = None
+    chores = [meanwhile] if meanwhile else []
     try:
         with progress_bar("Loading", weight_bytes + draft_bytes, enabled=show_progress, delay=0.5) as advance:
 
             def on_loaded(weight: Weight) -> None:
+                while chores:
+                    chores.pop()()
                 advance(backend_class.weight_bytes(weight))
 
             backend = backend_class(program, source, capacity, on_loaded)

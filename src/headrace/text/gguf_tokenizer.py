@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import tokenizers
@@ -14,6 +15,7 @@ from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import QWEN_SPLIT, wrap_texts
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
+_ADDED = {_UNKNOWN, _CONTROL, _USER_DEFINED}
 _GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
 _SPLITS = {
@@ -52,8 +54,7 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
         backend.add_tokens(
             [
                 tokenizers.AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
-                for token, kind in zip(tokens, types, strict=True)
-                if _UNKNOWN <= kind <= _USER_DEFINED
+                for token, kind in compress(zip(tokens, types, strict=True), map(_ADDED.__contains__, types))
             ]
         )
         ids = ({} if is_byte_level else {"bos_token_id": 1, "eos_token_id": 2}) | settings

@@ -2,11 +2,10 @@
 
 import json
 import math
-from functools import partial
 from pathlib import Path
 
 from headrace.core.checks import show
-from headrace.weights.stored import damaged, read_opening, read_rows
+from headrace.weights.stored import FileRows, damaged, read_opening
 from headrace.weights.tensor import Tensor, Tensors, dtype_of
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -48,6 +47,6 @@ def _locate(path: Path, name: str, entry: object, data_offset: int, file_bytes: 
                 raise damaged(path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {data_offset + end}")
             element = dtype_of(DTYPE_NAMES.get(dtype, "uint8"))  # a tensor of another type is never read
             if dtype not in DTYPE_NAMES or end - begin == math.prod(shape) * element.itemsize:
-                read = partial(read_rows, path, data_offset + begin, element, shape[1:])
+                read = FileRows(path, data_offset + begin, element, shape[1:])
                 return Tensor(DTYPE_NAMES.get(dtype, dtype), tuple(shape), read)
     raise damaged(path, f"its entry for {show(name)} is inconsistent")

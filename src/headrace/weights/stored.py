@@ -6,6 +6,7 @@ end it with SIGBUS.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +30,30 @@ def read_opening(path: Path, num_bytes: int) -> tuple[bytes, int]:
     return opening[:num_bytes], file_bytes
 
 
-def read_rows(
-    path: Path, offset: int, dtype: np.dtype[Any], row_shape: Sequence[int], first: int, count: int
-) -> NDArray[Any]:
-    rows = np.empty((count, *row_shape), dtype)
-    try:
-        with path.open("rb") as file:
-            file.seek(offset + first * math.prod(row_shape) * rows.itemsize)
-            num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    if num_bytes != rows.nbytes:
-        raise damaged(path, "it has shrunk while it was being read")
-    return rows
+@dataclass(frozen=True)
+class FileRows:
+    """Reads a tensor whose rows lie one after another from `offset`."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    row_shape: Sequence[int]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    def __call__(self, first: int, count: int) -> NDArray[Any]:
+        rows = np.empty((count, *self.row_shape), self.dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + first * self.row_bytes)
+                num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        if num_bytes != rows.nbytes:
+            raise damaged(self.path, "it has shrunk while it was being read")
+        return rows
 
 
 def identity(paths: Sequence[Path]) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.lowering import Lowering
-from headrace.backends.cpu.packing import pack_matrices, packed_bytes
+from headrace.backends.cpu.packing import packed_bytes, packing
 from headrace.backends.protocol import Capacity
 from headrace.core import resources
 from headrace.core.batch import Batch, Chunk, Sample
@@ -39,8 +39,8 @@ class CpuBackend:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
         self._runtime: _native.Runtime = runtime
         weights = [weight for weight in program.weights if weight.is_matrix]
-        matrices = pack_matrices(runtime, source, weights, capacity.weight_cache, on_loaded)
-        plan = Lowering(matrices, source, capacity.max_rows, on_loaded).plan(program)
+        with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
+            plan = Lowering(matrices, source, capacity.max_rows, on_loaded).plan(program)
         self._executor = _native.Executor(
             runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
         )

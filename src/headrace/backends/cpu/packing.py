@@ -1,6 +1,10 @@
 """Fills native matrices from a checkpoint, or from the cache of packed weights."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -10,34 +14,81 @@ import xxhash
 from headrace.backends.cpu import _native
 from headrace.core.weight import GROUP_SIZE, Quantized, Weight, WeightSource
 from headrace.weights.cache import WeightCache
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.floats import read_pieces, unquantizable
+from headrace.weights.stored import FileRows
+
+_BATCH_BYTES = 512 << 20  # between two chances for progress to show, and for Ctrl-C
 
 
 def packed_bytes(weight: Weight) -> int:
     return _native.Matrix.packed_bytes(*_layout(weight))
 
 
-def pack_matrices(
+@contextmanager
+def packing(
     runtime: _native.Runtime,
     source: WeightSource,
     weights: Iterable[Weight],
     weight_cache: WeightCache | None,
     on_loaded: Callable[[Weight], None],
-) -> dict[Weight, _native.Matrix]:
-    slow = {weight: _is_slow_to_pack(weight) for weight in weights}
-    cached = [weight for weight in slow if slow[weight]]
+) -> Iterator[dict[Weight, _native.Matrix]]:
+    """The matrices are full when the block ends. Those that need no Python are packed while it runs."""
+    arena = _native.Arena(sum(map(packed_bytes, weights := list(weights))))
+    matrices = {weight: _new_matrix(arena, source, weight) for weight in weights}
+    direct = {weight: runs for weight in weights if (runs := _file_runs(matrices[weight], source, weight))}
+    thread = ThreadPoolExecutor(1)
+    try:
+        batches = [
+            (
+                batch,
+                thread.submit(_native.Matrix.fill_from_files, runtime, [run for one in batch for run in direct[one]]),
+            )
+            for batch in _batches(direct)
+        ]
+        yield matrices
+        for batch, is_sound in batches:
+            for weight in batch:
+                if not is_sound.result():
+                    _fill(runtime, matrices[weight], source, weight)  # which names the fault
+                on_loaded(weight)
+    finally:
+        thread.shutdown(cancel_futures=True)
+    cached = [weight for weight in weights if _is_slow_to_pack(weight)]
     entry = None
     if weight_cache and cached and source.identity:
         entry = weight_cache.entry(repr((build_id(), source.identity, cached)))
-    arena, matrices = _native.Arena(sum(map(packed_bytes, slow))), {}
-    for weight in slow:
-        matrix = matrices[weight] = _new_matrix(arena, source, weight)
-        if not (entry and slow[weight] and entry.read(matrix.bytes())):
-            _fill(runtime, matrix, source, weight)
+    for weight in (weight for weight in weights if weight not in direct):
+        if not (entry and _is_slow_to_pack(weight) and entry.read(matrices[weight].bytes())):
+            _fill(runtime, matrices[weight], source, weight)
         on_loaded(weight)
     if entry:
         entry.keep([matrices[weight].bytes() for weight in cached])
-    return matrices
+
+
+def _batches(weights: Iterable[Weight]) -> list[list[Weight]]:
+    batches: defaultdict[int, list[Weight]] = defaultdict(list)
+    num_bytes = 0
+    for weight in weights:
+        batches[num_bytes // _BATCH_BYTES].append(weight)
+        num_bytes += packed_bytes(weight)
+    return list(batches.values())
+
+
+def _file_runs(matrix: _native.Matrix, source: WeightSource, weight: Weight) -> list[_native.FileRun]:
+    """Empty unless the weight lies in a file as the matrix takes it."""
+    tensor = source.tensors[weight.name] if isinstance(source, Checkpoint) else None
+    if not (tensor and isinstance(file := tensor.read, FileRows) and tensor.dtype == weight.format):
+        return []
+    if len(weight.row_ranges) > 1:
+        return []
+    (rows,), blocks = weight.row_ranges, weight.format.blocks if isinstance(weight.format, Quantized) else ""
+    starts, count = (rows[:1], len(rows)) if len(weight.axes) == 2 else (rows, weight.shape[1])
+    path = os.fsencode(file.path)
+    return [
+        _native.FileRun(matrix, index * _whole_panels(count), count, blocks, path, file.offset + row * file.row_bytes)
+        for index, row in enumerate(starts)
+    ]
 
 
 def _is_slow_to_pack(weight: Weight) -> bool:

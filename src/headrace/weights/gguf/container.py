@@ -8,7 +8,6 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
-from headrace.weights.stored import damaged, read_opening, read_rows
+from headrace.weights.stored import FileRows, damaged, read_opening
 from headrace.weights.tensor import Tensor, Tensors, dtype_of
 
 MAGIC = b"GGUF"
@@ -105,7 +104,7 @@ class _Header:
 
     def _tensor(self, name: str, number: int, shape: tuple[int, ...], offset: int) -> tuple[Tensor, int]:
         if dtype := FLOAT_TYPES.get(number):
-            read = partial(read_rows, self._path, offset, dtype_of(dtype), shape[1:])
+            read = FileRows(self._path, offset, dtype_of(dtype), shape[1:])
             return Tensor(dtype, shape, read), math.prod(shape) * dtype_of(dtype).itemsize
         if (kind := BLOCK_TYPES.get(number)) is None:
             raise ModelError(
@@ -115,7 +114,7 @@ class _Header:
         if len(shape) < 2 or shape[-1] % kind.num_values:
             raise damaged(self._path, f"its tensor {show(name)} is not a matrix of whole {kind.name} blocks")
         stored = (*shape[:-1], shape[-1] // kind.num_values * kind.num_bytes)
-        read = partial(read_rows, self._path, offset, dtype_of("uint8"), stored[1:])
+        read = FileRows(self._path, offset, dtype_of("uint8"), stored[1:])
         if kind.format.blocks:
             return Tensor(kind.format, shape, read), math.prod(stored)
         witness = Tensor("uint8", stored, read)
