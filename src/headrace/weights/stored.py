@@ -30,7 +30,7 @@ def read_opening(path: Path, num_bytes: int) -> tuple[bytes, int]:
     return opening[:num_bytes], file_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FileRows:
     """Reads a tensor whose rows lie one after another from `offset`."""
 
