@@ -22,6 +22,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
   csrc/kernels/dispatch.cpp
+  csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/thread_pool.cpp
   csrc/weights/gguf_blocks.cpp

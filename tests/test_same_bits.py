@@ -1,44 +1,17 @@
 """A sequence's ids and logprobs depend on nothing but the model, its precision and that sequence."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.checkpoints import PYTHIA, SMOL, write_tiny
-from support.gguf_files import WIDE, Type, write_gguf
+from support.checkpoints import PYTHIA, SMOL
+from support.models import loader
 from support.programs import ISAS
-from support.quantized import MOE_SIZES, awq, fp8, gptq, write_quantized
 from support.scoring import PROSE, bits, complete, our_logprobs, random_tokens
 
 from headrace import LLM, SamplingParams
 
 MODELS = ["qwen2", "qwen3", "neox", "qwen2-window", "qwen2-moe", "qwen3-next", "qwen3.5"]
-KERNEL_FORMATS = [
-    Type[name]
-    for name in [
-        "Q6_K",
-        "Q4_0",
-        "Q4_1",
-        "Q5_0",
-        "Q5_1",
-        "Q8_0",
-        "Q4_K",
-        "Q5_K",
-        "Q2_K",
-        "Q3_K",
-        "IQ4_XS",
-        "IQ2_S",
-        "IQ3_XXS",
-        "NVFP4",
-        "BF16",
-    ]
-]
-SCHEMES = {
-    "gptq": gptq(group_size=64, desc_act=True, exceptions=[("down", {"bits": 8, "group_size": 16, "sym": False})]),
-    "awq": awq(),
-    "fp8": fp8((128, 128)),
-}
 PROMPT = random_tokens(270, seed=1)
 SETTINGS = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "max_tokens": 40, "logprobs": 3, "ignore_eos": True}
 CROWD = [random_tokens(length, seed=length) for length in (1, 15, 16, 33, 129, 200, 64)]
@@ -55,20 +28,8 @@ CROWD = [random_tokens(length, seed=length) for length in (1, 15, 16, 33, 129, 2
     ],
     ids=str,
 )
-def load(request, tiny, tmp_path_factory):
-    name, quantization = request.param
-    folder = tmp_path_factory.mktemp("quantized")
-    if quantization == "gguf":  # each of its 15 matrices in another of the kernels' formats
-        kinds = iter(KERNEL_FORMATS)
-        return functools.partial(
-            LLM, write_gguf(write_tiny(folder / "a", name, **WIDE), folder / "b", lambda _: next(kinds))[0]
-        )
-    if quantization in SCHEMES:
-        source = write_tiny(folder / "a", name, **MOE_SIZES)
-        return functools.partial(LLM, write_quantized(source, folder, *SCHEMES[quantization])[0])
-    if quantization and quantization.endswith(" cache"):
-        return functools.partial(LLM, tiny(name), kv_cache_dtype=quantization.split()[0])
-    return functools.partial(LLM, tiny(name), quantization=quantization)
+def load(request, tmp_path_factory):
+    return loader(tmp_path_factory.mktemp("model"), *request.param)
 
 
 @pytest.fixture(scope="module")

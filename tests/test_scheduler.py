@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -67,7 +67,7 @@ class FakeDrafter:
         assert sequence.token_ids[-1 - num_accepted : -1] == drafts[:num_accepted]
 
 
-def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0, speculator=None):
+def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0, speculator=None, depth=1):
     return Scheduler(
         num_blocks=num_blocks,
         max_model_len=1000,
@@ -76,6 +76,7 @@ def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_s
         prefix_caching=caching,
         num_states=num_states,
         speculator=speculator,
+        max_steps_in_flight=depth,
     )
 
 
@@ -87,6 +88,9 @@ def audit(scheduler):
     assert [*scheduler.running, *scheduler.waiting] == list(scheduler.sequences)
     if states := scheduler._states:
         slots = [*states._free, *states._snapshots.values(), *(one.state_slot for one in scheduler.running.values())]
+        slots += [
+            one.chunk.state_snapshot for step in scheduler._in_flight for one in step if one.chunk.state_snapshot >= 0
+        ]
         assert sorted(slots) == list(range(states.num_slots))
 
 
@@ -99,13 +103,17 @@ def expected_output(request, max_length):
     return tokens[len(request.prompt_token_ids) :]
 
 
+@pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("seed", range(200))
-def test_random_workloads(seed):
+def test_random_workloads(seed, depth):
     rng = random.Random(seed)
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
     num_states = rng.choice([0, 0, 1, 4, 30])
     speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 else None
-    scheduler = make_scheduler(rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states, speculator)
+    scheduler = make_scheduler(
+        rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states, speculator, depth
+    )
+    results = deque()
     backend = FakeBackend(recurrent=num_states > 0)
     stems = [rng.choices(range(50), k=96) for _ in range(3)]
     requests = [
@@ -128,11 +136,15 @@ def test_random_workloads(seed):
         batch = scheduler.schedule()
         if rng.random() < 0.003:
             scheduler.restart()
+            results.clear()
             continue
-        assert bool(batch.chunks) == bool(scheduler.sequences)
+        assert batch.chunks or results or not scheduler.sequences
         assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
         assert len(batch.chunks) <= max_num_seqs
-        for update in scheduler.update(backend.step(batch)):
+        results.extend([backend.step(batch)] if batch.chunks else [])
+        if not results or (batch.chunks and len(results) < depth):
+            continue
+        for update in scheduler.update(results.popleft()):
             assert update.request_id not in finished
             outputs.setdefault(update.request_id, []).extend(sample.token_id for sample in update.samples)
             if update.prompt_scores is not None:
@@ -154,6 +166,16 @@ def test_a_long_prompt_does_not_stall_a_stream():
     scheduler.add(Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1))
     for _ in range(12):
         assert [update.request_id for update in scheduler.update(backend.step(scheduler.schedule()))] == [0]
+
+
+def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():
+    scheduler = make_scheduler(depth=2)
+    for index in range(6):
+        scheduler.add(Request(id=index, prompt_token_ids=[index], max_tokens=9))
+    assert [len(scheduler.schedule().chunks) for _ in range(3)] == [3, 3, 0]
+    scheduler = make_scheduler(depth=2)
+    scheduler.add(Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1))
+    assert [scheduler.schedule().chunks[0].start for _ in range(2)] == [0, 32]
 
 
 def test_requests_of_one_step_share_their_prefix():

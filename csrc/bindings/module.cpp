@@ -84,11 +84,11 @@ Readout to_readout(nb::handle readout) {
   };
 }
 
-void forward(Executor& executor, const nb::list& chunk_objects) {
+std::pair<int, int> forward(Executor& executor, const nb::list& chunk_objects) {
   std::vector<Chunk> chunks;
   for (const nb::handle chunk : chunk_objects) chunks.push_back(to_chunk(chunk));
   const nb::gil_scoped_release unlocked;
-  executor.forward(chunks);
+  return executor.forward(chunks);
 }
 
 nb::list sample(Executor& executor, const nb::list& readout_objects) {
@@ -108,7 +108,8 @@ nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
     const nb::gil_scoped_release unlocked;
     return executor.read(rows);
   }();
-  return nb::ndarray<nb::numpy, float>(values.data(), {rows.size(), size_t(executor.output_width())}).cast();
+  const size_t width = executor.output_width();
+  return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}).cast();
 }
 
 void bind_formats(nb::module_& module) {
@@ -179,6 +180,22 @@ void bind_weights(nb::module_& module) {
           "matrix"_a, "bias"_a.none(), "rounds_input"_a);
 }
 
+void bind_exchanges(nb::module_& module) {
+  using Slot = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
+  nb::class_<Exchange>(module, "Exchange");
+  nb::class_<SharedExchange, Exchange>(module, "SharedExchange").def(nb::init<int, int, int>());
+  nb::class_<CarriedExchange, Exchange>(module, "CarriedExchange")
+      .def("__init__", [](CarriedExchange* self, int size, int index, nb::callable carry) {
+        new (self) CarriedExchange(size, index, [carry](const std::vector<std::span<uint8_t>>& slots) {
+          const nb::gil_scoped_acquire locked;
+          nb::list views;
+          for (const std::span<uint8_t> slot : slots)
+            views.append(Slot(slot.data(), {slot.size()}).cast(nb::rv_policy::reference));
+          carry(views);
+        });
+      });
+}
+
 void bind_plan(nb::module_& module) {
   using namespace nb::literals;
   nb::enum_<Activation>(module, "Activation")
@@ -191,11 +208,12 @@ void bind_plan(nb::module_& module) {
   nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int>());
   nb::class_<Routing>(module, "Routing").def(nb::init<int, bool>());
   nb::class_<Plan>(module, "Plan")
-      .def(nb::init<int>())
+      .def(nb::init<int, std::shared_ptr<Exchange>, std::shared_ptr<Exchange>>(), "max_rows"_a, "tensor"_a.none(),
+           "context"_a.none())
       .def("buffer", &Plan::buffer)
       .def("begin_tail", &Plan::begin_tail)
       .def("name", &Plan::name)
-      .def("finish", &Plan::finish)
+      .def("finish", &Plan::finish, "output"_a.none())
       .def("embed", &Plan::embed)
       .def("input", &Plan::input)
       .def(
@@ -216,6 +234,9 @@ void bind_plan(nb::module_& module) {
       .def("gated_delta", &Plan::gated_delta)
       .def("rope", &Plan::rope)
       .def("linear", &Plan::linear, "x"_a, "main"_a, "activation"_a.none(), "up"_a.none(), "residual"_a.none(), "out"_a)
+      .def("gather_columns", &Plan::gather_columns, "x"_a.none(), "bounds"_a, "out"_a)
+      .def("gather_rows", &Plan::gather_rows)
+      .def("hand_over", &Plan::hand_over)
       .def("attention", &Plan::attention);
 }
 
@@ -236,6 +257,7 @@ NB_MODULE(_native, module) {
       .def_ro("products", &Work::products);
   bind_formats(module);
   bind_weights(module);
+  bind_exchanges(module);
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int, bool>())

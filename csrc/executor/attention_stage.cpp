@@ -18,8 +18,10 @@ void AttentionStage::cut_tiles(const Step& step) {
   for (size_t i = 0; i < step.chunks.size(); ++i) {
     const Chunk& chunk = step.chunks[i];
     const int end = chunk.start + static_cast<int>(chunk.token_ids.size());
-    for (int position = chunk.start, next; position < end; position = next) {
-      next = std::min(end, round_up(position + 1, tile_tokens));
+    const int first_own = chunk.start + step.first_row - step.first_rows[i];
+    const int own_end = std::min(end, first_own + step.num_rows);
+    for (int position = std::max(chunk.start, first_own), next; position < own_end; position = next) {
+      next = std::min(own_end, round_up(position + 1, tile_tokens));
       if (visibility_.chunk_length) next = std::min(next, round_up(position + 1, visibility_.chunk_length));
       const int first = static_cast<int>(segments_.size()), row = step.first_rows[i] + position - chunk.start;
       cut_segments(position, next - position, end);

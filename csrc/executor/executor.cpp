@@ -4,6 +4,8 @@
 #include <chrono>
 #include <utility>
 
+#include "executor/exchange_stages.h"
+
 namespace headrace {
 
 Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
@@ -12,12 +14,8 @@ Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan,
       plan_(std::move(plan)),
       num_blocks_(checked_size(num_blocks)),
       num_states_(num_states) {
-  require(runtime_ && plan_ && plan_->output_, "a runtime and a finished plan");
-  const auto* head = plan_->tail_.empty() ? nullptr : dynamic_cast<const MatmulStage*>(plan_->tail_.back().get());
-  if (may_screen && head && head->products().size() == 1 && head->products()[0].out == plan_->output_ &&
-      HeadScreen::suits(head->products()[0])) {
-    screen_.emplace(head->products()[0], plan_->max_tail_rows());
-  }
+  require(runtime_ && plan_ && plan_->is_finished_, "a runtime and a finished plan");
+  if (may_screen) find_screen();
   // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
   const size_t stride = plan_->block_bytes_ + (plan_->block_bytes_ % 16384 == 0 ? 4096 : 0);
   require(stride <= SIZE_MAX / num_blocks, "a cache that can be addressed");
@@ -27,6 +25,22 @@ Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan,
   require(plan_->state_floats_ <= SIZE_MAX / sizeof(float) / checked_size(num_states), "states that can be addressed");
   state_memory_ = Mapping(plan_->state_floats_ * sizeof(float) * num_states);
   states_ = {state_memory_.data<float>(), plan_->state_floats_};
+}
+
+// The head is the last stage, or the last before its columns are gathered.
+void Executor::find_screen() {
+  const Plan::Stages& tail = plan_->tail_;
+  if (tail.size() < 2) return;
+  const auto* last = dynamic_cast<const ColumnGatherStage*>(tail.back().get());
+  const ColumnGather* gather = last && last->makes_output ? &last->gather : nullptr;
+  const auto* head = dynamic_cast<const MatmulStage*>(tail[tail.size() - (gather ? 2 : 1)].get());
+  if (!head || head->products().size() != 1) return;
+  const Product& product = head->products()[0];
+  const int first_token = gather ? gather->deal.first() : 0;
+  if (product.out == (gather ? gather->from : plan_->output_) && HeadScreen::suits(product, first_token)) {
+    screen_.emplace(product, first_token, plan_->max_tail_rows());
+    screened_stage_ = head;
+  }
 }
 
 void Executor::check(const Chunk& chunk) const {
@@ -74,9 +88,9 @@ std::map<std::string, Work> Executor::take_profile(bool enabled) {
   return taken;
 }
 
-void Executor::forward(const std::vector<Chunk>& chunks) {
+std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
   const Runtime::Entry entry(*runtime_);
-  num_rows_ = 0;
+  own_rows_ = {};
   std::vector<Row> rows;
   std::vector<int> first_rows;
   for (const Chunk& chunk : chunks) {
@@ -85,36 +99,54 @@ void Executor::forward(const std::vector<Chunk>& chunks) {
     first_rows.push_back(static_cast<int>(rows.size()));
     for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) rows.push_back({&chunk, i});
   }
-  if (rows.empty()) return;
+  if (rows.empty()) return {};
   const std::span<const Chunk> with_state = states_.data ? chunks : std::span<const Chunk>();
   for (const Chunk& chunk : with_state) {
     if (chunk.start == 0) std::fill_n(states_.at(chunk.state_slot), states_.slot_floats, 0.0f);
     copy_state(chunk.state_source, chunk.state_slot);
   }
-  const Step step{*runtime_, cache_, states_, static_cast<int>(rows.size()), chunks, first_rows, rows, {}};
+  const int num_shares = plan_->context_ ? plan_->context_->size : 1,
+            share = plan_->context_ ? plan_->context_->index : 0;
+  std::vector<int> bounds;
+  for (int i = 0; i <= num_shares; ++i) bounds.push_back(static_cast<int>(rows.size() * i / num_shares));
+  const Step step{*runtime_, cache_,     states_, bounds[share], bounds[share + 1] - bounds[share],
+                  chunks,    first_rows, rows,    bounds};
   for (const auto& stage : plan_->body_) run_stage(*stage, step);
   for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
-  num_rows_ = step.num_rows;
+  return own_rows_ = {bounds[share], bounds[share + 1]};
 }
 
 void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
-                        const std::function<void(int, int)>& consume) {
+                        const std::function<void(int, const float*, int)>& consume) {
   const Runtime::Entry entry(*runtime_);
-  require(std::ranges::all_of(rows, [&](int row) { return row >= 0 && row < num_rows_; }), "rows of the latest step");
-  const int total = static_cast<int>(rows.size());
+  const auto is_own = [&](int row) { return plan_->output_ && row >= own_rows_.first && row < own_rows_.second; };
+  require(std::ranges::all_of(rows, is_own), "rows of the latest step");
+  const int total = static_cast<int>(rows.size()), stride = turn().stride;
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
     const int num_rows = std::min(plan_->max_tail_rows(), total - first);
-    const Step step{*runtime_, cache_, states_, num_rows, {}, {}, {}, std::span(rows).subspan(first, num_rows)};
+    const Turn own{(turn().first + stride - first % stride) % stride, stride};
+    const Step step{.runtime = *runtime_,
+                    .cache = cache_,
+                    .states = states_,
+                    .first_row = 0,
+                    .num_rows = num_rows,
+                    .taken = std::span(rows).subspan(first, num_rows),
+                    .turn = own};
     for (const auto& stage : plan_->tail_) {
       bool screened = false;
-      if (screen_ && !readouts.empty() && stage == plan_->tail_.back()) {
+      if (stage.get() == screened_stage_ && !readouts.empty()) {
         count(
             stage->name, [&] { screened = screen_->run(*runtime_, readouts.subspan(first, num_rows)); },
             [&] { return screened ? screen_->work() : Work(); });
       }
       if (!screened) run_stage(*stage, step);
     }
-    count("sampling", [&] { consume(first, num_rows); }, [] { return Work(); });
+    const auto read_out = [&](int task, int thread) {
+      const int row = own.first + task * stride;
+      consume(first + row, plan_->output_->floats(row), thread);
+    };
+    const int num_tasks = (num_rows + stride - 1 - own.first) / stride;
+    count("sampling", [&] { runtime_->pool.run(num_tasks, read_out); }, [] { return Work(); });
   }
 }
 
@@ -125,22 +157,19 @@ std::vector<Sample> Executor::sample(const std::vector<Readout>& readouts) {
     check_readout(readout, vocab_size);
     rows.push_back(readout.row);
   }
-  std::vector<Sample> samples(readouts.size());
-  run_tail(rows, readouts, [&](int first, int count) {
-    runtime_->pool.run(count, [&](int row, int thread) {
-      samples[first + row] = read_logits(runtime_->kernels, plan_->output_->floats(row), vocab_size,
-                                         readouts[first + row], runtime_->scratch(thread, vocab_size));
-    });
+  std::vector<Sample> samples(num_answers(rows.size()));
+  run_tail(rows, readouts, [&](int index, const float* logits, int thread) {
+    samples[index / turn().stride] =
+        read_logits(runtime_->kernels, logits, vocab_size, readouts[index], runtime_->scratch(thread, vocab_size));
   });
   return samples;
 }
 
 std::vector<float> Executor::read(const std::vector<int>& rows) {
   const size_t width = output_width();
-  std::vector<float> values(rows.size() * width);
-  run_tail(rows, {}, [&](int first, int count) {
-    for (int row = 0; row < count; ++row)
-      std::copy_n(plan_->output_->floats(row), width, &values[(first + row) * width]);
+  std::vector<float> values(num_answers(rows.size()) * width);
+  run_tail(rows, {}, [&](int index, const float* output, int) {
+    std::copy_n(output, width, &values[index / turn().stride * width]);
   });
   return values;
 }

@@ -12,24 +12,27 @@ class Executor {
   Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
            bool may_screen);
 
-  // Runs the body. Rows are numbered through the chunks in order.
-  void forward(const std::vector<Chunk>& chunks);
-  // These run the tail on rows of the latest forward().
+  // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
+  std::pair<int, int> forward(const std::vector<Chunk>& chunks);
+  // These run the tail on those rows. Of several tensor ranks, each answers for every nth.
   std::vector<Sample> sample(const std::vector<Readout>& readouts);
   std::vector<float> read(const std::vector<int>& rows);
 
   // Returns the work by stage name since the last call, and turns counting on or off.
   std::map<std::string, Work> take_profile(bool enabled);
 
-  int output_width() const { return plan_->output_->width; }
+  int output_width() const { return plan_->output_ ? plan_->output_->width : 1; }
 
  private:
   void check(const Chunk& chunk) const;
   void copy_state(int from, int to);
-  // Calls consume(first, count) when the output buffer holds rows[first ... first + count).
+  // Calls consume(index, output, thread) with the output for each of `rows` that this rank answers for.
   // `readouts`, if they are given, are all that the output is needed for.
   void run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
-                const std::function<void(int, int)>& consume);
+                const std::function<void(int, const float*, int)>& consume);
+  void find_screen();
+  Turn turn() const { return plan_->tensor_ ? Turn{plan_->tensor_->index, plan_->tensor_->size} : Turn(); }
+  size_t num_answers(size_t num_rows) const { return (num_rows + turn().stride - 1 - turn().first) / turn().stride; }
   void run_stage(Stage& stage, const Step& step);
   // Calls run(), and if a profile is being taken, counts its time and work() under `name`.
   template <class Run, class WorkOf>
@@ -41,7 +44,8 @@ class Executor {
   Mapping cache_memory_, state_memory_;
   Cache cache_;
   States states_{};
-  int num_rows_ = 0;
+  std::pair<int, int> own_rows_{};  // of the latest step
+  const Stage* screened_stage_ = nullptr;
   std::optional<HeadScreen> screen_;
   std::optional<std::map<std::string, Work>> profile_;
 };

@@ -7,20 +7,28 @@
 namespace headrace {
 
 ExpertsStage::ExpertsStage(const Buffer& x, const Buffer& logits, Routing routing, Product inner, Product outer,
-                           const Buffer& out)
-    : x_(x), logits_(logits), out_(out), routing_(routing), inner_(std::move(inner)), outer_(std::move(outer)) {
+                           ExpertShares shares, const Buffer& out)
+    : x_(x),
+      logits_(logits),
+      out_(out),
+      routing_(routing),
+      inner_(std::move(inner)),
+      outer_(std::move(outer)),
+      shares_(std::move(shares)) {
   require(routing.top_k <= logits.width, "no more experts chosen than there are");
-  inner_.check(logits.width);
-  outer_.check(logits.width);
+  require(!shares_.experts || shares_.experts->total() == logits.width, "every expert on some rank");
+  inner_.check(num_experts());
+  outer_.check(num_experts());
 }
 
 void ExpertsStage::route(const Step& step, int row, int thread) {
   const Kernels& kernels = step.runtime.kernels;
   const int n = logits_.width;
   float* weights = step.runtime.scratch(thread, n);
-  const float peak = kernels.maximum(logits_.floats(row), n);
-  const float total = kernels.exponentiate(logits_.floats(row), n, peak, 1, weights);
-  const std::span picks(&picks_[size_t(row) * routing_.top_k], routing_.top_k);
+  const float* logits = logits_.floats(step.first_row + row);
+  const float peak = kernels.maximum(logits, n);
+  const float total = kernels.exponentiate(logits, n, peak, 1, weights);
+  const std::span picks = picks_of(row);
   float chosen = 0;
   for (Pick& pick : picks) {
     // Of equals the lowest id. NaN matches nothing: it takes the last expert, and reaches the output as its weight.
@@ -40,32 +48,45 @@ void ExpertsStage::sort_by_expert(int num_rows) {
     ranges_[expert] = {first, ranges_[expert].count, expert};
   }
   for (Pick& pick : picks) pick.sorted_row += ranges_[pick.expert].first;
-  std::erase_if(ranges_, [](const RowRange& range) { return range.count == 0; });
+  if (shares_.experts) {
+    row_bounds_.clear();
+    for (const int expert : shares_.experts->bounds)
+      row_bounds_.push_back(expert < logits_.width ? ranges_[expert].first : static_cast<int>(picks.size()));
+  }
+  std::erase_if(ranges_, [&](const RowRange& range) { return range.count == 0 || !is_here(range.expert); });
+  for (RowRange& range : ranges_) range.expert -= first_expert();
+}
+
+void ExpertsStage::multiply(Runtime& runtime, const Product& product, ProductTasks& tasks) const {
+  tasks.clear();
+  const int loop_panels = static_cast<int>(ranges_.size()) * product.num_panels();
+  for (const RowRange& range : ranges_) tasks.add(product, range, loop_panels, runtime.pool.num_threads());
+  tasks.run(runtime);
 }
 
 void ExpertsStage::run(const Step& step) {
   ThreadPool& pool = step.runtime.pool;
   const Kernels& kernels = step.runtime.kernels;
-  const auto picks_of = [&](int row) { return std::span(&picks_[size_t(row) * routing_.top_k], routing_.top_k); };
   picks_.resize(size_t(step.num_rows) * routing_.top_k);
   pool.run(step.num_rows, [&](int row, int thread) { route(step, row, thread); });
   sort_by_expert(step.num_rows);
   pool.run(step.num_rows, [&](int row, int) {
-    for (const Pick& pick : picks_of(row)) std::memcpy(inner_.x->bytes(pick.sorted_row), x_.bytes(row), x_.row_bytes());
+    for (const Pick& pick : picks_of(row)) {
+      if (is_here(pick.expert))
+        std::memcpy(inner_.x->bytes(pick.sorted_row), x_.bytes(step.first_row + row), x_.row_bytes());
+    }
   });
-  for (const Product* product : {&inner_, &outer_}) {
-    ProductTasks& tasks = tasks_[product == &outer_];
-    tasks.clear();
-    const int loop_panels = static_cast<int>(ranges_.size()) * product->num_panels();
-    for (const RowRange& range : ranges_) tasks.add(*product, range, loop_panels, pool.num_threads());
-    tasks.run(step.runtime);
-  }
+  multiply(step.runtime, inner_, tasks_[0]);
+  if (shares_.inner) shares_.inner->run(pool, 0, static_cast<int>(picks_.size()), [](int) { return true; });
+  multiply(step.runtime, outer_, tasks_[1]);
+  if (shares_.experts) gather_rows(pool, *shares_.experts->exchange, row_bounds_, *outer_.out, *outer_.out);
   pool.run(step.num_rows, [&](int row, int) {
-    std::fill_n(out_.floats(row), out_.width, 0.0f);
+    float* sum = out_.floats(step.first_row + row);
+    std::fill_n(sum, out_.width, 0.0f);
     for (const Pick& pick : picks_of(row)) {
       float* result = outer_.out->floats(pick.sorted_row);
       kernels.scale(result, pick.weight, out_.width, result);
-      kernels.add(out_.floats(row), result, out_.width, out_.floats(row));
+      kernels.add(sum, result, out_.width, sum);
     }
   });
 }

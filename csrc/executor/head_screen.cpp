@@ -10,15 +10,34 @@ constexpr int kTaskPanels = 8;
 constexpr float kMaxLogit = 1e30f;    // far from overflow
 constexpr float kMinLength = 1e-10f;  // of an input, below which underflow could outgrow the margins
 
-bool HeadScreen::suits(const Product& head) {
+// As if the vocabulary were [first, first + count), where `first` begins a byte of the mask.
+static Readout narrowed(Readout readout, int first, int count) {
+  const auto is_outside = [&](int token) { return token < first || token >= first + count; };
+  const auto prompt =
+      std::span(readout.history).first(std::min<size_t>(readout.history.size(), readout.num_prompt_tokens));
+  readout.num_prompt_tokens -= static_cast<int>(std::ranges::count_if(prompt, is_outside));
+  for (std::vector<int>* tokens : {&readout.history, &readout.banned_ids}) {
+    std::erase_if(*tokens, is_outside);
+    for (int& token : *tokens) token -= first;
+  }
+  std::erase_if(readout.sampling->logit_bias, [&](const auto& bias) { return is_outside(bias.first); });
+  for (auto& bias : readout.sampling->logit_bias) bias.first -= first;
+  if (!readout.mask.empty()) readout.mask.erase(readout.mask.begin(), readout.mask.begin() + first / 8);
+  return readout;
+}
+
+bool HeadScreen::suits(const Product& head, int first_token) {
   const Format format = head.main.matrix->format;
-  return !head.activation && !head.up && !head.residual && head.main.bias.empty() && !head.main.staged &&
-         !head.out->grouped && head.out->width >= kMinOutputs && bit_width(format.values) >= 8 &&
+  return first_token % 8 == 0 && !head.activation && !head.up && !head.residual && head.main.bias.empty() &&
+         !head.main.staged && !head.out->grouped && head.out->width >= kMinOutputs && bit_width(format.values) >= 8 &&
          format.offsets == Offsets::none && format.span >= kGroupSize && is_integer(format.values) == head.x->grouped;
 }
 
-HeadScreen::HeadScreen(const Product& head, int max_rows)
-    : head_(head), rounded_(max_rows, head.x->width, Rounding::plain), contenders_(max_rows) {}
+HeadScreen::HeadScreen(const Product& head, int first_token, int max_rows)
+    : head_(head),
+      first_token_(first_token),
+      rounded_(max_rows, head.x->width, Rounding::plain),
+      contenders_(max_rows) {}
 
 void HeadScreen::build(Runtime& runtime) {
   const Matrix& head = *head_.main.matrix;
@@ -109,7 +128,9 @@ bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts) {
   tasks_.clear();
   tasks_.add(*screen_, {0, num_rows}, num_panels, runtime.pool.num_threads());
   tasks_.run(runtime);
-  runtime.pool.run(num_rows, [&](int row, int thread) { find_contenders(runtime, readouts[row], row, thread); });
+  runtime.pool.run(num_rows, [&](int row, int thread) {
+    find_contenders(runtime, narrowed(readouts[row], first_token_, head.num_outputs), row, thread);
+  });
 
   std::vector<std::pair<int, int>> panels;  // and rows: those that need the same panel then meet it in the cache
   for (int row = 0; row < num_rows; ++row) {

@@ -2,6 +2,7 @@
 //
 // A 5-bit copy gives every logit to within a proven margin, and only the panels whose upper bound reaches a known exact
 // logit are multiplied in full. So the token is the one that the whole head would give, ties included.
+// A tensor rank finds the best of its own tokens so.
 #pragma once
 
 #include "executor/product.h"
@@ -12,9 +13,9 @@ namespace headrace {
 class HeadScreen {
  public:
   // Whether a copy would be smaller, and the margins hold.
-  static bool suits(const Product& head);
+  static bool suits(const Product& head, int first_token);
 
-  HeadScreen(const Product& head, int max_rows);
+  HeadScreen(const Product& head, int first_token, int max_rows);
 
   // In place of the head, for one readout on each row. False, with nothing done, if they are not all greedy or it would
   // not pay. Otherwise the winner's logit is exact, and each other is exact or still loses.
@@ -33,6 +34,7 @@ class HeadScreen {
   void rescore(Runtime& runtime, int row, int panel, int thread) const;
 
   const Product head_;
+  const int first_token_;
   const Buffer rounded_;  // the input, if the head takes floats
   std::optional<Product> screen_;
   std::vector<PanelLengths> lengths_;

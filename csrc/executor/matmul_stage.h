@@ -27,12 +27,11 @@ class MatmulStage : public Stage {
   }
 
   void run(const Step& step) override {
-    if (num_task_rows_ != step.num_rows) {
-      num_task_rows_ = 0;
+    if (const RowRange rows{step.first_row, step.num_rows}; rows != task_rows_) {
+      task_rows_ = {-1, 0};
       tasks_.clear();
-      for (const Product& product : products_)
-        tasks_.add(product, {0, step.num_rows}, num_panels_, step.runtime.pool.num_threads());
-      num_task_rows_ = step.num_rows;
+      for (const Product& product : products_) tasks_.add(product, rows, num_panels_, step.runtime.pool.num_threads());
+      task_rows_ = rows;
     }
     tasks_.run(step.runtime);
   }
@@ -41,7 +40,7 @@ class MatmulStage : public Stage {
   std::vector<Product> products_;
   int num_panels_ = 0;
   ProductTasks tasks_;
-  int num_task_rows_ = 0;  // the row count that tasks_ was cut for
+  RowRange task_rows_{};  // that tasks_ was cut for
 };
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "executor/exchange_stages.h"
 #include "executor/recurrent_stages.h"
 #include "executor/scalar_math.h"
 
@@ -19,9 +20,13 @@ void Plan::begin_tail() {
   num_body_buffers_ = static_cast<int>(buffers_.size());
 }
 
-void Plan::finish(int output) {
-  require(in_tail_ && !output_, "one output, in the tail");
-  output_ = &floats(output);
+void Plan::finish(std::optional<int> output) {
+  require(!is_finished_ && in_tail_ == output.has_value() && (!output || *output >= num_body_buffers_),
+          "one output, in the tail");
+  output_ = output ? &floats(*output) : nullptr;
+  is_finished_ = true;
+  auto* last = tail_.empty() ? nullptr : dynamic_cast<ColumnGatherStage*>(tail_.back().get());
+  if (last && &last->gather.to == output_) last->makes_output = true;
 }
 
 const Buffer& Plan::any(int id) const {
@@ -39,8 +44,12 @@ const Buffer& Plan::floats(int id, int width) const {
   return floats(id);
 }
 
+std::optional<Deal> Plan::deal(const Bounds& bounds) const {
+  return bounds.empty() ? std::nullopt : std::optional(Deal(tensor_, bounds));
+}
+
 Plan::Stages& Plan::stages() {
-  require(!output_, "no op after the output");
+  require(!is_finished_, "no op after the output");
   return in_tail_ ? tail_ : body_;
 }
 
@@ -59,18 +68,24 @@ void Plan::append(RowStage::Op op) {
   last_stage<RowStage>(stages())->append(std::move(op));
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, int out) {
+void Plan::embed(std::shared_ptr<Matrix> table, const Bounds& token_bounds, int out) {
   require(table && table->order.empty() && !in_tail_, "an embedding table in its own order, in the body");
-  num_token_ids_ = std::min(num_token_ids_, table->num_outputs);
+  const std::optional<Deal> tokens = deal(token_bounds);
+  require(!tokens || tokens->count() == table->num_outputs, "a row for each of this rank's tokens");
+  num_token_ids_ = std::min(num_token_ids_, tokens ? tokens->total() : table->num_outputs);
   embedding_width_ = table->num_inputs;
-  append([table, &to = floats(out, table->num_inputs)](const Step& step, int row) {
+  const Buffer& to = floats(out, table->num_inputs);
+  append([table, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
+    const int token = chunk->token_ids[index] - first_token;
+    if (token < 0 || token >= table->num_outputs) return;
     if (size_t(index + 1) * to.width <= chunk->embeddings.size()) {
       std::copy_n(&chunk->embeddings[size_t(index) * to.width], to.width, to.floats(row));
     } else {
-      step.runtime.kernels.read_row(table->panels(0, table->num_panels()), chunk->token_ids[index], to.floats(row));
+      step.runtime.kernels.read_row(table->panels(0, table->num_panels()), token, to.floats(row));
     }
   });
+  if (tokens) begin(std::make_unique<EmbeddingGatherStage>(*tokens, to));
 }
 
 void Plan::input(int first_column, int num_columns, int out) {
@@ -230,6 +245,7 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   const AttentionShape shape{
       {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
   block_bytes_ = shape.head_offset(shape.num_kv_heads);
+  if (context_) begin(std::make_unique<RowStage>(true));
   append([=, &keys, &values](const Step& step, int row) {
     const int position = step.rows[row].position(), block_id = step.rows[row].chunk->block_ids[position / kBlockTokens];
     for (int head = 0; head < shape.num_kv_heads; ++head) {
@@ -242,17 +258,22 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
 }
 
 void Plan::experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
-                   Activation activation, int inner_width, int out) {
+                   Activation activation, int inner_width, const Bounds& inner_bounds, const Bounds& expert_bounds,
+                   int out) {
   const Buffer &from = any(x), &to = floats(out);
   const int copies = routing.top_k;
   const Buffer& inputs = shared_rows(2, copies, from.width, from.rounding);
-  const Buffer& inner =
-      shared_rows(3, copies, inner_width, down.matrix->order.empty() ? down.rounding() : Rounding::none);
+  const std::optional<Deal> columns = deal(inner_bounds);
+  const bool rounds_early = down.matrix->order.empty() && (!columns || ColumnGather::cuts_groups_whole(*columns));
+  const Buffer& inner = shared_rows(3, copies, inner_width, rounds_early ? down.rounding() : Rounding::none);
+  const Buffer& own_inner = columns ? shared_rows(5, copies, columns->count(), inner.rounding) : inner;
   const Buffer& results = shared_rows(4, copies, to.width, Rounding::none);
+  ExpertShares shares{deal(expert_bounds), {}};
+  if (columns) shares.inner.emplace(*columns, &own_inner, inner);
   begin(std::make_unique<ExpertsStage>(
       from, floats(logits), routing,
-      staged({&inputs, std::move(gate), activation, std::move(up), nullptr, &inner}, 0, copies),
-      staged({&inner, std::move(down), {}, {}, nullptr, &results}, 0, copies), to));
+      staged({&inputs, std::move(gate), activation, std::move(up), nullptr, &own_inner}, 0, copies),
+      staged({&inner, std::move(down), {}, {}, nullptr, &results}, 0, copies), std::move(shares), to));
 }
 
 void Plan::convolve(int x, std::vector<float> weights, int out) {
@@ -272,6 +293,20 @@ void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, in
                                             floats(out, floats(v).width), state_floats_);
   state_floats_ += stage->state_floats();
   begin(std::move(stage));
+}
+
+void Plan::gather_columns(std::optional<int> x, const Bounds& bounds, int out) {
+  begin(std::make_unique<ColumnGatherStage>(ColumnGather({tensor_, bounds}, x ? &any(*x) : nullptr, any(out))));
+}
+
+void Plan::gather_rows(int x, int out) {
+  require(context_ && !in_tail_, "context ranks to gather rows from, in the body");
+  begin(std::make_unique<RowGatherStage>(context_, floats(x), floats(out, floats(x).width)));
+}
+
+void Plan::hand_over(std::shared_ptr<Exchange> exchange, int values) {
+  require(!in_tail_, "a pipeline's cuts in the body");
+  begin(std::make_unique<HandOverStage>(std::move(exchange), floats(values)));
 }
 
 }  // namespace headrace

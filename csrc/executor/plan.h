@@ -29,20 +29,25 @@ inline bool are_frequencies(const std::vector<float>& values) {
 // step; the tail, from begin_tail() on, runs only on the rows that are read, a few at a time.
 class Plan {
  public:
+  using Bounds = std::vector<int>;
   using Stages = std::vector<std::unique_ptr<Stage>>;
 
   // Enough rows to keep the head compute-bound, and few enough that their logits stay small.
   static constexpr int kMaxTailRows = 64;
 
-  explicit Plan(int max_rows) : max_rows_(checked_size(max_rows)) {}
+  // The members of `context` share each step's rows, and those of `tensor` its readouts. Either may be null.
+  Plan(int max_rows, std::shared_ptr<Exchange> tensor, std::shared_ptr<Exchange> context)
+      : max_rows_(checked_size(max_rows)), tensor_(std::move(tensor)), context_(std::move(context)) {}
 
   int buffer(int width, Rounding rounding);
   void begin_tail();
   // Names the stages that the next ops begin, for profiles.
   void name(std::string name) { name_ = std::move(name); }
-  void finish(int output);
+  // A pipeline's earlier stages have no tail and no output.
+  void finish(std::optional<int> output);
 
-  void embed(std::shared_ptr<Matrix> table, int out);
+  // Here and below, `bounds` deal something among the tensor ranks, or are empty if this rank has all of it.
+  void embed(std::shared_ptr<Matrix> table, const Bounds& token_bounds, int out);
   // Columns of each chunk's embeddings.
   void input(int first_column, int num_columns, int out);
   // Normalises each run of weight.size() values.
@@ -64,10 +69,14 @@ class Plan {
   void attention(const std::vector<int>& queries, int k, int v, int head_dim, float scale, Visibility visibility,
                  CacheFormat key_format, CacheFormat value_format, int out);
   void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
-               Activation activation, int inner_width, int out);
+               Activation activation, int inner_width, const Bounds& inner_bounds, const Bounds& expert_bounds,
+               int out);
   void convolve(int x, std::vector<float> weights, int out);
   void gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
                    const std::vector<float>& log_rates, std::vector<float> gate_biases, int out);
+  void gather_columns(std::optional<int> x, const Bounds& bounds, int out);
+  void gather_rows(int x, int out);
+  void hand_over(std::shared_ptr<Exchange> exchange, int values);
 
  private:
   friend class Executor;
@@ -78,6 +87,7 @@ class Plan {
   // Working memory that all layers share, with `copies` rows for each row of a step.
   const Buffer& shared_rows(int role, int copies, int width, Rounding rounding);
   Product staged(Product product, int role, int copies);
+  std::optional<Deal> deal(const Bounds& bounds) const;
   Stages& stages();
   void begin(std::unique_ptr<Stage> stage);
   void append(RowStage::Op op);
@@ -85,11 +95,12 @@ class Plan {
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
 
   const int max_rows_;
+  const std::shared_ptr<Exchange> tensor_, context_;
   std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
   std::string name_;
-  bool in_tail_ = false;
+  bool in_tail_ = false, is_finished_ = false;
   int num_body_buffers_ = 0;
   const Buffer* output_ = nullptr;
   int num_token_ids_ = kMaxSize;

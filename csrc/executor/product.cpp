@@ -23,6 +23,7 @@ void Product::check(int num_experts) const {
 }
 
 void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
+  if (!rows.count) return;
   for (const Projection* projection : product.projections()) {
     for (int row = 0; projection->staged && row < rows.count; row += kStagingRows) {
       stagings_.push_back(

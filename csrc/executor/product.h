@@ -41,6 +41,8 @@ struct Product {
 struct RowRange {
   int first, count;
   int expert = 0;
+
+  bool operator==(const RowRange&) const = default;
 };
 
 class ProductTasks {

@@ -12,19 +12,25 @@ class RowStage : public Stage {
  public:
   using Op = std::function<void(const Step&, int row)>;
 
+  // With `on_all_rows` it also takes the rows that other context ranks compute.
+  explicit RowStage(bool on_all_rows = false) : on_all_rows_(on_all_rows) {}
+
   void append(Op op) { ops_.push_back(std::move(op)); }
 
   void run(const Step& step) override {
+    const int first = on_all_rows_ ? 0 : step.first_row;
+    const int count = on_all_rows_ ? static_cast<int>(step.rows.size()) : step.num_rows;
     // A task ends with a cache block where it can: two threads writing one block's keys would share every line.
-    const int task_rows = std::clamp(step.num_rows / step.runtime.pool.num_threads(), 2, kBlockTokens);
-    step.runtime.pool.run(ceil_div(step.num_rows, task_rows), [&](int task, int) {
-      for (int row = task * task_rows; row < std::min(step.num_rows, (task + 1) * task_rows); ++row) {
+    const int task_rows = std::clamp(count / step.runtime.pool.num_threads(), 2, kBlockTokens);
+    step.runtime.pool.run(ceil_div(count, task_rows), [&](int task, int) {
+      for (int row = first + task * task_rows; row < first + std::min(count, (task + 1) * task_rows); ++row) {
         for (const Op& op : ops_) op(step, row);
       }
     });
   }
 
  private:
+  const bool on_all_rows_;
   std::vector<Op> ops_;
 };
 

@@ -30,6 +30,7 @@ struct Row {
   int index;  // within the chunk
 
   int position() const { return chunk->start + index; }
+  int token_id() const { return chunk->token_ids[index]; }
 };
 
 // [slot][recurrent op]
@@ -48,15 +49,26 @@ struct Cache {
   uint8_t* at(int block_id, size_t offset) const { return data + block_id * block_stride + offset; }
 };
 
+// Tensor ranks take the readouts in turn: this one has rows first, first + stride, ... of the tail.
+struct Turn {
+  int first = 0, stride = 1;
+
+  bool has(int row) const { return row % stride == first; }
+};
+
 struct Step {
   Runtime& runtime;
   Cache cache;
   States states;
-  int num_rows;
-  std::span<const Chunk> chunks;    // in the body
-  std::span<const int> first_rows;  // of each chunk
-  std::span<const Row> rows;        // in the body
-  std::span<const int> taken;       // in the tail: the body's row behind each row
+  int first_row, num_rows;  // that this rank computes: all, unless context ranks share them
+  // In the body.
+  std::span<const Chunk> chunks{};
+  std::span<const int> first_rows{};  // of each chunk
+  std::span<const Row> rows{};
+  std::span<const int> row_bounds{};  // of the context ranks
+  // In the tail.
+  std::span<const int> taken{};  // the body's row behind each row
+  Turn turn{};
 };
 
 // A value [rows, width] as float32, or as activation groups. Float rows are padded to whole groups.

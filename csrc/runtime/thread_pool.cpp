@@ -3,30 +3,14 @@
 #include <unistd.h>
 
 #include <cfenv>
-#include <chrono>
 #include <utility>
+
+#include "runtime/spin.h"
 
 namespace headrace {
 namespace {
 
-constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kSpinsBeforeYield = 256;
 constexpr int kEmptyShares = 4;  // in a row, after which a worker stops looking for tasks
-
-// Spins briefly, then offers the core to whoever is runnable: it may be the thread that we wait for.
-template <class Condition>
-bool spin_until(Condition condition) {
-  for (int i = 0; i < kSpinsBeforeYield; ++i) {
-    if (condition()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-  std::this_thread::yield();
-  return false;
-}
 
 // Owners take from the front and thieves from the back, so that an owner's memory stays sequential. -1 if none is left.
 int claim(std::atomic<uint64_t>& share, bool from_front) {
@@ -81,7 +65,7 @@ void ThreadPool::dispatch(int num_tasks) {
     crew_->wake.notify_all();
   }
   work(0);
-  while (!spin_until([&] { return num_unfinished_.load(std::memory_order_acquire) == 0; })) {
+  while (!spin_briefly([&] { return num_unfinished_.load(std::memory_order_acquire) == 0; })) {
   }
   if (failed_.load(std::memory_order_relaxed)) {
     failed_ = false;
@@ -120,10 +104,6 @@ void ThreadPool::serve(int thread) {
 void ThreadPool::await_loop(uint64_t seen) {
   const auto started = [&] { return num_loops_ != seen; };
   if (spin_until(started)) return;
-  for (const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-       std::chrono::steady_clock::now() < deadline;) {
-    if (spin_until(started)) return;
-  }
   std::unique_lock lock(crew_->mutex);
   ++num_sleeping_;
   crew_->wake.wait(lock, started);

@@ -1,8 +1,8 @@
 """What the engine needs from a back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,25 @@ from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
 
 
+@dataclass(frozen=True)
+class Group:
+    """Ranks that exchange values: through an empty file that they all have open, or else through `carry`."""
+
+    size: int
+    index: int  # this rank's
+    file: int = -1
+    carry: Callable[[list[NDArray[np.uint8]]], None] | None = None  # sends its own array, and fills the others'
+
+
+@dataclass(frozen=True)
+class Links:
+    tensor: Group | None = None
+    context: Group | None = None
+    # Pairs of pipeline stages, the earlier one first.
+    previous: Group | None = None
+    next: Group | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
     max_rows: int  # in one step
@@ -21,13 +40,30 @@ class Capacity:
     num_states: int = 0  # slots of recurrent state
     may_screen_head: bool = False  # whether it may keep a smaller copy of the head
     weight_cache: WeightCache | None = None
-    beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
+    beside: "Runner | None" = None  # which never runs at the same time, and whose threads it may therefore use
+    links: Links = field(default_factory=Links)
 
 
-class Backend(Protocol):
-    """Owns the weights and the cache, and frees them when it is collected. One call at a time."""
+class Runner(Protocol):
+    """One call at a time. Rows are read out in ascending order.
+
+    A rank of the last stage answers for its context rank's rows, and of those for every nth, n being the tensor size.
+    """
 
     isa: str
+
+    def step(self, batch: Batch) -> list[Sample]:
+        """One result for each readout.
+
+        A chunk may attend to blocks that an earlier chunk of the same batch writes.
+        """
+
+    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        """A step that returns the program's output for `rows`, in place of samples."""
+
+
+class Backend(Runner, Protocol):
+    """Owns the weights and the cache, and frees them when it is collected."""
 
     def __init__(
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
@@ -38,11 +74,13 @@ class Backend(Protocol):
     def weight_bytes(weight: Weight) -> int:
         """The memory that `weight` will take."""
 
-    def step(self, batch: Batch) -> list[Sample]:
-        """One result for each readout.
 
-        A chunk may attend to blocks that an earlier chunk of the same batch writes.
-        """
+@runtime_checkable
+class Remote(Protocol):
+    """A runner whose steps go on elsewhere. Each `begin` returns a function that waits for the results."""
 
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        """A step that returns the program's output for `rows`, in place of samples."""
+    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]: ...
+
+    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]: ...
+
+    def close(self) -> None: ...

@@ -10,6 +10,7 @@ from headrace import __version__
 from headrace.cli.bench import bench
 from headrace.cli.flags import repeat_variadic_flags
 from headrace.cli.generate import chat, generate
+from headrace.cli.plan import plan
 from headrace.cli.quantize import quality, quantize
 from headrace.cli.serve import run_batch, serve
 from headrace.core.errors import HeadraceError
@@ -23,7 +24,7 @@ app = typer.Typer(
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat, run_batch, quantize, quality, bench):
+for command in (serve, generate, chat, run_batch, quantize, quality, plan, bench):
     app.command()(command)
 
 

@@ -75,5 +75,7 @@ def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
 
 def _backend(engine: Engine) -> CpuBackend:
     if not isinstance(engine.backend, CpuBackend):
-        raise OptionError("--profile needs the cpu back end. Leave --backend out.")
+        raise OptionError(
+            "--profile needs the cpu back end in one process. Leave --backend and the parallel sizes out."
+        )
     return engine.backend

@@ -3,9 +3,10 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
@@ -14,6 +15,7 @@ from headrace.core.speculation import Speculation
 
 T = TypeVar("T")
 
+MAX_RANKS = 1024
 MAX_TOKENS = 1 << 24  # positions up to here are exact in float32
 
 # vLLM's options that change nothing here, and why.
@@ -42,12 +44,13 @@ IGNORED_OPTIONS = {
     "limit_mm_per_prompt": "prompts are text",
     "enable_prompt_embeds": "LLM always takes prompt_embeds",
     "calculate_kv_scales": "an 8-bit cache scales each token as it is stored",
+    "max_parallel_loading_workers": "each rank loads only its own share",
     "block_size": "a cache block always holds 16 tokens",
 }
 # Those that are accepted only when they ask for nothing.
 _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("enable_lora", "enable_expert_parallel", "skip_tokenizer_init"), (None, False)),
-    **dict.fromkeys(("context_parallel_size", "data_parallel_size"), (None, 1)),
+    **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), (None, False)),
+    **dict.fromkeys(("data_parallel_size", "decode_context_parallel_size"), (None, 1)),
     "device": (None, "auto", "cpu"),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
 }
@@ -100,13 +103,22 @@ class EngineOptions:
     enable_head_screening: bool = option(
         True, "Find greedy tokens through a 5-bit copy of the head. They do not change."
     )
-    num_threads: int | None = option(None, "Compute threads. Default: the cores that affinity and cgroup allow.")
+    num_threads: int | None = option(None, "Threads of each rank. Default: its share of the usable cores.")
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
     backend: str = option("cpu", "cpu, or reference for the slow NumPy twin.")
-    tensor_parallel_size: int = option(1, "Must be 1.")
-    pipeline_parallel_size: int = option(1, "Must be 1.")
+    tensor_parallel_size: int = option(1, "Ranks that share each layer: any number up to the query heads.")
+    pipeline_parallel_size: int = option(1, "Stages that each have some of the layers.")
+    pipeline_layer_partition: str | None = option(
+        None, "Each stage's count of layers, such as 14,10. Default: balanced."
+    )
+    context_parallel_size: int = option(1, "Copies of the model that share a long prompt's tokens.")
+    enable_expert_parallel: bool = option(False, "Deal whole experts to the tensor ranks.")
+    distributed_executor_backend: str = option("mp", "mp runs the ranks on this host, and ray on a Ray cluster.")
+    ray_address: str | None = option(
+        None, "HOST:PORT of the cluster's head. Default: RAY_ADDRESS, or this host's cluster."
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
@@ -134,9 +146,25 @@ class EngineOptions:
         config = json.loads(self.speculative_config or "{}")
         return Speculation.of(config) if config else None
 
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        return tuple(map(int, self.pipeline_layer_partition.split(","))) if self.pipeline_layer_partition else ()
+
     def __post_init__(self) -> None:
         check = Checker(OptionError)
-        for name in ("model", "tokenizer", "revision", "download_dir", "weight_cache_dir", "chat_template"):
+        for name in (
+            "model",
+            "tokenizer",
+            "revision",
+            "download_dir",
+            "weight_cache_dir",
+            "chat_template",
+            "ray_address",
+        ):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 setattr(self, name, os.fspath(value))
@@ -172,9 +200,25 @@ class EngineOptions:
         for name, (low, high) in bounds.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, value, low, high))
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-            if getattr(self, name) != 1:
-                check.refuse(name, getattr(self, name), "1, since one process uses all the cores")
+        self._check_layout(check)
+
+    def _check_layout(self, check: Checker) -> None:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):
+            setattr(self, name, check.integer(name, getattr(self, name), 1, MAX_RANKS))
+        check.integer("the product of the parallel sizes", self.num_ranks, 1, MAX_RANKS)
+        check.flag("enable_expert_parallel", self.enable_expert_parallel)
+        launcher = "mp" if self.distributed_executor_backend == "uni" else self.distributed_executor_backend
+        self.distributed_executor_backend = check.choice("distributed_executor_backend", launcher, ("mp", "ray"))
+        if self.ray_address and launcher != "ray":
+            check.refuse("distributed_executor_backend", launcher, "'ray' when ray_address is given")
+        if self.backend == "reference" and self.num_ranks > 1:
+            check.refuse("backend", self.backend, "'cpu' with parallel sizes above 1")
+        if (given := cast(object, self.pipeline_layer_partition)) is not None:
+            text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given).replace(" ", "")
+            if not re.fullmatch(rf"([1-9][0-9]{{0,5}},){{{self.pipeline_parallel_size}}}", f"{text},"):
+                expected = f"a count of layers for each of the {self.pipeline_parallel_size} stages, between commas"
+                check.refuse("pipeline_layer_partition", given, expected)
+            self.pipeline_layer_partition = text
 
 
 def _object_as_json(name: str, given: object) -> str | None:

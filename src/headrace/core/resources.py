@@ -42,13 +42,22 @@ def format_bytes(num_bytes: float) -> str:
     return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"
 
 
-def _physical_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        import psutil
+def cores_by_node(root: Path = _ROOT) -> list[list[list[int]]]:
+    """The processors of each physical core in the affinity mask, by NUMA node. Empty if the system has no masks."""
+    nodes: dict[str, dict[str, list[int]]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        cores = nodes.setdefault(next((path.name for path in folder.glob("node*")), ""), {})
+        cores.setdefault(_read(folder / "topology/thread_siblings_list") or str(cpu), []).append(cpu)
+    return [list(cores.values()) for cores in nodes.values()]
 
-        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+def _physical_cores(root: Path) -> int:
+    if nodes := cores_by_node(root):
+        return sum(map(len, nodes))
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -53,6 +53,7 @@ class Weight:
     axes: tuple[Axis, ...]  # of the whole tensor
     rows: tuple[range, ...] = ()  # empty for all of them
     format: Format = "float32"  # as a back end holds it
+    outputs: range | None = None  # of each expert, if not all
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -85,7 +86,16 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(map(len, self.row_ranges)), *self.stored_shape[1:])
+        rest = self.stored_shape[1:]
+        return (sum(map(len, self.row_ranges)), *((len(self.outputs), *rest[1:]) if self.outputs else rest))
+
+    def part(self, run: range) -> "Weight":
+        """A run of this weight's own rows."""
+        taken, first = [], 0
+        for rows in self.row_ranges:
+            taken.append(rows[max(0, run.start - first) : max(0, run.stop - first)])
+            first += len(rows)
+        return self.take([rows for rows in taken if rows])
 
     def take(self, rows: Sequence[range]) -> "Weight":
         """These rows of the whole tensor, in this order."""

@@ -6,7 +6,7 @@ Sums are float64 and the factors are coarse, so that no order of addition can sh
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -59,7 +59,7 @@ def balance(
                 progress(1 / len(chosen))
     if entry:
         entry.keep([flat.view(np.uint8)])
-    balanced = _Balanced(source, factors)
+    balanced = Balanced(source, factors)
 
     def widened(weight: Weight) -> Weight:  # a router must not be rounded again
         return replace(weight, format="float32") if balanced.changes(weight.name) and not weight.is_rotated else weight
@@ -117,9 +117,10 @@ def _factors(source: WeightSource, junction: Junction, sizes: Sums | None) -> Fl
     return np.asarray(factors.astype(dtype_of("bfloat16")), np.float32)
 
 
-class _Balanced:
-    def __init__(self, source: WeightSource, factors: dict[Junction, Floats]) -> None:
+class Balanced:
+    def __init__(self, source: WeightSource, factors: Mapping[Junction, Floats]) -> None:
         self._source = source
+        self.factors = factors
         self._columns = {reader.name: own for junction, own in factors.items() for reader in junction.readers}
         self._rows = {junction.maker.name: (own, junction.offset) for junction, own in factors.items()}
         self._rows |= {junction.bias.name: (own, 0.0) for junction, own in factors.items() if junction.bias}

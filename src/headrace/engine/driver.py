@@ -63,6 +63,8 @@ class Driver:
 
     def close(self) -> None:
         with self._turn():
+            if self._engine:
+                self._engine.close()
             self._engine = None
             self._inboxes.clear()
 

@@ -1,35 +1,54 @@
 """The step loop. It speaks token ids."""
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from headrace.backends.protocol import Backend
-from headrace.core.batch import BLOCK_TOKENS
+from headrace.backends.protocol import Remote, Runner
+from headrace.core.batch import BLOCK_TOKENS, Batch
 from headrace.core.request import Update
-from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.scheduler import Results, Scheduler
 
 
 class Engine:
     """For one thread at a time. Requests are added to and removed from `scheduler` between steps."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
+    def __init__(self, backend: Runner, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
         self._pools = pools
         self.backend = backend
+        self._remote = backend if isinstance(backend, Remote) else None
         self.scheduler = scheduler
         self._facts = facts
         self._num_steps = 0
+        self._in_flight: deque[Callable[[], Results]] = deque()
 
     def step(self) -> list[Update]:
+        """Begins a step for each stage of the pipeline that has none, and finishes the oldest."""
         try:
-            batch = self.scheduler.schedule()
-            if self._pools:
-                updates = self.scheduler.update(self.backend.outputs(batch.chunks, [one.row for one in batch.readouts]))
-            else:
-                updates = self.scheduler.update(self.backend.step(batch))
+            while (
+                len(self._in_flight) < self.scheduler.max_steps_in_flight
+                and (batch := self.scheduler.schedule()).chunks
+            ):
+                self._in_flight.append(self._begin(batch))
+            updates = self.scheduler.update(self._in_flight.popleft()()) if self._in_flight else []
         except BaseException:
+            self._in_flight.clear()
             self.scheduler.restart()
             raise
         self._num_steps += 1
         return updates
+
+    def close(self) -> None:
+        """Ends any other processes. Memory and threads go with the last reference."""
+        if self._remote:
+            self._remote.close()
+
+    def _begin(self, batch: Batch) -> Callable[[], Results]:
+        if not self._pools:
+            return self._remote.begin_step(batch) if self._remote else partial(self.backend.step, batch)
+        work = batch.chunks, [readout.row for readout in batch.readouts]
+        return self._remote.begin_outputs(*work) if self._remote else partial(self.backend.outputs, *work)
 
     def stats(self) -> dict[str, Any]:
         scheduler, speculator = self.scheduler, self.scheduler.speculator

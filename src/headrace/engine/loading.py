@@ -1,165 +1,52 @@
-"""From a model's files to an engine that fits this machine."""
+"""From a model's files to an engine that fits this machine, or the ranks' machines."""
 
-import hashlib
-import math
-import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from headrace.backends.protocol import Backend, Capacity
+from headrace.backends.protocol import Backend, Capacity, Runner
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
-from headrace.core.errors import ModelError, OptionError
+from headrace.core.errors import ModelError
 from headrace.core.log import logger
-from headrace.core.options import MAX_TOKENS, EngineOptions
+from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
-from headrace.core.weight import FloatFormat, Weight, WeightSource
-from headrace.engine.balancing import balance
-from headrace.engine.binding import bind, bind_ties
+from headrace.core.weight import Weight
 from headrace.engine.draft_model import DraftModel
 from headrace.engine.engine import Engine
 from headrace.engine.model import Model
-from headrace.engine.precision import apply_precision
+from headrace.engine.preparing import fingerprint, own_threads, prepare, source_opener, weight_cache
+from headrace.engine.sizing import DRAFT_STATES, Tenancy
 from headrace.engine.speculation import draft_cost, new_speculator, open_draft_model
-from headrace.program.passes import take_rows_early
-from headrace.program.program import Program
+from headrace.parallel.layout import Layout
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.speculation import Drafter
-from headrace.scheduler.state_pool import MAX_SNAPSHOTS
-from headrace.weights.cache import WeightCache, default_folder
-from headrace.weights.dummy import DummyWeights
+from headrace.scheduler.speculation import Speculator
 
-_NUMERICS_REVISION = 2  # raise it with any change to a kernel's, a quantiser's or the sampler's results
-_DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a step compute-bound
-_WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
+if TYPE_CHECKING:
+    from headrace.parallel.crew import Crew
 
 
 def load_engine(model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None) -> Engine:
-    """`meanwhile` is called once, when the back end has begun to read the weights on its own threads."""
-    options = model.options
-    backend_class = _backend_class(options.backend)
-    draft = open_draft_model(model, speculation) if (speculation := options.speculation) else None
-    program, source = prepare(model, show_progress=show_progress)
-    drafting = prepare(draft, show_progress=show_progress) if draft else None
-    weight_bytes = sum(map(backend_class.weight_bytes, program.weights))
-    draft_bytes = sum(map(backend_class.weight_bytes, drafting[0].weights)) if drafting else 0
-    num_blocks, num_states = _size_caches(model, program, weight_bytes + draft_bytes, drafting[0] if drafting else None)
-    budget = min(options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS)
-    capacity = Capacity(
-        max_rows=budget if program.is_causal else max(budget, min(model.max_model_len, num_blocks * BLOCK_TOKENS)),
-        num_states=num_states,
-        num_blocks=num_blocks,
-        num_threads=_num_threads(options),
-        may_screen_head=options.enable_head_screening and _has_room_for_screen(model, weight_bytes + draft_bytes),
-        weight_cache=_weight_cache(options),
-    )
-    drafter: Drafter | None = None
-    chores = [meanwhile] if meanwhile else []
-    try:
-        with progress_bar("Loading", weight_bytes + draft_bytes, enabled=show_progress, delay=0.5) as advance:
-
-            def on_loaded(weight: Weight) -> None:
-                while chores:
-                    chores.pop()()
-                advance(backend_class.weight_bytes(weight))
-
-            backend = backend_class(program, source, capacity, on_loaded)
-            if speculation and draft and drafting:
-                own = replace(capacity, num_states=_DRAFT_STATES if drafting[0].state_bytes else 0, beside=backend)
-                cost = draft_cost(drafting[0], program, capacity.num_threads)
-                drafter = DraftModel(
-                    draft,
-                    backend_class(*drafting, own, on_loaded),
-                    own,
-                    speculation.num_speculative_tokens,
-                    cost,
-                    model.shape.vocab.size,
-                )
-    except MemoryError:
-        raise ModelError(
-            f"The system refused the memory for {options.model}. "
-            "Lower kv_cache_tokens or max_num_batched_tokens, or use quantization='int4'."
-        ) from None
-    cache_tokens = num_blocks * BLOCK_TOKENS
-    facts = {
-        "backend": options.backend,
-        "isa": backend.isa,
-        "num_threads": capacity.num_threads,
-        "num_ranks": 1,
-        "fingerprint": _fingerprint(program, source, options.backend),
-        "max_model_len": model.max_model_len,
-        "vocab_size": model.shape.vocab.size,
-        "weight_bytes": weight_bytes,
-        "num_recurrent_states": num_states,
-        "kv_cache_tokens": cache_tokens,
-        "kv_cache_bytes_per_token": program.cache_bytes_per_token,
-    }
-    logger.info(
-        "%s of weights, %d thread%s (%s), a KV cache of %d tokens (up to %s, committed as it is used).",
-        format_bytes(weight_bytes),
-        capacity.num_threads,
-        "" if capacity.num_threads == 1 else "s",
-        backend.isa,
-        cache_tokens,
-        format_bytes(cache_tokens * program.cache_bytes_per_token),
-    )
-    scheduler = Scheduler(
-        num_blocks=num_blocks,
-        max_model_len=model.max_model_len,
-        max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=budget,
-        num_states=num_states,
-        whole_prompts=not program.is_causal,
-        prefix_caching=options.enable_prefix_caching,
-        speculator=new_speculator(speculation, drafter, program, capacity.num_threads) if speculation else None,
-    )
-    return Engine(backend, scheduler, facts, pools=model.task.head != "generate")
+    """`meanwhile` is called once, when the weights have begun to be read by other threads or processes."""
+    layout = Layout.of(model.options, model.program)
+    draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    with ExitStack() as on_failure:
+        if crew := _start_crew(model.options, layout):
+            on_failure.callback(crew.close)
+        try:
+            engine = _Loader(model, draft, layout, crew, show_progress).load(meanwhile)
+        except MemoryError:
+            raise ModelError(
+                f"The system refused the memory for {model.options.model}. "
+                "Lower kv_cache_tokens or max_num_batched_tokens, or use quantization='int4'."
+            ) from None
+        on_failure.pop_all()
+    return engine
 
 
-def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, WeightSource]:
-    """The program as a back end gets it, and the source of its weights."""
-    source: WeightSource
-    if model.options.load_format == "dummy":
-        named = model.fields.get("dtype", model.fields.get("torch_dtype"))
-        stored: FloatFormat = named if named in ("float32", "float16") else "bfloat16"
-        source, program = DummyWeights(stored), bind_ties(model.program)
-    else:
-        source = model.open_checkpoint()
-        program = bind(model.program, source)
-    program = apply_precision(program, source, model.options)
-    if model.options.quantization == "int4" and model.options.load_format != "dummy":
-        options = model.options
-        program, source = balance(
-            program, source, _weight_cache(options), _num_threads(options), show_progress=show_progress
-        )
-    return take_rows_early(program), source
-
-
-def _has_room_for_screen(model: Model, weight_bytes: int) -> bool:
-    """It has under a byte for each weight of the head, and may take a quarter of what the weights leave."""
-    return 4 * model.shape.vocab.size * model.shape.hidden.size < resources.available_memory() - weight_bytes
-
-
-def _num_threads(options: EngineOptions) -> int:
-    return options.num_threads or resources.usable_cores()
-
-
-def _weight_cache(options: EngineOptions) -> WeightCache | None:
-    folder = Path(os.path.expanduser(options.weight_cache_dir or default_folder()))
-    return WeightCache(folder, int(options.weight_cache_gb * 1e9)) if options.weight_cache_gb else None
-
-
-def _fingerprint(program: Program, source: WeightSource, backend: str) -> str:
-    """Changes with whatever can change a logprob. Of each weight it reads only a sample."""
-    digest = hashlib.blake2b(repr((_NUMERICS_REVISION, backend, program.ops)).encode(), digest_size=6)
-    for weight in program.weights:
-        digest.update(source.sample(weight))
-    return digest.hexdigest()
-
-
-def _backend_class(name: str) -> type[Backend]:
+def backend_class(name: str) -> type[Backend]:
     if name == "reference":
         from headrace.backends.reference.backend import ReferenceBackend
 
@@ -169,31 +56,141 @@ def _backend_class(name: str) -> type[Backend]:
     return CpuBackend
 
 
-def _size_caches(model: Model, program: Program, weight_bytes: int, draft: Program | None) -> tuple[int, int]:
-    """The counts of KV blocks and of recurrent states."""
-    options, available = model.options, resources.available_memory()
-    block_bytes = BLOCK_TOKENS * max(1, program.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0))
-    if not program.is_causal:  # any prompt that the cache takes is one step, with about four buffers of each width
-        block_bytes += BLOCK_TOKENS * 4 * 4 * sum({op.out.width for op in program.ops})
-    spare = available - weight_bytes - _WORKING_BYTES - (_DRAFT_STATES * draft.state_bytes if draft else 0)
-    if spare < 2 * block_bytes + program.state_bytes:
-        smaller = "" if options.quantization == "int4" else "quantization='int4', "
-        raise ModelError(
-            f"{options.model} needs {format_bytes(weight_bytes + _WORKING_BYTES)} of memory, but only "
-            f"{format_bytes(available)} is available. Use {smaller}a smaller model or more memory."
+def _start_crew(options: EngineOptions, layout: Layout) -> "Crew | None":
+    if options.distributed_executor_backend == "ray":
+        from headrace.parallel.ray_crew import RayCrew
+
+        return RayCrew(layout, options.num_threads, options.ray_address)
+    if layout.num_ranks > 1:
+        from headrace.parallel.local_crew import LocalCrew
+
+        return LocalCrew(layout, options.num_threads)
+    return None
+
+
+class _Loader:
+    """A draft model is never split: it runs in this process."""
+
+    def __init__(
+        self, model: Model, draft: Model | None, layout: Layout, crew: "Crew | None", show_progress: bool
+    ) -> None:
+        self._model, self._draft, self._layout, self._crew = model, draft, layout, crew
+        self._show_progress = show_progress
+        self._backend_class = backend_class(model.options.backend)
+        self._program, self._source = prepare(model, show_progress=show_progress)
+        self._drafting = prepare(draft, show_progress=show_progress) if draft else None
+        self._shares = [self._program]
+        if crew:
+            from headrace.parallel.shares import split
+
+            self._shares = split(self._program, layout)
+        self._capacity = self._fit()
+        self._num_threads = crew.num_threads if crew else [self._capacity.num_threads]
+
+    def load(self, meanwhile: Callable[[], object] | None) -> Engine:
+        options, weight_bytes, chores = self._model.options, self._backend_class.weight_bytes, [meanwhile]
+        own = [*([] if self._crew else self._program.weights), *(self._drafting[0].weights if self._drafting else [])]
+        with progress_bar(
+            "Loading", sum(map(weight_bytes, own)), enabled=self._show_progress and bool(own), delay=0.5
+        ) as advance:
+
+            def on_loaded(weight: Weight | None) -> None:
+                if chores and (chore := chores.pop()):
+                    chore()
+                advance(weight_bytes(weight) if weight else 0)
+
+            backend = self._load_backend(on_loaded)
+            speculator = self._load_speculator(backend, on_loaded)
+        capacity = self._capacity
+        scheduler = Scheduler(
+            num_blocks=capacity.num_blocks,
+            max_model_len=self._model.max_model_len,
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=min(options.max_num_batched_tokens, capacity.max_rows),
+            num_states=capacity.num_states,
+            whole_prompts=not self._program.is_causal,
+            prefix_caching=options.enable_prefix_caching,
+            speculator=speculator,
+            max_steps_in_flight=self._layout.num_stages,
         )
-    # States get up to a quarter: one for each running sequence, and the rest for snapshots.
-    num_states = program.state_bytes and max(
-        1, min(options.max_num_seqs + MAX_SNAPSHOTS, spare // 4 // program.state_bytes)
-    )
-    spare -= num_states * program.state_bytes
-    usable = min(MAX_TOKENS, options.max_num_seqs * math.ceil(model.max_model_len / BLOCK_TOKENS))
-    if options.kv_cache_tokens is None:
-        return min(usable, spare // 2 // block_bytes), num_states
-    num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
-    if num_blocks * block_bytes > spare:
-        raise OptionError(
-            f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}, but the "
-            f"weights leave {format_bytes(spare)}. Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
+        return Engine(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
+
+    def _fit(self) -> Capacity:
+        model, options, weight_bytes = self._model, self._model.options, self._backend_class.weight_bytes
+        draft = self._drafting[0] if self._drafting else None
+        tenancies = [
+            Tenancy(
+                host.available_memory, [self._shares[rank] for rank in host.ranks], weight_bytes, host_name=host.name
+            )
+            for host in (self._crew.hosts if self._crew else ())
+        ] or [Tenancy(resources.available_memory(), self._shares, weight_bytes)]
+        tenancies[0] = replace(tenancies[0], draft=draft)
+        num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
+        longest = 0 if self._program.is_causal else model.max_model_len
+        return Capacity(
+            max_rows=min(max(options.max_num_batched_tokens, longest), num_blocks * BLOCK_TOKENS),
+            num_states=num_states,
+            num_blocks=num_blocks,
+            num_threads=own_threads(options),
+            may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
+            weight_cache=weight_cache(options),
         )
-    return num_blocks, num_states
+
+    def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Runner:
+        if not self._crew:
+            return self._backend_class(self._program, self._source, self._capacity, on_loaded)
+        from headrace.parallel.backend import SplitBackend
+
+        backend, opener = SplitBackend(self._crew, self._layout), source_opener(self._model, self._source)
+        finish = backend.begin_loading(self._backend_class, self._shares, self._source, opener, self._capacity)
+        logger.info("Loading on %d ranks.", len(self._shares))
+        on_loaded(None)
+        finish()
+        return backend
+
+    def _load_speculator(self, backend: Runner, on_loaded: Callable[[Weight], None]) -> Speculator | None:
+        if not (speculation := self._model.options.speculation):
+            return None
+        drafter, num_threads = None, sum(self._num_threads[: self._layout.tensor_size])
+        if self._draft and self._drafting:
+            program, source = self._drafting
+            own = replace(self._capacity, num_states=DRAFT_STATES if program.state_bytes else 0, beside=backend)
+            drafter = DraftModel(
+                self._draft,
+                self._backend_class(program, source, own, on_loaded),
+                own,
+                speculation.num_speculative_tokens,
+                draft_cost(program, self._program, num_threads),
+                self._model.shape.vocab.size,
+            )
+        return new_speculator(speculation, drafter, self._program, num_threads)
+
+    def _facts(self, backend: Runner) -> dict[str, Any]:
+        name, num_threads = self._model.options.backend, self._num_threads[0]
+        rank_bytes = [sum(map(self._backend_class.weight_bytes, share.weights)) for share in self._shares]
+        cache_tokens = self._capacity.num_blocks * BLOCK_TOKENS
+        token_bytes = sum(share.cache_bytes_per_token for share in self._shares)
+        logger.info(
+            "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s, committed as it is used).",
+            format_bytes(sum(rank_bytes)),
+            f"{len(rank_bytes)} ranks of " if self._crew else "",
+            num_threads,
+            "" if num_threads == 1 else "s",
+            backend.isa,
+            cache_tokens,
+            format_bytes(cache_tokens * token_bytes),
+        )
+        return {
+            "backend": name,
+            "isa": backend.isa,
+            "num_threads": num_threads,
+            "num_ranks": len(self._shares),
+            "fingerprint": fingerprint(self._program, self._source, name),
+            "max_model_len": self._model.max_model_len,
+            "vocab_size": self._model.shape.vocab.size,
+            "weight_bytes": sum(rank_bytes),
+            "weight_bytes_by_rank": rank_bytes,
+            "num_recurrent_states": self._capacity.num_states,
+            "kv_cache_tokens": cache_tokens,
+            "kv_cache_bytes_per_token": token_bytes,
+        }

@@ -31,6 +31,10 @@ class Model:
         self.options = options
         if module is None:
             self.origin = open_origin(options.model, revision=options.revision, download_dir=options.download_dir)
+        elif options.num_ranks > 1 or options.distributed_executor_backend == "ray":
+            raise OptionError(
+                "Ranks cannot read a model that is in this process's memory. Save it, and name its folder."
+            )
         else:
             self.origin = Folder(ModelFiles(options.model), module)
         config = _override(self.origin.config(), json.loads(options.hf_overrides or "{}"))

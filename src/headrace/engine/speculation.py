@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from headrace.core.errors import OptionError
 from headrace.core.speculation import Speculation
-from headrace.core.weight import ROTATED_FORMATS, Weight
+from headrace.core.weight import ROTATED_FORMATS
 from headrace.engine.model import Model
 from headrace.program import ops
-from headrace.program.program import Program
+from headrace.program.program import Program, multiply_adds
 from headrace.scheduler.ngram import NgramDrafter
 from headrace.scheduler.speculation import Drafter, Speculator, StepCost
 
@@ -60,21 +60,14 @@ def new_speculator(speculation: Speculation, model: Drafter | None, program: Pro
 def _step_cost(program: Program, num_threads: int) -> StepCost:
     shared = [op.weight for op in program.ops if isinstance(op, ops.Linear)]
     # Another row mostly needs other experts, so reading theirs hides no arithmetic.
-    ridge = sum(_size(weight) * (_INTEGER_RIDGE if weight.is_integer else _FLOAT_RIDGE) for weight in shared)
-    total, crowding = _products(program), max(1.0, math.sqrt(num_threads / 2))  # cores outgrow memory's bandwidth
+    ridge = sum(math.prod(weight.shape) * (_INTEGER_RIDGE if weight.is_integer else _FLOAT_RIDGE) for weight in shared)
+    total, crowding = (
+        multiply_adds(program.ops),
+        max(1.0, math.sqrt(num_threads / 2)),
+    )  # cores outgrow memory's bandwidth
     return StepCost(_OVERHEAD_PRODUCTS / total, crowding * ridge / total, feeds_twice=program.state_bytes > 0)
 
 
 def draft_cost(draft: Program, target: Program, num_threads: int) -> float:
-    ours, theirs = (_step_cost(program, num_threads)(1) * _products(program) for program in (draft, target))
+    ours, theirs = (_step_cost(program, num_threads)(1) * multiply_adds(program.ops) for program in (draft, target))
     return min(_MAX_DRAFT_COST, ours / theirs)
-
-
-def _size(weight: Weight) -> int:
-    return weight.shape[-2] * weight.shape[-1]
-
-
-def _products(program: Program) -> int:
-    """The multiply-adds of one row."""
-    routed = sum(op.top_k * sum(map(_size, op.weights)) for op in program.ops if isinstance(op, ops.Experts))
-    return routed + sum(_size(op.weight) for op in program.ops if isinstance(op, ops.Linear))

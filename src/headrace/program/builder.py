@@ -16,6 +16,7 @@ class _Tape:
     name_counts: Counter[str] = field(default_factory=Counter)
     ties: list[tuple[str, str]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    layers: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class Builder:
         return Builder(self._qualify(name), self._tape)
 
     def layers(self, count: int, name: str = "layers") -> Iterator["Builder"]:
-        return (self.at(f"{name}.{index}") for index in range(count))
+        """A pipeline may be cut between any two."""
+        for index in range(count):
+            self._tape.layers.append((layer := self.at(f"{name}.{index}")).scope)
+            yield layer
 
     def weight(self, name: str, *axes: Axis) -> Weight:
         return Weight(self._qualify(name), axes)
@@ -42,7 +46,8 @@ class Builder:
         self._tape.skipped += patterns
 
     def finish(self, output: Value) -> Program:
-        return Program(tuple(self._tape.emitted), output, tuple(self._tape.ties), tuple(self._tape.skipped))
+        tape = self._tape
+        return Program(tuple(tape.emitted), output, tuple(tape.ties), tuple(tape.skipped), tuple(tape.layers))
 
     def embed(self, table: Weight) -> Value:
         return self._emit(ops.Embed(self._value("embed", table.shape[1]), table))

@@ -8,6 +8,8 @@ from headrace.core.weight import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 CacheNumber = Literal["float32", "float16", "float8", "int8"]
+# Tensor rank i has [bounds[i], bounds[i + 1]) of something.
+Bounds = tuple[int, ...]
 Part = TypeVar("Part")
 
 _NEVER = 1 << 30  # beyond every position
@@ -75,6 +77,7 @@ class Op:
 @dataclass(frozen=True)
 class Embed(Op):
     table: Weight
+    token_bounds: Bounds = ()  # if the table's rows are dealt
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,8 @@ class Experts(Op):
     top_k: int
     normalize: bool  # the chosen experts' weights, to a sum of 1
     rounds_input: bool = False
+    inner_bounds: Bounds = ()  # if the outputs of `gate` and `up` are dealt
+    expert_bounds: Bounds = ()  # if whole experts are
 
 
 @dataclass(frozen=True)
@@ -203,6 +208,33 @@ class TakeRows(Op):
     """The rows that the batch reads out."""
 
     x: Value
+
+
+@dataclass(frozen=True)
+class GatherColumns(Op):
+    """Every tensor rank's columns, side by side."""
+
+    x: Value | None  # None if this rank has none
+    bounds: Bounds
+
+
+@dataclass(frozen=True)
+class GatherRows(Op):
+    """Every context rank's rows."""
+
+    x: Value
+
+
+@dataclass(frozen=True)
+class Send(Op):
+    """To the pipeline's next stage. Nothing reads `out`."""
+
+    x: Value
+
+
+@dataclass(frozen=True)
+class Receive(Op):
+    """From the pipeline's previous stage."""
 
 
 # These read a row's token, position or sequence; every other op sees nothing but its input row.

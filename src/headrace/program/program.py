@@ -1,9 +1,10 @@
 """A program, and how it prints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.core.weight import Weight
-from headrace.program.ops import Attention, CausalConv, GatedDelta, Op, Rotation, Value
+from headrace.program.ops import Attention, CausalConv, Experts, GatedDelta, Linear, Op, Rotation, Value
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,20 @@ class Program:
     output: Value
     ties: tuple[tuple[str, str], ...] = ()  # pairs of tensor names, of which a checkpoint may store only one
     skipped: tuple[str, ...] = ()  # patterns of tensors that a checkpoint may hold and that change no result
+    layers: tuple[str, ...] = ()  # their scopes, in order
 
     @property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for op in self.ops for weight in op.weights))
+
+    @property
+    def layer_starts(self) -> list[int]:
+        """The index of each layer's first op."""
+        starts: list[int] = []
+        for index, op in enumerate(self.ops):
+            if len(starts) < len(self.layers) and f"{op.out.scope}.".startswith(f"{self.layers[len(starts)]}."):
+                starts.append(index)
+        return starts
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -38,6 +49,17 @@ class Program:
 
     def __str__(self) -> str:
         return "\n".join([*map(_line, self.ops), f"return {self.output.name}"])
+
+
+def multiply_adds(ops: Sequence[Op]) -> int:
+    """Those of one row with the weights."""
+    return sum(
+        (op.top_k if isinstance(op, Experts) else 1) * weight.shape[-2] * weight.shape[-1]
+        for op in ops
+        if isinstance(op, Linear | Experts)
+        for weight in op.weights
+        if weight.is_matrix
+    )
 
 
 def _line(op: Op) -> str:

@@ -24,9 +24,11 @@ class PoolingState(SequenceState):
     def num_skippable(self) -> int:
         return self._positions[self._num_read] if self._num_read < len(self._positions) else self.num_prompt_tokens - 1
 
-    def readouts(self, num_tokens: int, first_row: int) -> list[Readout]:
-        wanted = self._positions[self._num_read : bisect_left(self._positions, self.num_computed + num_tokens)]
-        return [Readout(first_row + position - self.num_computed, None) for position in wanted]
+    def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
+        first = max(self._num_read, bisect_left(self._positions, start))
+        return [
+            Readout(first_row + at - start, None) for at in self._positions[first : bisect_left(self._positions, end)]
+        ]
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
         """`results` are the rows. They are folded in one by one, so that the chunks cannot change a bit."""

@@ -1,7 +1,7 @@
 """Continuous batching under one token budget, first come, first served."""
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,13 +16,16 @@ from headrace.scheduler.sequence import SequenceState
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.state_pool import StatePool
 
+Results = list[Sample] | NDArray[np.float32]
+
 
 @dataclass(slots=True)
 class _Scheduled:
     sequence: SequenceState
     chunk: Chunk
     num_tokens: int  # without drafts
-    num_readouts: int = 0  # likewise
+    epoch: int  # the sequence's: if that has moved on, its results are not wanted
+    num_readouts: int = 0  # without drafts
     drafts: list[int] | None = None  # None if none were considered
 
     @property
@@ -35,6 +38,9 @@ class Scheduler:
 
     Requests are admitted only while the step has room, so only the newest running one can be far from the end of its
     prompt, and it gets what the older ones leave: a long prompt never stalls a stream.
+
+    Several steps may be in flight, if they run and are updated in order. So a block or a state that one of them uses
+    can be given to a later one at once.
     """
 
     def __init__(
@@ -48,6 +54,7 @@ class Scheduler:
         num_states: int = 0,
         whole_prompts: bool = False,
         speculator: Speculator | None = None,
+        max_steps_in_flight: int = 1,
     ) -> None:
         """`num_states` is for a recurrent model. With `whole_prompts`, one beyond the budget runs alone, uncut."""
         self._states = StatePool(num_states) if num_states else None
@@ -61,7 +68,9 @@ class Scheduler:
         self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
         self.running: dict[int, SequenceState] = {}
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
-        self._scheduled: list[_Scheduled] = []
+        self.max_steps_in_flight = max_steps_in_flight
+        self._in_flight: deque[list[_Scheduled]] = deque()
+        self._scheduled: list[_Scheduled] = []  # of the step that is being made
         self._num_rows = 0
         self.num_preemptions = 0
         self.num_prompt_tokens = 0
@@ -88,29 +97,38 @@ class Scheduler:
             self._states.forget_prefixes()
 
     def schedule(self) -> Batch:
+        """A batch without chunks is no step, and needs no update."""
         self._scheduled, self._num_rows = [], 0
+        seats = -(-min(len(self.sequences), self._max_num_seqs) // self.max_steps_in_flight)  # so every stage has work
         num_preemptions = self.num_preemptions
         for request_id, sequence in list(self.running.items()):
-            if request_id in self.running and self._num_rows < self._max_rows and self._grow(sequence):
+            if self._num_rows >= self._max_rows or len(self._scheduled) == seats:
+                break
+            if request_id in self.running and sequence.num_begun < len(sequence.token_ids) and self._grow(sequence):
                 self._append(sequence)
-        while self.waiting and self.num_preemptions == num_preemptions:
+        while self.waiting and len(self._scheduled) < seats and self.num_preemptions == num_preemptions:
             sequence = next(iter(self.waiting.values()))
             if not (self._has_room(sequence) and self._admit(sequence)):
                 break
             self._append(sequence)
         if self.speculator and self.speculator.may_pay(self._num_rows, len(self._scheduled)):
             self._add_drafts(self.speculator)
+        if self._scheduled:
+            self._in_flight.append(self._scheduled)
         return self._batch()
 
-    def update(self, results: list[Sample] | NDArray[np.float32]) -> list[Update]:
+    def update(self, results: Results) -> list[Update]:
+        """For the oldest step in flight."""
         updates = []
         first = 0
-        for scheduled in self._scheduled:
+        for scheduled in self._in_flight.popleft() if self._in_flight else ():
             sequence, snapshot_slot = scheduled.sequence, scheduled.chunk.state_snapshot
             if self._states and snapshot_slot >= 0:
                 self._states.publish(snapshot_slot, sequence.block_hash(scheduled.end // BLOCK_TOKENS - 1))
             end = first + scheduled.num_readouts
-            if update := sequence.advance(scheduled.num_tokens, results[first:end]):
+            is_wanted = scheduled.epoch == sequence.epoch
+            sequence.num_in_flight -= scheduled.num_tokens * is_wanted
+            if is_wanted and (update := sequence.advance(scheduled.num_tokens, results[first:end])):
                 own = [update]
                 if self.speculator and scheduled.drafts is not None:
                     self._verify(scheduled, results[end : end + scheduled.chunk.num_drafts], own)
@@ -120,7 +138,6 @@ class Scheduler:
                 if own[-1].finish_reason:
                     self.remove(update.request_id)
             first = end + scheduled.chunk.num_drafts
-        self._scheduled = []
         return updates
 
     def restart(self) -> None:
@@ -128,14 +145,14 @@ class Scheduler:
         self.pool = BlockPool(self.pool.num_blocks)
         self._states = self._states and StatePool(self._states.num_slots)
         for sequence in self.sequences.values():
-            sequence.block_ids, sequence.num_computed, sequence.state_slot = [], 0, None
-        self.running, self.waiting, self._scheduled = {}, OrderedDict(self.sequences), []
+            sequence.rewind()
+        self.running, self.waiting, self._in_flight = {}, OrderedDict(self.sequences), deque()
 
     def _release(self, sequence: SequenceState) -> None:
         self.pool.release(sequence.block_ids)
         if self._states and sequence.state_slot is not None:
             self._states.release(sequence.state_slot)
-        sequence.block_ids, sequence.num_computed, sequence.state_slot = [], 0, None
+        sequence.rewind()
 
     def _has_room(self, sequence: SequenceState) -> bool:
         if len(self.running) == self._max_num_seqs or (self._states and not self._states.num_available):
@@ -169,7 +186,9 @@ class Scheduler:
         """Only if all its tokens fit: a prompt that was preempted half read would have been wasted work."""
         cached = self._cached_prefix(sequence)
         if self._states:
-            if any(self._takes_snapshot_of(scheduled, cached) for scheduled in self._scheduled):
+            if any(
+                self._takes_snapshot_of(one, cached) for step in (*self._in_flight, self._scheduled) for one in step
+            ):
                 return False  # a step's wait saves reading that prefix again
             sequence.num_shared_tokens = len(cached) * BLOCK_TOKENS
             while cached and self._states.find(sequence.block_hash(len(cached) - 1)) is None:
@@ -205,7 +224,7 @@ class Scheduler:
         return blocks
 
     def _append(self, sequence: SequenceState) -> None:
-        start = sequence.num_computed
+        start = sequence.num_begun
         end = len(sequence.token_ids)
         if not self._whole_prompts:
             end = min(end, start + self._max_rows - self._num_rows)
@@ -214,7 +233,8 @@ class Scheduler:
         chunk = sequence.chunk(start, end)
         if self._states:
             self._assign_states(self._states, sequence, chunk)
-        self._scheduled.append(_Scheduled(sequence, chunk, end - start))
+        self._scheduled.append(_Scheduled(sequence, chunk, end - start, sequence.epoch))
+        sequence.num_in_flight += end - start
         self._num_rows += end - start
         self._publish(sequence, start, end)  # before they are computed, so that later requests of this step share them
 
@@ -239,7 +259,7 @@ class Scheduler:
     def _batch(self) -> Batch:
         batch, num_rows = Batch(), 0
         for scheduled in self._scheduled:
-            readouts = scheduled.sequence.readouts(scheduled.num_tokens, num_rows)
+            readouts = scheduled.sequence.readouts(scheduled.chunk.start, scheduled.end, num_rows)
             scheduled.num_readouts = len(readouts)
             if scheduled.drafts:
                 readouts += scheduled.sequence.draft_readouts(scheduled.drafts, readouts[-1])

@@ -25,6 +25,8 @@ class SequenceState:
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = min(max_length, self.num_prompt_tokens + request.max_tokens)
         self.num_computed = 0
+        self.num_in_flight = 0  # further tokens, in steps that have begun
+        self.epoch = 0  # the times that it has lost its blocks
         self.block_ids: list[int] = []
         self.state_slot: int | None = None  # while it runs on a recurrent model
         self.num_shared_tokens = 0  # the prefix that it has in common with an earlier request
@@ -33,6 +35,14 @@ class SequenceState:
         # Entry i scores token i + 1. None if they are not wanted, or have been delivered.
         self._prompt_scores: list[Sample] | None = None if request.num_prompt_logprobs is None else []
         self._block_hashes: list[bytes] = []
+
+    @property
+    def num_begun(self) -> int:
+        return self.num_computed + self.num_in_flight
+
+    def rewind(self) -> None:
+        self.block_ids, self.num_computed, self.num_in_flight, self.state_slot = [], 0, 0, None
+        self.epoch += 1
 
     @property
     def num_skippable(self) -> int:
@@ -66,16 +76,15 @@ class SequenceState:
     def next_snapshot(self) -> int:
         """The next length at which a recurrent state is worth keeping: where a later prompt may go on from."""
         ends = (self.num_shared_tokens, self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
-        lengths = [length for end in ends if (length := end - end % BLOCK_TOKENS) > self.num_computed]
-        return min([*lengths, (self.num_computed // _SNAPSHOT_TOKENS + 1) * _SNAPSHOT_TOKENS])
+        lengths = [length for end in ends if (length := end - end % BLOCK_TOKENS) > self.num_begun]
+        return min([*lengths, (self.num_begun // _SNAPSHOT_TOKENS + 1) * _SNAPSHOT_TOKENS])
 
-    def readouts(self, num_tokens: int, first_row: int) -> list[Readout]:
-        """For the next `num_tokens` tokens: any prompt scores, then a sample if they reach the sequence's end."""
-        request, end = self.request, self.num_computed + num_tokens
-        row_of_start = first_row - self.num_computed
+    def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
+        """For those tokens: any prompt scores, then a sample if they reach the sequence's end."""
+        request, row_of_start = self.request, first_row - start
         readouts = []
         if self._prompt_scores is not None:
-            for position in range(len(self._prompt_scores), min(end, self.num_prompt_tokens - 1)):
+            for position in range(max(start, len(self._prompt_scores)), min(end, self.num_prompt_tokens - 1)):
                 readouts.append(
                     Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
                 )

@@ -4,11 +4,10 @@ import asyncio
 import dataclasses
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from headrace.core.children import LENGTH_BYTES, how_it_ended, start_child
 from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Request, Update
@@ -27,14 +26,7 @@ class EngineClient:
         self._listeners: dict[int, Listener] = {}
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # In a session of its own, so that Ctrl-C or a signal to the group leaves it to finish what is running.
-            # The current folder stays off its path: a checkpoint's code could lie there.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *filter(None, sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._process = start_child("headrace.server.worker", str(theirs.fileno()), [theirs.fileno()])
         self._socket.sendall(wire.frame(wire.Load(dataclasses.asdict(options))))
         self._writer: asyncio.StreamWriter | None = None
         self._receiving: asyncio.Task[None] | None = None
@@ -91,13 +83,12 @@ class EngineClient:
     async def _receive(self, reader: asyncio.StreamReader) -> str | None:
         """Handles one message. Returns the reason if the engine has stopped."""
         try:
-            length = int.from_bytes(await reader.readexactly(wire.LENGTH_BYTES), "little")
+            length = int.from_bytes(await reader.readexactly(LENGTH_BYTES), "little")
             message = wire.from_engine.decode(await reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             status = await asyncio.to_thread(self._process.wait)
             hint = " If memory ran out, lower --kv-cache-tokens." if status == -signal.SIGKILL else ""
-            how = f"by signal {-status}" if status < 0 else f"with status {status}"
-            return f"The engine's process ended {how}, so Headrace must be started again.{hint}"
+            return f"The engine's process ended {how_it_ended(status)}, so Headrace must be started again.{hint}"
         if isinstance(message, wire.Failure):
             return message.message
         self.stats = message.stats
@@ -106,6 +97,3 @@ class EngineClient:
             if listener := find(update.request_id, None):
                 listener(update)
         return None
-
-
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from headrace.server.worker import main; main(int(sys.argv[1]))"

@@ -4,9 +4,8 @@ from typing import Any
 
 import msgspec
 
+from headrace.core.children import framed
 from headrace.core.request import Request, Update
-
-LENGTH_BYTES = 8
 
 
 class Load(msgspec.Struct, tag=True):
@@ -37,5 +36,4 @@ from_engine = msgspec.msgpack.Decoder[Report | Failure](Report | Failure)
 
 
 def frame(message: msgspec.Struct) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return len(data).to_bytes(LENGTH_BYTES, "little") + data
+    return framed(msgspec.msgpack.encode(message))

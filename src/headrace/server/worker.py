@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NoReturn
 
+from headrace.core.children import LENGTH_BYTES
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Constraint, Request, Update
@@ -77,7 +78,7 @@ class Worker:
     def _receive(self) -> None:
         try:
             stream = self._connection.makefile("rb")
-            while length := int.from_bytes(stream.read(wire.LENGTH_BYTES), "little"):
+            while length := int.from_bytes(stream.read(LENGTH_BYTES), "little"):
                 match wire.to_engine.decode(stream.read(length)):
                     case wire.Load(options):
                         self._options.set_result(EngineOptions(**options))
@@ -106,5 +107,5 @@ class Worker:
                 self._commands.put(Update(request.id, [], 0, time.monotonic(), finish_reason="error", error=message))
 
 
-def main(socket_fd: int) -> NoReturn:
-    Worker(socket.socket(fileno=socket_fd)).run()
+def main(socket_fd: str) -> NoReturn:
+    Worker(socket.socket(fileno=int(socket_fd))).run()

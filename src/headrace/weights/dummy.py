@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.weight import FloatFormat, Weight
+from headrace.core.weight import FloatFormat, StoredFormat, Weight
 from headrace.weights.tensor import dtype_of
 
 _NUM_OFFSETS = 1 << 20
@@ -22,7 +22,7 @@ class DummyWeights:
         self._format = stored_format
         self._noise: NDArray[Any] = np.empty(0)
 
-    def stored_format(self, name: str) -> FloatFormat:
+    def stored_format(self, name: str) -> StoredFormat:
         return self._format
 
     def column_order(self, name: str) -> None:

@@ -28,6 +28,8 @@ def read_pieces(source: WeightSource, weight: Weight) -> Iterator[NDArray[Any]]:
     for ranges in pieces(weight, max_rows):
         parts = [source.read_rows(weight, rows.start, len(rows)) for rows in ranges]
         stored = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if weight.outputs:
+            stored = np.ascontiguousarray(stored[:, weight.outputs.start : weight.outputs.stop])
         if weight.format == stored_format or weight.is_rotated:
             yield stored
             continue

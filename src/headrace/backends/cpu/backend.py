@@ -37,10 +37,11 @@ class CpuBackend:
             )
         except RuntimeError as error:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
+        self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
         weights = [weight for weight in program.weights if weight.is_matrix]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
-            plan = Lowering(matrices, source, capacity.max_rows, on_loaded).plan(program)
+            plan = Lowering(matrices, source, capacity, on_loaded).plan(program)
         self._executor = _native.Executor(
             runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
         )
@@ -58,9 +59,15 @@ class CpuBackend:
         return self._runtime.measure_peaks(min(1 << 30, resources.available_memory() // 4))
 
     def step(self, batch: Batch) -> list[Sample]:
-        self._executor.forward(batch.chunks)
-        return list(map(Sample._make, self._executor.sample(batch.readouts)))
+        own = self._forward(batch.chunks)
+        readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
+        return list(map(Sample._make, self._executor.sample(readouts)))
 
     def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        self._executor.forward(chunks)
-        return self._executor.read(rows)
+        own = self._forward(chunks)
+        return self._executor.read(rows if own is None else [row for row in rows if row in own])
+
+    def _forward(self, chunks: list[Chunk]) -> range | None:
+        """The rows that this rank can read out, if not all."""
+        own = range(*self._executor.forward(chunks))
+        return range(0) if not self._is_last else None if self._has_all_rows else own

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from headrace.core.weight import GROUP_SIZE
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program
@@ -32,6 +33,13 @@ class Quantize(Op):
     """`x` as 8-bit groups."""
 
     x: Value
+    rounding: Rounding
+
+
+@dataclass(frozen=True)
+class GatherGroups(ops.GatherColumns):
+    """Columns that their ranks have rounded already."""
+
     rounding: Rounding
 
 
@@ -67,6 +75,8 @@ def _fuse_products(program: Program) -> list[Op]:
 
 def _input_rounding(op: Op) -> Rounding:
     """How the op takes its first input. Where its matrices differ, or reorder it, it takes floats and rounds them."""
+    if isinstance(op, GatherGroups):
+        return op.rounding
     if isinstance(op, Product):
         matrices = [(linear.weight, linear.rounds_input) for linear in (op.main, op.up) if linear]
     elif isinstance(op, ops.Experts):
@@ -84,10 +94,18 @@ def _input_rounding(op: Op) -> Rounding:
     return wanted.pop() if len(wanted) == 1 else "none"
 
 
+def _cuts_groups_whole(bounds: ops.Bounds) -> bool:
+    return all(end % GROUP_SIZE == 0 or end == bounds[-1] for end in bounds)
+
+
 def _quantize_inputs(fused: list[Op], output: Value) -> list[Op]:
     """Rounds each input of integer products once, right where it is made."""
     forms: defaultdict[Value, set[Rounding]] = defaultdict(set, {output: {"none"}})
-    for op in fused:
+    fused = list(fused)
+    for at, op in reversed(list(enumerate(fused))):
+        # Every rank has a share of each reader, so they all come to the same choice.
+        if isinstance(op, ops.GatherColumns) and len(forms[op.out]) == 1 and _cuts_groups_whole(op.bounds):
+            op = fused[at] = GatherGroups(op.out, op.x, op.bounds, *forms[op.out])
         for index, value in enumerate(op.inputs):
             forms[value].add("none" if index else _input_rounding(op))
 
@@ -96,10 +114,10 @@ def _quantize_inputs(fused: list[Op], output: Value) -> list[Op]:
 
     result: list[Op] = []
     for op in fused:
-        if isinstance(op, Product | ops.Experts):
+        if isinstance(op, Product | ops.Experts | GatherGroups) and op.x:
             op = replace(op, x=form_of(op.x, _input_rounding(op)))
         wanted = sorted(forms[op.out])
-        if isinstance(op, Product) and len(wanted) == 1:
+        if isinstance(op, Product | GatherGroups) and len(wanted) == 1:
             result.append(replace(op, out=form_of(op.out, wanted[0]), rounding=wanted[0]))
         else:
             result += [op, *(Quantize(form_of(op.out, form), op.out, form) for form in wanted if form != "none")]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
-from headrace.backends.cpu.fusion import Product, Quantize, fuse
+from headrace.backends.cpu.fusion import GatherGroups, Product, Quantize, fuse
+from headrace.backends.protocol import Capacity, Group
 from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.ops import Op, Value
@@ -41,29 +42,38 @@ def _kind_of(op: Op) -> str:
     return _OTHER_KINDS.get(type(op), "norms, rope, rounding")
 
 
+def _exchange(group: Group | None) -> _native.Exchange | None:
+    if group and group.carry:
+        return _native.CarriedExchange(group.size, group.index, group.carry)
+    return _native.SharedExchange(group.size, group.index, group.file) if group else None
+
+
 class Lowering:
     def __init__(
         self,
         matrices: Mapping[Weight, _native.Matrix],
         source: WeightSource,
-        max_rows: int,
+        capacity: Capacity,
         on_loaded: Callable[[Weight], None],
     ) -> None:
         self._matrices = matrices
         self._source = source
         self._on_loaded = on_loaded
-        self._plan = _native.Plan(max_rows)
+        links = capacity.links
+        self._plan = _native.Plan(capacity.max_rows, _exchange(links.tensor), _exchange(links.context))
+        self._previous, self._next = _exchange(links.previous), _exchange(links.next)
         self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
 
     def plan(self, program: Program) -> _native.Plan:
         fused = fuse(program)
-        cut = next(index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows))
+        cut = next((index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows)), len(fused))
         body, tail = fused[:cut], fused[cut:]
         self._append_section(body, kept={value for op in tail for value in op.inputs})
-        self._plan.begin_tail()
-        self._append_section(tail, kept={program.output})
-        self._plan.finish(self._buffers[program.output])
+        if tail:
+            self._plan.begin_tail()
+            self._append_section(tail, kept={program.output})
+        self._plan.finish(self._buffers[program.output] if tail else None)
         return self._plan
 
     def _append_section(self, section: list[Op], kept: set[Value]) -> None:
@@ -72,7 +82,7 @@ class Lowering:
         free: defaultdict[tuple[int, _native.Rounding], list[int]] = defaultdict(list)
         kinds: dict[Value, tuple[int, _native.Rounding]] = {}
         for op in section:
-            rounding = op.rounding if isinstance(op, Quantize | Product) else "none"
+            rounding = op.rounding if isinstance(op, Quantize | Product | GatherGroups) else "none"
             kind = kinds[op.out] = (op.out.width, _native.Rounding[rounding])
             self._buffers[op.out] = free[kind].pop() if free[kind] else self._plan.buffer(*kind)
             self._plan.name(_kind_of(op))
@@ -85,7 +95,7 @@ class Lowering:
         plan, at, out = self._plan, self._buffers, self._buffers[op.out]
         match op:
             case ops.Embed():
-                plan.embed(self._matrices[op.table], out)
+                plan.embed(self._matrices[op.table], op.token_bounds, out)
             case ops.Input():
                 plan.input(op.first_column, op.num_columns, out)
             case Product():
@@ -118,7 +128,8 @@ class Lowering:
             case ops.Experts():
                 gate, up, down = (_native.Projection(self._matrices[w], None, op.rounds_input) for w in op.weights)
                 routing, activation = _native.Routing(op.top_k, op.normalize), _native.Activation[op.activation]
-                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, op.down.shape[2], out)
+                sizes = op.down.shape[2], op.inner_bounds, op.expert_bounds
+                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, *sizes, out)
             case ops.CausalConv():
                 plan.convolve(at[op.x], self._vector(op.kernel).T.ravel().tolist(), out)
             case ops.GatedDelta():
@@ -127,6 +138,14 @@ class Lowering:
                 plan.gated_delta(q, k, v, decay_gates, write_gates, op.key_dim, rates, biases, out)
             case ops.TakeRows():
                 plan.take_rows(at[op.x], out)
+            case ops.GatherColumns():
+                plan.gather_columns(at[op.x] if op.x else None, op.bounds, out)
+            case ops.GatherRows():
+                plan.gather_rows(at[op.x], out)
+            case ops.Send() if self._next:
+                plan.hand_over(self._next, at[op.x])
+            case ops.Receive() if self._previous:
+                plan.hand_over(self._previous, out)
             case _:
                 raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
 

@@ -84,9 +84,11 @@ def _file_runs(matrix: _native.Matrix, source: WeightSource, weight: Weight) -> 
         return []
     (rows,), blocks = weight.row_ranges, weight.format.blocks if isinstance(weight.format, Quantized) else ""
     starts, count = (rows[:1], len(rows)) if len(weight.axes) == 2 else (rows, weight.shape[1])
-    path = os.fsencode(file.path)
+    path, offset = os.fsencode(file.path), file.offset
+    if weight.outputs:
+        offset += weight.outputs.start * file.row_bytes // weight.stored_shape[1]
     return [
-        _native.FileRun(matrix, index * _whole_panels(count), count, blocks, path, file.offset + row * file.row_bytes)
+        _native.FileRun(matrix, index * _whole_panels(count), count, blocks, path, offset + row * file.row_bytes)
         for index, row in enumerate(starts)
     ]
 

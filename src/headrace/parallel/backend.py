@@ -1,0 +1,82 @@
+"""A crew of ranks behind the interface of one back end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.protocol import Backend, Capacity
+from headrace.core.batch import Batch, Chunk, Sample
+from headrace.core.weight import WeightSource
+from headrace.parallel.crew import Crew
+from headrace.parallel.layout import Layout
+from headrace.parallel.rank import Assignment, call, sample_digest
+from headrace.program.program import Program
+
+
+class SplitBackend:
+    """Steps run in the order in which they were begun, and each pipeline stage can have one."""
+
+    def __init__(self, crew: Crew, layout: Layout) -> None:
+        self._crew, self._layout = crew, layout
+        self.isa = ""
+
+    def begin_loading(
+        self,
+        backend_class: type[Backend],
+        shares: Sequence[Program],
+        source: WeightSource,
+        open_source: Callable[[], WeightSource],
+        capacity: Capacity,
+    ) -> Callable[[], None]:
+        """Each rank reads from its own `open_source()`, which must be like `source`."""
+        whole = [[replace(weight, rows=(), outputs=None) for weight in share.weights] for share in shares]
+        digests = {weight: sample_digest(source, weight) for weight in set().union(*whole)}
+        assignments = (
+            Assignment(
+                backend_class,
+                share,
+                open_source,
+                {weight: digests[weight] for weight in weights},
+                replace(capacity, num_threads=num_threads),
+            )
+            for share, weights, num_threads in zip(shares, whole, self._crew.num_threads, strict=True)
+        )
+        ticket = self._crew.submit([call("load", assignment) for assignment in assignments])
+
+        def finish() -> None:
+            self.isa = "+".join(dict.fromkeys(self._crew.collect(ticket)))
+            self._crew.is_loaded = True
+
+        return finish
+
+    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]:
+        return self._begin("step", batch)
+
+    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]:
+        finish = self._begin("outputs", chunks, rows)
+        return lambda: np.array(finish(), np.float32)
+
+    def step(self, batch: Batch) -> list[Sample]:
+        return self.begin_step(batch)()
+
+    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        return self.begin_outputs(chunks, rows)()
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _begin(self, method: str, *arguments: object) -> Callable[[], list[Any]]:
+        ticket = self._crew.submit([call(method, *arguments)] * self._layout.num_ranks)
+
+        def finish() -> list[Any]:
+            answers, size = self._crew.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
+            turns = (
+                turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
+            )
+            return [result for turn in turns for result in turn if result is not None]
+
+        return finish

@@ -1,0 +1,39 @@
+"""A rank's process on this host. It ends as soon as the process that started it does, however that ends."""
+
+import json
+import os
+import socket
+import threading
+from typing import NoReturn
+
+from headrace.backends.protocol import Group, Links
+from headrace.core.children import LENGTH_BYTES, framed
+from headrace.parallel.rank import Rank, bind_to
+
+_PARENT_SECONDS = 2.0
+
+
+def main(argument: str) -> NoReturn:
+    given = json.loads(argument)
+    bind_to(given["cpus"])
+    threading.Thread(target=_watch, args=(socket.socket(fileno=given["pings"]), given["parent"]), daemon=True).start()
+    rank = Rank(Links(**{role: Group(*fields) for role, fields in given["groups"].items()}))
+    try:
+        with socket.socket(fileno=given["calls"]) as connection, connection.makefile("rb") as calls:
+            while length := int.from_bytes(calls.read(LENGTH_BYTES), "little"):
+                connection.sendall(framed(rank.answer(calls.read(length))))
+    finally:
+        os._exit(0)
+
+
+def _watch(pings: socket.socket, parent: int) -> None:
+    """A process that the parent has forked keeps the socket open, so its end is not the only sign."""
+    pings.settimeout(_PARENT_SECONDS)
+    try:
+        while os.getppid() == parent:
+            try:
+                pings.sendall(pings.recv(64) or os._exit(0))
+            except TimeoutError:
+                continue
+    finally:
+        os._exit(0)

@@ -1,0 +1,85 @@
+"""What a worker does, wherever it runs. Its messages are pickles, from and to the process that started it."""
+
+import os
+import pickle
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headrace.backends.protocol import Backend, Capacity, Links
+from headrace.core.errors import HeadraceError, ModelError
+from headrace.core.weight import Weight, WeightSource
+from headrace.program.program import Program
+
+
+@dataclass(frozen=True)
+class Assignment:
+    backend_class: type[Backend]
+    program: Program
+    open_source: Callable[[], WeightSource]
+    samples: Mapping[Weight, int]  # `sample_digest` where the program was made
+    capacity: Capacity
+
+
+@dataclass(frozen=True)
+class Failure:
+    """In place of a result. A fault of the user's keeps its class."""
+
+    kind: type[Exception]
+    message: str
+
+
+def sample_digest(source: WeightSource, weight: Weight) -> int:
+    import xxhash
+
+    return xxhash.xxh3_64_intdigest(source.sample(weight))
+
+
+def call(method: str, *arguments: object) -> bytes:
+    """`method` is "load", or one of the back end's."""
+    return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+
+
+class Rank:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._backend: Backend | None = None
+
+    def answer(self, message: bytes) -> bytes:
+        result: Any
+        try:
+            method, arguments = pickle.loads(message)
+            result = self._load(*arguments) if method == "load" else getattr(self._backend, method)(*arguments)
+        except HeadraceError as error:
+            result = Failure(type(error), str(error))
+        except MemoryError:
+            result = Failure(MemoryError, "it has run out of memory")
+        except ConnectionError as error:
+            result = Failure(ConnectionError, str(error))
+        except Exception as error:
+            traceback.print_exc()
+            result = Failure(RuntimeError, repr(error))
+        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+
+    def _load(self, assignment: Assignment) -> str:
+        source = assignment.open_source()
+        for weight, digest in assignment.samples.items():
+            try:
+                is_same = sample_digest(source, weight) == digest
+            except KeyError:
+                is_same = False
+            if not is_same:
+                raise ModelError(f"Its copy of the model differs in {weight.name}. Give every host the same files.")
+        capacity = replace(assignment.capacity, links=self._links)
+        self._backend = assignment.backend_class(assignment.program, source, capacity, lambda _: None)
+        return self._backend.isa
+
+
+def bind_to(cpus: Sequence[int]) -> None:
+    """All of this process's threads. Memory that they touch from now on is of these cores' NUMA node."""
+    for thread in os.listdir("/proc/self/task") if cpus else ():
+        try:
+            os.sched_setaffinity(int(thread), cpus)
+        except ProcessLookupError:
+            continue
