@@ -45,7 +45,7 @@ def test_no_cluster_at_the_address(tiny):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        with pytest.raises(OptionError, match=f"no Ray cluster at '{address}'.*ray start"):
+        with pytest.raises(OptionError, match=f"Cannot join a Ray cluster at '{address}'.*ray start"):
             LLM(tiny("qwen2"), tensor_parallel_size=2, distributed_executor_backend="ray", ray_address=address)
 
 

@@ -5,6 +5,7 @@ With "namespaces", it must be the root of a network namespace, and puts the seco
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -41,6 +42,7 @@ class Cluster(contextlib.ExitStack):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")),
         }
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.inside = []
         if namespaces:
             holder = self.start("unshare", "--net", "sleep", "infinity")

@@ -17,10 +17,10 @@ from headrace.engine.preparing import declared_dtype
 from headrace.engine.sizing import Tenancy
 from headrace.parallel.dealing import deal_groups
 from headrace.parallel.layout import Layout
-from headrace.parallel.shares import split, stage_layers
+from headrace.parallel.shares import split, stage_layers, work_of
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
-from headrace.program.program import Program, multiply_adds
+from headrace.program.program import Program
 from headrace.weights.dummy import DummyWeights
 
 _UNBALANCED = 1.1  # the busiest rank's work over the mean
@@ -124,7 +124,7 @@ def _received(op: ops.Op, index: int, layout: Layout) -> float:
 
 
 def _hints(model: Model, layout: Layout, shares: Sequence[Program]) -> Iterator[str]:
-    def excess(amounts: Sequence[int]) -> float:
+    def excess(amounts: Sequence[float]) -> float:
         return max(amounts) * len(amounts) / sum(amounts)
 
     def head_counts(size: int) -> list[int]:
@@ -145,7 +145,7 @@ def _hints(model: Model, layout: Layout, shares: Sequence[Program]) -> Iterator[
         yield "enable_expert_parallel changes nothing without experts and a tensor_parallel_size above 1."
     elif layout.deals_experts and excess([len(run) for run in deal_groups([1] * experts[0], size)]) > _UNBALANCED:
         yield f"{experts[0]} experts do not go evenly into {size} ranks. Without enable_expert_parallel each is sliced."
-    work = [multiply_adds(share.ops) for share in shares[:: layout.stage_size]]
+    work = [work_of(share.ops) for share in shares[:: layout.stage_size]]
     if (most := excess(work)) > _UNBALANCED:
         yield (
             f"Stage {work.index(max(work))} has {most:.1f} times the mean work, and sets the pace. "

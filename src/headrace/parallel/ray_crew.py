@@ -153,10 +153,10 @@ def _connect(address: str | None) -> Any:
         if address != "auto":  # Ray itself would try for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _INQUEST_SECONDS).close()
-        ray.init(address, logging_level="WARNING")
-    except (OSError, ValueError, OverflowError) as error:
+        ray.init(address, logging_level="WARNING", log_to_driver=False)
+    except Exception as error:  # Ray's own have no common base
         raise OptionError(
-            f"There is no Ray cluster at {show(address)} ({error}). {_START_HINT}, and set ray_address to HOST:PORT."
+            f"Cannot join a Ray cluster at {show(address)} ({error}). {_START_HINT}, and set ray_address to HOST:PORT."
         ) from None
     return ray
 

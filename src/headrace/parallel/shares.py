@@ -1,14 +1,17 @@
 """From one program to each rank's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from headrace.core.weight import Quantized, Weight
 from headrace.parallel.layout import Layout
 from headrace.parallel.tensors import TensorSplit
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program, multiply_adds
+
+_WIDE_COST = 1.4  # of 8-bit weights or floats over 4-bit ones, measured on a small model's head with AVX2
 
 
 def split(program: Program, layout: Layout) -> list[Program]:
@@ -30,12 +33,21 @@ def stage_layers(program: Program, layout: Layout) -> list[range]:
     if layout.stage_layers:
         return [range(*ends) for ends in pairwise(accumulate(layout.stage_layers, initial=0))]
     starts = [*program.layer_starts, len(program.ops)]
-    before = list(accumulate((multiply_adds(program.ops[a:b]) for a, b in pairwise(starts)), initial=0))
+    before = list(accumulate((work_of(program.ops[a:b]) for a, b in pairwise(starts)), initial=0))
     cuts, num_layers = [0], len(program.layers)
     for num_left in range(layout.num_stages, 1, -1):
         target = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / num_left
         cuts.append(min(range(cuts[-1] + 1, num_layers - num_left + 2), key=lambda cut: abs(before[cut] - target)))
     return [range(*ends) for ends in pairwise([*cuts, num_layers])]
+
+
+def work_of(some: Sequence[Op]) -> float:
+    return sum(multiply_adds([op]) * (_WIDE_COST if any(map(_is_wide, op.weights[:1])) else 1) for op in some)
+
+
+def _is_wide(weight: Weight) -> bool:
+    values = weight.format.values if isinstance(weight.format, Quantized) else weight.format
+    return values not in ("int4", "int5", "int6")
 
 
 def _stage(program: Program, layers: range) -> Program:
