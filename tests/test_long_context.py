@@ -1,15 +1,12 @@
 """The first Qwen, the scalings that depend on a prompt's length, and hf_overrides."""
 
-import base64
-import json
 import math
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 from support.checkpoints import copy_checkpoint, edit_json, write_tiny
 from support.direct import direct_logprobs
+from support.first_qwen import NEW_SIZES, TWIN, write_first_qwen
 from support.scoring import bits, complete, our_logprobs, random_tokens, their_logprobs
 from support.servers import HI
 
@@ -18,39 +15,12 @@ from headrace import LLM, SamplingParams
 TOKENS = random_tokens(200)
 GREEDY = {"max_tokens": 30, "logprobs": 0, "ignore_eos": True}
 DUAL = {"dual_chunk_attention_config": {"chunk_size": 50, "local_size": 9, "original_max_position_embeddings": 60}}
-NEW_SIZES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "intermediate_size": 200}
 OLD_SIZES = {"n_embd": 72, "n_head": 6, "n_layer": 2, "ffn_hidden_size": 200, "n_positions": 900}
 
 
 @pytest.fixture(scope="module")
 def twin(tmp_path_factory):
-    return write_tiny(
-        tmp_path_factory.mktemp("twin"), "qwen2", num_key_value_heads=6, tie_word_embeddings=False, vocab_size=480
-    )
-
-
-def write_first_qwen(twin, folder, sizes=NEW_SIZES):
-    """`twin`'s weights under the first Qwen's names."""
-    old = load_file(twin / "model.safetensors")
-    new = {
-        "transformer.wte.weight": old["model.embed_tokens.weight"],
-        "transformer.ln_f.weight": old["model.norm.weight"],
-    }
-    names = {"ln_1": "input_layernorm", "ln_2": "post_attention_layernorm", "attn.c_proj": "self_attn.o_proj"}
-    names |= {"mlp.w1": "mlp.up_proj", "mlp.w2": "mlp.gate_proj", "mlp.c_proj": "mlp.down_proj"}
-    for ours, theirs in ((f"transformer.h.{index}", f"model.layers.{index}") for index in range(2)):
-        new |= {f"{ours}.{name}.weight": old[f"{theirs}.{other}.weight"] for name, other in names.items()}
-        for kind in ("weight", "bias"):
-            new[f"{ours}.attn.c_attn.{kind}"] = torch.cat([old[f"{theirs}.self_attn.{x}_proj.{kind}"] for x in "qkv"])
-    save_file(new | {"lm_head.weight": old["lm_head.weight"]}, folder / "model.safetensors")
-    config = {"model_type": "qwen", "architectures": ["QWenLMHeadModel"], "vocab_size": 480, "kv_channels": 12}
-    (folder / "config.json").write_text(json.dumps(config | sizes | {"rotary_emb_base": 1e6, "seq_length": 64}))
-    tokens = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b"abc", b" a", b"12", "é".encode()]
-    (folder / "qwen.tiktoken").write_text(
-        "".join(f"{base64.b64encode(t).decode()} {i}\n" for i, t in enumerate(tokens))
-    )
-    (folder / "tokenization_qwen.py").write_text("raise SystemExit('the checkpoint ran')")
-    return folder
+    return write_tiny(tmp_path_factory.mktemp("twin"), "qwen2", **TWIN)
 
 
 def generated_logprobs(llm, prompt):

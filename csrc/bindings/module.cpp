@@ -50,6 +50,7 @@ Chunk to_chunk(nb::handle chunk) {
       .state_source = field<int>(chunk, "state_source"),
       .state_snapshot = field<int>(chunk, "state_snapshot"),
       .num_drafts = field<int>(chunk, "num_drafts"),
+      .adapter_slot = field<int>(chunk, "adapter_slot"),
   };
 }
 
@@ -171,13 +172,25 @@ void bind_weights(nb::module_& module) {
         new (self)
             FileRun{std::move(matrix), first_row, num_rows, std::move(block_type), {path.c_str(), path.size()}, offset};
       });
+  using Part = std::shared_ptr<Matrix>;
+  nb::class_<Delta>(module, "Delta")
+      .def(
+          "__init__",
+          [](Delta* self, Part replacement, const Vector& bias, Part down, Part up) {
+            new (self) Delta{std::move(replacement), copy_of(bias), std::move(down), std::move(up)};
+          },
+          "replacement"_a.none(), "bias"_a.none(), "down"_a.none(), "up"_a.none());
+  nb::class_<Deltas>(module, "Deltas")
+      .def(nb::init<int, int, int, int, bool>())
+      .def("set", &Deltas::set, "runtime"_a, "slot"_a, "delta"_a.none());
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
-          [](Projection* self, std::shared_ptr<Matrix> matrix, const Vector& bias, bool rounds_input) {
-            new (self) Projection{std::move(matrix), copy_of(bias), rounds_input};
+          [](Projection* self, std::shared_ptr<Matrix> matrix, const Vector& bias, bool rounds_input,
+             std::shared_ptr<Deltas> deltas) {
+            new (self) Projection{std::move(matrix), copy_of(bias), rounds_input, std::move(deltas)};
           },
-          "matrix"_a, "bias"_a.none(), "rounds_input"_a);
+          "matrix"_a, "bias"_a.none(), "rounds_input"_a, "deltas"_a.none());
 }
 
 void bind_exchanges(nb::module_& module) {
@@ -214,7 +227,7 @@ void bind_plan(nb::module_& module) {
       .def("begin_tail", &Plan::begin_tail)
       .def("name", &Plan::name)
       .def("finish", &Plan::finish, "output"_a.none())
-      .def("embed", &Plan::embed)
+      .def("embed", &Plan::embed, "table"_a, "deltas"_a.none(), "token_bounds"_a, "out"_a)
       .def("input", &Plan::input)
       .def(
           "norm",

@@ -100,6 +100,10 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
     for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) rows.push_back({&chunk, i});
   }
   if (rows.empty()) return {};
+  slots_.clear();
+  if (std::ranges::any_of(chunks, [](const Chunk& chunk) { return chunk.adapter_slot >= 0; })) {
+    for (const Row& row : rows) slots_.push_back(row.chunk->adapter_slot);
+  }
   const std::span<const Chunk> with_state = states_.data ? chunks : std::span<const Chunk>();
   for (const Chunk& chunk : with_state) {
     if (chunk.start == 0) std::fill_n(states_.at(chunk.state_slot), states_.slot_floats, 0.0f);
@@ -109,8 +113,8 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
             share = plan_->context_ ? plan_->context_->index : 0;
   std::vector<int> bounds;
   for (int i = 0; i <= num_shares; ++i) bounds.push_back(static_cast<int>(rows.size() * i / num_shares));
-  const Step step{*runtime_, cache_,     states_, bounds[share], bounds[share + 1] - bounds[share],
-                  chunks,    first_rows, rows,    bounds};
+  const Step step{*runtime_, cache_, states_,    bounds[share], bounds[share + 1] - bounds[share],
+                  slots_,    chunks, first_rows, rows,          bounds};
   for (const auto& stage : plan_->body_) run_stage(*stage, step);
   for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
   return own_rows_ = {bounds[share], bounds[share + 1]};
@@ -124,19 +128,22 @@ void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> r
   const int total = static_cast<int>(rows.size()), stride = turn().stride;
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
     const int num_rows = std::min(plan_->max_tail_rows(), total - first);
+    std::vector<int> slots;
+    for (int row = 0; row < num_rows && !slots_.empty(); ++row) slots.push_back(slots_[rows[first + row]]);
     const Turn own{(turn().first + stride - first % stride) % stride, stride};
     const Step step{.runtime = *runtime_,
                     .cache = cache_,
                     .states = states_,
                     .first_row = 0,
                     .num_rows = num_rows,
+                    .slots = slots,
                     .taken = std::span(rows).subspan(first, num_rows),
                     .turn = own};
     for (const auto& stage : plan_->tail_) {
       bool screened = false;
       if (stage.get() == screened_stage_ && !readouts.empty()) {
         count(
-            stage->name, [&] { screened = screen_->run(*runtime_, readouts.subspan(first, num_rows)); },
+            stage->name, [&] { screened = screen_->run(*runtime_, readouts.subspan(first, num_rows), slots); },
             [&] { return screened ? screen_->work() : Work(); });
       }
       if (!screened) run_stage(*stage, step);

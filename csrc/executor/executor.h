@@ -45,6 +45,7 @@ class Executor {
   Cache cache_;
   States states_{};
   std::pair<int, int> own_rows_{};  // of the latest step
+  std::vector<int> slots_;          // likewise
   const Stage* screened_stage_ = nullptr;
   std::optional<HeadScreen> screen_;
   std::optional<std::map<std::string, Work>> profile_;

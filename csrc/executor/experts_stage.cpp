@@ -61,7 +61,7 @@ void ExpertsStage::multiply(Runtime& runtime, const Product& product, ProductTas
   tasks.clear();
   const int loop_panels = static_cast<int>(ranges_.size()) * product.num_panels();
   for (const RowRange& range : ranges_) tasks.add(product, range, loop_panels, runtime.pool.num_threads());
-  tasks.run(runtime);
+  tasks.run(runtime, slots_);
 }
 
 void ExpertsStage::run(const Step& step) {
@@ -70,6 +70,9 @@ void ExpertsStage::run(const Step& step) {
   picks_.resize(size_t(step.num_rows) * routing_.top_k);
   pool.run(step.num_rows, [&](int row, int thread) { route(step, row, thread); });
   sort_by_expert(step.num_rows);
+  slots_.resize(step.slots.empty() ? 0 : picks_.size());
+  for (size_t i = 0; i < slots_.size(); ++i)
+    slots_[picks_[i].sorted_row] = step.slots[step.first_row + i / routing_.top_k];
   pool.run(step.num_rows, [&](int row, int) {
     for (const Pick& pick : picks_of(row)) {
       if (is_here(pick.expert))

@@ -51,6 +51,7 @@ class ExpertsStage : public Stage {
   const ExpertShares shares_;
   std::vector<Pick> picks_;       // [row][top_k], the likeliest first
   std::vector<RowRange> ranges_;  // of this rank's experts that have rows, under their numbers here
+  std::vector<int> slots_;        // of the sorted rows
   std::vector<int> row_bounds_;   // of each rank's experts
   ProductTasks tasks_[2];         // inner and outer
 };

@@ -26,15 +26,22 @@ static Readout narrowed(Readout readout, int first, int count) {
   return readout;
 }
 
+static Product after_staging(Product product) {
+  if (product.main.staged) product.x = std::exchange(product.main.staged, nullptr);
+  return product;
+}
+
 bool HeadScreen::suits(const Product& head, int first_token) {
   const Format format = head.main.matrix->format;
   return first_token % 8 == 0 && !head.activation && !head.up && !head.residual && head.main.bias.empty() &&
-         !head.main.staged && !head.out->grouped && head.out->width >= kMinOutputs && bit_width(format.values) >= 8 &&
-         format.offsets == Offsets::none && format.span >= kGroupSize && is_integer(format.values) == head.x->grouped;
+         head.main.matrix->order.empty() && !head.out->grouped && head.out->width >= kMinOutputs &&
+         bit_width(format.values) >= 8 && format.offsets == Offsets::none && format.span >= kGroupSize &&
+         is_integer(format.values) == (head.main.rounding() != Rounding::none);
 }
 
 HeadScreen::HeadScreen(const Product& head, int first_token, int max_rows)
-    : head_(head),
+    : input_(*head.x),
+      head_(after_staging(head)),
       first_token_(first_token),
       rounded_(max_rows, head.x->width, Rounding::plain),
       contenders_(max_rows) {}
@@ -51,7 +58,7 @@ void HeadScreen::build(Runtime& runtime) {
   });
   if (std::ranges::any_of(lengths_, [](PanelLengths one) { return !std::isfinite(one.weight + one.error); })) return;
   for (const PanelLengths one : lengths_) longest_ = std::max(longest_, one.weight + one.error);
-  screen_ = {head_.x->grouped ? head_.x : &rounded_, {copy, {}, true}, {}, {}, nullptr, head_.out};
+  screen_ = {head_.x->grouped ? head_.x : &rounded_, {copy, {}, true, {}}, {}, {}, nullptr, head_.out};
 }
 
 // With w the head's row, s the copy's, x the head's input and r the rounded one:
@@ -102,11 +109,12 @@ void HeadScreen::find_contenders(Runtime& runtime, const Readout& readout, int r
   for (int panel = 0; panel < num_panels; ++panel) contenders.push_back(panel);
 }
 
-bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts) {
+bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts, std::span<const int> slots) {
   const auto is_greedy = [](const Readout& one) {
     return one.sampling && one.sampling->temperature == 0 && one.num_logprobs < 0;
   };
-  if (!std::ranges::all_of(readouts, is_greedy)) return false;
+  const auto changes_head = [&](int slot) { return head_.main.deltas && head_.main.deltas->at(slot); };
+  if (!std::ranges::all_of(readouts, is_greedy) || std::ranges::any_of(slots, changes_head)) return false;
   // The copy is made for the second step, so that the first token does not wait for it.
   if (++num_calls_ == 2) {
     try {
@@ -122,8 +130,9 @@ bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts) {
     share_ *= 0.995f;
     return false;
   }
-  for (int row = 0; row < num_rows && !head_.x->grouped; ++row) {
-    runtime.kernels.quantize(head_.x->floats(row), rounded_.width, rounded_.rounding, rounded_.groups(row));
+  const Buffer& rounded = *screen_->x;
+  for (int row = 0; row < num_rows && !input_.grouped; ++row) {
+    runtime.kernels.quantize(input_.floats(row), rounded.width, rounded.rounding, rounded.groups(row));
   }
   tasks_.clear();
   tasks_.add(*screen_, {0, num_rows}, num_panels, runtime.pool.num_threads());

@@ -17,9 +17,10 @@ class HeadScreen {
 
   HeadScreen(const Product& head, int first_token, int max_rows);
 
-  // In place of the head, for one readout on each row. False, with nothing done, if they are not all greedy or it would
-  // not pay. Otherwise the winner's logit is exact, and each other is exact or still loses.
-  bool run(Runtime& runtime, std::span<const Readout> readouts);
+  // In place of the head, for one readout on each row. False, with nothing done, if they are not all greedy, an adapter
+  // changes the head, or it would not pay. Otherwise the winner's logit is exact, and each other is exact or still
+  // loses.
+  bool run(Runtime& runtime, std::span<const Readout> readouts, std::span<const int> slots);
   const Work& work() const { return work_; }
 
  private:
@@ -33,6 +34,7 @@ class HeadScreen {
   void find_contenders(Runtime& runtime, const Readout& readout, int row, int thread);
   void rescore(Runtime& runtime, int row, int panel, int thread) const;
 
+  const Buffer& input_;  // which is first rounded, if it is not the head's
   const Product head_;
   const int first_token_;
   const Buffer rounded_;  // the input, if the head takes floats

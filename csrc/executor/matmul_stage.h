@@ -33,7 +33,7 @@ class MatmulStage : public Stage {
       for (const Product& product : products_) tasks_.add(product, rows, num_panels_, step.runtime.pool.num_threads());
       task_rows_ = rows;
     }
-    tasks_.run(step.runtime);
+    tasks_.run(step.runtime, step.slots);
   }
 
  private:

@@ -68,21 +68,37 @@ void Plan::append(RowStage::Op op) {
   last_stage<RowStage>(stages())->append(std::move(op));
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, const Bounds& token_bounds, int out) {
+static void read_embedding(const Kernels& kernels, const Matrix& base, const Delta* delta, int token, float* out) {
+  const auto whole = [](const Matrix& matrix) { return matrix.panels(0, matrix.num_panels()); };
+  kernels.read_row(whole(delta && delta->replacement ? *delta->replacement : base), token, out);
+  if (!delta || !delta->up) return;
+  const size_t rank = round_up(delta->rank(), kGroupSize), width = round_up(base.num_inputs, kLanes);
+  std::vector<float> memory(rank + width + rank * kLanes);
+  float *shrunk = memory.data(), *expanded = shrunk + rank;
+  kernels.read_row(whole(*delta->down), token, shrunk);
+  kernels.multiply_floats(whole(*delta->up), shrunk, 0, 1, expanded, 0, expanded + width);
+  kernels.add(out, expanded, base.num_inputs, out);
+}
+
+void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out) {
   require(table && table->order.empty() && !in_tail_, "an embedding table in its own order, in the body");
   const std::optional<Deal> tokens = deal(token_bounds);
   require(!tokens || tokens->count() == table->num_outputs, "a row for each of this rank's tokens");
+  require(!deltas || (deltas->is_table && deltas->num_experts == 1 && deltas->num_outputs == table->num_outputs &&
+                      deltas->num_inputs == table->num_inputs),
+          "adapters that fit their table");
   num_token_ids_ = std::min(num_token_ids_, tokens ? tokens->total() : table->num_outputs);
   embedding_width_ = table->num_inputs;
   const Buffer& to = floats(out, table->num_inputs);
-  append([table, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
+  append([table, deltas, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
     const int token = chunk->token_ids[index] - first_token;
     if (token < 0 || token >= table->num_outputs) return;
     if (size_t(index + 1) * to.width <= chunk->embeddings.size()) {
       std::copy_n(&chunk->embeddings[size_t(index) * to.width], to.width, to.floats(row));
     } else {
-      step.runtime.kernels.read_row(table->panels(0, table->num_panels()), token, to.floats(row));
+      const Delta* delta = deltas ? deltas->at(chunk->adapter_slot) : nullptr;
+      read_embedding(step.runtime.kernels, *table, delta, token, to.floats(row));
     }
   });
   if (tokens) begin(std::make_unique<EmbeddingGatherStage>(*tokens, to));
@@ -264,7 +280,8 @@ void Plan::experts(int x, int logits, Routing routing, Projection gate, Projecti
   const int copies = routing.top_k;
   const Buffer& inputs = shared_rows(2, copies, from.width, from.rounding);
   const std::optional<Deal> columns = deal(inner_bounds);
-  const bool rounds_early = down.matrix->order.empty() && (!columns || ColumnGather::cuts_groups_whole(*columns));
+  const bool rounds_early =
+      down.matrix->order.empty() && !down.deltas && (!columns || ColumnGather::cuts_groups_whole(*columns));
   const Buffer& inner = shared_rows(3, copies, inner_width, rounds_early ? down.rounding() : Rounding::none);
   const Buffer& own_inner = columns ? shared_rows(5, copies, columns->count(), inner.rounding) : inner;
   const Buffer& results = shared_rows(4, copies, to.width, Rounding::none);

@@ -9,6 +9,7 @@ constexpr int kRowBlockUnit = 12;             // whole tiles of 4 or 6 rows
 constexpr int kTaskOutputs = 16 << 10;        // rows times columns that stay in L2 until they are finished
 constexpr int kTasksPerThread = 4;
 constexpr int kStagingRows = 16;
+constexpr int kShrinkingRows = 48;
 
 void Product::check(int num_experts) const {
   for (const Projection* projection : projections()) {
@@ -17,6 +18,10 @@ void Product::check(int num_experts) const {
             "a matrix that fits its input and output");
     require(!projection->staged || !x->grouped, "float activations, or groups as the matrix reads them");
     require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "one bias for each output");
+    const Deltas* deltas = projection->deltas.get();
+    require(!deltas || (!x->grouped && !deltas->is_table && deltas->num_experts == num_experts &&
+                        deltas->num_outputs == out->width && deltas->num_inputs == x->width),
+            "adapters that fit their product, on floats");
   }
   require(!residual || residual->width == out->width, "a residual as wide as the output");
   require(out != x && out != residual, "a product's output apart from its inputs");
@@ -25,6 +30,7 @@ void Product::check(int num_experts) const {
 void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
   if (!rows.count) return;
   for (const Projection* projection : product.projections()) {
+    if (projection->deltas) adaptable_.push_back({product.x, projection, rows});
     for (int row = 0; projection->staged && row < rows.count; row += kStagingRows) {
       stagings_.push_back(
           {product.x, projection, {rows.first + row, std::min(kStagingRows, rows.count - row), rows.expert}});
@@ -44,11 +50,38 @@ void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, i
   }
 }
 
-void ProductTasks::run(Runtime& runtime) const {
-  runtime.pool.run(static_cast<int>(stagings_.size()),
-                   [&](int task, int thread) { run_staging(runtime, stagings_[task], thread); });
+void ProductTasks::cut_shrinkings(std::span<const int> slots) {
+  shrinkings_.clear();
+  for (const auto& [x, projection, rows] : slots.empty() ? std::span<const Staging>() : adaptable_) {
+    const auto add = [&, x = x, projection = projection, expert = rows.expert](const Delta& delta, int first,
+                                                                               int count) {
+      projection->deltas->reserve(first + count, delta.rank());
+      for (int row = 0; delta.down && row < count; row += kShrinkingRows)
+        shrinkings_.push_back({{x, projection, {first + row, std::min(kShrinkingRows, count - row), expert}}, &delta});
+    };
+    for_each_delta(projection->deltas.get(), slots, rows.first, rows.count, add);
+  }
+}
+
+void ProductTasks::run(Runtime& runtime, std::span<const int> slots) {
+  cut_shrinkings(slots);
+  const int num_stagings = static_cast<int>(stagings_.size());
+  runtime.pool.run(num_stagings + static_cast<int>(shrinkings_.size()), [&](int task, int thread) {
+    if (task < num_stagings) return run_staging(runtime, stagings_[task], thread);
+    run_shrinking(runtime, shrinkings_[task - num_stagings], thread);
+  });
   runtime.pool.run(static_cast<int>(tasks_.size()),
-                   [&](int task, int thread) { run_task(runtime, tasks_[task], thread); });
+                   [&](int task, int thread) { run_task(runtime, tasks_[task], slots, thread); });
+}
+
+void ProductTasks::run_shrinking(Runtime& runtime, const Shrinking& shrinking, int thread) {
+  const Buffer& x = *shrinking.x;
+  const Deltas& deltas = *shrinking.projection->deltas;
+  const auto [first, count, expert] = shrinking.rows;
+  const int num_panels = ceil_div(shrinking.delta->rank(), kLanes);
+  runtime.kernels.multiply_floats(shrinking.delta->down->panels(expert * num_panels, num_panels), x.floats(first),
+                                  x.stride, count, deltas.shrunk(first), deltas.stride(),
+                                  runtime.scratch(thread, x.stride * kLanes));
 }
 
 Work ProductTasks::work() const {
@@ -77,31 +110,52 @@ void ProductTasks::run_staging(Runtime& runtime, const Staging& staging, int thr
   }
 }
 
-void ProductTasks::run_task(Runtime& runtime, const Task& task, int thread) {
+void ProductTasks::run_task(Runtime& runtime, const Task& task, std::span<const int> slots, int thread) {
   const Kernels& kernels = runtime.kernels;
   const Product& product = *task.product;
   const Buffer& out = *product.out;
-  const int depth = std::max(product.main.matrix->num_inputs, product.up ? product.up->matrix->num_inputs : 0);
+  const auto depth_of = [&](const Projection& one) {
+    return std::max(
+        {one.matrix->num_inputs, product.x->width, one.deltas ? static_cast<int>(one.deltas->stride()) : 0});
+  };
+  const int depth = std::max(depth_of(product.main), product.up ? depth_of(*product.up) : 0);
   const int column = task.first_panel * kLanes, padded_width = task.num_panels * kLanes;
   const int width = std::min(padded_width, out.width - column);
 
   const size_t block_floats = size_t(task.rows.count) * padded_width;
-  float* up = runtime.scratch(thread, 2 * block_floats + size_t(round_up(depth, kGroupSize)) * kLanes);
+  float* up = runtime.scratch(thread, 3 * block_floats + size_t(round_up(depth, kGroupSize)) * kLanes);
+  float *expanded = up + 2 * block_floats, *scratch = up + 3 * block_floats;
   float* main = out.grouped ? up + block_floats : out.floats(task.rows.first) + column;
   const size_t main_stride = out.grouped ? padded_width : out.stride;
 
   const auto project = [&](const Projection& projection, float* to, size_t stride) {
-    const Panels panels =
-        projection.matrix->panels(task.rows.expert * product.num_panels() + task.first_panel, task.num_panels);
+    const auto own = [&](const std::shared_ptr<Matrix>& matrix) {
+      return matrix->panels(task.rows.expert * product.num_panels() + task.first_panel, task.num_panels);
+    };
+    const auto add = [&](float* sums, int count, const float* terms, size_t term_stride) {
+      for (int i = 0; i < count; ++i) kernels.add(sums + i * stride, terms + i * term_stride, width, sums + i * stride);
+    };
     const Buffer& x = projection.staged ? *projection.staged : *product.x;
+    const auto [first_row, num_rows, expert] = task.rows;
     if (x.grouped) {
-      kernels.multiply_groups(panels, x.groups(task.rows.first), task.rows.count, to, stride, up + 2 * block_floats);
+      kernels.multiply_groups(own(projection.matrix), x.groups(first_row), num_rows, to, stride, scratch);
     } else {
-      kernels.multiply_floats(panels, x.floats(task.rows.first), x.stride, task.rows.count, to, stride,
-                              up + 2 * block_floats);
+      kernels.multiply_floats(own(projection.matrix), x.floats(first_row), x.stride, num_rows, to, stride, scratch);
     }
-    if (projection.bias.empty()) return;
-    for (int i = 0; i < task.rows.count; ++i, to += stride) kernels.add(to, &projection.bias[column], width, to);
+    if (!projection.bias.empty()) add(to, num_rows, &projection.bias[column], 0);
+    const Deltas* deltas = projection.deltas.get();
+    for_each_delta(deltas, slots, first_row, num_rows, [&](const Delta& delta, int first, int count) {
+      float* sums = to + (first - task.rows.first) * stride;
+      if (delta.replacement) {
+        kernels.multiply_floats(own(delta.replacement), product.x->floats(first), product.x->stride, count, sums,
+                                stride, scratch);
+        if (!delta.bias.empty()) add(sums, count, &delta.bias[column], 0);
+      }
+      if (!delta.up) return;
+      kernels.multiply_floats(own(delta.up), deltas->shrunk(first), deltas->stride(), count, expanded, padded_width,
+                              scratch);
+      add(sums, count, expanded, padded_width);
+    });
   };
   project(product.main, main, main_stride);
   if (product.up) project(*product.up, up, padded_width);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "executor/deltas.h"
 #include "executor/stage.h"
 #include "weights/matrix.h"
 
@@ -11,8 +12,9 @@ namespace headrace {
 
 struct Projection {
   std::shared_ptr<Matrix> matrix;
-  std::vector<float> bias;  // empty if there is none
-  bool rounds_input;        // if the matrix is of integers
+  std::vector<float> bias;         // empty if there is none
+  bool rounds_input;               // if the matrix is of integers
+  std::shared_ptr<Deltas> deltas;  // if adapters may change it, for which the product's input must be floats
   // If the product's input is not as the matrix reads it: where it is first put in order and rounded.
   const Buffer* staged = nullptr;
 
@@ -50,10 +52,12 @@ class ProductTasks {
   void clear() {
     tasks_.clear();
     stagings_.clear();
+    adaptable_.clear();
   }
   // `loop_panels` counts the panels of everything that will run together, among which the threads are shared.
   void add(const Product& product, RowRange rows, int loop_panels, int num_threads);
-  void run(Runtime& runtime) const;
+  // `slots` has each row's adapter, or is empty.
+  void run(Runtime& runtime, std::span<const int> slots = {});
   Work work() const;
 
  private:
@@ -68,11 +72,18 @@ class ProductTasks {
     const Projection* projection;
     RowRange rows;
   };
+  // down(x), for some rows of one adapter.
+  struct Shrinking : Staging {
+    const Delta* delta;
+  };
 
+  void cut_shrinkings(std::span<const int> slots);
+  static void run_shrinking(Runtime& runtime, const Shrinking& shrinking, int thread);
   static void run_staging(Runtime& runtime, const Staging& staging, int thread);
-  static void run_task(Runtime& runtime, const Task& task, int thread);
+  static void run_task(Runtime& runtime, const Task& task, std::span<const int> slots, int thread);
 
-  std::vector<Staging> stagings_;
+  std::vector<Staging> stagings_, adaptable_;
+  std::vector<Shrinking> shrinkings_;
   std::vector<Task> tasks_;
 };
 

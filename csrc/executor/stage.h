@@ -21,6 +21,7 @@ struct Chunk {
   int state_source;                // a slot to copy it from first, or -1
   int state_snapshot;              // a slot to copy it to afterwards, or -1
   int num_drafts;                  // the last tokens, which leave the state as it was
+  int adapter_slot;                // or -1
 
   int num_certain() const { return static_cast<int>(token_ids.size()) - num_drafts; }
 };
@@ -60,7 +61,8 @@ struct Step {
   Runtime& runtime;
   Cache cache;
   States states;
-  int first_row, num_rows;  // that this rank computes: all, unless context ranks share them
+  int first_row, num_rows;       // that this rank computes: all, unless context ranks share them
+  std::span<const int> slots{};  // each row's adapter, or empty if none has one
   // In the body.
   std::span<const Chunk> chunks{};
   std::span<const int> first_rows{};  // of each chunk

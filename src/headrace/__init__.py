@@ -1,5 +1,6 @@
 """Run Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
 
+from headrace.core.adapters import LoRARequest
 from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RequestError
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.core.pooling import PoolingParams, PoolingRequestOutput
@@ -13,6 +14,7 @@ __all__ = [
     "CompletionOutput",
     "GenerationError",
     "HeadraceError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "OptionError",

@@ -25,8 +25,8 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
 
 
-def our_logprobs(llm, token_ids):
-    (result,) = llm.generate(token_ids, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
+def our_logprobs(llm, token_ids, **adapter):
+    (result,) = llm.generate(token_ids, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False, **adapter)
     return np.array(
         [entry[token].logprob for token, entry in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
     )

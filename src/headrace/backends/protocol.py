@@ -1,12 +1,13 @@
 """What the engine needs from a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
@@ -38,6 +39,7 @@ class Capacity:
     num_blocks: int
     num_threads: int
     num_states: int = 0  # slots of recurrent state
+    num_adapters: int = 0  # slots
     may_screen_head: bool = False  # whether it may keep a smaller copy of the head
     weight_cache: WeightCache | None = None
     beside: "Runner | None" = None  # which never runs at the same time, and whose threads it may therefore use
@@ -60,6 +62,9 @@ class Runner(Protocol):
 
     def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
         """A step that returns the program's output for `rows`, in place of samples."""
+
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        """By module, for the steps that begin from now on. It takes the rows that it has of each."""
 
 
 class Backend(Runner, Protocol):

@@ -19,8 +19,8 @@ OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, s
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
 _TWO_WAY_FLAGS = ("symmetric",)
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
-_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_", "calculate_")
-_VARIADIC_FLAGS = ("--served-model-name", "--api-key")
+_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_", "calculate_", "fully_")
+_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
 
 
 def dataclass_flags(

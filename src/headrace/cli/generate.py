@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from headrace.cli.flags import ModelArgument, engine_flags, sampling_flags
+from headrace.core.adapters import LoRARequest
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.outputs import CompletionOutput
 from headrace.core.sampling_params import SamplingParams
@@ -15,6 +16,7 @@ from headrace.core.text_files import decode_text
 from headrace.engine.llm import LLM
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message to begin the conversation with.")]
+LoraOption = Annotated[str | None, typer.Option(help="The folder or hub name of a PEFT adapter to use.")]
 
 
 @engine_flags
@@ -26,6 +28,7 @@ def generate(
         bool, typer.Option("--chat", help="Send the prompt as a user's message, not as raw text.")
     ] = False,
     system: SystemOption = None,
+    lora: LoraOption = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
@@ -38,19 +41,27 @@ def generate(
         prompt = decode_text(sys.stdin.buffer.read(), "Standard input", RequestError).removesuffix("\n")
     if not prompt:
         raise RequestError("The prompt is empty. Give one with --prompt or on standard input.")
+    adapter = _adapter(lora, engine)
     with LLM(model, **engine) as llm:
         llm.get_tokenizer()
         if as_chat or system:
-            deltas = llm.stream_chat([*_opening(system), {"role": "user", "content": prompt}], params)
+            deltas = llm.stream_chat(
+                [*_opening(system), {"role": "user", "content": prompt}], params, lora_request=adapter
+            )
         else:
-            deltas = llm.stream(prompt, params)
+            deltas = llm.stream(prompt, params, lora_request=adapter)
         _print_completions(deltas, params.n)
 
 
 @engine_flags
 @sampling_flags
 def chat(
-    model: ModelArgument, system: SystemOption = None, *, sampling: dict[str, Any], engine: dict[str, Any]
+    model: ModelArgument,
+    system: SystemOption = None,
+    lora: LoraOption = None,
+    *,
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
 ) -> None:
     """Talk with a model. /clear forgets the conversation; /exit or Ctrl-D ends it; Ctrl-C cuts a reply short."""
     params = SamplingParams(**sampling)
@@ -58,8 +69,12 @@ def chat(
         raise RequestError(
             f"--n is {params.n}, but a conversation has one reply at a time. Use `headrace generate --chat`."
         )
+    adapter = _adapter(lora, engine)
     with LLM(model, **engine) as llm:
-        llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "?"}])  # fails now if it would later
+        llm.get_tokenizer().apply_chat_template(
+            [{"role": "user", "content": "?"}]
+        )  # these fail now if they would later
+        llm.stream("?", params, lora_request=adapter).close()
         history = _opening(system)
         for line in _user_lines():
             if line == "/clear":
@@ -67,11 +82,16 @@ def chat(
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _print_reply(llm.stream_chat(asked, params))
+                reply = _print_reply(llm.stream_chat(asked, params, lora_request=adapter))
             except (RequestError, GenerationError) as error:
                 print(f"error: {error} /clear begins a new conversation.", file=sys.stderr)
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _adapter(path: str | None, engine: dict[str, Any]) -> LoRARequest | None:
+    engine["enable_lora"] |= path is not None
+    return None if path is None else LoRARequest(path, 1, path)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -27,6 +27,7 @@ class Chunk:
     state_source: int = -1
     state_snapshot: int = -1  # gets a copy of the state after this chunk
     num_drafts: int = 0  # the last tokens, which may prove wrong, and which therefore leave the state as it was
+    adapter_slot: int = -1
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,11 +45,13 @@ IGNORED_OPTIONS = {
     "enable_prompt_embeds": "LLM always takes prompt_embeds",
     "calculate_kv_scales": "an 8-bit cache scales each token as it is stored",
     "max_parallel_loading_workers": "each rank loads only its own share",
+    "max_cpu_loras": "an adapter that loses its slot is read from its files again",
+    "fully_sharded_loras": "adapters are split as their matrices are",
     "block_size": "a cache block always holds 16 tokens",
 }
 # Those that are accepted only when they ask for nothing.
 _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("enable_lora", "skip_tokenizer_init"), (None, False)),
+    "skip_tokenizer_init": (None, False),
     **dict.fromkeys(("data_parallel_size", "decode_context_parallel_size"), (None, 1)),
     "device": (None, "auto", "cpu"),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
@@ -108,6 +110,10 @@ class EngineOptions:
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
     backend: str = option("cpu", "cpu, or reference for the slow NumPy twin.")
+    enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.")
+    max_loras: int = option(8, "Most LoRA adapters in memory, and so in one step. Requests for others wait.")
+    max_lora_rank: int = option(16, "Adapters of a higher rank are refused.")
+    lora_dtype: str = option("auto", "auto is bfloat16 beside 8-bit activations, and else as stored; or a float type.")
     tensor_parallel_size: int = option(1, "Ranks that share each layer: any number up to the query heads.")
     pipeline_parallel_size: int = option(1, "Stages that each have some of the layers.")
     pipeline_layer_partition: str | None = option(
@@ -189,7 +195,12 @@ class EngineOptions:
         check.choice("backend", self.backend, ("cpu", "reference"))
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.flag("enable_head_screening", self.enable_head_screening)
+        check.flag("enable_lora", self.enable_lora)
+        lora_dtype = str(self.lora_dtype).removeprefix("torch.")
+        self.lora_dtype = check.choice("lora_dtype", lora_dtype, ("auto", "float32", "float16", "bfloat16"))
         bounds = {
+            "max_loras": (1, 4096),
+            "max_lora_rank": (1, 4096),
             "max_model_len": (1, MAX_TOKENS),
             "max_num_seqs": (1, 1 << 16),
             "max_num_batched_tokens": (1, 1 << 20),

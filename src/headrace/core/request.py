@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from headrace.core.adapters import AdapterRef
 from headrace.core.batch import Sample, Sampling
 
 
@@ -55,10 +56,13 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share prefixes
     pooling: Pooling | None = None
     frequencies: tuple[float, ...] = ()  # its own rotary frequencies, if they depend on the prompt's length
-    embeddings: bytes = b""  # float32, one row for each prompt token
+    embeddings: bytes = b""  # float32, one row for each of the prompt's first `num_embedded_tokens`
+    num_embedded_tokens: int = 0
     coordinates: tuple[int, ...] = ()  # three for each prompt token
     has_token_ids: bool = True  # otherwise the prompt's ids only stand in for its embeddings
     num_lasting_tokens: int = 0  # of a chat prompt, those that the next turn's will begin with
+    adapter: AdapterRef | None = None  # if it needs a slot
+    num_virtual_tokens: int = 0  # of a tuned prompt: the leading ones, which the user never sees
 
 
 @dataclass(slots=True)

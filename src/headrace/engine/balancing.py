@@ -117,13 +117,24 @@ def _factors(source: WeightSource, junction: Junction, sizes: Sums | None) -> Fl
     return np.asarray(factors.astype(dtype_of("bfloat16")), np.float32)
 
 
+class Scaling:
+    """By tensor: what its columns are multiplied by, and what its rows, plus an offset, are divided by."""
+
+    def __init__(self, factors: Mapping[Junction, Floats]) -> None:
+        self.factors = factors
+        self.columns = {reader.name: own for junction, own in factors.items() for reader in junction.readers}
+        self.rows = {junction.maker.name: (own, junction.offset) for junction, own in factors.items()}
+        self.rows |= {junction.bias.name: (own, 0.0) for junction, own in factors.items() if junction.bias}
+
+    def of(self, matrix: str) -> tuple[Floats | None, Floats | None]:
+        return self.columns.get(matrix), self.rows[matrix][0] if matrix in self.rows else None
+
+
 class Balanced:
     def __init__(self, source: WeightSource, factors: Mapping[Junction, Floats]) -> None:
         self._source = source
-        self.factors = factors
-        self._columns = {reader.name: own for junction, own in factors.items() for reader in junction.readers}
-        self._rows = {junction.maker.name: (own, junction.offset) for junction, own in factors.items()}
-        self._rows |= {junction.bias.name: (own, 0.0) for junction, own in factors.items() if junction.bias}
+        self.scaling = Scaling(factors)
+        self._columns, self._rows = self.scaling.columns, self.scaling.rows
         digest = xxhash.xxh3_128_hexdigest(b"".join(own.tobytes() for own in factors.values()))
         self.identity = source.identity and f"{source.identity} {digest}"
 

@@ -36,7 +36,8 @@ class DraftModel:
 
     def chances(self, sequence: SequenceState) -> list[float]:
         progress = self._progress.setdefault(sequence, _Progress())
-        count = 0 if sequence.request.embeddings else min(self._max_tokens, self._max_length - len(sequence.token_ids))
+        is_unreadable = sequence.request.num_embedded_tokens > sequence.request.num_virtual_tokens
+        count = 0 if is_unreadable else min(self._max_tokens, self._max_length - len(sequence.token_ids))
         return [progress.chance] * count
 
     def learn(self, sequence: SequenceState, drafts: Sequence[int], num_accepted: int) -> None:

@@ -37,7 +37,7 @@ class Engine:
             self.scheduler.restart()
             raise
         self._num_steps += 1
-        return updates
+        return self.scheduler.take_refusals() + updates
 
     def close(self) -> None:
         """Ends any other processes. Memory and threads go with the last reference."""
@@ -62,6 +62,7 @@ class Engine:
             "num_cached_tokens": scheduler.num_cached_tokens,
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
+            "num_adapter_loads": scheduler.adapters.num_loads if scheduler.adapters else 0,
             "num_drafts": speculator.num_drafts if speculator else 0,
             "num_draft_tokens": speculator.num_draft_tokens if speculator else 0,
             "num_accepted_draft_tokens": speculator.num_accepted_tokens if speculator else 0,

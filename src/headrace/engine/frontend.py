@@ -1,10 +1,12 @@
 """Checks a user's prompt and parameters against the model, and makes the engine's requests of them."""
 
+import copy
 import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +22,9 @@ from headrace.engine.text_side import TextSide
 from headrace.text import grammar
 from headrace.text.reply_parser import Thinking, thinking_of
 from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.engine.adapters import Adapter, AdapterCatalog
 
 _check = Checker(RequestError)
 
@@ -49,12 +54,25 @@ class Frontend:
         self.max_length = min(max_model_len, kv_cache_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
+        self._adapter: Adapter | None = None
         if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
             logger.info("Sampling defaults from the model: %s. generation_config='none' turns them off.", listed)
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.text_side.require_tokenizer()
+
+    @cached_property
+    def adapters(self) -> "AdapterCatalog":
+        from headrace.engine.adapters import AdapterCatalog
+
+        return AdapterCatalog(self.text_side.model)
+
+    def adapted(self, adapter: "Adapter") -> "Frontend":
+        """One whose requests have this adapter. It shares this one's ids and seeds."""
+        frontend = copy.copy(self)
+        frontend._adapter = adapter
+        return frontend
 
     def prompt(self, given: Any, *, add_special_tokens: bool = True) -> Prompt:
         """From a string, {"prompt": string}, {"prompt_token_ids": ids}, the ids themselves, or prompt_embeds."""
@@ -133,18 +151,25 @@ class Frontend:
     def request(self, prompt: Prompt, *, pooling: Pooling | None = None, cache_salt: str = "") -> Request:
         """The part of a request that its prompt decides."""
         self._check_length(len(prompt.token_ids))
-        frequencies, scaling = self.text_side.model.rotary.for_prompt(len(prompt.token_ids))
+        if self.text_side.model.lacks_head and not self._adapter:
+            raise RequestError("This checkpoint has no classification head. Choose an adapter that brings one.")
+        adapter, shift = self._adapter, self._num_virtual_tokens
+        frequencies, scaling = self.text_side.model.rotary.for_prompt(shift + len(prompt.token_ids))
+        leading = [position for position in range(shift) for _ in range(3)] if prompt.coordinates else []
         return Request(
             id=next(self._ids),
-            prompt_token_ids=self.token_ids(prompt.token_ids),  # a tokenizer may have more tokens than its model
+            prompt_token_ids=[0] * shift + self.token_ids(prompt.token_ids),  # a tokenizer may have more than its model
             max_tokens=0,
-            cache_salt=f"{scaling}|{cache_salt}",
-            pooling=pooling,
+            cache_salt=f"{scaling}|{adapter.ref.digest if adapter else ''}|{cache_salt}",
+            pooling=pooling and replace(pooling, positions=tuple(shift + position for position in pooling.positions)),
             frequencies=frequencies,
-            embeddings=prompt.embeddings,
-            coordinates=prompt.coordinates,
+            embeddings=(adapter.virtual_tokens if adapter else b"") + prompt.embeddings,
+            num_embedded_tokens=shift + len(prompt.token_ids) * bool(prompt.embeddings),
+            coordinates=(*leading, *(shift + coordinate for coordinate in prompt.coordinates)),
             has_token_ids=prompt.has_token_ids,
-            num_lasting_tokens=prompt.num_lasting_tokens,
+            num_lasting_tokens=shift + prompt.num_lasting_tokens,
+            adapter=adapter.ref if adapter and adapter.has_deltas else None,
+            num_virtual_tokens=shift,
         )
 
     def start(
@@ -211,23 +236,31 @@ class Frontend:
                 reasons = prompt.thinking == "open" and "think>" not in source
         if not reasons:
             return Grammar(grammar.serialize(grammars))
-        room = self.max_length - len(prompt.token_ids)
+        room = self.max_length - self._num_virtual_tokens - len(prompt.token_ids)
         room = room if params.max_tokens is None else min(room, params.max_tokens)
         opened = prompt.thinking == "open"
         text = grammar.serialize(grammar.after_reasoning(grammars, opened=opened))
         return Grammar(text, max(room // 2, room - _ANSWER_TOKENS), opened)
 
+    @property
+    def _num_virtual_tokens(self) -> int:
+        return self._adapter.num_virtual_tokens if self._adapter else 0
+
     def _check_length(self, length: int) -> None:
         if not length:
             raise RequestError("The prompt is empty. Give at least one token.")
+        length += self._num_virtual_tokens
+        counted = f"{length} tokens" + f", with its adapter's {self._num_virtual_tokens}" * bool(
+            self._num_virtual_tokens
+        )
         if length > self.max_model_len:
             raise RequestError(
-                f"The prompt has {length} tokens, but this model's maximum context length is "
+                f"The prompt has {counted}, but this model's maximum context length is "
                 f"{self.max_model_len} tokens. Shorten the prompt."
             )
         if length > self._kv_cache_tokens:
             raise RequestError(
-                f"The prompt has {length} tokens, but the KV cache limits the maximum context length to "
+                f"The prompt has {counted}, but the KV cache limits the maximum context length to "
                 f"{self._kv_cache_tokens} tokens. Shorten the prompt, or raise kv_cache_tokens."
             )
 

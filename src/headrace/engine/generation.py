@@ -29,7 +29,8 @@ class Generation:
         if params.logprobs is not None:
             for output in outputs:
                 output.logprobs, output.cumulative_logprob = [], 0.0
-        self.result = RequestOutput(str(requests[0].id), prompt, requests[0].prompt_token_ids, None, outputs)
+        shown = requests[0].prompt_token_ids[requests[0].num_virtual_tokens :]
+        self.result = RequestOutput(str(requests[0].id), prompt, shown, None, outputs)
 
     def apply(self, update: Update) -> CompletionOutput | None:
         """Returns what is new, or None after the completion's end. A stop string ends it before the engine does."""

@@ -3,10 +3,11 @@
 import numbers
 import os
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from headrace.core.adapters import LoRARequest
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.outputs import CompletionOutput, RequestOutput
@@ -31,6 +32,7 @@ from headrace.text.tokenizer import Tokenizer, is_batch
 
 PromptInput = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _check = Checker(RequestError)
@@ -61,7 +63,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
         return self._run(
@@ -74,7 +76,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -97,36 +99,48 @@ class LLM:
         return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def stream(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each step adds to a completion. Closing or dropping the iterator cancels the request."""
-        return self._deltas(self._start(self._frontend.prompt(prompt), sampling_params))
+        return self._deltas(_start(self._adapted(lora_request), self._frontend.prompt(prompt), sampling_params))
 
     def stream_chat(
-        self, messages: Conversation, sampling_params: SamplingParams | None = None, **template_options: Any
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **template_options: Any,
     ) -> Generator[CompletionOutput, None, None]:
         """`stream` for a conversation. It takes the template keywords of `chat`."""
-        return self._deltas(self._start(self._frontend.chat_prompt(messages, **template_options), sampling_params))
+        prompt = self._frontend.chat_prompt(messages, **template_options)
+        return self._deltas(_start(self._adapted(lora_request), prompt, sampling_params))
 
     def embed(
         self,
         prompts: PromptInput | Sequence[PromptInput],
         *,
         pooling_params: PoolingParams | None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Each result has `outputs.embedding`."""
-        return self._pool(Pooler(self._frontend, pooling_params).embed(_as_list(prompts)), use_tqdm)
+        return self._pool_each(Pooler.embed, prompts, pooling_params, lora_request, use_tqdm)
 
     def classify(
         self,
         prompts: PromptInput | Sequence[PromptInput],
         *,
         pooling_params: PoolingParams | None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Each result has `outputs.probs`, one for each label."""
-        return self._pool(Pooler(self._frontend, pooling_params).classify(_as_list(prompts)), use_tqdm)
+        return self._pool_each(Pooler.classify, prompts, pooling_params, lora_request, use_tqdm)
 
     def score(
         self,
@@ -136,20 +150,23 @@ class LLM:
         *,
         instruction: str | None = None,
         pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """`outputs.score` for one query and each document, or for each pair. `instruction` is Qwen3-Reranker's."""
-        return self._pool(Pooler(self._frontend, pooling_params).score(queries, documents, instruction), use_tqdm)
+        pooler = Pooler(self._adapted(lora_request), pooling_params)
+        return self._pool([pooler.score(queries, documents, instruction)], use_tqdm)
 
     def reward(
         self,
         prompts: PromptInput | Sequence[PromptInput],
         *,
         pooling_params: PoolingParams | None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[RewardOutput]]:
         """Each result has `outputs.data`, with a row for each token, or for each step of a process reward model."""
-        return self._pool(Pooler(self._frontend, pooling_params).reward(_as_list(prompts)), use_tqdm)
+        return self._pool_each(Pooler.reward, prompts, pooling_params, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.tokenizer
@@ -177,8 +194,17 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
-        return self._frontend.start(prompt, SamplingParams() if params is None else params)
+    def _adapted(self, request: LoRARequest | None) -> Frontend:
+        if request is None:
+            return self._frontend
+        if not isinstance(request, LoRARequest):
+            _check.refuse("lora_request", request, "a headrace.LoRARequest")
+        return self._frontend.adapted(self._frontend.adapters.open(request.lora_name, os.fspath(request.lora_path)))
+
+    def _frontends(self, adapters: Adapters, count: int) -> list[Frontend]:
+        each = _for_each("lora_requests", adapters, count)
+        distinct = {id(one): self._adapted(one) for one in {id(one): one for one in each}.values()}
+        return [distinct[id(one)] for one in each]
 
     def _deltas(self, generation: Generation) -> Generator[CompletionOutput, None, None]:
         with closing(self._driver.events([generation])) as events:
@@ -188,26 +214,31 @@ class LLM:
                 yield delta
 
     def _run(
-        self, prompts: list[Prompt], params: Params, show_progress: bool, lora_request: None
+        self, prompts: list[Prompt], params: Params, show_progress: bool, adapters: Adapters
     ) -> list[RequestOutput]:
-        if lora_request is not None:
-            _check.refuse("lora_request", lora_request, "None, since adapters are not supported")
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(
-                f"There are {len(prompts)} prompts but {len(each)} sampling_params. Give one, or one for each."
-            )
-        generations = []
-        for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
+        each, generations = _for_each("sampling_params", params, len(prompts)), []
+        for index, frontend in enumerate(self._frontends(adapters, len(prompts))):
             try:
-                generations.append(self._start(prompt, one))
+                generations.append(_start(frontend, prompts[index], each[index]))
             except RequestError as error:
                 raise RequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return self._finish(generations, "Generating", show_progress)
 
-    def _pool(self, batch: PoolingBatch[Output], show_progress: bool) -> list[PoolingRequestOutput[Output]]:
-        self._finish(batch.generations, "Reading", show_progress)
-        return batch.results()
+    def _pool_each(
+        self,
+        ability: Callable[[Pooler, Sequence[Any]], PoolingBatch[Output]],
+        prompts: Any,
+        params: PoolingParams | None,
+        adapters: Adapters,
+        show_progress: bool,
+    ) -> list[PoolingRequestOutput[Output]]:
+        listed = _as_list(prompts)
+        pairs = zip(self._frontends(adapters, len(listed)), listed, strict=True)
+        return self._pool([ability(Pooler(frontend, params), [prompt]) for frontend, prompt in pairs], show_progress)
+
+    def _pool(self, batches: list[PoolingBatch[Output]], show_progress: bool) -> list[PoolingRequestOutput[Output]]:
+        self._finish([generation for batch in batches for generation in batch.generations], "Reading", show_progress)
+        return [result for batch in batches for result in batch.results()]
 
     def _finish(self, generations: list[Generation], activity: str, show_progress: bool) -> list[RequestOutput]:
         total = sum(len(generation.requests) for generation in generations)
@@ -223,6 +254,18 @@ class LLM:
             if generation.error:
                 raise GenerationError(f"Prompt {index} failed. {generation.error}", results)
         return results
+
+
+def _start(frontend: Frontend, prompt: Prompt, params: SamplingParams | None) -> Generation:
+    return frontend.start(prompt, SamplingParams() if params is None else params)
+
+
+def _for_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"There are {count} prompts but {len(given)} {name}. Give one, or one for each.")
+    return given
 
 
 def _as_list(prompts: Any) -> list[Any]:

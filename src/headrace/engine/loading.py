@@ -21,6 +21,7 @@ from headrace.engine.preparing import fingerprint, own_threads, prepare, source_
 from headrace.engine.sizing import DRAFT_STATES, Tenancy
 from headrace.engine.speculation import draft_cost, new_speculator, open_draft_model
 from headrace.parallel.layout import Layout
+from headrace.scheduler.adapter_slots import AdapterSlots
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.speculation import Speculator
 
@@ -112,6 +113,7 @@ class _Loader:
             prefix_caching=options.enable_prefix_caching,
             speculator=speculator,
             max_steps_in_flight=self._layout.num_stages,
+            adapters=self._adapter_slots(backend),
         )
         return Engine(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
 
@@ -131,6 +133,7 @@ class _Loader:
             max_rows=min(max(options.max_num_batched_tokens, longest), num_blocks * BLOCK_TOKENS),
             num_states=num_states,
             num_blocks=num_blocks,
+            num_adapters=options.max_loras * options.enable_lora,
             num_threads=own_threads(options),
             may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
             weight_cache=weight_cache(options),
@@ -154,7 +157,9 @@ class _Loader:
         drafter, num_threads = None, sum(self._num_threads[: self._layout.tensor_size])
         if self._draft and self._drafting:
             program, source = self._drafting
-            own = replace(self._capacity, num_states=DRAFT_STATES if program.state_bytes else 0, beside=backend)
+            own = replace(
+                self._capacity, num_states=DRAFT_STATES if program.state_bytes else 0, num_adapters=0, beside=backend
+            )
             drafter = DraftModel(
                 self._draft,
                 self._backend_class(program, source, own, on_loaded),
@@ -164,6 +169,15 @@ class _Loader:
                 self._model.shape.vocab.size,
             )
         return new_speculator(speculation, drafter, self._program, num_threads)
+
+    def _adapter_slots(self, backend: Runner) -> AdapterSlots | None:
+        if not self._capacity.num_adapters:
+            return None
+        from headrace.engine.adapter_loading import AdapterLoader
+
+        return AdapterSlots(
+            self._capacity.num_adapters, AdapterLoader(self._model, self._program, self._source, backend)
+        )
 
     def _facts(self, backend: Runner) -> dict[str, Any]:
         name, num_threads = self._model.options.backend, self._num_threads[0]

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
@@ -14,6 +16,7 @@ from headrace.models.registry import build_program, language_fields
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
+from headrace.weights.tensor import Tensor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
@@ -37,9 +40,13 @@ class Model:
             )
         else:
             self.origin = Folder(ModelFiles(options.model), module)
-        config = _override(self.origin.config(), json.loads(options.hf_overrides or "{}"))
+        original = self.origin.config()
+        config = _override(original, json.loads(options.hf_overrides or "{}"))
         self.fields = language_fields(config, self.described("config.json"))
         self.task = choose_task(options, self.fields, self.origin.find)
+        # A language model that hf_overrides have made a classifier gets its head from each request's adapter.
+        was_classifier = "SequenceClassification" in str(original.get("architectures"))
+        self.lacks_head = options.enable_lora and self.task.head == "classify" and not was_classifier
         self.program, trunk = build_program(
             self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
         )
@@ -84,6 +91,10 @@ class Model:
     def open_checkpoint(self) -> Checkpoint:
         options = self.options
         checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format)
+        if self.lacks_head:
+            shape = self.program.output.width, self.shape.hidden.size
+            zeros = Tensor("float32", shape, lambda _, count: np.zeros((count, shape[1]), np.float32))
+            checkpoint.tensors.setdefault("score.weight", zeros)
         found = checkpoint.scheme.method
         if QUANTIZATION_METHODS.get(options.quantization or "", found) != found:
             remedy = (

@@ -46,7 +46,7 @@ def source_opener(model: Model, source: WeightSource) -> Callable[[], WeightSour
         return partial(DummyWeights, declared_dtype(model))
     name = os.path.expanduser(model.options.model)
     options = replace(model.options, model=os.path.abspath(name)) if os.path.exists(name) else model.options
-    return partial(_open_source, options, source.factors if isinstance(source, Balanced) else {})
+    return partial(_open_source, options, source.scaling.factors if isinstance(source, Balanced) else {})
 
 
 def _open_source(options: EngineOptions, factors: Mapping[Junction, Floats]) -> WeightSource:

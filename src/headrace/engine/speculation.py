@@ -36,6 +36,7 @@ def open_draft_model(target: Model, speculation: Speculation) -> Model | None:
             runner="generate",
             tokenizer=None,
             hf_overrides=None,
+            enable_lora=False,
             max_model_len=speculation.max_model_len,
         )
     )

@@ -1,6 +1,6 @@
 """A crew of ranks behind the interface of one back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.protocol import Backend, Capacity
+from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import WeightSource
 from headrace.parallel.crew import Crew
@@ -23,6 +24,8 @@ class SplitBackend:
     def __init__(self, crew: Crew, layout: Layout) -> None:
         self._crew, self._layout = crew, layout
         self.isa = ""
+        self._modules: list[frozenset[str]] = []  # by rank
+        self._unsent = [b""] * layout.num_ranks  # calls that go with the next step
 
     def begin_loading(
         self,
@@ -33,6 +36,7 @@ class SplitBackend:
         capacity: Capacity,
     ) -> Callable[[], None]:
         """Each rank reads from its own `open_source()`, which must be like `source`."""
+        self._modules = [frozenset(module for op in share.ops for module in op.modules) for share in shares]
         whole = [[replace(weight, rows=(), outputs=None) for weight in share.weights] for share in shares]
         digests = {weight: sample_digest(source, weight) for weight in set().union(*whole)}
         assignments = (
@@ -66,11 +70,19 @@ class SplitBackend:
     def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
         return self.begin_outputs(chunks, rows)()
 
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        calls = {
+            own: call("set_adapter", slot, {module: deltas[module] for module in own & deltas.keys()})
+            for own in set(self._modules)
+        }
+        self._unsent = [unsent + calls[own] for unsent, own in zip(self._unsent, self._modules, strict=True)]
+
     def close(self) -> None:
         self._crew.close()
 
     def _begin(self, method: str, *arguments: object) -> Callable[[], list[Any]]:
-        ticket = self._crew.submit([call(method, *arguments)] * self._layout.num_ranks)
+        message, earlier, self._unsent = call(method, *arguments), self._unsent, [b""] * self._layout.num_ranks
+        ticket = self._crew.submit([unsent + message for unsent in earlier])
 
         def finish() -> list[Any]:
             answers, size = self._crew.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size

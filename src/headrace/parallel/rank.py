@@ -1,5 +1,6 @@
 """What a worker does, wherever it runs. Its messages are pickles, from and to the process that started it."""
 
+import io
 import os
 import pickle
 import traceback
@@ -37,7 +38,7 @@ def sample_digest(source: WeightSource, weight: Weight) -> int:
 
 
 def call(method: str, *arguments: object) -> bytes:
-    """`method` is "load", or one of the back end's."""
+    """`method` is "load", or one of the back end's. Calls may be joined, and are then answered as the last one is."""
     return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
 
 
@@ -49,8 +50,10 @@ class Rank:
     def answer(self, message: bytes) -> bytes:
         result: Any
         try:
-            method, arguments = pickle.loads(message)
-            result = self._load(*arguments) if method == "load" else getattr(self._backend, method)(*arguments)
+            calls = io.BytesIO(message)
+            while calls.tell() < len(message):
+                method, arguments = pickle.load(calls)
+                result = self._load(*arguments) if method == "load" else getattr(self._backend, method)(*arguments)
         except HeadraceError as error:
             result = Failure(type(error), str(error))
         except MemoryError:

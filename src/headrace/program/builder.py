@@ -50,10 +50,10 @@ class Builder:
         return Program(tuple(tape.emitted), output, tuple(tape.ties), tuple(tape.skipped), tuple(tape.layers))
 
     def embed(self, table: Weight) -> Value:
-        return self._emit(ops.Embed(self._value("embed", table.shape[1]), table))
+        return self._emit(ops.Embed(self._value("embed", table.shape[1]), table, module=_module(table)))
 
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        return self._emit(ops.Linear(self._value("linear", weight.shape[0]), x, weight, bias))
+        return self._emit(ops.Linear(self._value("linear", weight.shape[0]), x, weight, bias, module=_module(weight)))
 
     def norm(
         self,
@@ -119,7 +119,8 @@ class Builder:
         normalize: bool,
     ) -> Value:
         out = self._value("experts", down.shape[1])
-        return self._emit(ops.Experts(out, x, logits, gate, up, down, activation, top_k, normalize))
+        module = _module(gate).rpartition(".")[0]
+        return self._emit(ops.Experts(out, x, logits, gate, up, down, activation, top_k, normalize, module=module))
 
     def causal_conv(self, x: Value, kernel: Weight) -> Value:
         return self._emit(ops.CausalConv(self._value("conv", x.width), x, kernel))
@@ -151,3 +152,7 @@ class Builder:
     def _emit(self, op: ops.Op) -> Value:
         self._tape.emitted.append(op)
         return op.out
+
+
+def _module(weight: Weight) -> str:
+    return weight.name.removesuffix(".weight")

@@ -1,7 +1,7 @@
 """The ops. backends/reference/ops.py defines what each computes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from headrace.core.weight import Weight
@@ -69,13 +69,29 @@ class Op:
     def weights(self) -> list[Weight]:
         return [part for part in vars(self).values() if isinstance(part, Weight)]
 
+    @property
+    def modules(self) -> dict[str, Weight]:
+        """The matrices that an adapter can change, by the names that it has for them."""
+        return {}
+
     def map(self, kind: type[Part], function: Callable[[Part], Part]) -> "Op":
         """A copy with `function` applied to each field of that kind."""
         return replace(self, **{name: function(part) for name, part in vars(self).items() if isinstance(part, kind)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Embed(Op):
+class Adaptable(Op):
+    """`module` outlasts any renaming or tying of the weights."""
+
+    module: str = field(default="", kw_only=True, repr=False)
+
+    @property
+    def modules(self) -> dict[str, Weight]:
+        return {self.module: self.weights[0]}
+
+
+@dataclass(frozen=True)
+class Embed(Adaptable):
     table: Weight
     token_bounds: Bounds = ()  # if the table's rows are dealt
 
@@ -89,7 +105,7 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Adaptable):
     x: Value
     weight: Weight
     bias: Weight | None
@@ -165,7 +181,7 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class Experts(Op):
+class Experts(Adaptable):
     """Sums the gated MLPs of a row's `top_k` likeliest experts, weighted by the softmax of `logits`."""
 
     x: Value
@@ -179,6 +195,10 @@ class Experts(Op):
     rounds_input: bool = False
     inner_bounds: Bounds = ()  # if the outputs of `gate` and `up` are dealt
     expert_bounds: Bounds = ()  # if whole experts are
+
+    @property
+    def modules(self) -> dict[str, Weight]:
+        return {f"{self.module}.{name}_proj": getattr(self, name) for name in ("gate", "up", "down")}
 
 
 @dataclass(frozen=True)

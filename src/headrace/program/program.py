@@ -63,7 +63,9 @@ def multiply_adds(ops: Sequence[Op]) -> int:
 
 
 def _line(op: Op) -> str:
-    arguments = [_argument(name, part) for name, part in vars(op).items() if name != "out" and part is not None]
+    arguments = [
+        _argument(name, part) for name, part in vars(op).items() if name not in ("out", "module") and part is not None
+    ]
     return f"{op.out.name} [{op.out.width}] = {type(op).__name__}({', '.join(arguments)})"
 
 

@@ -15,7 +15,7 @@ class PoolingState(SequenceState):
     def __init__(self, request: Request, pooling: Pooling) -> None:
         super().__init__(request, len(request.prompt_token_ids), None)
         self._pooling = pooling
-        self._positions = pooling.positions or range(self.num_prompt_tokens)
+        self._positions = pooling.positions or range(request.num_virtual_tokens, self.num_prompt_tokens)
         self._num_read = 0
         self._rows: list[NDArray[np.float32]] = []
         self._totals: dict[str, NDArray[np.float64]] = {}

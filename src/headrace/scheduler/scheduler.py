@@ -4,17 +4,22 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.errors import RequestError
 from headrace.core.request import Constraint, Request, Update
+from headrace.scheduler.adapter_slots import AdapterSlots
 from headrace.scheduler.block_pool import BlockPool
 from headrace.scheduler.pooling import PoolingState
 from headrace.scheduler.sequence import SequenceState
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.state_pool import StatePool
+
+_LOOKAHEAD = 64  # of the requests behind one that waits for an adapter's slot
 
 Results = list[Sample] | NDArray[np.float32]
 
@@ -55,11 +60,14 @@ class Scheduler:
         whole_prompts: bool = False,
         speculator: Speculator | None = None,
         max_steps_in_flight: int = 1,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """`num_states` is for a recurrent model. With `whole_prompts`, one beyond the budget runs alone, uncut."""
         self._states = StatePool(num_states) if num_states else None
         self._whole_prompts = whole_prompts
         self.speculator = speculator
+        self.adapters = adapters
+        self._refusals: list[Update] = []
         self.pool = BlockPool(num_blocks)
         self.max_length = min(max_model_len, num_blocks * BLOCK_TOKENS)  # so the oldest request can always finish
         self._max_num_seqs = max_num_seqs
@@ -107,10 +115,12 @@ class Scheduler:
             if request_id in self.running and sequence.num_begun < len(sequence.token_ids) and self._grow(sequence):
                 self._append(sequence)
         while self.waiting and len(self._scheduled) < seats and self.num_preemptions == num_preemptions:
-            sequence = next(iter(self.waiting.values()))
-            if not (self._has_room(sequence) and self._admit(sequence)):
+            if not ((due := self._next_waiting()) and self._has_room(due) and self._admit(due)):
                 break
-            self._append(sequence)
+            if due.request.id in self.running:
+                self._append(due)
+        if self.adapters and not self._states:  # an adapter's rows then make one product; states are copied in order
+            self._scheduled.sort(key=lambda one: one.chunk.adapter_slot)
         if self.speculator and self.speculator.may_pay(self._num_rows, len(self._scheduled)):
             self._add_drafts(self.speculator)
         if self._scheduled:
@@ -140,10 +150,17 @@ class Scheduler:
             first = end + scheduled.chunk.num_drafts
         return updates
 
+    def take_refusals(self) -> list[Update]:
+        """The ends of requests whose adapter could not be loaded."""
+        refusals, self._refusals = self._refusals, []
+        return refusals
+
     def restart(self) -> None:
         """Trusts nothing in the cache: every request is recomputed from its tokens."""
         self.pool = BlockPool(self.pool.num_blocks)
         self._states = self._states and StatePool(self._states.num_slots)
+        if self.adapters:
+            self.adapters.restart()
         for sequence in self.sequences.values():
             sequence.rewind()
         self.running, self.waiting, self._in_flight = {}, OrderedDict(self.sequences), deque()
@@ -152,7 +169,18 @@ class Scheduler:
         self.pool.release(sequence.block_ids)
         if self._states and sequence.state_slot is not None:
             self._states.release(sequence.state_slot)
+        if self.adapters and sequence.request.adapter and sequence.adapter_slot >= 0:
+            self.adapters.release(sequence.request.adapter)
         sequence.rewind()
+
+    def _next_waiting(self) -> SequenceState | None:
+        first = next(iter(self.waiting.values()))
+        if not (adapters := self.adapters) or adapters.has_room(first.request.adapter):
+            return first
+        return next(
+            (one for one in islice(self.waiting.values(), _LOOKAHEAD) if adapters.may_overtake(one.request.adapter)),
+            None,
+        )
 
     def _has_room(self, sequence: SequenceState) -> bool:
         if len(self.running) == self._max_num_seqs or (self._states and not self._states.num_available):
@@ -183,7 +211,10 @@ class Scheduler:
         return sequence
 
     def _admit(self, sequence: SequenceState) -> bool:
-        """Only if all its tokens fit: a prompt that was preempted half read would have been wasted work."""
+        """Only if all its tokens fit: a prompt that was preempted half read would have been wasted work.
+
+        True if it has left the queue, to run or with an error.
+        """
         cached = self._cached_prefix(sequence)
         if self._states:
             if any(
@@ -196,14 +227,25 @@ class Scheduler:
         num_new = -(-len(sequence.token_ids) // BLOCK_TOKENS) - len(cached)
         if num_new + self.pool.count_idle(cached) > self.pool.num_free:
             return False
+        if self.adapters and (ref := sequence.request.adapter):
+            try:
+                sequence.adapter_slot = self.adapters.acquire(ref)
+            except RequestError as error:
+                self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", str(error)))
+                self.remove(sequence.request.id)
+                return True
         for block in cached:
             self.pool.share(block)
         sequence.block_ids = cached + [self.pool.allocate() for _ in range(num_new)]
         sequence.num_computed = len(cached) * BLOCK_TOKENS
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens, sequence.admitted_at = sequence.num_computed, time.monotonic()
-            self.num_prompt_tokens += sequence.num_prompt_tokens
-            self.num_cached_tokens += sequence.num_computed
+            num_virtual = sequence.request.num_virtual_tokens
+            sequence.num_cached_tokens, sequence.admitted_at = (
+                max(0, sequence.num_computed - num_virtual),
+                time.monotonic(),
+            )
+            self.num_prompt_tokens += sequence.num_prompt_tokens - num_virtual
+            self.num_cached_tokens += sequence.num_cached_tokens
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         return True
 

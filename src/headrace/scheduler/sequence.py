@@ -29,10 +29,11 @@ class SequenceState:
         self.epoch = 0  # the times that it has lost its blocks
         self.block_ids: list[int] = []
         self.state_slot: int | None = None  # while it runs on a recurrent model
+        self.adapter_slot = -1  # while it runs with one
         self.num_shared_tokens = 0  # the prefix that it has in common with an earlier request
         self._next_coordinate = max(request.coordinates, default=0) + 1
         self.num_cached_tokens: int | None = None  # as of the first admission
-        # Entry i scores token i + 1. None if they are not wanted, or have been delivered.
+        # Entry i scores the user's token i + 1. None if they are not wanted, or have been delivered.
         self._prompt_scores: list[Sample] | None = None if request.num_prompt_logprobs is None else []
         self._block_hashes: list[bytes] = []
 
@@ -42,12 +43,18 @@ class SequenceState:
 
     def rewind(self) -> None:
         self.block_ids, self.num_computed, self.num_in_flight, self.state_slot = [], 0, 0, None
+        self.adapter_slot = -1
         self.epoch += 1
 
     @property
     def num_skippable(self) -> int:
         """The leading tokens whose logits are not needed, and which the prefix cache may therefore supply."""
-        return len(self.token_ids) - 1 if self._prompt_scores is None else len(self._prompt_scores)
+        return len(self.token_ids) - 1 if self._prompt_scores is None else self._next_scoring
+
+    @property
+    def _next_scoring(self) -> int:
+        """The position whose logits give the next prompt score."""
+        return self.request.num_virtual_tokens + len(self._prompt_scores or ())
 
     def block_hash(self, index: int) -> bytes:
         hashes = self._block_hashes
@@ -58,9 +65,16 @@ class SequenceState:
 
     def chunk(self, start: int, end: int) -> Chunk:
         request, length = self.request, self.num_prompt_tokens
-        chunk = Chunk(self.token_ids[start:end], start, self.block_ids, length, request.frequencies)
+        chunk = Chunk(
+            self.token_ids[start:end],
+            start,
+            self.block_ids,
+            length,
+            request.frequencies,
+            adapter_slot=self.adapter_slot,
+        )
         if request.embeddings:
-            row_bytes = len(request.embeddings) // length
+            row_bytes = len(request.embeddings) // request.num_embedded_tokens
             chunk.embeddings = request.embeddings[start * row_bytes : end * row_bytes]
         if request.coordinates:  # the output goes on from the prompt's largest, on all three axes
             later = range(self._next_coordinate + max(0, start - length), self._next_coordinate + end - length)
@@ -84,7 +98,7 @@ class SequenceState:
         request, row_of_start = self.request, first_row - start
         readouts = []
         if self._prompt_scores is not None:
-            for position in range(max(start, len(self._prompt_scores)), min(end, self.num_prompt_tokens - 1)):
+            for position in range(max(start, self._next_scoring), min(end, self.num_prompt_tokens - 1)):
                 readouts.append(
                     Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
                 )
@@ -116,7 +130,7 @@ class SequenceState:
 
     def _sampling(self, row_of_start: int, drafts: list[int], mask: bytes) -> Readout:
         request, position = self.request, len(self.token_ids) + len(drafts)
-        num_unknown = 0 if request.has_token_ids else self.num_prompt_tokens
+        num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
         return Readout(
             row_of_start + position - 1,
             request.num_logprobs,

@@ -20,7 +20,7 @@ from headrace.core.errors import HeadraceError
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Exchange, error_response, json_response
 from headrace.server.options import ServerOptions
-from headrace.server.protocols.routes import ROUTES, Route
+from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
 from headrace.server.protocols.tokens import tokenizer_info
 from headrace.server.service import Service
 
@@ -45,7 +45,7 @@ def create_app(service: Service, options: ServerOptions, max_num_seqs: int) -> F
 
         return endpoint
 
-    for path, route in ROUTES.items():
+    for path, route in (ROUTES | (ADAPTER_ROUTES if options.lora_root else {})).items():
         body = {"required": True, "content": {"application/json": {"schema": route.body_type.model_json_schema()}}}
         app.post(path, name=path.strip("/"), openapi_extra={"requestBody": body})(post(route))
     for path, (filename, media_type) in _PAGE_FILES.items():
@@ -70,6 +70,9 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         "max_model_len": service.frontend.max_model_len,
     }
 
+    def card(name: str) -> dict[str, Any]:
+        return {"id": name, **facts, "parent": None if name in service.model_names else service.model_names[0]}
+
     @app.get("/health")
     async def health() -> Response:
         service.engine.check_alive()
@@ -85,11 +88,13 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [{"id": name, **facts} for name in service.model_names]})
+        return json_response(
+            {"object": "list", "data": list(map(card, [*service.model_names, *service.adapters.by_name]))}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response({"id": service.model_name(name), **facts})
+        return json_response(card(service.for_model(name).model_name(name)))
 
     @app.get("/tokenizer_info")
     async def tokenizer() -> Response:

@@ -95,7 +95,10 @@ async def _fill(
         text_side = service.frontend.text_side
         template = text_side.tokenizer.chat_template if text_side.tokenizer is not None else None
         described = (service.fingerprint, service.model_names, service.frontend.max_length, options, template)
-        setting = hashlib.blake2b(repr((described, text_side.sampling_defaults, engine_options.seed)).encode()).digest()
+        adapters = {name: adapter.ref.digest for name, adapter in service.adapters.by_name.items()}
+        setting = hashlib.blake2b(
+            repr((described, adapters, text_side.sampling_defaults, engine_options.seed)).encode()
+        ).digest()
         keys = [batch.key(line, setting) for line in batch.lines]
         remaining = [(line, key) for line, key in zip(batch.lines, keys, strict=True) if key not in journal]
         if len(remaining) < len(keys):

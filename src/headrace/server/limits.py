@@ -10,6 +10,8 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 
 MAX_NESTING = 100
+MAX_ADAPTERS = 4096
+MAX_NAME_CHARACTERS = 256
 MAX_N = 128
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_MESSAGES = 4096

@@ -119,7 +119,7 @@ class SequenceClock:
 
     def __init__(self, metrics: Metrics, request: Request, arrived: float) -> None:
         self._metrics = metrics
-        self._num_prompt_tokens = len(request.prompt_token_ids)
+        self._num_prompt_tokens = len(request.prompt_token_ids) - request.num_virtual_tokens
         self._arrived = arrived
         self._admitted = self._first = self._latest = 0.0
         self._num_tokens = 0

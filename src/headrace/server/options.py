@@ -36,8 +36,10 @@ class ServiceOptions:
     served_model_name: list[str] | None = option(None, "Names that requests may use. Default: the model's.")
     max_logprobs: int = option(100, "Most alternatives that a request may ask for at each token.")
     default_chat_template_kwargs: str | None = option(None, 'Template variables as JSON: {"enable_thinking": false}.')
+    lora_modules: list[str] | None = option(None, "Adapters to serve as models, each as NAME=PATH.")
 
     def __post_init__(self) -> None:
+        self.adapter_paths = list(map(_name_and_path, self.lora_modules or ()))
         _check.integer("max_logprobs", self.max_logprobs, 0)
         self.template_defaults: dict[str, Any] = _json(
             "default_chat_template_kwargs", self.default_chat_template_kwargs, dict
@@ -49,6 +51,7 @@ class ServerOptions(ServiceOptions):
     host: str = option("127.0.0.1", "0.0.0.0 accepts other machines; set --api-key then.")
     port: int = option(8000, "0 takes any free one.")
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
+    lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")
     max_num_queued_reqs: int = option(512, "Sequences that may wait beyond --max-num-seqs. More get a 429.")
     max_body_bytes: int = option(16 << 20, "Largest request body.")
@@ -76,6 +79,8 @@ class ServerOptions(ServiceOptions):
         _check.choice(
             "uvicorn_log_level", self.uvicorn_log_level, ("critical", "error", "warning", "info", "debug", "trace")
         )
+        if self.lora_root is not None and not os.path.isdir(self.lora_root):
+            _check.refuse("lora_root", self.lora_root, "a folder")
         if not self.api_key and "HEADRACE_API_KEY" in os.environ:
             self.api_key = [os.environ["HEADRACE_API_KEY"]]
         if self.api_key and not all(key.strip() for key in self.api_key):
@@ -88,6 +93,14 @@ class ServerOptions(ServiceOptions):
             f"allow_{kind}": list(map(str, _json(f"allowed_{kind}", getattr(self, f"allowed_{kind}"), list)))
             for kind in ("origins", "methods", "headers")
         }
+
+
+def _name_and_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    fields = _json("lora_modules", text, dict) if text.startswith("{") else {"name": name, "path": path}
+    if not all(fields.get(key) and isinstance(fields[key], str) for key in ("name", "path")):
+        _check.refuse("each of lora_modules", text, 'NAME=PATH, or JSON with a "name" and a "path"')
+    return fields["name"], fields["path"]
 
 
 def _json(name: str, text: str | None, kind: type) -> Any:

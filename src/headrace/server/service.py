@@ -1,22 +1,25 @@
 """A model behind any API: it makes jobs of checked requests, and runs them."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.core.checks import Checker, show
-from headrace.core.errors import RequestError
+from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams
+from headrace.engine.adapters import AdapterCatalog
 from headrace.engine.frontend import Frontend, Prompt
 from headrace.engine.generation import Generation
 from headrace.engine.model import Model
 from headrace.engine.text_side import load_text_side
 from headrace.server import limits
+from headrace.server.adapters import ServedAdapters
 from headrace.server.engine_client import EngineClient
 from headrace.server.errors import ApiError
 from headrace.server.job import Job, Progress
@@ -47,32 +50,55 @@ class Conversation:
 class Service:
     """Making a job takes time and may happen on any thread; running it belongs to the event loop."""
 
-    def __init__(self, frontend: Frontend, engine: EngineClient, model: str, options: ServiceOptions) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        engine: EngineClient,
+        model_names: list[str],
+        adapters: ServedAdapters,
+        options: ServiceOptions,
+    ) -> None:
         self.frontend = frontend
         self.engine = engine
         self.options = options
-        self.model_names = options.served_model_name or [model]
+        self.model_names = model_names
+        self.adapters = adapters
         self.fingerprint = f"fp_{engine.stats['fingerprint']}"
         self.metrics = Metrics(self.model_names[0], engine)
-        self._warned_of_tools = False
+        self._warnings: set[str] = set()
 
     @classmethod
     @asynccontextmanager
     async def open(cls, engine_options: EngineOptions, options: ServiceOptions) -> AsyncIterator["Service"]:
         model = Model(engine_options)
         text_side = load_text_side(model)
+        names, root = options.served_model_name or [engine_options.model], getattr(options, "lora_root", None)
+        if (options.adapter_paths or root) and not engine_options.enable_lora:
+            raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
+        adapters = ServedAdapters(AdapterCatalog(model), names, root)
+        for name, path in options.adapter_paths:
+            adapters.load(name, path)
         engine = EngineClient(engine_options)
         try:
             await engine.wait_until_loaded()
             sizes = {"max_model_len": model.max_model_len, "kv_cache_tokens": engine.stats["kv_cache_tokens"]}
-            yield cls(Frontend(text_side, seed=engine_options.seed, **sizes), engine, engine_options.model, options)
+            yield cls(Frontend(text_side, seed=engine_options.seed, **sizes), engine, names, adapters, options)
         finally:
             engine.close()
+
+    def for_model(self, asked: str | None) -> "Service":
+        """If that is an adapter, a service whose only model it is."""
+        if (adapter := self.adapters.by_name.get(asked or "")) is None:
+            self.model_name(asked)
+            return self
+        service = copy.copy(self)
+        service.frontend, service.model_names = self.frontend.adapted(adapter), [adapter.ref.name]
+        return service
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.model_names:
             message = (
-                f"The model {show(asked)} is not served here. Use {self.model_names[0]!r}, or leave the model out."
+                f"The model {show(asked)} is not served here. Use {self.model_names[0]!r} or another in /v1/models."
             )
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked or self.model_names[0]
@@ -140,8 +166,8 @@ class Service:
         if not functions or conversation.tool_choice == "none":
             return None
         template = self.frontend.tokenizer.template_for(tools=True) or ""
-        if "tools" not in template and not self._warned_of_tools:
-            self._warned_of_tools = True
+        if "tools" not in template and "tools" not in self._warnings:
+            self._warnings.add("tools")
             logger.warning("The chat template does not show tools to the model, so it calls them only when forced to.")
         return Toolbox(functions, call_form_of(template), required, conversation.parallel_tool_calls)
 

@@ -2,16 +2,18 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
+from headrace.backends.cpu.adapters import AdapterTables
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packed_bytes, packing
 from headrace.backends.protocol import Capacity
 from headrace.core import resources
+from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
@@ -39,9 +41,10 @@ class CpuBackend:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
+        self._adapters = AdapterTables(runtime, capacity.num_adapters)
         weights = [weight for weight in program.weights if weight.is_matrix]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
-            plan = Lowering(matrices, source, capacity, on_loaded).plan(program)
+            plan = Lowering(matrices, source, capacity, self._adapters, on_loaded).plan(program)
         self._executor = _native.Executor(
             runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
         )
@@ -66,6 +69,9 @@ class CpuBackend:
     def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
         own = self._forward(chunks)
         return self._executor.read(rows if own is None else [row for row in rows if row in own])
+
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        self._adapters.set(slot, deltas)
 
     def _forward(self, chunks: list[Chunk]) -> range | None:
         """The rows that this rank can read out, if not all."""

@@ -43,8 +43,10 @@ class GatherGroups(ops.GatherColumns):
     rounding: Rounding
 
 
-def fuse(program: Program) -> list[Op]:
-    return _quantize_inputs(_fuse_products(program), program.output)
+def fuse(program: Program, *, keeps_floats: bool) -> list[Op]:
+    """With `keeps_floats`, as adapters need, each product rounds its own input."""
+    fused = _fuse_products(program)
+    return fused if keeps_floats else _quantize_inputs(fused, program.output)
 
 
 def _fuse_products(program: Program) -> list[Op]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
+from headrace.backends.cpu.adapters import AdapterTables
 from headrace.backends.cpu.fusion import GatherGroups, Product, Quantize, fuse
 from headrace.backends.protocol import Capacity, Group
 from headrace.core.weight import Weight, WeightSource
@@ -54,11 +55,13 @@ class Lowering:
         matrices: Mapping[Weight, _native.Matrix],
         source: WeightSource,
         capacity: Capacity,
+        adapters: AdapterTables,
         on_loaded: Callable[[Weight], None],
     ) -> None:
         self._matrices = matrices
         self._source = source
         self._on_loaded = on_loaded
+        self._adapters, self._is_adaptable = adapters, capacity.num_adapters > 0
         links = capacity.links
         self._plan = _native.Plan(capacity.max_rows, _exchange(links.tensor), _exchange(links.context))
         self._previous, self._next = _exchange(links.previous), _exchange(links.next)
@@ -66,7 +69,7 @@ class Lowering:
         self._buffers: dict[Value, int] = {}
 
     def plan(self, program: Program) -> _native.Plan:
-        fused = fuse(program)
+        fused = fuse(program, keeps_floats=self._is_adaptable)
         cut = next((index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows)), len(fused))
         body, tail = fused[:cut], fused[cut:]
         self._append_section(body, kept={value for op in tail for value in op.inputs})
@@ -95,7 +98,8 @@ class Lowering:
         plan, at, out = self._plan, self._buffers, self._buffers[op.out]
         match op:
             case ops.Embed():
-                plan.embed(self._matrices[op.table], op.token_bounds, out)
+                deltas = self._adapters.new(op.module, op.table, is_table=True)
+                plan.embed(self._matrices[op.table], deltas, op.token_bounds, out)
             case ops.Input():
                 plan.input(op.first_column, op.num_columns, out)
             case Product():
@@ -126,7 +130,12 @@ class Lowering:
                     queries, at[op.k], at[op.v], op.head_dim, op.scale, visibility, caches[0], caches[1], out
                 )
             case ops.Experts():
-                gate, up, down = (_native.Projection(self._matrices[w], None, op.rounds_input) for w in op.weights)
+                gate, up, down = (
+                    _native.Projection(
+                        self._matrices[weight], None, op.rounds_input, self._adapters.new(module, weight)
+                    )
+                    for module, weight in op.modules.items()
+                )
                 routing, activation = _native.Routing(op.top_k, op.normalize), _native.Activation[op.activation]
                 sizes = op.down.shape[2], op.inner_bounds, op.expert_bounds
                 plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, *sizes, out)
@@ -160,9 +169,8 @@ class Lowering:
         return self._angle_buffers[rotation]
 
     def _projection(self, op: ops.Linear) -> _native.Projection:
-        return _native.Projection(
-            self._matrices[op.weight], self._vector(op.bias) if op.bias else None, op.rounds_input
-        )
+        bias, deltas = self._vector(op.bias) if op.bias else None, self._adapters.new(op.module, op.weight)
+        return _native.Projection(self._matrices[op.weight], bias, op.rounds_input, deltas)
 
     def _vector(self, weight: Weight) -> NDArray[np.float32]:
         self._on_loaded(weight)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from headrace.backends.protocol import Capacity
 from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
 from headrace.backends.reference.sampler import read_logits
+from headrace.core.adapters import Delta
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
 from headrace.core.weight import FLOAT_FORMATS, Weight, WeightSource
 from headrace.program import ops
@@ -19,6 +21,7 @@ from headrace.weights.floats import read_floats, unquantizable
 from headrace.weights.rotated import round_activations, round_weights
 
 Floats = NDArray[np.float32]
+Slots = NDArray[np.integer]  # each row's adapter
 
 
 class ReferenceBackend:
@@ -42,6 +45,7 @@ class ReferenceBackend:
                 raise unquantizable(weight)
             self._weights[weight] = values
             on_loaded(weight)
+        self._adapters: dict[int, Mapping[str, Delta]] = {}  # by slot
         self._states: dict[int, dict[ops.Value, Floats]] = {}  # by slot
         self._caches = {
             op.out: np.zeros((2, capacity.num_blocks * BLOCK_TOKENS, op.k.width), np.float32)
@@ -53,6 +57,9 @@ class ReferenceBackend:
     def weight_bytes(weight: Weight) -> int:
         return 4 * math.prod(weight.shape)
 
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        self._adapters[slot] = deltas
+
     def step(self, batch: Batch) -> list[Sample]:
         logits = self.outputs(batch.chunks, [readout.row for readout in batch.readouts])
         with np.errstate(all="ignore"):
@@ -63,11 +70,14 @@ class ReferenceBackend:
             if chunk.start == 0 or chunk.state_source >= 0:
                 self._states[chunk.state_slot] = copy.deepcopy(self._states[chunk.state_source]) if chunk.start else {}
         values: dict[ops.Value, Floats] = {}
+        every_slot = slots = np.array([chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids])
         for op in self.program.ops:
-            if isinstance(op, ops.TakeRows) and not rows:
-                break
+            if isinstance(op, ops.TakeRows):
+                if not rows:
+                    break
+                slots = every_slot[list(rows)]
             with np.errstate(all="ignore"):  # NaN reaches the sampler, which reports it
-                values[op.out] = self._evaluate(op, [values[value] for value in op.inputs], chunks, rows).astype(
+                values[op.out] = self._evaluate(op, [values[value] for value in op.inputs], chunks, rows, slots).astype(
                     np.float32
                 )
             if self.tap:
@@ -76,10 +86,12 @@ class ReferenceBackend:
             self._states[chunk.state_snapshot] = copy.deepcopy(self._states[chunk.state_slot])
         return values[self.program.output] if rows else np.empty((0, self.program.output.width), np.float32)
 
-    def _evaluate(self, op: ops.Op, inputs: list[Floats], chunks: list[Chunk], rows: Sequence[int]) -> Array:
+    def _evaluate(
+        self, op: ops.Op, inputs: list[Floats], chunks: list[Chunk], rows: Sequence[int], slots: Slots
+    ) -> Array:
         match op:
             case ops.Linear():
-                return self._project(op, inputs[0], op.weight)
+                return self._project(op, inputs[0], op.module, slots)
             case ops.Norm():
                 return twins.norm(op, inputs[0], self._optional(op.weight), self._optional(op.bias))
             case ops.Act():
@@ -89,7 +101,7 @@ class ReferenceBackend:
             case ops.Mul():
                 return inputs[0] * inputs[1]
             case ops.Experts():
-                return self._experts(op, *inputs)
+                return self._experts(op, inputs[0], inputs[1], slots)
             case ops.TakeRows():
                 return inputs[0][list(rows)]
         ends = np.cumsum([len(chunk.token_ids) for chunk in chunks])
@@ -106,7 +118,14 @@ class ReferenceBackend:
         match op:
             case ops.Embed():
                 given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.out.width)
-                return np.concatenate([given, weights[op.table][chunk.token_ids[len(given) :], : op.out.width]])
+                delta, tokens = (
+                    self._delta(chunk.adapter_slot, op.module, op.table, is_table=True),
+                    chunk.token_ids[len(given) :],
+                )
+                looked_up = (weights[op.table] if delta.weight is None else delta.weight)[tokens, : op.out.width]
+                if delta.down is not None and delta.up is not None:
+                    looked_up = looked_up + twins.linear(delta.down[tokens], delta.up, None)
+                return np.concatenate([given, looked_up])
             case ops.Input():
                 given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.num_columns)
                 return given[:, op.first_column : op.first_column + op.out.width]
@@ -131,7 +150,24 @@ class ReferenceBackend:
     def _state(self, op: ops.Op, chunk: Chunk, *shape: int) -> Floats:
         return self._states[chunk.state_slot].setdefault(op.out, np.zeros(shape, np.float32))
 
-    def _project(self, op: ops.Linear | ops.Experts, x: Floats, weight: Weight, expert: int | None = None) -> Array:
+    def _delta(self, slot: int, module: str, weight: Weight, *, is_table: bool = False) -> Delta:
+        delta = self._adapters.get(slot, {}).get(module, Delta()).part(weight, is_table=is_table)
+        return Delta(*(None if array is None else array.astype(np.float32) for array in vars(delta).values()))
+
+    def _project(
+        self, op: ops.Linear | ops.Experts, x: Floats, module: str, slots: Slots, expert: int | None = None
+    ) -> Array:
+        weight = op.modules[module]
+        result = self._project_base(op, x, weight, expert)
+        for slot in set(slots.tolist()) - {-1}:
+            delta, own, index = self._delta(slot, module, weight), slots == slot, () if expert is None else expert
+            if delta.weight is not None:
+                result[own] = twins.linear(x[own], delta.weight, delta.bias)
+            if delta.down is not None and delta.up is not None:
+                result[own] += x[own].astype(float) @ delta.down[index].T @ delta.up[index].T
+        return result
+
+    def _project_base(self, op: ops.Linear | ops.Experts, x: Floats, weight: Weight, expert: int | None) -> Array:
         matrix, order = self._weights[weight], self._orders.get(weight)
         if expert is not None:
             matrix, order = matrix[expert], None if order is None else order[expert]
@@ -143,11 +179,12 @@ class ReferenceBackend:
         bias = self._optional(op.bias) if isinstance(op, ops.Linear) else None
         return twins.linear(x[:, :width], matrix[:, :width], bias)
 
-    def _experts(self, op: ops.Experts, x: Floats, logits: Floats) -> Array:
-        def project(row: Array, name: str, expert: int) -> Array:
-            return self._project(op, row.astype(np.float32)[None], getattr(op, name), expert).ravel()
+    def _experts(self, op: ops.Experts, x: Floats, logits: Floats, slots: Slots) -> Array:
+        def project(slot: Slots, row: Array, name: str, expert: int) -> Array:
+            return self._project(op, row.astype(np.float32)[None], f"{op.module}.{name}_proj", slot, expert).ravel()
 
-        return np.stack([twins.experts(op, row, scores, project) for row, scores in zip(x, logits, strict=True)])
+        rows = zip(x, logits, slots[:, None], strict=True)
+        return np.stack([twins.experts(op, row, scores, partial(project, slot)) for row, scores, slot in rows])
 
     def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
         q, k, v, *other_queries = inputs

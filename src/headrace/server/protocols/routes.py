@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.server.protocols import chat, completions, messages, pooling, responses, tokens
+from headrace.server.protocols import adapters, chat, completions, messages, pooling, responses, tokens
 from headrace.server.protocols.common import Body, Json, Reply
 from headrace.server.service import Service
 
@@ -18,8 +18,7 @@ class Route:
     def prepare(self, service: Service, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
         body = self.body_type.read(data)
-        service.model_name(body.model)
-        return self.handler(service, body)
+        return self.handler(service.for_model(body.model), body)
 
 
 ROUTES = {
@@ -35,4 +34,8 @@ ROUTES = {
     "/pooling": Route(pooling.InputBody, pooling.reward),
     **dict.fromkeys(("/score", "/v1/score"), Route(pooling.ScoreBody, pooling.score)),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling.RerankBody, pooling.rerank)),
+}
+ADAPTER_ROUTES = {
+    "/v1/load_lora_adapter": Route(adapters.LoadBody, adapters.load, uses_engine=False),
+    "/v1/unload_lora_adapter": Route(adapters.UnloadBody, adapters.unload, uses_engine=False),
 }

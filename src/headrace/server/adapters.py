@@ -1,0 +1,41 @@
+"""The adapters that a server offers as models."""
+
+import threading
+from collections.abc import Collection
+
+from headrace.core.checks import Checker, show
+from headrace.core.errors import RequestError
+from headrace.engine.adapters import Adapter, AdapterCatalog
+from headrace.server import limits
+from headrace.server.errors import ApiError
+
+_check = Checker(RequestError)
+
+
+class ServedAdapters:
+    """A name keeps the content that it was loaded with. Requests that have begun keep theirs when it is unloaded."""
+
+    def __init__(self, catalog: AdapterCatalog, base_names: Collection[str], root: str | None) -> None:
+        self._catalog, self._base_names = catalog, base_names
+        self.root = root or ""
+        self.by_name: dict[str, Adapter] = {}  # replaced whole, so that readers need no lock
+        self._lock = threading.Lock()
+
+    def load(self, name: str, path: str, *, replace: bool = False) -> None:
+        if not (name.isprintable() and 0 < len(name) <= limits.MAX_NAME_CHARACTERS):
+            _check.refuse("an adapter's name", name, f"1 to {limits.MAX_NAME_CHARACTERS} printable characters")
+        adapter = self._catalog.open(name, path)
+        with self._lock:
+            if name in self._base_names or (name in self.by_name and not replace):
+                raise RequestError(
+                    f"The model {show(name)} is served already. Choose another name, or unload that adapter."
+                )
+            if len(self.by_name.keys() | {name}) > limits.MAX_ADAPTERS:
+                raise RequestError(f"{limits.MAX_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
+            self.by_name = {**self.by_name, name: adapter}
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            if name not in self.by_name:
+                raise ApiError(404, f"There is no adapter {show(name)}. /v1/models lists them.", param="lora_name")
+            self.by_name = {other: adapter for other, adapter in self.by_name.items() if other != name}

@@ -1,0 +1,40 @@
+"""vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter."""
+
+import os
+from pathlib import Path
+
+from headrace.core.checks import show
+from headrace.core.errors import RequestError
+from headrace.server.protocols.common import Body, Json, check
+from headrace.server.service import Service
+from headrace.weights.adapters.folder import CONFIG_NAME, WEIGHT_NAMES
+
+
+class UnloadBody(Body):
+    lora_name: str
+
+
+class LoadBody(UnloadBody):
+    lora_path: str
+    load_inplace: bool = False
+
+
+def load(service: Service, body: LoadBody) -> Json:
+    root, given = Path(os.path.realpath(service.adapters.root)), check.text("lora_path", body.lora_path)
+    folder = None if "\0" in given else root / given
+    # Links count as what they lead to. The message is the same whether or not something is there.
+    if not (
+        folder and all(_is_inside(folder / name, root) for name in ("", CONFIG_NAME, *WEIGHT_NAMES))
+    ) or not os.path.isdir(folder):
+        raise RequestError(f"lora_path {show(given)} is not a folder inside the server's --lora-root. Put it there.")
+    service.adapters.load(body.lora_name, os.path.realpath(folder), replace=body.load_inplace)
+    return {"lora_name": body.lora_name, "loaded": True}
+
+
+def unload(service: Service, body: UnloadBody) -> Json:
+    service.adapters.unload(body.lora_name)
+    return {"lora_name": body.lora_name, "loaded": False}
+
+
+def _is_inside(path: Path, root: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(root)

@@ -1,0 +1,51 @@
+"""An adapter's two files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.core.errors import ModelError
+from headrace.weights import pytorch, safetensors, stored
+from headrace.weights.adapters.config import AdapterConfig
+from headrace.weights.adapters.modules import Contents, ModuleReader, Targets
+from headrace.weights.files import ModelFiles
+
+CONFIG_NAME = "adapter_config.json"
+WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    config: Path
+    weights: Path
+
+    @classmethod
+    def find(cls, name: str, download_dir: str | None = None) -> "AdapterFiles":
+        """From a folder or a hub name."""
+        if Path(name).is_file():
+            raise ModelError(f"{name} is a file. Name the folder that holds {CONFIG_NAME}.")
+        files = ModelFiles(name, download_dir=download_dir)
+        config = files.require(CONFIG_NAME)
+        weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.refuse_missing(WEIGHT_NAMES[0])
+        for path in (config, weights):
+            if not path.is_file():  # reading a pipe or a device would never end
+                raise ModelError(f"{path} is not a plain file. Save the adapter again.")
+        return cls(config.absolute(), weights.absolute())
+
+    def identity(self) -> str:
+        """Changes when either is written to."""
+        return stored.identity([self.config, self.weights])
+
+    def digest(self) -> str:
+        """A collision would give one adapter's users another's cached prefixes."""
+        digest = hashlib.sha256(b"%d " % self.config.stat().st_size)
+        for path in (self.config, self.weights):
+            with path.open("rb") as file:
+                while piece := file.read(1 << 20):
+                    digest.update(piece)
+        return digest.hexdigest()
+
+    def read(self, targets: Targets) -> Contents:
+        config = AdapterConfig(self.config)
+        read_file = safetensors.read_file if self.weights.suffix == ".safetensors" else pytorch.read_file
+        return ModuleReader(config, read_file(self.weights), targets).read()
