@@ -127,7 +127,7 @@ def test_the_first_qwens_fused_projection(tiny, tmp_path):
                 yield name, tensor
 
     edit_adapter(tmp_path / "adapter", lambda tensors: dict(convert(tensors)))
-    check(LLM(write_first_qwen(source, tmp_path), **EXACT), request, model)
+    check(LLM(write_first_qwen(source, tmp_path), **EXACT), request, model, TOKENS[:64])  # its trained length
 
 
 def test_a_changed_copy_of_a_tied_embedding_changes_the_head(tiny, tmp_path):
