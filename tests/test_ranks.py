@@ -87,8 +87,29 @@ def test_the_server_names_a_lost_rank(tiny):
     with Server(tiny("qwen2"), "-tp", 2) as server:
         assert server.post("/v1/completions", prompt="A", max_tokens=3)["choices"]
         ranks(server.process.pid)[1].kill()
+        wait_for(lambda: server.http.get("/health").status_code == 503)
         response = server.http.post("/v1/completions", json={"prompt": "A"})
         assert (response.status_code, "Rank 1 has ended" in response.text) == (503, True)
+
+
+def test_an_exception_in_the_middle_of_a_message_ends_the_ranks(tiny, monkeypatch):
+    llm = LLM(tiny("qwen2"), tensor_parallel_size=2)
+    monkeypatch.setattr(crew.Crew, "_accept", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        complete(llm, "A")
+    with pytest.raises(GenerationError, match="cut short by ZeroDivisionError"):
+        complete(llm, "A")
+    assert not ranks()
+
+
+def test_a_forked_child_is_refused_and_standard_input_may_be_closed(tiny):
+    script = (
+        f"import os, headrace; os.close(0); llm = headrace.LLM({str(tiny('qwen2'))!r}, tensor_parallel_size=2)\n"
+        "if os.fork(): os.wait()\n"
+        "print(len(llm.generate('A', use_tqdm=False)))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout, "from a forked process" in result.stderr) == (0, "1\n", True)
 
 
 def test_ranks_are_bound_and_idle_and_end_with_their_llm(tiny):

@@ -3,7 +3,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <new>
+#include <system_error>
 
 #include "runtime/spin.h"
 
@@ -26,7 +28,7 @@ struct alignas(128) SharedExchange::Post {
 size_t SharedExchange::mapped_bytes() const { return size * (sizeof(Post) + 2 * kSlotBytes); }
 
 SharedExchange::SharedExchange(int size, int index, int file) : Exchange(size, index) {
-  if (ftruncate(file, mapped_bytes()) != 0) throw std::bad_alloc();
+  if (ftruncate(file, mapped_bytes()) != 0) throw std::system_error(errno, std::generic_category(), "shared memory");
   void* mapped = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
   memory_ = static_cast<uint8_t*>(mapped);

@@ -88,4 +88,7 @@ class Remote(Protocol):
 
     def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]: ...
 
+    def check(self) -> None:
+        """About once a second while it is idle. It raises if it could not run a step."""
+
     def close(self) -> None: ...

@@ -8,6 +8,13 @@ from collections.abc import Mapping, Sequence
 LENGTH_BYTES = 8
 
 
+def reserve_standard_streams() -> None:
+    """Where one is closed, a descriptor for a child could get its number, and be replaced there."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(descriptor)
+
+
 def start_child(
     module: str, argument: str, descriptors: Sequence[int], environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:

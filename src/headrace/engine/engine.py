@@ -39,6 +39,11 @@ class Engine:
         self._num_steps += 1
         return self.scheduler.take_refusals() + updates
 
+    def check(self) -> None:
+        """While idle. It raises if a rank has been lost."""
+        if self._remote:
+            self._remote.check()
+
     def close(self) -> None:
         """Ends any other processes. Memory and threads go with the last reference."""
         if self._remote:

@@ -15,6 +15,7 @@ from headrace.engine.origins import Folder
 from headrace.engine.precision import apply_precision
 from headrace.engine.preparing import declared_dtype
 from headrace.engine.sizing import Tenancy
+from headrace.engine.speculation import open_draft_model
 from headrace.parallel.dealing import deal_groups
 from headrace.parallel.layout import Layout
 from headrace.parallel.shares import split, stage_layers, work_of
@@ -51,8 +52,13 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
     weight_bytes, shape = backend_class(model.options.backend).weight_bytes, model.shape
     hosts = [(rank_memory, [share]) for share in shares] if rank_memory else [(resources.available_memory(), shares)]
     hints = list(_hints(model, layout, shares))
+    draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    tenancies = [
+        Tenancy(*hosts[0], weight_bytes, draft and _estimated_program(draft)),
+        *(Tenancy(*host, weight_bytes) for host in hosts[1:]),
+    ]
     try:
-        num_blocks = min(Tenancy(*host, weight_bytes).size_caches(model)[0] for host in hosts)
+        num_blocks = min(tenancy.size_caches(model)[0] for tenancy in tenancies)
     except ModelError as error:
         num_blocks = 0
         hints.append(f"{error} --memory-gb plans for other machines.")

@@ -55,6 +55,10 @@ def measure(model: Model, reference: Model, windows: Sequence[list[int]]) -> Qua
 class _Reader:
     def __init__(self, model: Model) -> None:
         model.task.require("generate")
+        if model.options.distributed_executor_backend == "ray" and not model.options.num_threads:
+            raise OptionError(
+                "Two models would each reserve all of Ray's CPUs. Set --num-threads to half a rank's share."
+            )
         self._model, self._backend = model, load_engine(model).backend
 
     def logprobs(self, windows: Sequence[list[int]]) -> Iterator[tuple[Floats, list[int]]]:

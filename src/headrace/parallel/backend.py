@@ -77,6 +77,9 @@ class SplitBackend:
         }
         self._unsent = [unsent + calls[own] for unsent, own in zip(self._unsent, self._modules, strict=True)]
 
+    def check(self) -> None:
+        self._crew.check()
+
     def close(self) -> None:
         self._crew.close()
 

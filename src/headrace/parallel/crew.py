@@ -7,6 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -54,29 +55,33 @@ class Crew(ABC):
         self._silence = [SILENT_TICKS - STARTING_TICKS] * num_ranks
         self._num_submitted = self._num_collected = 0
         self._failure = ""
-        self._end = weakref.finalize(self, _unless_forked, os.getpid(), end_workers)
+        self._process = os.getpid()
+        self._end = weakref.finalize(self, _unless_forked, self._process, end_workers)
 
     def submit(self, calls: Sequence[bytes]) -> int:
         """One for each rank. Returns a ticket for `collect`."""
-        self._check_alive()
-        self._send(calls)
-        self._num_submitted += 1
-        return self._num_submitted
+        with self._talking():
+            self._send(calls)
+            self._num_submitted += 1
+            return self._num_submitted
 
     def collect(self, ticket: int) -> list[Any]:
         """By rank. The answers to earlier calls are dropped."""
-        self._check_alive()
-        due = time.monotonic() + TICK_SECONDS
-        while any(len(answers) < ticket - self._num_collected for answers in self._answers):
-            for rank, message in self._receive():
-                self._silence[rank] = 0
-                if message is not None:
-                    self._accept(rank, pickle.loads(message))
-            if time.monotonic() >= due:
-                due = time.monotonic() + TICK_SECONDS
-                self._tick()
-        count, self._num_collected = ticket - self._num_collected, ticket
-        return [[answers.popleft() for _ in range(count)][-1] for answers in self._answers]
+        with self._talking():
+            due = time.monotonic() + TICK_SECONDS
+            while any(len(answers) < ticket - self._num_collected for answers in self._answers):
+                self._listen(TICK_SECONDS)
+                if time.monotonic() >= due:
+                    due = time.monotonic() + TICK_SECONDS
+                    self._tick()
+            count, self._num_collected = ticket - self._num_collected, ticket
+            return [[answers.popleft() for _ in range(count)][-1] for answers in self._answers]
+
+    def check(self) -> None:
+        """For an idle crew, about once a tick. It raises if a rank has been lost."""
+        with self._talking():
+            self._listen(0)
+            self._tick()
 
     def close(self) -> None:
         self._failure = self._failure or "The ranks have been closed. Load the model again."
@@ -91,8 +96,8 @@ class Crew(ABC):
         """Asks each rank for a sign of life, which it gives even in the middle of a call."""
 
     @abstractmethod
-    def _receive(self) -> Iterator[tuple[int, bytes | None]]:
-        """Ranks and their answers, or None for a sign of life. It waits for up to a tick."""
+    def _receive(self, seconds: float) -> Iterator[tuple[int, bytes | None]]:
+        """Ranks and their answers, or None for a sign of life. It waits so long for the first."""
 
     def _name(self, rank: int) -> str:
         return f"Rank {rank}"
@@ -122,9 +127,24 @@ class Crew(ABC):
         self._end()
         raise kind(message) from None
 
-    def _check_alive(self) -> None:
+    def _listen(self, seconds: float) -> None:
+        for rank, message in self._receive(seconds):
+            self._silence[rank] = 0
+            if message is not None:
+                self._accept(rank, pickle.loads(message))
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        if os.getpid() != self._process:  # its requests would write over the parent's cache
+            raise GenerationError("A split model cannot be used from a forked process. Load one in that process.")
         if self._failure:
             raise GenerationError(self._failure)
+        try:
+            yield
+        except BaseException as error:  # such as a signal handler's, after which a message may be half sent or read
+            self._failure = self._failure or f"A step was cut short by {type(error).__name__}. Load the model again."
+            self._end()
+            raise
 
 
 def _unless_forked(process: int, end_workers: Callable[[], None]) -> None:

@@ -7,16 +7,18 @@ import selectors
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from headrace.core import resources
-from headrace.core.children import LENGTH_BYTES, framed, how_it_ended, start_child
+from headrace.core.children import LENGTH_BYTES, framed, how_it_ended, reserve_standard_streams, start_child
 from headrace.core.errors import OptionError
 from headrace.parallel.crew import TICK_SECONDS, Crew, Host, share_cores
 from headrace.parallel.layout import Layout
+from headrace.parallel.rank import Failure
 
 _READ_BYTES = 1 << 18
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy would start a thread for every core in every rank
@@ -41,6 +43,7 @@ class LocalCrew(Crew):
         shares = share_cores(layout.num_ranks)
         self.hosts = [Host(range(layout.num_ranks), resources.available_memory())]
         self.num_threads = [num_threads or count for _, count in shares]
+        reserve_standard_streams()
         files: dict[range, IO[bytes]] = {}
         try:
             for rank, (cpus, count) in enumerate(shares):
@@ -80,8 +83,8 @@ class LocalCrew(Crew):
             with contextlib.suppress(OSError):  # which `_receive` finds out about
                 worker.pings.send(b"?")
 
-    def _receive(self) -> Iterator[tuple[int, bytes | None]]:
-        for key, events in self._selector.select(TICK_SECONDS):
+    def _receive(self, seconds: float) -> Iterator[tuple[int, bytes | None]]:
+        for key, events in self._selector.select(seconds):
             worker: _Worker = key.data
             if events & selectors.EVENT_WRITE:
                 self._flush(worker)
@@ -98,6 +101,13 @@ class LocalCrew(Crew):
             while (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")) <= len(unread):
                 message, unread[:end] = bytes(unread[LENGTH_BYTES:end]), b""
                 yield worker.rank, message
+
+    def _accept(self, rank: int, answer: Any) -> None:
+        if isinstance(answer, Failure) and answer.kind is ConnectionError:  # the fault is probably another rank's
+            time.sleep(TICK_SECONDS)
+            for worker in (worker for worker in self._workers if worker.process.poll() is not None):
+                self._bury(worker)
+        super()._accept(rank, answer)
 
     def _flush(self, worker: _Worker) -> None:
         try:

@@ -110,10 +110,11 @@ class RayCrew(Crew):
             if rank not in self._pings:
                 self._pings[rank] = actor.ping.remote()
 
-    def _receive(self) -> Iterator[tuple[int, bytes | None]]:
+    def _receive(self, seconds: float) -> Iterator[tuple[int, bytes | None]]:
         ranks = {waiting[0]: rank for rank, waiting in enumerate(self._calls) if waiting}
         ranks |= {ping: rank for rank, ping in self._pings.items()}
-        for done in self._ray.wait(list(ranks), timeout=TICK_SECONDS)[0]:
+        wanted = 1 if seconds else len(ranks)
+        for done in self._ray.wait(list(ranks), num_returns=wanted, timeout=seconds)[0] if ranks else ():
             rank = ranks[done]
             message = self._result(rank, done)
             if message is None:

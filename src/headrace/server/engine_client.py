@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headrace.core.children import LENGTH_BYTES, how_it_ended, start_child
+from headrace.core.children import LENGTH_BYTES, how_it_ended, reserve_standard_streams, start_child
 from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Request, Update
@@ -24,6 +24,7 @@ class EngineClient:
         self.stats: dict[str, Any] = {}
         self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._listeners: dict[int, Listener] = {}
+        reserve_standard_streams()
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = start_child("headrace.server.worker", str(theirs.fileno()), [theirs.fileno()])

@@ -20,6 +20,8 @@ from headrace.engine.model import Model
 from headrace.engine.text_side import TextSide, load_text_side
 from headrace.server import wire
 
+_CHECK_SECONDS = 1.0
+
 # Requests to add, ids to cancel, or a request that failed before it was added.
 Command = list[tuple[Request, Constraint | None]] | wire.Cancel | Update
 
@@ -54,7 +56,7 @@ class Worker:
         while True:
             self._connection.sendall(wire.frame(wire.Report(updates, engine.stats())))
             updates = []
-            for command in self._pending_commands(wait=not engine.scheduler.sequences):
+            for command in self._pending_commands(engine):
                 if isinstance(command, Update):
                     updates.append(command)
                 elif isinstance(command, wire.Cancel):
@@ -69,9 +71,13 @@ class Worker:
             if engine.scheduler.sequences:
                 updates += engine.step()
 
-    def _pending_commands(self, *, wait: bool) -> Iterator[Command]:
-        if wait:
-            yield self._commands.get()
+    def _pending_commands(self, engine: Engine) -> Iterator[Command]:
+        while not engine.scheduler.sequences:
+            try:
+                yield self._commands.get(timeout=_CHECK_SECONDS)
+                break
+            except queue.Empty:
+                engine.check()
         while not self._commands.empty():
             yield self._commands.get()
 
