@@ -4,7 +4,9 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
 
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "executor/executor.h"
+#include "weights/records.h"
 
 namespace nb = nanobind;
 
@@ -111,6 +112,17 @@ nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
   }();
   const size_t width = executor.output_width();
   return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}).cast();
+}
+
+nb::object blocks_to_records(const std::string& block_type, int num_inputs, const Bytes& rows) {
+  const BlockType* type = find_block_type(block_type);
+  require(type && checked_size(num_inputs) % type->num_values == 0, "whole blocks of a known type");
+  const size_t row_bytes = size_t(num_inputs / type->num_values) * type->num_bytes;
+  const size_t num_rows = rows.size() / row_bytes, stride = record_bytes(type->format, num_inputs);
+  std::vector<uint8_t> records(num_rows * stride);
+  for (size_t row = 0; row < num_rows; ++row)
+    type->to_record(rows.data() + row * row_bytes, num_inputs, &records[row * stride]);
+  return nb::ndarray<nb::numpy, uint8_t>(records.data(), {num_rows, stride}).cast();
 }
 
 void bind_formats(nb::module_& module) {
@@ -260,6 +272,7 @@ NB_MODULE(_native, module) {
   using namespace headrace;
   // An engine that is still open when the interpreter exits is not a leak.
   nb::set_leak_warnings(false);
+  module.def("blocks_to_records", &blocks_to_records);
   module.def("supported_isas", &supported_isas);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())

@@ -10,7 +10,9 @@ from headrace.backends.cpu import _native
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Capacity
 from headrace.backends.reference.backend import ReferenceBackend
+from headrace.backends.torch.factory import TorchFactory
 from headrace.core.batch import Chunk
+from headrace.core.options import EngineOptions
 from headrace.core.weight import Axis
 from headrace.program import ops
 from headrace.program.builder import Builder
@@ -50,7 +52,7 @@ class Sketch:
             return self.tensors[weight.name].read(first, count)
         return self.arrays[weight.name][first : first + count].copy()
 
-    def backend(self, output, isa, *, rounds_input=False, num_threads=3):
+    def backend(self, output, isa, *, rounds_input=False, num_threads=3, num_adapters=0):
         program = self.g.finish(output)
         rounded = (
             replace(op, rounds_input=rounds_input) if isinstance(op, ops.Linear | ops.Experts) else op
@@ -58,8 +60,18 @@ class Sketch:
         )
         program = take_rows_early(replace(program, ops=tuple(rounded)))
         capacity = Capacity(
-            max_rows=self.num_rows, num_blocks=NUM_BLOCKS, num_threads=num_threads, num_states=1, may_screen_head=True
+            max_rows=self.num_rows,
+            num_blocks=NUM_BLOCKS,
+            max_context=16 * NUM_BLOCKS,
+            num_threads=num_threads,
+            num_states=1,
+            num_adapters=num_adapters,
+            may_screen_head=True,
         )
+        if isa in ("torch", "triton"):
+            return TorchFactory(EngineOptions(model="-", backend=isa, device="cpu"))(
+                program, self, capacity, lambda _: None
+            )
         with mock.patch.dict(os.environ, HEADRACE_ISA=isa):
             return (ReferenceBackend if isa == "numpy" else CpuBackend)(program, self, capacity, lambda weight: None)
 

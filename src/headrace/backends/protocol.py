@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ class Group:
     index: int  # this rank's
     file: int = -1
     carry: Callable[[list[NDArray[np.uint8]]], None] | None = None  # sends its own array, and fills the others'
+    store: Callable[[], Any] | None = None  # beside `carry`: a torch.distributed store that only they share
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,20 @@ class Capacity:
     max_rows: int  # in one step
     num_blocks: int
     num_threads: int
+    max_context: int = 0  # the most tokens of one sequence
+    device_index: int = 0  # among those of its host
     num_states: int = 0  # slots of recurrent state
     num_adapters: int = 0  # slots
     may_screen_head: bool = False  # whether it may keep a smaller copy of the head
     weight_cache: WeightCache | None = None
-    beside: "Runner | None" = None  # which never runs at the same time, and whose threads it may therefore use
+    beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
     links: Links = field(default_factory=Links)
 
 
-class Runner(Protocol):
-    """One call at a time. Rows are read out in ascending order.
+class Backend(Protocol):
+    """Owns the weights and the cache, and frees them when it is collected.
+
+    One call at a time. Rows are read out in ascending order.
 
     A rank of the last stage answers for its context rank's rows, and of those for every nth, n being the tensor size.
     """
@@ -67,22 +72,33 @@ class Runner(Protocol):
         """By module, for the steps that begin from now on. It takes the rows that it has of each."""
 
 
-class Backend(Runner, Protocol):
-    """Owns the weights and the cache, and frees them when it is collected."""
+@dataclass(frozen=True)
+class Limits:
+    device_bytes: int | None = None  # that it may use, unless it uses the host's memory
+    max_rows: int | None = None
+    max_context: int | None = None
 
-    def __init__(
+
+class Factory(Protocol):
+    """Makes one kind of back end. It can be pickled."""
+
+    def __call__(
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
-    ) -> None:
+    ) -> Backend:
         """Reads every weight, and keeps no reference to `source`."""
 
-    @staticmethod
-    def weight_bytes(weight: Weight) -> int:
+    @property
+    def uses_gpus(self) -> bool: ...
+
+    def weight_bytes(self, weight: Weight) -> int:
         """The memory that `weight` will take."""
+
+    def limits(self, device_index: int) -> Limits: ...
 
 
 @runtime_checkable
 class Remote(Protocol):
-    """A runner whose steps go on elsewhere. Each `begin` returns a function that waits for the results."""
+    """A back end whose steps go on elsewhere. Each `begin` returns a function that waits for the results."""
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]: ...
 

@@ -17,9 +17,9 @@ ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
-_TWO_WAY_FLAGS = ("symmetric",)
+_TWO_WAY_FLAGS = ("symmetric", "enforce_eager")
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
-_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "async_", "use_", "calculate_", "fully_")
+_SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "fully_")
 _VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
 
 

@@ -8,6 +8,7 @@ import typer
 
 from headrace import __version__
 from headrace.cli.bench import bench
+from headrace.cli.conformance import conformance
 from headrace.cli.flags import repeat_variadic_flags
 from headrace.cli.generate import chat, generate
 from headrace.cli.plan import plan
@@ -24,7 +25,7 @@ app = typer.Typer(
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat, run_batch, quantize, quality, plan, bench):
+for command in (serve, generate, chat, run_batch, quantize, quality, plan, bench, conformance):
     app.command()(command)
 
 

@@ -28,6 +28,8 @@ class Chunk:
     state_snapshot: int = -1  # gets a copy of the state after this chunk
     num_drafts: int = 0  # the last tokens, which may prove wrong, and which therefore leave the state as it was
     adapter_slot: int = -1
+    # If steps overlap: the readout of the step before whose sample is this chunk's one token, which is not known yet.
+    token_source: int = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,7 @@ class Readout:
     num_prompt_tokens: int = 0
     banned_ids: Sequence[int] = ()
     mask: bytes = b""  # if not empty, a bit for each token that is allowed, the lowest bit first
+    token_source: int = -1  # as its chunk's: it stands for the last of `history`
 
 
 @dataclass(slots=True)

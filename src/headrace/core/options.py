@@ -21,21 +21,18 @@ MAX_TOKENS = 1 << 24  # positions up to here are exact in float32
 # vLLM's options that change nothing here, and why.
 IGNORED_OPTIONS = {
     "trust_remote_code": "code from a checkpoint is never run",
-    "enforce_eager": "the CPU back end captures no graphs",
-    "gpu_memory_utilization": "kv_cache_tokens sizes the cache",
     "swap_space": "preempted requests are recomputed",
     "enable_chunked_prefill": "prompts are always chunked",
     "disable_log_stats": "no statistics are logged",
-    "disable_custom_all_reduce": "there is no all-reduce",
+    "disable_custom_all_reduce": "there is no custom all-reduce",
     "tokenizer_mode": "there is one tokenizer",
     "max_logprobs": "any number of logprobs may be asked for",
-    "cpu_offload_gb": "the weights are already on the CPU",
-    "compilation_config": "nothing is compiled",
-    "cudagraph_capture_sizes": "the CPU back end captures no graphs",
-    "max_seq_len_to_capture": "the CPU back end captures no graphs",
+    "cpu_offload_gb": "all the weights are on one kind of device",
+    "compilation_config": "torch.compile is not used",
+    "cudagraph_capture_sizes": "graphs are captured as they are needed",
+    "max_seq_len_to_capture": "graphs are captured as they are needed",
     "attention_backend": "there is one attention kernel",
-    "async_scheduling": "scheduling takes no time to hide",
-    "num_scheduler_steps": "scheduling takes no time to hide",
+    "num_scheduler_steps": "async_scheduling hides that time",
     "use_v2_block_manager": "there is one block manager",
     "use_tqdm_on_load": "a slow load always shows its progress",
     "prefix_caching_hash_algo": "prefixes are hashed with BLAKE2",
@@ -49,11 +46,14 @@ IGNORED_OPTIONS = {
     "fully_sharded_loras": "adapters are split as their matrices are",
     "block_size": "a cache block always holds 16 tokens",
 }
+_DEVICE_OPTIONS = {
+    "enforce_eager": "the CPU back end captures no graphs",
+    "gpu_memory_utilization": "kv_cache_tokens sizes the cache",
+}
 # Those that are accepted only when they ask for nothing.
 _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "skip_tokenizer_init": (None, False),
     **dict.fromkeys(("data_parallel_size", "decode_context_parallel_size"), (None, 1)),
-    "device": (None, "auto", "cpu"),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
 }
 # A checkpoint's method, by the names that its config and vLLM's `quantization` option use.
@@ -109,7 +109,11 @@ class EngineOptions:
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
-    backend: str = option("cpu", "cpu, or reference for the slow NumPy twin.")
+    backend: str = option("auto", "cpu, torch, a plug-in's name, or reference. auto is cpu unless a device is named.")
+    device: str = option("auto", "A torch device, such as cuda or cuda:1. Any but cpu implies the torch back end.")
+    gpu_memory_utilization: float | None = option(None, "The share of a device's memory to use. Default: 0.9.")
+    enforce_eager: bool = option(False, "Capture no CUDA graphs.")
+    async_scheduling: bool = option(True, "On the torch back end, begin each step before the last one has ended.")
     enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.")
     max_loras: int = option(8, "Most LoRA adapters in memory, and so in one step. Requests for others wait.")
     max_lora_rank: int = option(16, "Adapters of a higher rank are refused.")
@@ -145,7 +149,11 @@ class EngineOptions:
             given.setdefault("runner", "generate" if keywords["task"] == "generate" else "pooling")
         if given.get("max_model_len") == -1:
             del given["max_model_len"]
-        return cls(model=given.pop("model", ""), **given)
+        options = cls(model=given.pop("model", ""), **given)
+        for name, reason in _DEVICE_OPTIONS.items():
+            if given.get(name) and options.backend in ("cpu", "reference"):
+                note_ignored(name, reason)
+        return options
 
     @property
     def speculation(self) -> Speculation | None:
@@ -192,7 +200,7 @@ class EngineOptions:
         cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
         self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
-        check.choice("backend", self.backend, ("cpu", "reference"))
+        self._check_device(check)
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.flag("enable_head_screening", self.enable_head_screening)
         check.flag("enable_lora", self.enable_lora)
@@ -213,6 +221,17 @@ class EngineOptions:
                 setattr(self, name, check.integer(name, value, low, high))
         self._check_layout(check)
 
+    def _check_device(self, check: Checker) -> None:
+        self.device = str(self.device)  # which may be torch's object
+        if check.text("backend", self.backend) == "auto":
+            self.backend = "cpu" if self.device in ("auto", "cpu") else "torch"
+        if self.backend in ("cpu", "reference") and self.device not in ("auto", "cpu"):
+            check.refuse("backend", self.backend, f"'torch' or left out for the device {show(self.device)}")
+        if (share := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = check.number("gpu_memory_utilization", share, 0, 1, above=True)
+        for name in ("enforce_eager", "async_scheduling"):
+            check.flag(name, getattr(self, name))
+
     def _check_layout(self, check: Checker) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):
             setattr(self, name, check.integer(name, getattr(self, name), 1, MAX_RANKS))
@@ -223,7 +242,7 @@ class EngineOptions:
         if self.ray_address and launcher != "ray":
             check.refuse("distributed_executor_backend", launcher, "'ray' when ray_address is given")
         if self.backend == "reference" and self.num_ranks > 1:
-            check.refuse("backend", self.backend, "'cpu' with parallel sizes above 1")
+            check.refuse("backend", self.backend, "'cpu' or 'torch' with parallel sizes above 1")
         if (given := cast(object, self.pipeline_layer_partition)) is not None:
             text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given).replace(" ", "")
             if not re.fullmatch(rf"([1-9][0-9]{{0,5}},){{{self.pipeline_parallel_size}}}", f"{text},"):

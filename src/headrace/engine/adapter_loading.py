@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.protocol import Runner
+from headrace.backends.protocol import Backend
 from headrace.core.adapters import AdapterRef, Delta
 from headrace.core.errors import ModelError
 from headrace.core.weight import WeightSource
@@ -24,7 +24,7 @@ from headrace.weights.tensor import dtype_of
 
 
 class AdapterLoader:
-    def __init__(self, model: Model, program: Program, source: WeightSource, backend: Runner) -> None:
+    def __init__(self, model: Model, program: Program, source: WeightSource, backend: Backend) -> None:
         """It keeps no reference to `source`."""
         self._backend, self._targets, self._dtype = backend, targets_of(model), model.options.lora_dtype
         self._weights = {module: weight.take(()) for op in program.ops for module, weight in op.modules.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from headrace.backends.protocol import Remote, Runner
+from headrace.backends.protocol import Backend, Remote
 from headrace.core.batch import BLOCK_TOKENS, Batch
 from headrace.core.request import Update
 from headrace.scheduler.scheduler import Results, Scheduler
@@ -14,7 +14,7 @@ from headrace.scheduler.scheduler import Results, Scheduler
 class Engine:
     """For one thread at a time. Requests are added to and removed from `scheduler` between steps."""
 
-    def __init__(self, backend: Runner, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
         self._pools = pools
         self.backend = backend
         self._remote = backend if isinstance(backend, Remote) else None

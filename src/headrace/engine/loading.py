@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from headrace.backends.protocol import Backend, Capacity, Runner
+from headrace.backends.choice import choose_backend
+from headrace.backends.protocol import Backend, Capacity, Factory, Remote
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
-from headrace.core.errors import ModelError
+from headrace.core.errors import ModelError, OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
@@ -33,35 +34,27 @@ def load_engine(model: Model, *, show_progress: bool = True, meanwhile: Callable
     """`meanwhile` is called once, when the weights have begun to be read by other threads or processes."""
     layout = Layout.of(model.options, model.program)
     draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    factory = choose_backend(model.options)
     with ExitStack() as on_failure:
-        if crew := _start_crew(model.options, layout):
+        if crew := _start_crew(model.options, layout, factory):
             on_failure.callback(crew.close)
         try:
-            engine = _Loader(model, draft, layout, crew, show_progress).load(meanwhile)
+            engine = _Loader(model, draft, factory, layout, crew, show_progress).load(meanwhile)
         except MemoryError:
             raise ModelError(
                 f"The system refused the memory for {model.options.model}. "
-                "Lower kv_cache_tokens or max_num_batched_tokens, or use quantization='int4'."
+                f"Lower {'gpu_memory_utilization, ' * (model.options.backend != 'cpu')}kv_cache_tokens or "
+                "max_num_batched_tokens, or use quantization='int4'."
             ) from None
         on_failure.pop_all()
     return engine
 
 
-def backend_class(name: str) -> type[Backend]:
-    if name == "reference":
-        from headrace.backends.reference.backend import ReferenceBackend
-
-        return ReferenceBackend
-    from headrace.backends.cpu.backend import CpuBackend
-
-    return CpuBackend
-
-
-def _start_crew(options: EngineOptions, layout: Layout) -> "Crew | None":
+def _start_crew(options: EngineOptions, layout: Layout, factory: Factory) -> "Crew | None":
     if options.distributed_executor_backend == "ray":
         from headrace.parallel.ray_crew import RayCrew
 
-        return RayCrew(layout, options.num_threads, options.ray_address)
+        return RayCrew(layout, options.num_threads, options.ray_address, uses_gpus=factory.uses_gpus)
     if layout.num_ranks > 1:
         from headrace.parallel.local_crew import LocalCrew
 
@@ -73,11 +66,18 @@ class _Loader:
     """A draft model is never split: it runs in this process."""
 
     def __init__(
-        self, model: Model, draft: Model | None, layout: Layout, crew: "Crew | None", show_progress: bool
+        self,
+        model: Model,
+        draft: Model | None,
+        factory: Factory,
+        layout: Layout,
+        crew: "Crew | None",
+        show_progress: bool,
     ) -> None:
         self._model, self._draft, self._layout, self._crew = model, draft, layout, crew
         self._show_progress = show_progress
-        self._backend_class = backend_class(model.options.backend)
+        self._factory = factory
+        self._limits = crew.limits(factory) if crew else [factory.limits(0)]
         self._program, self._source = prepare(model, show_progress=show_progress)
         self._drafting = prepare(draft, show_progress=show_progress) if draft else None
         self._shares = [self._program]
@@ -89,7 +89,7 @@ class _Loader:
         self._num_threads = crew.num_threads if crew else [self._capacity.num_threads]
 
     def load(self, meanwhile: Callable[[], object] | None) -> Engine:
-        options, weight_bytes, chores = self._model.options, self._backend_class.weight_bytes, [meanwhile]
+        options, weight_bytes, chores = self._model.options, self._factory.weight_bytes, [meanwhile]
         own = [*([] if self._crew else self._program.weights), *(self._drafting[0].weights if self._drafting else [])]
         with progress_bar(
             "Loading", sum(map(weight_bytes, own)), enabled=self._show_progress and bool(own), delay=0.5
@@ -113,12 +113,13 @@ class _Loader:
             prefix_caching=options.enable_prefix_caching,
             speculator=speculator,
             max_steps_in_flight=self._layout.num_stages,
+            overlaps=options.async_scheduling and isinstance(backend, Remote) and not (self._crew or speculator),
             adapters=self._adapter_slots(backend),
         )
         return Engine(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
 
     def _fit(self) -> Capacity:
-        model, options, weight_bytes = self._model, self._model.options, self._backend_class.weight_bytes
+        model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes
         draft = self._drafting[0] if self._drafting else None
         tenancies = [
             Tenancy(
@@ -126,11 +127,23 @@ class _Loader:
             )
             for host in (self._crew.hosts if self._crew else ())
         ] or [Tenancy(resources.available_memory(), self._shares, weight_bytes)]
+        tenancies = [
+            Tenancy(limits.device_bytes, [share], weight_bytes, host_name=f"device {index}", is_device=True)
+            for index, (limits, share) in enumerate(zip(self._limits, self._shares, strict=True))
+            if limits.device_bytes is not None
+        ] or tenancies
         tenancies[0] = replace(tenancies[0], draft=draft)
         num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
-        longest = 0 if self._program.is_causal else model.max_model_len
+        context, limits = min(model.max_model_len, num_blocks * BLOCK_TOKENS), self._limits[0]
+        for most in (limits.max_context, None if self._program.is_causal else limits.max_rows):
+            if most and context > most:
+                raise OptionError(
+                    f"The back end {options.backend!r} takes up to {most} tokens. Set max_model_len={most}."
+                )
+        rows = max(options.max_num_batched_tokens, 0 if self._program.is_causal else context)
         return Capacity(
-            max_rows=min(max(options.max_num_batched_tokens, longest), num_blocks * BLOCK_TOKENS),
+            max_rows=min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows),
+            max_context=context,
             num_states=num_states,
             num_blocks=num_blocks,
             num_adapters=options.max_loras * options.enable_lora,
@@ -139,19 +152,19 @@ class _Loader:
             weight_cache=weight_cache(options),
         )
 
-    def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Runner:
+    def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Backend:
         if not self._crew:
-            return self._backend_class(self._program, self._source, self._capacity, on_loaded)
+            return self._factory(self._program, self._source, self._capacity, on_loaded)
         from headrace.parallel.backend import SplitBackend
 
         backend, opener = SplitBackend(self._crew, self._layout), source_opener(self._model, self._source)
-        finish = backend.begin_loading(self._backend_class, self._shares, self._source, opener, self._capacity)
+        finish = backend.begin_loading(self._factory, self._shares, self._source, opener, self._capacity)
         logger.info("Loading on %d ranks.", len(self._shares))
         on_loaded(None)
         finish()
         return backend
 
-    def _load_speculator(self, backend: Runner, on_loaded: Callable[[Weight], None]) -> Speculator | None:
+    def _load_speculator(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> Speculator | None:
         if not (speculation := self._model.options.speculation):
             return None
         drafter, num_threads = None, sum(self._num_threads[: self._layout.tensor_size])
@@ -162,7 +175,7 @@ class _Loader:
             )
             drafter = DraftModel(
                 self._draft,
-                self._backend_class(program, source, own, on_loaded),
+                self._factory(program, source, own, on_loaded),
                 own,
                 speculation.num_speculative_tokens,
                 draft_cost(program, self._program, num_threads),
@@ -170,7 +183,7 @@ class _Loader:
             )
         return new_speculator(speculation, drafter, self._program, num_threads)
 
-    def _adapter_slots(self, backend: Runner) -> AdapterSlots | None:
+    def _adapter_slots(self, backend: Backend) -> AdapterSlots | None:
         if not self._capacity.num_adapters:
             return None
         from headrace.engine.adapter_loading import AdapterLoader
@@ -179,13 +192,13 @@ class _Loader:
             self._capacity.num_adapters, AdapterLoader(self._model, self._program, self._source, backend)
         )
 
-    def _facts(self, backend: Runner) -> dict[str, Any]:
+    def _facts(self, backend: Backend) -> dict[str, Any]:
         name, num_threads = self._model.options.backend, self._num_threads[0]
-        rank_bytes = [sum(map(self._backend_class.weight_bytes, share.weights)) for share in self._shares]
+        rank_bytes = [sum(map(self._factory.weight_bytes, share.weights)) for share in self._shares]
         cache_tokens = self._capacity.num_blocks * BLOCK_TOKENS
         token_bytes = sum(share.cache_bytes_per_token for share in self._shares)
         logger.info(
-            "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s, committed as it is used).",
+            "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s%s).",
             format_bytes(sum(rank_bytes)),
             f"{len(rank_bytes)} ranks of " if self._crew else "",
             num_threads,
@@ -193,13 +206,16 @@ class _Loader:
             backend.isa,
             cache_tokens,
             format_bytes(cache_tokens * token_bytes),
+            ", committed as it is used" * (self._limits[0].device_bytes is None),
         )
         return {
             "backend": name,
             "isa": backend.isa,
             "num_threads": num_threads,
             "num_ranks": len(self._shares),
-            "fingerprint": fingerprint(self._program, self._source, name),
+            "fingerprint": fingerprint(
+                self._program, self._source, name if name in ("cpu", "reference") else backend.isa
+            ),
             "max_model_len": self._model.max_model_len,
             "vocab_size": self._model.shape.vocab.size,
             "weight_bytes": sum(rank_bytes),

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.backends.choice import choose_backend
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.errors import ModelError
 from headrace.core.weight import FloatFormat, Quantized, StoredFormat
 from headrace.engine.binding import bind, bind_ties
-from headrace.engine.loading import backend_class
 from headrace.engine.model import Model
 from headrace.engine.origins import Folder
 from headrace.engine.precision import apply_precision
@@ -49,12 +49,12 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
     """Without `rank_memory` in bytes, all ranks share what this machine has free."""
     layout, program = Layout.of(model.options, model.program), _estimated_program(model)
     shares, stages = split(program, layout), stage_layers(program, layout)
-    weight_bytes, shape = backend_class(model.options.backend).weight_bytes, model.shape
+    weight_bytes, shape = choose_backend(model.options).weight_bytes, model.shape
     hosts = [(rank_memory, [share]) for share in shares] if rank_memory else [(resources.available_memory(), shares)]
     hints = list(_hints(model, layout, shares))
     draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
     tenancies = [
-        Tenancy(*hosts[0], weight_bytes, draft and _estimated_program(draft)),
+        Tenancy(*hosts[0], weight_bytes, _estimated_program(draft) if draft else None),
         *(Tenancy(*host, weight_bytes) for host in hosts[1:]),
     ]
     try:

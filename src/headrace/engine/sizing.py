@@ -10,22 +10,26 @@ from headrace.core.options import MAX_TOKENS
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
 from headrace.engine.model import Model
+from headrace.program.ops import Experts
 from headrace.program.program import Program
 from headrace.scheduler.state_pool import MAX_SNAPSHOTS
 
 DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a step compute-bound
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
+# Estimates for a device: libraries and graphs, and the bytes at once for each logit and each activation.
+_DEVICE_BYTES, _HEAD_ROWS, _SAMPLING_BYTES, _ACTIVATION_BYTES = 1 << 30, 256, 64, 16
 
 
 @dataclass(frozen=True)
 class Tenancy:
-    """The programs that share one host's memory."""
+    """The programs that share one host's or device's memory."""
 
     available_bytes: int
     programs: Sequence[Program]
     weight_bytes: Callable[[Weight], int]
     draft: Program | None = None
     host_name: str = ""
+    is_device: bool = False  # whose cache takes all that is left, and at once
 
     @property
     def num_weight_bytes(self) -> int:
@@ -34,6 +38,14 @@ class Tenancy:
     @property
     def _all(self) -> list[Program]:
         return [*self.programs, *filter(None, [self.draft])]
+
+    def _working_bytes(self, model: Model) -> int:
+        if not self.is_device:
+            return _WORKING_BYTES * len(self.programs)
+        widths = {op.out.width for op in model.program.ops[:-1]}
+        widths |= {op.top_k * (op.x.width + op.gate.shape[1]) for op in model.program.ops if isinstance(op, Experts)}
+        logits = _HEAD_ROWS * model.program.output.width * _SAMPLING_BYTES
+        return _DEVICE_BYTES + logits + model.options.max_num_batched_tokens * sum(widths) * _ACTIVATION_BYTES
 
     def has_room_for_screen(self, model: Model) -> bool:
         """It has under a byte for each weight of the head, and may take a quarter of what the weights leave."""
@@ -46,10 +58,11 @@ class Tenancy:
         if not model.program.is_causal:  # any prompt is one step, with about four buffers of each width
             block_bytes += BLOCK_TOKENS * 4 * 4 * sum(sum({op.out.width for op in one.ops}) for one in self.programs)
         state_bytes = sum(program.state_bytes for program in self.programs)
-        needed = self.num_weight_bytes + _WORKING_BYTES * len(self.programs)
+        needed = self.num_weight_bytes + self._working_bytes(model)
         spare = self.available_bytes - needed - (DRAFT_STATES * self.draft.state_bytes if self.draft else 0)
         if spare < 2 * block_bytes + state_bytes:
             smaller = "" if options.quantization == "int4" else "quantization='int4', "
+            smaller += "a higher gpu_memory_utilization, a lower max_num_batched_tokens, " * self.is_device
             raise ModelError(
                 f"{options.model} needs {format_bytes(needed)} of memory{on_host}, but only "
                 f"{format_bytes(self.available_bytes)} is available. Use {smaller}a smaller model or more memory."
@@ -60,7 +73,7 @@ class Tenancy:
         spare -= num_states * state_bytes
         usable = min(MAX_TOKENS, options.max_num_seqs * math.ceil(model.max_model_len / BLOCK_TOKENS))
         if options.kv_cache_tokens is None:
-            return max(1, min(usable, spare // 2 // block_bytes)), num_states
+            return max(1, min(usable, spare // (1 if self.is_device else 2) // block_bytes)), num_states
         num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
         if num_blocks * block_bytes > spare:
             raise OptionError(

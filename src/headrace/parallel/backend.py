@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.protocol import Backend, Capacity
+from headrace.backends.protocol import Capacity, Factory
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import WeightSource
@@ -29,7 +29,7 @@ class SplitBackend:
 
     def begin_loading(
         self,
-        backend_class: type[Backend],
+        factory: Factory,
         shares: Sequence[Program],
         source: WeightSource,
         open_source: Callable[[], WeightSource],
@@ -41,13 +41,15 @@ class SplitBackend:
         digests = {weight: sample_digest(source, weight) for weight in set().union(*whole)}
         assignments = (
             Assignment(
-                backend_class,
+                factory,
                 share,
                 open_source,
                 {weight: digests[weight] for weight in weights},
-                replace(capacity, num_threads=num_threads),
+                replace(capacity, num_threads=num_threads, device_index=device),
             )
-            for share, weights, num_threads in zip(shares, whole, self._crew.num_threads, strict=True)
+            for share, weights, num_threads, device in zip(
+                shares, whole, self._crew.num_threads, self._crew.devices, strict=True
+            )
         )
         ticket = self._crew.submit([call("load", assignment) for assignment in assignments])
 

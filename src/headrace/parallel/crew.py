@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from headrace.backends.protocol import Factory, Limits
 from headrace.core import resources
 from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError
 from headrace.parallel.dealing import deal_groups
-from headrace.parallel.rank import Failure
+from headrace.parallel.rank import Failure, call
 
 # A step may take minutes, so the deadline is on answers to pings. It counts ticks, which stop while we are suspended.
 TICK_SECONDS = 1.0
@@ -47,6 +48,7 @@ class Crew(ABC):
 
     hosts: list[Host]
     num_threads: list[int]  # by rank
+    devices: list[int]  # likewise: an index among those that its process sees
 
     def __init__(self, num_ranks: int, end_workers: Callable[[], None]) -> None:
         """`end_workers` must not refer to the crew."""
@@ -76,6 +78,9 @@ class Crew(ABC):
                     self._tick()
             count, self._num_collected = ticket - self._num_collected, ticket
             return [[answers.popleft() for _ in range(count)][-1] for answers in self._answers]
+
+    def limits(self, factory: Factory) -> list[Limits]:
+        return self.collect(self.submit([call("limits", factory, device) for device in self.devices]))
 
     def check(self) -> None:
         """For an idle crew, about once a tick. It raises if a rank has been lost."""
@@ -112,6 +117,8 @@ class Crew(ABC):
             self._answers[rank].append(answer)
         elif issubclass(answer.kind, ModelError | OptionError):
             self._fail(answer.kind, f"{self._name(rank)}: {answer.message}")
+        elif answer.kind is MemoryError and not self.is_loaded:
+            raise MemoryError
         else:
             self._lose(rank, f"has failed: {answer.message}")
 

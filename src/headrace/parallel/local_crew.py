@@ -6,6 +6,7 @@ import os
 import selectors
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,10 @@ from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Failure
 
 _READ_BYTES = 1 << 18
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy would start a thread for every core in every rank
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core in every rank
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
+}
 
 
 @dataclass
@@ -43,6 +47,7 @@ class LocalCrew(Crew):
         shares = share_cores(layout.num_ranks)
         self.hosts = [Host(range(layout.num_ranks), resources.available_memory())]
         self.num_threads = [num_threads or count for _, count in shares]
+        self.devices = list(range(layout.num_ranks))
         reserve_standard_streams()
         files: dict[range, IO[bytes]] = {}
         try:

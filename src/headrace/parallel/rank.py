@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headrace.backends.protocol import Backend, Capacity, Links
+from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links
 from headrace.core.errors import HeadraceError, ModelError
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
@@ -16,7 +16,7 @@ from headrace.program.program import Program
 
 @dataclass(frozen=True)
 class Assignment:
-    backend_class: type[Backend]
+    factory: Factory
     program: Program
     open_source: Callable[[], WeightSource]
     samples: Mapping[Weight, int]  # `sample_digest` where the program was made
@@ -38,7 +38,7 @@ def sample_digest(source: WeightSource, weight: Weight) -> int:
 
 
 def call(method: str, *arguments: object) -> bytes:
-    """`method` is "load", or one of the back end's. Calls may be joined, and are then answered as the last one is."""
+    """`method` is "limits", "load", or one of the back end's. Joined calls get the last one's answer."""
     return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
 
 
@@ -53,7 +53,7 @@ class Rank:
             calls = io.BytesIO(message)
             while calls.tell() < len(message):
                 method, arguments = pickle.load(calls)
-                result = self._load(*arguments) if method == "load" else getattr(self._backend, method)(*arguments)
+                result = getattr(self if method in ("limits", "load") else self._backend, method)(*arguments)
         except HeadraceError as error:
             result = Failure(type(error), str(error))
         except MemoryError:
@@ -65,7 +65,10 @@ class Rank:
             result = Failure(RuntimeError, repr(error))
         return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
 
-    def _load(self, assignment: Assignment) -> str:
+    def limits(self, factory: Factory, device_index: int) -> Limits:
+        return factory.limits(device_index)
+
+    def load(self, assignment: Assignment) -> str:
         source = assignment.open_source()
         for weight, digest in assignment.samples.items():
             try:
@@ -75,7 +78,7 @@ class Rank:
             if not is_same:
                 raise ModelError(f"Its copy of the model differs in {weight.name}. Give every host the same files.")
         capacity = replace(assignment.capacity, links=self._links)
-        self._backend = assignment.backend_class(assignment.program, source, capacity, lambda _: None)
+        self._backend = assignment.factory(assignment.program, source, capacity, lambda _: None)
         return self._backend.isa
 
 

@@ -30,7 +30,8 @@ def place(layout: Layout, num_hosts: int) -> Deal:
 
 
 class RayCrew(Crew):
-    def __init__(self, layout: Layout, num_threads: int | None, address: str | None) -> None:
+    def __init__(self, layout: Layout, num_threads: int | None, address: str | None, *, uses_gpus: bool) -> None:
+        self._uses_gpus, needed = uses_gpus, "GPU" if uses_gpus else "CPU"
         self._ray = ray = _connect(address)
         self._actors: list[Any] = []
         self._addresses: list[str] = []
@@ -38,10 +39,14 @@ class RayCrew(Crew):
         self._pings: dict[int, Any] = {}
         super().__init__(layout.num_ranks, partial(_end, ray, self._actors))
         own = ray.get_runtime_context().get_node_id()
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        nodes = [
+            node
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("CPU") and node["Resources"].get(needed)
+        ]
         nodes.sort(key=lambda node: (node["NodeID"] != own, node["NodeManagerAddress"]))
         if not nodes:
-            raise OptionError(f"No node of the Ray cluster has a CPU. {_START_HINT}, without --num-cpus 0.")
+            raise OptionError(f"No node of the Ray cluster has a {needed}. {_START_HINT}.")
         try:
             self._start(layout, list(zip(place(layout, len(nodes)), nodes, strict=False)), num_threads)
         except BaseException:
@@ -56,6 +61,7 @@ class RayCrew(Crew):
             share = min(node["Resources"]["CPU"] / len(ranks), num_threads or float("inf"))
             actor_class = self._ray.remote(RayWorker).options(
                 num_cpus=int(share) or int(share * 100) / 100,
+                num_gpus=int(self._uses_gpus),  # Ray then shows it only its own
                 max_concurrency=layout.num_stages + 8,  # the steps in flight wait for their turn on a thread each
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             )
@@ -63,8 +69,11 @@ class RayCrew(Crew):
                 self._addresses.append(node["NodeManagerAddress"])
                 self._actors.append(actor := actor_class.remote(rank, self._addresses[rank]))
                 settling.append(actor.settle.remote(index, len(ranks), num_threads))
-        settled = self._await_start(settling, "has not been placed, perhaps because other work holds that node's CPUs")
+        settled = self._await_start(
+            settling, "has not been placed, perhaps because other work holds that node's CPUs or GPUs"
+        )
         self.num_threads = [count for count, _ in settled]
+        self.devices = [0 if self._uses_gpus else index for ranks, _ in hosts for index in range(len(ranks))]
         self.hosts = [Host(ranks, settled[ranks[0]][1], node["NodeManagerAddress"]) for ranks, node in hosts]
 
         groups = {members for rank in range(layout.num_ranks) for members in layout.groups(rank).values()}

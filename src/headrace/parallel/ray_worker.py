@@ -50,12 +50,18 @@ class RayWorker:
     def join(
         self, groups: Mapping[str, range], paths: Mapping[range, str], store: tuple[str, int] | None, num_ranks: int
     ) -> None:
-        if store:
-            self._start_gloo(*store, num_ranks)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if (interface := _interface_of(self._address)) else ():
+            os.environ.setdefault(name, str(interface))
+        shared = self._start_gloo(*store, num_ranks) if store else None
         links = {
             role: Group(len(members), members.index(self._rank), file=os.open(paths[members], os.O_RDWR))
             if members in paths
-            else Group(len(members), members.index(self._rank), carry=partial(_carry, members, self._rank))
+            else Group(
+                len(members),
+                members.index(self._rank),
+                carry=partial(_carry, members, self._rank),
+                store=partial(_own_store, shared, members),
+            )
             for role, members in groups.items()
         }
         self._served = Rank(Links(**links))
@@ -69,16 +75,15 @@ class RayWorker:
                 self._num_answered += 1
                 self._turn.notify_all()
 
-    def _start_gloo(self, host: str, port: int, num_ranks: int) -> None:
+    def _start_gloo(self, host: str, port: int, num_ranks: int) -> Any:
         import torch.distributed
 
-        if interface := _interface_of(self._address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         listening: dict[str, Any] = {"master_listen_fd": self._listener.detach()} if self._listener else {}
         store = torch.distributed.TCPStore(host, port, num_ranks, bool(listening), _START_TIME, **listening)
         torch.distributed.init_process_group(
             "gloo", store=store, rank=self._rank, world_size=num_ranks, timeout=_STEP_TIME
         )
+        return store
 
 
 def _interface_of(address: str) -> str | None:
@@ -90,6 +95,12 @@ def _interface_of(address: str) -> str | None:
         if address in addresses or ("127.0.0.1" in addresses and ipaddress.ip_address(address).is_loopback):
             return name
     return None
+
+
+def _own_store(shared: Any, members: range) -> Any:
+    import torch.distributed
+
+    return torch.distributed.PrefixStore(str(members), shared)
 
 
 def _carry(members: range, rank: int, slots: list[NDArray[np.uint8]]) -> None:

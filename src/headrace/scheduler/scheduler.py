@@ -45,7 +45,8 @@ class Scheduler:
     prompt, and it gets what the older ones leave: a long prompt never stalls a stream.
 
     Several steps may be in flight, if they run and are updated in order. So a block or a state that one of them uses
-    can be given to a later one at once.
+    can be given to a later one at once. A pipeline's steps share the sequences. With `overlaps`, two steps have all of
+    them, and the later one takes its tokens from the earlier one's samples on the device.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Scheduler:
         whole_prompts: bool = False,
         speculator: Speculator | None = None,
         max_steps_in_flight: int = 1,
+        overlaps: bool = False,
         adapters: AdapterSlots | None = None,
     ) -> None:
         """`num_states` is for a recurrent model. With `whole_prompts`, one beyond the budget runs alone, uncut."""
@@ -76,7 +78,8 @@ class Scheduler:
         self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
         self.running: dict[int, SequenceState] = {}
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
-        self.max_steps_in_flight = max_steps_in_flight
+        self._overlaps, self._num_shares = overlaps, max_steps_in_flight
+        self.max_steps_in_flight = 2 if overlaps else max_steps_in_flight
         self._in_flight: deque[list[_Scheduled]] = deque()
         self._scheduled: list[_Scheduled] = []  # of the step that is being made
         self._num_rows = 0
@@ -107,13 +110,16 @@ class Scheduler:
     def schedule(self) -> Batch:
         """A batch without chunks is no step, and needs no update."""
         self._scheduled, self._num_rows = [], 0
-        seats = -(-min(len(self.sequences), self._max_num_seqs) // self.max_steps_in_flight)  # so every stage has work
+        seats = -(-min(len(self.sequences), self._max_num_seqs) // self._num_shares)  # so every stage has work
+        if (sources := self._pending_samples()) is None:
+            return Batch()
         num_preemptions = self.num_preemptions
         for request_id, sequence in list(self.running.items()):
             if self._num_rows >= self._max_rows or len(self._scheduled) == seats:
                 break
-            if request_id in self.running and sequence.num_begun < len(sequence.token_ids) and self._grow(sequence):
-                self._append(sequence)
+            end = len(sequence.token_ids) + (request_id in sources)
+            if request_id in self.running and sequence.num_begun < end and self._grow(sequence, end):
+                self._append(sequence, sources.get(request_id, -1))
         while self.waiting and len(self._scheduled) < seats and self.num_preemptions == num_preemptions:
             if not ((due := self._next_waiting()) and self._has_room(due) and self._admit(due)):
                 break
@@ -138,6 +144,8 @@ class Scheduler:
             end = first + scheduled.num_readouts
             is_wanted = scheduled.epoch == sequence.epoch
             sequence.num_in_flight -= scheduled.num_tokens * is_wanted
+            if is_wanted and scheduled.chunk.token_source >= 0:
+                self._publish(sequence, scheduled.chunk.start, scheduled.end)
             if is_wanted and (update := sequence.advance(scheduled.num_tokens, results[first:end])):
                 own = [update]
                 if self.speculator and scheduled.drafts is not None:
@@ -173,6 +181,17 @@ class Scheduler:
             self.adapters.release(sequence.request.adapter)
         sequence.rewind()
 
+    def _pending_samples(self) -> dict[int, int] | None:
+        """By request, the readout in flight that it can go on from. None if one must first see its token."""
+        sources, num_readouts = {}, 0
+        for one in self._in_flight[-1] if self._overlaps and self._in_flight else ():
+            sequence, num_readouts = one.sequence, num_readouts + one.num_readouts
+            if one.epoch == sequence.epoch and one.end == len(sequence.token_ids) < sequence.max_length - 1:
+                if sequence.is_constrained or (self._states and one.end + 1 == sequence.next_snapshot()):
+                    return None
+                sources[sequence.request.id] = num_readouts - 1
+        return sources
+
     def _next_waiting(self) -> SequenceState | None:
         first = next(iter(self.waiting.values()))
         if not (adapters := self.adapters) or adapters.has_room(first.request.adapter):
@@ -193,9 +212,9 @@ class Scheduler:
         needed = len(sequence.token_ids) if self._whole_prompts else 1
         return self._num_rows + needed <= self._max_rows and unread <= 2 * BLOCK_TOKENS
 
-    def _grow(self, sequence: SequenceState) -> bool:
-        """Finds blocks for all of a sequence's tokens by preempting the newest requests. False if it was one."""
-        while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids):
+    def _grow(self, sequence: SequenceState, num_tokens: int) -> bool:
+        """Finds blocks for so many of a sequence's tokens by preempting the newest requests. False if it was one."""
+        while len(sequence.block_ids) * BLOCK_TOKENS < num_tokens:
             if self.pool.num_free:
                 sequence.block_ids.append(self.pool.allocate())
             elif self._preempt_newest() is sequence:
@@ -265,20 +284,23 @@ class Scheduler:
             blocks.append(block)
         return blocks
 
-    def _append(self, sequence: SequenceState) -> None:
+    def _append(self, sequence: SequenceState, token_source: int = -1) -> None:
         start = sequence.num_begun
-        end = len(sequence.token_ids)
+        end = len(sequence.token_ids) + (token_source >= 0)
         if not self._whole_prompts:
             end = min(end, start + self._max_rows - self._num_rows)
         if self._states and self._prefix_caching:
             end = min(end, sequence.next_snapshot())
         chunk = sequence.chunk(start, end)
+        if token_source >= 0:
+            chunk.token_ids, chunk.token_source = [0], token_source
         if self._states:
             self._assign_states(self._states, sequence, chunk)
         self._scheduled.append(_Scheduled(sequence, chunk, end - start, sequence.epoch))
         sequence.num_in_flight += end - start
         self._num_rows += end - start
-        self._publish(sequence, start, end)  # before they are computed, so that later requests of this step share them
+        if token_source < 0:  # before they are computed, so that later requests of this step share them
+            self._publish(sequence, start, end)
 
     def _publish(self, sequence: SequenceState, start: int, end: int) -> None:
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._prefix_caching else ():
@@ -303,6 +325,8 @@ class Scheduler:
         for scheduled in self._scheduled:
             readouts = scheduled.sequence.readouts(scheduled.chunk.start, scheduled.end, num_rows)
             scheduled.num_readouts = len(readouts)
+            if scheduled.chunk.token_source >= 0:
+                readouts[-1].token_source = scheduled.chunk.token_source
             if scheduled.drafts:
                 readouts += scheduled.sequence.draft_readouts(scheduled.drafts, readouts[-1])
                 scheduled.sequence.extend(scheduled.chunk, scheduled.drafts[: len(readouts) - scheduled.num_readouts])

@@ -38,6 +38,10 @@ class SequenceState:
         self._block_hashes: list[bytes] = []
 
     @property
+    def is_constrained(self) -> bool:
+        return self._constraint is not None
+
+    @property
     def num_begun(self) -> int:
         return self.num_computed + self.num_in_flight
 
@@ -102,8 +106,9 @@ class SequenceState:
                 readouts.append(
                     Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
                 )
-        if end == len(self.token_ids) < self.max_length:
-            readouts.append(self._sampling(row_of_start, [], self._constraint.mask() if self._constraint else b""))
+        if len(self.token_ids) <= end < self.max_length:
+            unknown = [0] * (end - len(self.token_ids))
+            readouts.append(self._sampling(row_of_start, unknown, self._constraint.mask() if self._constraint else b""))
         return readouts
 
     @property

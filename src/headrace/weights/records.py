@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from headrace.core.weight import GROUP_SIZE, Quantized
 from headrace.weights.tensor import Order, Tensor, dtype_of
 
+_BLOCK_SIZE = 256  # inputs whose int8 scales multiply one float16
+
 Bytes = NDArray[np.uint8]
 # Unsigned levels or float8 bytes [rows, inputs]; scales and unsigned zero points [rows, groups].
 Parts = tuple[Bytes, NDArray[Any], Bytes | None]
@@ -25,18 +27,39 @@ def to_records(format: Quantized, levels: Bytes, scales: NDArray[Any], zero_poin
     return np.concatenate([*planes, levels], axis=1)
 
 
+def split_records(
+    format: Quantized, records: Bytes, num_columns: int
+) -> tuple[Bytes, NDArray[np.float32], Bytes | None, NDArray[np.float32] | None]:
+    """[..., bytes] to the levels, and for each span its scale, unsigned zero point and minimum."""
+    num_spans, rest = -(-num_columns // format.span), records
+
+    def take(count: int, dtype: str) -> NDArray[Any]:
+        nonlocal rest
+        plane, rest = np.split(rest, [count * dtype_of(dtype).itemsize], axis=-1)
+        return plane.copy().view(dtype_of(dtype))
+
+    def factors() -> NDArray[np.float32]:
+        values = take(num_spans, format.scales).astype(np.float32)
+        if format.scales == "int8":
+            values *= take(-(-num_columns // _BLOCK_SIZE), "float16")[
+                ..., np.arange(num_spans) * format.span // _BLOCK_SIZE
+            ]
+        return values
+
+    with np.errstate(all="ignore"):
+        scales = factors()
+        zeros = take(num_spans, "uint8") + np.uint8(format.middle) if format.offsets == "zero_points" else None
+        return records[..., -num_columns:], scales, zeros, factors() if format.offsets == "minima" else None
+
+
 def decode_records(format: Quantized, records: Bytes, num_columns: int) -> NDArray[np.float32]:
     """[..., bytes] to [..., num_columns]."""
     spans = np.arange(num_columns) // format.span
-    scale_bytes = (spans[-1] + 1) * dtype_of(format.scales).itemsize
-    scales = records[..., :scale_bytes].copy().view(dtype_of(format.scales)).astype(np.float32)
-    levels = records[..., -num_columns:]
+    levels, scales, zeros, _ = split_records(format, records, num_columns)  # only GGUF's blocks have minima
     if format.values == "float8":
         values = levels.view(dtype_of("float8_e4m3fn")).astype(np.float32)
     else:
-        values = levels.astype(np.float32) - np.float32(format.middle)
-    if format.offsets == "zero_points":
-        values -= records[..., scale_bytes:-num_columns].view(np.int8)[..., spans]
+        values = levels.astype(np.float32) - (np.float32(format.middle) if zeros is None else zeros[..., spans])
     with np.errstate(all="ignore"):
         return np.asarray(values * scales[..., spans])
 

@@ -39,6 +39,7 @@ class Activation(enum.Enum):
     relu = 3
     sigmoid = 4
 
+def blocks_to_records(block_type: str, num_inputs: int, rows: NDArray[np.uint8], /) -> NDArray[np.uint8]: ...
 def supported_isas() -> list[str]: ...
 
 class Work:

@@ -11,7 +11,7 @@ from headrace.backends.cpu import _native
 from headrace.backends.cpu.adapters import AdapterTables
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packed_bytes, packing
-from headrace.backends.protocol import Capacity
+from headrace.backends.protocol import Capacity, Limits
 from headrace.core import resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
@@ -28,6 +28,8 @@ def choose_isa() -> str:
 
 
 class CpuBackend:
+    uses_gpus = False
+
     def __init__(
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
     ) -> None:
@@ -48,6 +50,10 @@ class CpuBackend:
         self._executor = _native.Executor(
             runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
         )
+
+    @staticmethod
+    def limits(device_index: int) -> Limits:
+        return Limits()
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.protocol import Capacity
+from headrace.backends.protocol import Capacity, Limits
 from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
 from headrace.backends.reference.sampler import read_logits
@@ -28,6 +28,7 @@ class ReferenceBackend:
     """Set `tap` to see every value of a step, under the name that `print(program)` shows."""
 
     isa = "numpy"
+    uses_gpus = False
 
     def __init__(
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
@@ -52,6 +53,10 @@ class ReferenceBackend:
             for op in program.ops
             if isinstance(op, ops.Attention)
         }
+
+    @staticmethod
+    def limits(device_index: int) -> Limits:
+        return Limits()
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:

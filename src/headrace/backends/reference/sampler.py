@@ -51,8 +51,12 @@ def _choose(logits: Array, readout: Readout, sampling: Sampling) -> int:
     return int((weights / _exponential_noise(len(weights), sampling, readout.position)).argmax())
 
 
+def noise_key(sampling: Sampling, position: int) -> int:
+    return _scramble(_scramble(_scramble(sampling.seed) + sampling.sample_index) + position)
+
+
 def _exponential_noise(count: int, sampling: Sampling, position: int) -> Array:
-    key = _scramble(_scramble(_scramble(sampling.seed) + sampling.sample_index) + position)
+    key = noise_key(sampling, position)
     bits = (np.arange(count, dtype=np.uint32) + np.uint32(key & 0xFFFFFFFF)) * np.uint32(0x9E3779B1)
     bits = (bits ^ bits >> 16 ^ np.uint32(key >> 32)) * np.uint32(0x7FEB352D)
     bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)

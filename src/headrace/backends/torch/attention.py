@@ -1,0 +1,97 @@
+"""The paged cache, and attention over it in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from headrace.backends.torch.step import TILE_ROWS, Step
+from headrace.core.batch import BLOCK_TOKENS
+from headrace.program import ops
+
+_SPAN_VALUES = 1 << 24  # of the keys or scores that are held at once
+_STORAGE = {"float32": torch.float32, "float16": torch.float16, "int8": torch.int8, "float8": torch.uint8}
+
+
+class CachePlane:
+    """Keys or values: `data` is [slot, head, dim], and a block is 16 slots. What was never stored is arbitrary."""
+
+    def __init__(
+        self, format: ops.CacheFormat, num_blocks: int, num_heads: int, head_dim: int, device: torch.device
+    ) -> None:
+        self.format = format
+        self.data = torch.empty(
+            (num_blocks * BLOCK_TOKENS, num_heads, head_dim), dtype=_STORAGE[format.number], device=device
+        )
+        is_scaled = not self.data.is_floating_point()
+        self.scales = self.data.new_empty((*self.data.shape[:2], 1), dtype=torch.float32) if is_scaled else None
+
+    def store(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        heads = rows.unflatten(1, self.data.shape[1:])
+        if self.scales is None:
+            self.data[slots] = heads.to(self.data.dtype)
+            return
+        heads, top = heads.float(), 127 if self.format.number == "int8" else 448
+        scales = heads.abs().amax(-1, keepdim=True) / top
+        scales = torch.where(scales.isfinite(), self.format.scale, scales) if self.format.scale > 0 else scales
+        levels = (heads * torch.where(scales > 1e-30, 1 / scales, 0)).clamp(-top, top)
+        self.data[slots] = (
+            levels.round().to(torch.int8) if top == 127 else levels.to(torch.float8_e4m3fn).view(torch.uint8)
+        )
+        self.scales[slots] = scales
+
+    def read(self, slots: torch.Tensor) -> torch.Tensor:
+        values = self.data[slots]
+        values = (values.view(torch.float8_e4m3fn) if self.format.number == "float8" else values).float()
+        return values if self.scales is None else values * self.scales[slots]
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    keys: CachePlane
+    values: CachePlane
+    head_dim: int
+    scale: float
+    causal: bool
+    window: int  # the latest keys that a row sees, or 0 for all
+    chunk_length: int  # of dual chunk attention, or 0
+
+
+def attend(queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
+    """Scores are float32. The loops are over spans of positions, for all sequences at once."""
+    padded = [torch.nn.functional.pad(query, (0, 0, 0, 1)) for query in queries]
+    out = torch.zeros_like(padded[0])
+    for tiles, size in ((step.decode_tiles, 1), (step.prefill_tiles, min(TILE_ROWS, step.shape.longest_chunk))):
+        if len(tiles):
+            offsets = torch.arange(size, device=out.device)
+            rows = torch.where(offsets < tiles[:, 2:], tiles[:, 1:2] + offsets, len(out) - 1)
+            mixed = _attend_tiles([query[rows] for query in padded], rows, tiles[:, 0], layer, step)
+            out[rows.flatten()] = mixed.flatten(0, 1).to(out.dtype)
+    return out[:-1]
+
+
+def _attend_tiles(
+    queries: Sequence[torch.Tensor], rows: torch.Tensor, sequences: torch.Tensor, layer: AttentionLayer, step: Step
+) -> torch.Tensor:
+    (num_tiles, size, width), (_, num_heads, head_dim) = queries[0].shape, layer.keys.data.shape
+    queries = [query.float().view(num_tiles, size, num_heads, -1, head_dim) * layer.scale for query in queries]
+    positions = step.positions[rows.clamp(max=len(step.positions) - 1)][:, None, None, :, None]  # as the scores are
+    span = max(BLOCK_TOKENS, _SPAN_VALUES // (num_tiles * max(num_heads * head_dim, size * width // head_dim)))
+    peak = queries[0].new_full((num_tiles, num_heads, queries[0].shape[3], size, 1), torch.finfo(torch.float32).min)
+    total, mixed = torch.zeros_like(peak), torch.zeros_like(peak)
+    for at in torch.arange(step.shape.num_blocks * BLOCK_TOKENS, device=rows.device).split(span):
+        slots = step.block_tables[sequences[:, None], at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS
+        known = at < step.ends[sequences, None]
+        keys, values = layer.keys.read(slots), layer.values.read(slots).masked_fill(~known[..., None, None], 0)
+        scores, *older = (torch.einsum("ntkgd,nlkd->nkgtl", query, keys) for query in queries)
+        for age, other in enumerate(older, 1):
+            scores = torch.where(positions // layer.chunk_length - at // layer.chunk_length >= age, other, scores)
+        seen = known[:, None, None, None]
+        seen = seen & (at <= positions) if layer.causal else seen
+        seen = seen & (at > positions - layer.window) if layer.window else seen
+        scores = scores.masked_fill(~seen, -torch.inf)
+        highest = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, fading, peak = (scores - highest).exp(), (peak - highest).exp(), highest
+        total = total * fading + weights.sum(-1, keepdim=True)
+        mixed = mixed * fading + torch.einsum("nkgtl,nlkd->nkgtd", weights, values)
+    return (mixed / total).permute(0, 3, 1, 2, 4).reshape(num_tiles, size, width)

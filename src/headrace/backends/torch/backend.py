@@ -1,0 +1,260 @@
+"""Runs a program on a torch device: the layers, then the head for the rows that are read, then the sampler."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.backends.protocol import Capacity
+from headrace.backends.torch import sampler
+from headrace.backends.torch.collectives import Collective
+from headrace.backends.torch.fusion import fuse
+from headrace.backends.torch.lowering import Lowering, Node
+from headrace.backends.torch.plugin import Tensors, TorchPlugin
+from headrace.backends.torch.step import Arrays, Run, Step, StepMaker, StepShape, bucket_for, upload
+from headrace.backends.torch.weights import WeightLoader
+from headrace.core.adapters import Delta
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.weight import Weight, WeightSource
+from headrace.program import ops
+from headrace.program.ops import Value
+from headrace.program.program import Program
+
+MAX_HEAD_ROWS = 256  # whose logits are held at once
+
+
+class _Section:
+    """Nodes that run together, from the values `given` to the values `kept`."""
+
+    def __init__(self, nodes: Sequence[Node], given: Sequence[Value], kept: Sequence[Value]) -> None:
+        self.given, self._kept = given, kept
+        last_reads = {value: index for index, node in enumerate(nodes) for value in node.inputs}
+        self._nodes = [
+            (node, [value.name for value in set(node.inputs) if last_reads[value] == index and value not in kept])
+            for index, node in enumerate(nodes)
+        ]
+
+    def run(self, shape: StepShape | None, inputs: Tensors) -> list[torch.Tensor]:
+        """The head has no shape, and has `adapter_slots` only if it needs them."""
+        inputs = dict(inputs)
+        values = {value.name: inputs.pop(value.name) for value in self.given}
+        if shape:
+            run = Run(
+                len(inputs["positions"]), inputs["adapter_slots"] if shape.has_adapters else None, Step(shape, **inputs)
+            )
+        else:
+            run = Run(len(values[self.given[0].name]), inputs.get("adapter_slots"))
+        for node, spent in self._nodes:
+            results = node.function(run, *(values[value.name] for value in node.inputs))
+            for name in spent:
+                del values[name]
+            values.update(
+                zip(
+                    (value.name for value in node.outputs),
+                    [results] if isinstance(results, torch.Tensor) else results,
+                    strict=True,
+                )
+            )
+        return [values[value.name] for value in self._kept]
+
+
+class _Replay:
+    """A section at one padded shape, on inputs that stay where they are."""
+
+    def __init__(
+        self, plugin: TorchPlugin, function: Callable[[Tensors], list[torch.Tensor]], padding: Arrays, given: Tensors
+    ) -> None:
+        self.memory: Tensors = {}
+        self.given = given
+        self.run = plugin.compile(function, upload(padding, plugin.device, self.memory) | given)
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        plugin: TorchPlugin,
+        program: Program,
+        source: WeightSource,
+        capacity: Capacity,
+        on_loaded: Callable[[Weight], None],
+    ) -> None:
+        self.plugin, self.isa, self._capacity = plugin, f"{plugin.device.type}, {str(plugin.dtype)[6:]}", capacity
+        self._replays: dict[tuple[bool, Hashable], _Replay] = {}  # first by whether it has adapters
+        self._latest_tokens: torch.Tensor | None = None
+        with self._on_device():
+            self._groups = {
+                role: Collective(group, plugin.device) for role, group in vars(capacity.links).items() if group
+            }
+            self._build(program, WeightLoader(plugin, program, source, capacity, on_loaded))
+            if plugin.device.type != "cpu":
+                self._warm_up()
+
+    def step(self, batch: Batch) -> list[Sample]:
+        return self.begin_step(batch)()
+
+    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
+        return self.begin_outputs(chunks, rows)()
+
+    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]:
+        with self._on_device():
+            pieces = []
+            for indices, logits in self._forward(batch.chunks, [readout.row for readout in batch.readouts]):
+                readouts = [batch.readouts[index] for index in indices]
+                pieces.append((sampler.read_logits(logits, readouts, self._latest_tokens), readouts))
+            self._latest_tokens = torch.cat([results["tokens"] for results, _ in pieces]) if pieces else None
+            fetches = [(self._fetch(results), readouts) for results, readouts in pieces]
+        return lambda: [sample for fetch, readouts in fetches for sample in sampler.to_samples(fetch(), readouts)]
+
+    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]:
+        with self._on_device():
+            fetches = [
+                self._fetch({"rows": values.to(torch.float32, copy=True)}) for _, values in self._forward(chunks, rows)
+            ]
+        return lambda: np.concatenate(
+            [np.empty((0, self._width), np.float32), *(fetch()["rows"].numpy() for fetch in fetches)]
+        )
+
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        self._replays = {key: replay for key, replay in self._replays.items() if not key[0]}  # the stacks may move
+        with self._on_device():
+            for table in self._adapter_tables:
+                table.set(slot, deltas.get(table.module, Delta()))
+
+    def check(self) -> None:
+        """A device shows its faults when it is next used."""
+
+    def close(self) -> None:
+        self._replays.clear()
+
+    def _build(self, program: Program, weights: WeightLoader) -> None:
+        capacity, lowering = self._capacity, Lowering(self.plugin, weights, self._capacity, self._groups)
+        takes = [op for op in program.ops if isinstance(op, ops.TakeRows)]
+        sections: list[list[Node]] = [[]]
+        for fused in fuse(program, self.plugin.declined_fusions):
+            if takes and fused.ops[0] is takes[0]:
+                sections.append([])
+            elif not isinstance(fused.ops[0], ops.TakeRows | ops.Send | ops.Receive):
+                sections[-1].append(lowering.node(fused))
+        received = [op.out for op in program.ops if isinstance(op, ops.Receive)]
+        self._body = _Section(
+            sections[0], received, [op.x for op in program.ops if isinstance(op, ops.TakeRows | ops.Send)]
+        )
+        self._head, self._width = (
+            _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output]),
+            program.output.width,
+        )
+        self._adapter_tables = weights.adapter_tables
+        embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
+        pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
+        self._maker = StepMaker(capacity.num_blocks, capacity.num_states, embedded, pairs)
+        contexts = self.plugin.context_buckets or [capacity.max_context]
+        self._block_buckets = [-(-tokens // BLOCK_TOKENS) for tokens in contexts]
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        device = self.plugin.device
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+
+    def _warm_up(self) -> None:
+        """The largest step, all padding, so that too little memory shows now."""
+        count = self._capacity.max_rows
+        shape, own = self._padded(StepShape.of([Chunk([0] * count, 0, [])]))[:2]
+        self._run_body(
+            [], replace(shape, longest_chunk=min(2, shape.longest_chunk)), own, self._blanks(self._body, len(own))
+        )
+        if self._head.given:
+            self._head.run(None, self._blanks(self._head, self._head_rows))
+
+    @property
+    def _head_rows(self) -> int:
+        buckets = self.plugin.row_buckets
+        return bucket_for(MAX_HEAD_ROWS, buckets) or max(buckets, default=MAX_HEAD_ROWS)
+
+    def _blanks(self, section: _Section, num_rows: int) -> Tensors:
+        plugin = self.plugin
+        return {
+            value.name: torch.zeros(num_rows, value.width, device=plugin.device, dtype=plugin.dtype)
+            for value in section.given
+        }
+
+    def _padded(self, exact: StepShape) -> tuple[StepShape, range, bool]:
+        """The shape to run, this rank's rows of it, and whether it is of the buckets."""
+        plugin, context = self.plugin, self._groups.get("context")
+        padded = (
+            exact.padded(plugin.row_buckets, self._block_buckets)
+            if plugin.pads_prompts or not exact.num_prefills
+            else None
+        )
+        shape, (size, index) = padded or exact, (context.size, context.index) if context else (1, 0)
+        count = -(-shape.num_rows // size)
+        return replace(shape, num_rows=count * size), range(index * count, (index + 1) * count), padded is not None
+
+    def _forward(self, chunks: list[Chunk], rows: Sequence[int]) -> Iterator[tuple[Sequence[int], torch.Tensor]]:
+        """The output for this rank's indices into `rows`, some at a time. Each is soon overwritten."""
+        shape, own, is_static = self._padded(StepShape.of(chunks))
+        replay = None
+        if is_static and not (replay := self._replays.get(key := (shape.has_adapters, shape))):
+            padding, given = self._maker.arrays([], shape, own), self._blanks(self._body, len(own))
+            replay = self._replays[key] = _Replay(self.plugin, partial(self._body.run, shape), padding, given)
+        given = replay.given if replay else self._blanks(self._body, len(own))
+        for values in given.values():
+            self._groups["previous"].receive(values)
+        kept, slots = self._run_body(chunks, shape, own, given, replay)
+        if "next" in self._groups:
+            for values in kept:
+                self._groups["next"].send(values)
+            return
+        indices = [index for index, row in enumerate(rows) if row in own]
+        taken = upload(
+            {"rows": np.array([rows[index] - own.start for index in indices], np.int64)}, self.plugin.device
+        )["rows"]
+        # Copies, since the head's replay may use the memory of the layers' results.
+        inputs = {value.name: values[taken] for value, values in zip(self._head.given, kept, strict=True)}
+        inputs |= {"adapter_slots": slots[taken]} if shape.has_adapters else {}
+        stride, turn = (tensor.size, tensor.index) if (tensor := self._groups.get("tensor")) else (1, 0)
+        for first in range(0, len(indices), self._head_rows):
+            some, mine = slice(first, first + self._head_rows), slice((turn - first) % stride, None, stride)
+            output = self._run_head({name: values[some] for name, values in inputs.items()})
+            if indices[some][mine]:
+                yield indices[some][mine], output[mine]
+
+    def _run_body(
+        self, chunks: list[Chunk], shape: StepShape, own: range, given: Tensors, replay: _Replay | None = None
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        device = self.plugin.device
+        inputs = upload(self._maker.arrays(chunks, shape, own), device, replay.memory if replay else None)
+        firsts = accumulate((len(chunk.token_ids) for chunk in chunks), initial=0)
+        unknown = [(row, one.token_source) for row, one in zip(firsts, chunks, strict=False) if one.token_source >= 0]
+        if unknown and self._latest_tokens is not None:
+            rows, sources = upload({"pairs": np.array(unknown, np.int64)}, device)["pairs"].unbind(1)
+            inputs["token_ids"][rows] = self._latest_tokens[sources].clamp(min=0)
+        return replay.run() if replay else self._body.run(shape, inputs | given), inputs["adapter_slots"]
+
+    def _run_head(self, inputs: Tensors) -> torch.Tensor:
+        count = len(inputs[self._head.given[0].name])
+        if not (bucket := bucket_for(count, self.plugin.row_buckets)):
+            return self._head.run(None, inputs)[0]
+        if not (replay := self._replays.get(key := ("adapter_slots" in inputs, bucket))):
+            blanks = {name: values.new_zeros((bucket, *values.shape[1:])) for name, values in inputs.items()}
+            replay = self._replays[key] = _Replay(self.plugin, partial(self._head.run, None), {}, blanks)
+        for name, values in inputs.items():
+            replay.given[name][:count] = values
+        return replay.run()[0][:count]
+
+    def _fetch(self, tensors: Tensors) -> Callable[[], Tensors]:
+        """On a GPU the copy is queued now, so that it does not wait behind the next step."""
+        if self.plugin.device.type != "cuda":
+            return lambda: {name: tensor.cpu() for name, tensor in tensors.items()}
+        copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
+        done: Any = torch.cuda.current_stream().record_event()
+        return lambda: done.synchronize() or copies

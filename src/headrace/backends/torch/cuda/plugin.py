@@ -1,0 +1,93 @@
+"""The plug-in for NVIDIA GPUs. On the CPU its kernels run under Triton's interpreter, for tests."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from headrace.backends.torch.attention import AttentionLayer
+from headrace.backends.torch.cuda import attention, matmul, rows
+from headrace.backends.torch.grouping import Grouping
+from headrace.backends.torch.matrices import QuantizedMatrix
+from headrace.backends.torch.plugin import Tensors, TorchPlugin
+from headrace.backends.torch.step import Step
+from headrace.core.errors import OptionError
+from headrace.program.ops import Activation
+
+
+class TritonPlugin(TorchPlugin):
+    """Dual chunk attention, 8-bit caches and recurrent layers have no kernel, and run as plain torch."""
+
+    row_buckets: Sequence[int] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+    context_buckets: Sequence[int] = tuple(1 << power for power in range(10, 21, 2))
+    pads_prompts = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        super().__init__(device, dtype)
+        if device.type not in ("cuda", "meta") and not triton.knobs.runtime.interpret:
+            raise OptionError(
+                f"Triton's kernels cannot run on {device}. Use backend='torch', or set TRITON_INTERPRET=1."
+            )
+        self._pool: Any = None  # of memory, which the graphs share as only one runs at a time
+
+    def memory(self) -> tuple[int, int] | None:
+        if self.device.type != "cuda":
+            return None
+        if (capability := torch.cuda.get_device_capability(self.device)) < (8, 0):
+            raise OptionError(
+                f"{self.device} has compute capability {capability}, and the kernels need 8.0. "
+                "Use a newer GPU, or leave device out to use the CPU."
+            )
+        with torch.cuda.device(self.device):
+            torch.cuda.empty_cache()  # what a closed engine had
+        return super().memory()
+
+    def compile(
+        self, function: Callable[[Tensors], list[torch.Tensor]], inputs: Tensors
+    ) -> Callable[[], list[torch.Tensor]]:
+        if self.device.type != "cuda":
+            return super().compile(function, inputs)
+        function(inputs)  # which compiles the kernels and starts the libraries, as a capture cannot
+        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            outputs = function(inputs)
+        self._keeper = graph  # a pool lasts only while a graph that uses it does
+        return lambda: graph.replay() or outputs
+
+    def linear(self, x: torch.Tensor, matrix: Any, bias: Any) -> torch.Tensor:
+        return (
+            matmul.multiply(x, matrix, bias, None)
+            if isinstance(matrix, QuantizedMatrix)
+            else super().linear(x, matrix, bias)
+        )
+
+    def grouped_linear(self, x: torch.Tensor, matrices: Any, groups: Grouping) -> torch.Tensor:
+        return matmul.multiply(x, matrices, None, groups)
+
+    def norm(self, x: torch.Tensor, weight: Any, bias: Any, eps: float, centered: bool) -> torch.Tensor:
+        return rows.norm(x, None, weight, bias, eps, centered)[1]
+
+    def add_norm(
+        self, a: torch.Tensor, b: torch.Tensor, weight: Any, bias: Any, eps: float, centered: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return rows.norm(a, b, weight, bias, eps, centered)
+
+    def gated_activation(self, gate: torch.Tensor, up: torch.Tensor, kind: Activation) -> torch.Tensor:
+        return rows.gated_activation(gate, up, kind)
+
+    def rope_cache(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, angles: torch.Tensor, layer: AttentionLayer, step: Step
+    ) -> torch.Tensor:
+        if not _holds_floats(layer):
+            return super().rope_cache(q, k, v, angles, layer, step)
+        return rows.rope_cache(q, k, v, angles, layer, step.cache_slots)
+
+    def attention(self, queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
+        if layer.chunk_length or not _holds_floats(layer):
+            return super().attention(queries, layer, step)
+        return attention.attend(queries[0], layer, step)
+
+
+def _holds_floats(layer: AttentionLayer) -> bool:
+    return layer.keys.scales is None and layer.values.scales is None

@@ -1,0 +1,54 @@
+"""Puts a program's ops into groups, each of which a plug-in runs as one."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from headrace.program import ops
+from headrace.program.ops import Op
+from headrace.program.patterns import readers
+from headrace.program.program import Program
+
+
+class Fused(NamedTuple):
+    kind: str  # one of plugin.FUSIONS, or empty for a single op
+    ops: Sequence[Op]
+
+
+def fuse(program: Program, declined: Collection[str]) -> list[Fused]:
+    read_by, made_by = readers(program), {op.out: op for op in program.ops}
+    following = dict(zip((op.out for op in program.ops), program.ops[1:], strict=False))
+
+    def private(value: ops.Value | None) -> Op | None:
+        return made_by[value] if value and len(read_by[value]) == 1 and value != program.output else None
+
+    def is_alike(a: ops.Linear, b: Op) -> bool:
+        return (
+            isinstance(b, ops.Linear)
+            and (a.weight.format, _projection_kind(a)) == (b.weight.format, _projection_kind(b))
+            and not (b.weight.is_reordered or b.weight.decides)
+        )
+
+    groups: dict[ops.Value, Fused] = {}  # by the op in whose place it runs
+    for op in program.ops:
+        match op:
+            case ops.Linear() if (
+                len(alike := [one for one in read_by[op.x] if is_alike(op, one)]) > 1 and alike[0] is op
+            ):
+                groups[op.out] = Fused(_projection_kind(op), alike)
+            case ops.Add() if (
+                isinstance(norm := following.get(op.out), ops.Norm) and norm.x == op.out and norm.size == op.out.width
+            ):
+                groups[op.out] = Fused("add_norm", [op, norm])
+            case ops.Mul() if isinstance(act := private(op.a), ops.Act) and op.a.width == op.b.width:
+                groups[op.out] = Fused("gated_activation", [act, op])
+            case ops.Attention(q_previous=None):
+                q, k = private(op.q), private(op.k)
+                if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.rotation == k.rotation:
+                    groups[op.out] = Fused("rope_cache", [q, k, op])
+    groups = {value: group for value, group in groups.items() if group.kind not in declined}
+    absorbed = {op.out for group in groups.values() for op in group.ops} - groups.keys()
+    return [groups.get(op.out) or Fused("", [op]) for op in program.ops if op.out not in absorbed]
+
+
+def _projection_kind(op: ops.Linear) -> str:
+    return "gate_up" if op.weight.axes[0].name == "ffn" else "qkv"

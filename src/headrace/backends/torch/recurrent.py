@@ -1,0 +1,65 @@
+"""The ops of linear-attention layers, for all sequences at once. `states` is float32 [slot, ...]."""
+
+import torch
+
+from headrace.backends.torch.step import Step
+
+
+def _earlier(states: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+    return states[sources.clamp(min=0)].masked_fill((sources < 0).view(-1, *[1] * (states.ndim - 1)), 0)
+
+
+def _keep(states: torch.Tensor, targets: torch.Tensor, values: torch.Tensor) -> None:
+    for slots in targets.unbind(1):
+        states[slots] = values
+
+
+def causal_conv(x: torch.Tensor, kernel: torch.Tensor, states: torch.Tensor, step: Step) -> torch.Tensor:
+    """`kernel` is [tap, channel], and a state the sequence's previous [tap - 1, channel] inputs."""
+    num_kept, taps = len(kernel) - 1, torch.arange(len(kernel), device=x.device)
+    history = torch.cat([x.float(), _earlier(states, step.state_sources).flatten(0, 1)])
+
+    def inputs(sequences: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """At these offsets into the chunks. Those below 0 are from the state."""
+        within = (step.first_rows[sequences] + offsets).clamp(max=len(x) - 1)
+        return history[torch.where(offsets < 0, len(x) + (sequences + 1) * num_kept + offsets, within)]
+
+    offsets = torch.arange(len(x), device=x.device) - step.first_rows[step.all_sequences]
+    out = (inputs(step.all_sequences[:, None], offsets[:, None] + taps - num_kept) * kernel).sum(1)
+    every = torch.arange(len(step.lengths), device=x.device)[:, None]
+    _keep(states, step.state_targets, inputs(every, step.certain_lengths[:, None] + taps[:-1] - num_kept))
+    return out.to(x.dtype)
+
+
+def gated_delta(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    decays: torch.Tensor,
+    writes: torch.Tensor,
+    states: torch.Tensor,
+    step: Step,
+) -> torch.Tensor:
+    """Token by token. `decays` and `writes` are float32 [row, head], and a state is [head, key_dim, value_dim]."""
+    _, num_heads, key_dim, _ = states.shape
+    q, k = (
+        one.float().unflatten(1, (-1, key_dim)).repeat_interleave(num_heads * key_dim // one.shape[1], 1)
+        for one in (q, k)
+    )
+    values = v.float().unflatten(1, (num_heads, -1))
+    out = values.new_zeros((len(v) + 1, *values.shape[1:]))
+    # A slot may be one sequence's source and another's target, so all are read first.
+    runs = [(step.decodes, 1), (step.prefills, step.shape.longest_chunk)]
+    started = [(some, length, _earlier(states, step.state_sources[some])) for some, length in runs if len(some)]
+    for sequences, length, state in started:
+        kept, first_rows, lengths = state, step.first_rows[sequences], step.lengths[sequences]
+        certain_lengths = step.certain_lengths[sequences].view(-1, 1, 1, 1)
+        for offset in range(length):
+            rows = (first_rows + offset).clamp(max=len(v) - 1)
+            state, key = state * decays[rows][..., None, None], k[rows]
+            error = (values[rows] - (key[..., None, :] @ state)[..., 0, :]) * writes[rows][..., None]
+            state = state + key[..., None] * error[..., None, :]
+            out[torch.where(offset < lengths, rows, len(v))] = (q[rows][..., None, :] @ state)[..., 0, :]
+            kept = torch.where(offset < certain_lengths, state, kept)
+        _keep(states, step.state_targets[sequences], kept)
+    return out[:-1].flatten(1).to(v.dtype)
