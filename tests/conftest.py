@@ -70,10 +70,12 @@ def smol(real):
         yield llm
 
 
-@pytest.fixture(scope="session")
-def server(tiny):
+@pytest.fixture(scope="session", params=["cpu", "torch"])
+def server(tiny, request):
     """A tiny Qwen whose template has JSON tool calls and reasoning."""
-    with Server(tiny("qwen2"), "--chat-template", templates.JSON_CALLS, "--api-key", "k", key="k") as running:
+    with Server(
+        tiny("qwen2"), "--chat-template", templates.JSON_CALLS, "--api-key", "k", "--backend", request.param, key="k"
+    ) as running:
         yield running
 
 

@@ -28,7 +28,7 @@ def check(llm, request, model, tokens=TOKENS):
     assert abs(ours - our_logprobs(llm, tokens)).mean() > 0.02
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", "torch"])
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -20,7 +20,7 @@ def assert_matches_transformers(folder, tolerance=1e-3, **options):
     np.testing.assert_allclose(ours, their_logprobs(folder, TOKENS), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", "torch"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_tiny_checkpoints(tiny, name, backend):
     assert_matches_transformers(tiny(name), backend=backend)

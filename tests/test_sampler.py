@@ -10,7 +10,7 @@ from support.programs import ISAS, Sketch, normal
 
 from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Batch, Readout, Sampling
 
-EVERYWHERE = pytest.mark.parametrize("isa", ["numpy", *ISAS])
+EVERYWHERE = pytest.mark.parametrize("isa", ["numpy", "torch", *ISAS])
 
 
 def run(logits, readouts, isa):

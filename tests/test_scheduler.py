@@ -25,6 +25,8 @@ class FakeBackend:
 
     def step(self, batch):
         contexts = []
+        for chunk in (chunk for chunk in batch.chunks if chunk.token_source >= 0):
+            chunk.token_ids = [self.samples[chunk.token_source].token_id]
         for chunk in (chunk for chunk in batch.chunks if chunk.start == 0 or chunk.state_source >= 0):
             self.states[chunk.state_slot] = self.states[chunk.state_source] if chunk.start else []
         for chunk in batch.chunks:
@@ -39,10 +41,11 @@ class FakeBackend:
                 contexts.append(tokens)
             assert not self.recurrent or self.states[chunk.state_slot] == tokens[: chunk.start]
             self.states[chunk.state_slot] = self.states[chunk.state_snapshot] = tokens[: len(tokens) - chunk.num_drafts]
-        return [
+        self.samples = [
             Sample(next_token(contexts[r.row]) if r.sampling else r.target_id, len(contexts[r.row]), 1, [])
             for r in batch.readouts
         ]
+        return list(self.samples)
 
 
 class FakeDrafter:
@@ -76,7 +79,7 @@ def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_s
         prefix_caching=caching,
         num_states=num_states,
         speculator=speculator,
-        max_steps_in_flight=depth,
+        **{"overlaps": True} if depth == 2 else {"max_steps_in_flight": depth},
     )
 
 
@@ -103,13 +106,13 @@ def expected_output(request, max_length):
     return tokens[len(request.prompt_token_ids) :]
 
 
-@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("depth", [1, 2, 3], ids=["plain", "overlapped", "pipelined"])
 @pytest.mark.parametrize("seed", range(200))
 def test_random_workloads(seed, depth):
     rng = random.Random(seed)
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
     num_states = rng.choice([0, 0, 1, 4, 30])
-    speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 else None
+    speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 and depth != 2 else None
     scheduler = make_scheduler(
         rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states, speculator, depth
     )
@@ -169,11 +172,11 @@ def test_a_long_prompt_does_not_stall_a_stream():
 
 
 def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():
-    scheduler = make_scheduler(depth=2)
+    scheduler = make_scheduler(depth=3)
     for index in range(6):
         scheduler.add(Request(id=index, prompt_token_ids=[index], max_tokens=9))
-    assert [len(scheduler.schedule().chunks) for _ in range(3)] == [3, 3, 0]
-    scheduler = make_scheduler(depth=2)
+    assert [len(scheduler.schedule().chunks) for _ in range(4)] == [2, 2, 2, 0]
+    scheduler = make_scheduler(depth=3)
     scheduler.add(Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1))
     assert [scheduler.schedule().chunks[0].start for _ in range(2)] == [0, 32]
 

@@ -65,7 +65,7 @@ def test_gated_activation(kind):
     ],
 )
 def test_rope_cache_and_attention(num_heads, num_kv_heads, visibility, wide):
-    """A prompt of several tiles; then another beside a token whose keys are split; then three streams, which are padded."""
+    """A prompt of several tiles; another beside a token whose keys are split; three streams, which are padded."""
     s, size = Sketch(normal(150, 16)), 20
     q, k, v = (
         s.g.linear(s.x, s.weight(normal(size * count, 16, seed=i) / 4))

@@ -59,7 +59,9 @@ def check_against_decoded(model, decoded):
     """`decoded` is a float32 checkpoint of the values that the quantised `model` stands for."""
     tokens = random_tokens(150)
     exact = our_logprobs(LLM(model, dtype="float32"), tokens)
-    np.testing.assert_allclose(exact, their_logprobs(decoded, tokens), atol=0.001)
+    expected = their_logprobs(decoded, tokens)
+    for ours in (exact, our_logprobs(LLM(model, dtype="float32", backend="torch"), tokens)):
+        np.testing.assert_allclose(ours, expected, atol=0.001)
     # Yardsticks: the reference rounds the same activations, and int8 rounds them by other code, with the weights.
     # Medians, since a router's near tie may fall either way.
     fast, twin, int8 = (

@@ -1,5 +1,7 @@
 """Requests that between them reach every part of a step."""
 
+import pytest
+
 from headrace import SamplingParams, StructuredOutputsParams
 from support.scoring import random_tokens
 
@@ -18,3 +20,17 @@ def outcomes(llm):
     ):
         results += llm.generate(prompts[0], SamplingParams(**greedy | more), use_tqdm=False)
     return [(result.prompt_logprobs, result.outputs) for result in results]
+
+
+def assert_close(ours, theirs):
+    """The same tokens, and logprobs within 0.001."""
+    for (our_scores, our_outputs), (their_scores, their_outputs) in zip(ours, theirs, strict=True):
+        assert [one.token_ids for one in our_outputs] == [one.token_ids for one in their_outputs]
+        steps = (
+            [*(scores or [])[1:], *(step for one in outputs for step in one.logprobs or [])]
+            for scores, outputs in ((our_scores, our_outputs), (their_scores, their_outputs))
+        )
+        for a, b in zip(*steps, strict=True):
+            assert [entry.logprob for entry in a.values()] == pytest.approx(
+                [entry.logprob for entry in b.values()], abs=0.001
+            )

@@ -13,6 +13,7 @@ from headrace.backends.torch.matrices import matrix_bytes
 from headrace.backends.torch.plugin import FUSIONS, TorchPlugin
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
+from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
@@ -33,6 +34,10 @@ class TorchFactory:
         plugin = self._usable_plugin(capacity.device_index)
         if plugin.device.type == "cpu":
             torch.set_num_threads(capacity.num_threads)
+        if plugin.device.type == "cuda" and not capacity.device_index:
+            logger.warning(
+                "The CUDA path has not yet been run on a GPU. `headrace conformance torch` checks it on yours."
+            )
         return TorchBackend(plugin, program, source, capacity, on_loaded)
 
     def weight_bytes(self, weight: Weight) -> int:

@@ -3,8 +3,6 @@
 A prompt's tile runs over all its keys. A decoding token's keys are split among programs, whose results are merged.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -21,8 +19,9 @@ _MIN_DOT = 16
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    q: Any, q_stride: Any, keys: Any, values: Any, tiles: Any, positions: Any, ends: Any, tables: Any,
-    table_stride: Any, out: Any, log_totals: Any, scale: Any,
+    q: tl.tensor, q_stride: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, positions: tl.tensor,
+    ends: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
+    scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,7 +77,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    partials: Any, log_totals: Any, tiles: Any, out: Any,
+    partials: tl.tensor, log_totals: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, DIMS)
@@ -97,7 +96,9 @@ def attend(q: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
     num_heads, dims = q.shape[1] // size, max(_MIN_DOT, triton.next_power_of_2(size))
     group, row_bytes = num_heads // num_kv_heads, dims * layer.keys.data.itemsize
 
-    def launch(tiles: torch.Tensor, tokens: int, heads: int, num_splits: int, to: torch.Tensor, logs: Any) -> None:
+    def launch(
+        tiles: torch.Tensor, tokens: int, heads: int, num_splits: int, to: torch.Tensor, logs: torch.Tensor | None
+    ) -> None:
         _attend[len(tiles), num_kv_heads * triton.cdiv(group, heads), num_splits](
             q, q.stride(0), layer.keys.data, layer.values.data, tiles, step.positions, step.ends,
             step.block_tables, step.block_tables.stride(0), to, logs, layer.scale,

@@ -1,7 +1,6 @@
 """One kernel for the products that a library lacks: quantised weights, and rows that each choose a matrix."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -13,10 +12,11 @@ from headrace.backends.torch.matrices import Matrix, QuantizedMatrix
 
 @triton.jit
 def _decoded(
-    levels: Any, scales: Any, zeros: Any, minima: Any, outputs: Any, is_real: Any, first: Any,
+    levels: tl.tensor, scales: tl.tensor, zeros: tl.tensor, minima: tl.tensor, outputs: tl.tensor, is_real: tl.tensor,
+    first: tl.tensor,
     COLUMNS: tl.constexpr, KIND: tl.constexpr, SPAN: tl.constexpr, MIDDLE: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """[BLOCK_N, BLOCK_K] in float32. UNIT columns, a power of two, lie in one span."""
     if KIND == "int4":
         at = first // 2 + tl.arange(0, BLOCK_K // 2)
@@ -50,8 +50,8 @@ def _decoded(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _multiply(
-    x: Any, x_stride: Any, num_rows: Any, tile_rows: Any, tile_groups: Any,
-    weights: Any, scales: Any, zeros: Any, minima: Any, bias: Any, out: Any,
+    x: tl.tensor, x_stride: tl.tensor, num_rows: tl.tensor, tile_rows: tl.tensor, tile_groups: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor, minima: tl.tensor, bias: tl.tensor, out: tl.tensor,
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr, SPAN: tl.constexpr, MIDDLE: tl.constexpr,
     UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,7 +1,5 @@
 """Kernels that take one row, or one head of it, to a program. They compute in float32."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +11,8 @@ _ELEMENTWISE_BLOCK = 1024
 
 @triton.jit
 def _norm(
-    x: Any, x_stride: Any, residual: Any, residual_stride: Any, total: Any, out: Any, weight: Any, bias: Any, eps: Any,
+    x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, total: tl.tensor,
+    out: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, SIZE: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -50,7 +49,7 @@ def norm(
 
 @triton.jit
 def _gated_activation(
-    gate: Any, gate_stride: Any, up: Any, up_stride: Any, out: Any,
+    gate: tl.tensor, gate_stride: tl.tensor, up: tl.tensor, up_stride: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -78,7 +77,10 @@ def gated_activation(gate: torch.Tensor, up: torch.Tensor, kind: str) -> torch.T
 
 
 @triton.jit
-def _rotated(head: Any, angles: Any, dims: Any, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr) -> Any:
+def _rotated(
+    head: tl.tensor, angles: tl.tensor, dims: tl.tensor,
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     is_first, turns = dims < PAIRS, dims < 2 * PAIRS
     pairs = tl.where(is_first, dims, dims - PAIRS)
     partners = tl.load(head + tl.where(is_first, dims + PAIRS, pairs), turns, 0.0).to(tl.float32)
@@ -88,8 +90,8 @@ def _rotated(head: Any, angles: Any, dims: Any, HEAD_DIM: tl.constexpr, PAIRS: t
 
 @triton.jit
 def _rope_cache(
-    q: Any, q_stride: Any, k: Any, k_stride: Any, v: Any, v_stride: Any, angles: Any, slots: Any,
-    out: Any, keys: Any, values: Any,
+    q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
+    angles: tl.tensor, slots: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
