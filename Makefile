@@ -10,7 +10,7 @@ run: .venv/.built
 		--max-tokens 200 --prompt "How does a water wheel work?"
 
 test: .venv/.built .venv/.with-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.built .venv/.with-lint
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -133,13 +134,18 @@ def test_nothing_outlives_a_killed_parent(tiny):
         "print(flush=True)\n"
         "while True: llm.generate('A', use_tqdm=False)"
     )
-    before = set(os.listdir("/dev/shm"))
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         workers = ranks(parent.pid)
+        shared = {
+            line.split(None, 5)[5]
+            for one in workers
+            for line in Path(f"/proc/{one.pid}/maps").read_text().splitlines()
+            if "rw-s" in line
+        }
         parent.kill()
         wait_for(lambda: all(map(has_ended, workers)))
-    assert (len(workers), set(os.listdir("/dev/shm")) - before) == (3, set())
+    assert (len(workers), shared) == (3, {"/memfd:headrace (deleted)"})
 
 
 def test_each_rank_has_its_own_packed_weights(tiny, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.adapters import write_adapter
-from support.checkpoints import SMOL
+from support.checkpoints import SMOL, edit_tensors, write_tiny
 from support.commands import headrace
 from support.first_qwen import TWIN, write_first_qwen
 from support.models import loader
@@ -39,7 +39,7 @@ def test_real_weights(real, dtype, tolerance):
 
 
 def test_scalings_that_depend_on_the_prompt(tmp_path):
-    folder = write_first_qwen(loader(tmp_path, "qwen2", None, **TWIN).args[0], tmp_path)
+    folder = write_first_qwen(write_tiny(tmp_path / "twin", "qwen2", **TWIN), tmp_path)
     assert_close(outcomes(LLM(folder, backend="torch", **EXACT)), outcomes(LLM(folder, **EXACT)))
 
 
@@ -97,13 +97,15 @@ def test_splits_over_gloo(tmp_path, name, format, layout):
         )
 
 
-def test_nan_fails_only_its_own_request_and_leaves_nothing_behind(tiny):
-    llm, params = LLM(tiny("qwen2"), backend="torch", **EXACT), SamplingParams(temperature=0, max_tokens=5)
-    good = random_tokens(9)
+def test_nan_fails_only_its_own_request_and_leaves_nothing_behind(tmp_path):
+    edit_tensors(
+        write_tiny(tmp_path, "qwen3-next"), lambda tensors: tensors["model.embed_tokens.weight"][330].fill_(np.nan)
+    )
+    llm, params, good = LLM(tmp_path, backend="torch", **EXACT), SamplingParams(temperature=0, max_tokens=5), [1, 2, 3]
     with pytest.raises(GenerationError, match="NaN") as caught:
-        llm.generate([{"prompt_embeds": np.full((30, 72), 3e38, np.float32) * np.resize([1, -1], 72)}, good], params)
-    expected = LLM(tiny("qwen2")).generate(good, params)[0].outputs
-    assert caught.value.outputs[1].outputs == llm.generate(good, params)[0].outputs == expected
+        llm.generate([[330] * 15, good], params)
+    expected = LLM(tmp_path).generate(good, params)[0].outputs
+    assert [one.outputs for one in (caught.value.outputs[1], *llm.generate([good] * 2, params))] == [expected] * 3
 
 
 @pytest.mark.parametrize(("name", "quantization"), [("qwen2-moe", "int8"), ("qwen3-next", None), ("neox", None)])
@@ -161,8 +163,13 @@ def test_a_format_that_a_plugin_lacks(tiny, monkeypatch):
 
 
 def test_the_default_never_imports_torch(tiny):
-    script = f"import sys, headrace; headrace.LLM({str(tiny('qwen2'))!r}, device='cpu').generate('A'); print('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+    script = (
+        "import sys, headrace; headrace.LLM(sys.argv[1], device='cpu').generate('A'); print('torch' in sys.modules)"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, tiny("qwen2")], capture_output=True, text=True).stdout
+        == "False\n"
+    )
 
 
 def test_the_command_checks_the_native_back_end_too():
