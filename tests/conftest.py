@@ -4,13 +4,13 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-import torch
 
-os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # torch's spinning threads would starve the other test process
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"
 
+import torch
 from huggingface_hub import constants as hub_constants
 from support import checkpoints, templates
 from support.servers import Server
@@ -18,6 +18,7 @@ from support.servers import Server
 from headrace import LLM, ModelError
 from headrace.weights.files import ModelFiles
 
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

@@ -110,7 +110,10 @@ def tensors(edit):
         (setting(r=64), "rank 64, but max_lora_rank is 16. Raise that to 64"),
         (setting(r=8), r"\[4, \d+\], where .* \[8, \d+\]"),
         (setting(lora_alpha="16"), "alpha of .* but is '16'"),
-        (setting(rank_pattern={"(.*)*x": 1}), "each key of rank_pattern"),
+        (setting(rank_pattern={"(?<!x)q_proj": 1}), "each key of rank_pattern"),
+        (setting(rank_pattern={"a{" + "9" * 5000 + "}": 1}), "each key of rank_pattern"),
+        (setting(rank_pattern={"(?x:(.+) +!)": 1, "down_proj": 99}), "rank 99"),
+        (setting(target_modules=["q_proj", "v_proj"]), "nothing for model.layers.0.self_attn.v_proj"),
         (setting(alpha_pattern={"[": 1}), "each key of alpha_pattern"),
         (lambda folder: (folder / "adapter_config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "adapter_config.json").unlink(), "has no adapter_config.json"),
@@ -144,7 +147,7 @@ def test_a_bad_adapter_is_named_while_others_run(llm, root, copy, damage, messag
 @pytest.mark.parametrize(
     ("name", "sizes", "message"),
     [
-        ("qwen2", {"hidden_size": 96}, "call for floats"),
+        ("qwen2", {"hidden_size": 96}, r"call for \[96, 4\]"),
         ("qwen2", {"num_hidden_layers": 3}, "has nothing for model.layers.2"),
         ("qwen2", {"num_hidden_layers": 1}, "layers.1.* is not for"),
         ("neox", {}, "is not for"),
@@ -180,6 +183,19 @@ def test_other_ways_to_save_it(llm, root, copy):
     config = copy / "adapter_config.json"
     config.write_bytes(config.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert run(llm, copy).outputs == run(llm, root / "a").outputs
+
+
+def test_a_hub_name(tiny, root, tmp_path):
+    """From the hub's cache, with the network off."""
+    repository = tmp_path / "models--owner--adapter"
+    shutil.copytree(root / "a", repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    command = "generate", tiny("qwen2"), "-p", "A", "--temperature", 0, "--max-tokens", 8, "--download-dir", tmp_path
+    named, local = (
+        headrace(*command, "--lora", path, env={"HF_HUB_OFFLINE": "1"})[:2] for path in ("owner/adapter", root / "a")
+    )
+    assert named == local == (0, local[1])
 
 
 def test_the_commands(llm, tiny, root, tmp_path):

@@ -17,7 +17,7 @@ EXACT = {"enable_lora": True, "dtype": "float32", "max_num_batched_tokens": 48}
 EXPERTS = {"target_modules": [*ATTENTION, *MLP, "gate", "shared_expert_gate"]}
 PATTERNS = {
     "rank_pattern": {"layers.1.self_attn.q_proj": 16, "down_proj": 1},
-    "alpha_pattern": {r".*\.0\.mlp\.up_proj": 3},
+    "alpha_pattern": {r".*\.0\.mlp\.up_proj": 3, "q_proj.weight": 64},
 }
 ENDS = {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}
 
@@ -44,6 +44,7 @@ def check(llm, request, model, tokens=TOKENS):
         ("neox", {"target_modules": ["embed_in", "lm_head"]}),
         ("qwen2-moe", EXPERTS),
         ("qwen3-moe", {"target_modules": ["down_proj"], "r": 16}),
+        ("qwen3-moe", {"target_modules": ["gate"], "alpha_pattern": {"0.mlp.gate.weight": 30, "1.mlp.gate": 1}}),
         ("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]}),
         ("qwen3.5", {}),
         ("qwen2", {"virtual_tokens": 19}),

@@ -111,7 +111,7 @@ def test_a_model_too_large_for_memory(qwen_copy, monkeypatch):
     [
         ({"quantization": "awq"}, "'awq'.*'int8' or 'int4'"),
         ({"dtype": "float8"}, "dtype.*float8"),
-        ({"enable_lora": True}, "enable_lora=True"),
+        ({"skip_tokenizer_init": True}, "skip_tokenizer_init=True"),
         ({"hf_overrides": {"use_sliding_window": True}}, "sliding_window too"),
         ({"hf_overrides": "{"}, "hf_overrides"),
         ({"num_threads": 0}, "num_threads.*0"),

@@ -217,7 +217,7 @@ def test_recurrent_layers(taps, key_dim, value_dim):
 
 
 def test_a_plan_refuses_mismatched_buffers():
-    plan = _native.Plan(4)
+    plan = _native.Plan(4, None, None)
     narrow, wide = (plan.buffer(width, _native.Rounding.none) for width in (8, 16))
     for bad in ((narrow, narrow, wide), (narrow, narrow, 99)):
         with pytest.raises(ValueError, match="CPU back end"):

@@ -24,7 +24,7 @@ def test_the_client_gets_what_python_gets(server, qwen):
     assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
     local = complete(qwen, "c", temperature=1, seed=3, logprobs=0)
     assert reply.choices[2].text == local.text != reply.choices[3].text
-    assert sum(reply.choices[2].logprobs.token_logprobs) == local.cumulative_logprob
+    assert sum(reply.choices[2].logprobs.token_logprobs) == server.same(local.cumulative_logprob)
     assert (reply.object, reply.usage.prompt_tokens, reply.usage.total_tokens - reply.usage.completion_tokens) == (
         "text_completion",
         3,
@@ -38,9 +38,9 @@ def test_a_stream_has_one_id_and_usage_at_its_end(server):
     *chunks, last = server.chunks(PATH, **body, stream_options={"include_usage": True, "continuous_usage_stats": True})
     assert len({chunk["id"] for chunk in (*chunks, last)}) == 1
     assert text_of(chunks) == whole["text"]
-    assert {key: [x for c in chunks for x in c["choices"][0]["logprobs"][key]] for key in whole["logprobs"]} == whole[
-        "logprobs"
-    ]
+    assert {
+        key: [x for c in chunks for x in c["choices"][0]["logprobs"][key]] for key in whole["logprobs"]
+    } == server.same(whole["logprobs"])
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(range(1, 31))
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 30)
 
@@ -95,14 +95,17 @@ def test_spare_ids_and_a_large_max_tokens(pythia):
 def test_a_cache_hit_is_reported_and_changes_nothing(server):
     body = {"prompt": "cached " * 43, "temperature": 0, "logprobs": 1}
     cold, warm, salted = server.post(PATH, **body), server.post(PATH, **body), server.post(PATH, **body, cache_salt="s")
-    assert cold["choices"] == warm["choices"] == salted["choices"]
+    assert warm["choices"] == server.same(cold["choices"]) == salted["choices"]
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (cold, warm, salted)] == [0, 288, 0]
 
 
 def test_the_model_s_defaults_and_the_fingerprint(server, tiny, tmp_path):
     edit_json(copy_checkpoint(tiny("qwen2"), tmp_path) / "generation_config.json", repetition_penalty=1.3)
     body = {"prompt": "x", "temperature": 0, "max_tokens": 60, "ignore_eos": True}
-    with Server(tmp_path, "--num-threads", 1) as same, Server(tiny("qwen2"), "-q", "int8") as rounded:
+    with (
+        Server(tmp_path, "--num-threads", 1, "--backend", server.backend) as same,
+        Server(tiny("qwen2"), "-q", "int8") as rounded,
+    ):
         assert same.post(PATH, **body)["choices"] == server.post(PATH, **body, repetition_penalty=1.3)["choices"]
         assert same.post(PATH, **body, repetition_penalty=1)["choices"] == server.post(PATH, **body)["choices"]
         first, second, third = (one.post(PATH, **body)["system_fingerprint"] for one in (server, same, rounded))

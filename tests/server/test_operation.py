@@ -85,7 +85,7 @@ def test_tls_cors_and_vllm_s_flags(tiny, tmp_path):
         ]
         preflight = client.options(PATH, headers={"Origin": "http://a.test", "Access-Control-Request-Method": "POST"})
         assert preflight.headers["access-control-allow-origin"] == "http://a.test"
-        assert server.log.count("Ignoring --") == 3
+        assert server.log.count("Ignoring ") == 3
 
 
 def test_start_up_errors_are_one_line(tiny, qwen_copy):

@@ -13,6 +13,7 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -35,6 +36,7 @@ def force(text):
 
 class Server:
     def __init__(self, model, *flags, key=None, env=None):
+        self.backend = flags[flags.index("--backend") + 1] if "--backend" in flags else "cpu"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [sys.executable, "-m", "headrace", "serve", model, "--port", 0, "--served-model-name", "m", *flags]
@@ -66,6 +68,14 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def same(self, expected):
+        """To compare with: exactly, or on the torch back end, whose last bits vary with the batch, within 0.001."""
+        if isinstance(expected, dict):
+            return {key: self.same(value) for key, value in expected.items()}
+        if isinstance(expected, list | tuple):
+            return type(expected)(map(self.same, expected))
+        return pytest.approx(expected, abs=0.001) if isinstance(expected, float) and self.backend != "cpu" else expected
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

@@ -76,4 +76,5 @@ class Update:
     prompt_scores: list[Sample] | None = None  # once, for every prompt token but the first
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: str | None = None
+    is_models_fault: bool = False  # and not the request's, as when a grammar leaves no token
     pooled: bytes = b""  # float32

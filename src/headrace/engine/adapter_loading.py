@@ -75,7 +75,10 @@ class AdapterLoader:
             bias = None if bias is None else bias / rows
         # Beside 8-bit activations that loses little, halves the memory, and makes a step with 8 adapters 5% faster.
         dtype = self._dtype if self._dtype != "auto" else "bfloat16" if module in self._rounding else None
-        return Delta(_narrowed(down, dtype), _narrowed(up, dtype), _narrowed(weight, None), bias)
+        down, up = _narrowed(down, dtype), _narrowed(up, dtype)
+        if dtype == "float16" and any(half is not None and np.isinf(half).any() for half in (down, up)):
+            raise ModelError(f"Its values for {module} are beyond float16's range. Use another lora_dtype.")
+        return Delta(down, up, _narrowed(weight, None), bias)
 
 
 def _narrowed(values: NDArray[Any] | None, dtype: str | None) -> NDArray[Any] | None:

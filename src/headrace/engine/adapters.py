@@ -44,7 +44,8 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except (ModelError, OSError) as error:
-        raise RequestError(f"The adapter {show(name)} cannot be used. {error}") from None
+        reason = str(error).encode(errors="replace").decode()  # a path need not be Unicode
+        raise RequestError(f"The adapter {show(name)} cannot be used. {reason}") from None
     except MemoryError:
         raise RequestError(
             f"There is no memory for the adapter {show(name)}. Lower max_loras or kv_cache_tokens."

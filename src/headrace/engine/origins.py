@@ -1,6 +1,7 @@
 """Where a model's config, tokenizer and tensors come from: a transformers checkpoint or GGUF files."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,17 @@ class Folder:
         self.files = files
         self.find = files.find
         self._module = module
-        self.is_tensorrt = False
+
+    @cached_property
+    def _stored_config(self) -> dict[str, Any]:
+        return read_json_object(self.files.require("config.json"), ModelError)
+
+    @property
+    def is_tensorrt(self) -> bool:
+        return tensorrt.is_tensorrt(self._stored_config)
 
     def config(self) -> dict[str, Any]:
-        config = read_json_object(self.files.require("config.json"), ModelError)
-        self.is_tensorrt = tensorrt.is_tensorrt(config)
-        return tensorrt.original_config(config) if self.is_tensorrt else config
+        return tensorrt.original_config(self._stored_config) if self.is_tensorrt else self._stored_config
 
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.find)

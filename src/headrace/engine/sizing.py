@@ -10,7 +10,7 @@ from headrace.core.options import MAX_TOKENS
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
 from headrace.engine.model import Model
-from headrace.program.ops import Experts
+from headrace.program.ops import Experts, GatedDelta
 from headrace.program.program import Program
 from headrace.scheduler.state_pool import MAX_SNAPSHOTS
 
@@ -18,6 +18,7 @@ DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a 
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
 # Estimates for a device: libraries and graphs, and the bytes at once for each logit and each activation.
 _DEVICE_BYTES, _HEAD_ROWS, _SAMPLING_BYTES, _ACTIVATION_BYTES = 1 << 30, 256, 64, 16
+_STATE_COPIES = 10  # of one layer's, in a graph's memory and outside it
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ class Tenancy:
         widths = {op.out.width for op in model.program.ops[:-1]}
         widths |= {op.top_k * (op.x.width + op.gate.shape[1]) for op in model.program.ops if isinstance(op, Experts)}
         logits = _HEAD_ROWS * model.program.output.width * _SAMPLING_BYTES
-        return _DEVICE_BYTES + logits + model.options.max_num_batched_tokens * sum(widths) * _ACTIVATION_BYTES
+        states = [4 * op.key_dim * op.v.width for op in self.programs[0].ops if isinstance(op, GatedDelta)]
+        recurrence = _STATE_COPIES * max(states, default=0) * model.options.max_num_seqs
+        return (
+            _DEVICE_BYTES + logits + recurrence + model.options.max_num_batched_tokens * sum(widths) * _ACTIVATION_BYTES
+        )
 
     def has_room_for_screen(self, model: Model) -> bool:
         """It has under a byte for each weight of the head, and may take a quarter of what the weights leave."""

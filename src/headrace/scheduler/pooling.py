@@ -50,7 +50,7 @@ class PoolingState(SequenceState):
         if np.isfinite(pooled).all():
             update.pooled = pooled.astype(np.float32).tobytes()
         else:
-            update.finish_reason, update.error = "error", NOT_FINITE_MESSAGE
+            update.finish_reason, update.error, update.is_models_fault = "error", NOT_FINITE_MESSAGE, True
         return update
 
 

@@ -154,7 +154,8 @@ class SequenceState:
         for result in results:
             if result.token_id < 0:
                 update.finish_reason = "error"
-                update.error = NOT_FINITE_MESSAGE if result.token_id == NOT_FINITE else _NO_CANDIDATE
+                update.is_models_fault = result.token_id == NOT_FINITE
+                update.error = NOT_FINITE_MESSAGE if update.is_models_fault else _NO_CANDIDATE
                 return update
         caught_up = self.num_computed == len(self.token_ids)
         if caught_up and len(self.token_ids) < self.max_length:

@@ -113,7 +113,6 @@ class Job:
         if (delta := generation.apply(update)) is None:
             return None
         if generation.error:
-            # NaN is the model's fault. A grammar or a ban that leaves no token is the request's.
-            raise ApiError(500 if "NaN" in generation.error else 400, generation.error, code="generation_failed")
+            raise ApiError(500 if update.is_models_fault else 400, generation.error, code="generation_failed")
         self.num_output_tokens += len(delta.token_ids)
         return Progress(choice, delta, choice.parse(delta))

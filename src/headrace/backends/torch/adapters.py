@@ -31,13 +31,16 @@ class AdapterTable:
         self.up: torch.Tensor | None = None
         self.replacements: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # weights and biases, by slot
 
-    def set(self, slot: int, whole: Delta) -> None:
+    def set(self, slot: int, whole: Delta) -> bool:
+        """True if a step that was compiled before would now read the wrong tensors."""
+        stacks, was_replaced = (self.down, self.up), slot in self.replacements
         delta = whole.part(self._weight, is_table=self._is_table)
         down, up, weight, bias = (None if one is None else self._place(to_tensor(one)) for one in vars(delta).values())
         self.replacements.pop(slot, None)
         if weight is not None:
             self.replacements[slot] = weight, bias
         self.down, self.up = self._with(self.down, slot, down), self._with(self.up, slot, up)
+        return was_replaced or weight is not None or stacks[0] is not self.down or stacks[1] is not self.up
 
     def _with(self, stack: torch.Tensor | None, slot: int, own: torch.Tensor | None) -> torch.Tensor | None:
         if stack is not None:

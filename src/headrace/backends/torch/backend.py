@@ -121,10 +121,12 @@ class TorchBackend:
         )
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
-        self._replays = {key: replay for key, replay in self._replays.items() if not key[0]}  # the stacks may move
         with self._on_device():
-            for table in self._adapter_tables:
-                table.set(slot, deltas.get(table.module, Delta()))
+            replays = self._replays
+            self._replays = {key: replay for key, replay in replays.items() if not key[0]}
+            moved = [table.set(slot, deltas.get(table.module, Delta())) for table in self._adapter_tables]
+        if not (any(moved) or self._groups):  # ranks must all compile at once, and have different modules
+            self._replays = replays
 
     def check(self) -> None:
         """A device shows its faults when it is next used."""

@@ -52,5 +52,7 @@ class Collective:
     def _run(self, name: str, *arguments: Any) -> None:
         try:
             getattr(self._group, name)(*arguments).wait()
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise ConnectionError(f"it cannot reach another rank ({str(error).splitlines()[0]})") from None

@@ -16,6 +16,7 @@ from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.weight import Weight, WeightSource
+from headrace.program import ops
 from headrace.program.program import Program
 
 ENTRY_POINTS = "headrace.backends"
@@ -32,6 +33,10 @@ class TorchFactory:
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
     ) -> Backend:
         plugin = self._usable_plugin(capacity.device_index)
+        if not plugin.pads_prompts:  # its buckets are then only for speed
+            plugin.context_buckets = [min(tokens, capacity.max_context) for tokens in plugin.context_buckets]
+            if self.options.enforce_eager or any(map(_attends_in_a_loop, program.ops)):
+                plugin.row_buckets = ()
         if plugin.device.type == "cpu":
             torch.set_num_threads(capacity.num_threads)
         if plugin.device.type == "cuda" and not capacity.device_index:
@@ -90,10 +95,7 @@ class TorchFactory:
         device, dtype = self._device, self.options.dtype
         if device.type not in ("cpu", "meta"):
             device = torch.device(device.type, (device.index or 0) + device_index)
-        plugin = self._class(device, None if dtype == "auto" else getattr(torch, dtype))
-        if self.options.enforce_eager and not plugin.pads_prompts:
-            plugin.row_buckets = ()
-        return plugin
+        return self._class(device, None if dtype == "auto" else getattr(torch, dtype))
 
     def _usable_plugin(self, device_index: int) -> TorchPlugin:
         try:
@@ -106,6 +108,11 @@ class TorchFactory:
                 "build of torch for it and check its driver, give each rank a device, or leave device out."
             ) from None
         return plugin
+
+
+def _attends_in_a_loop(op: ops.Op) -> bool:
+    """Over the whole padded context, which would make a graph of hundreds of thousands of nodes."""
+    return isinstance(op, ops.Attention) and bool(op.visibility.chunk_length or op.values.number in ("int8", "float8"))
 
 
 def _find(name: str) -> type[TorchPlugin]:

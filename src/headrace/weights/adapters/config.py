@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
@@ -21,7 +23,7 @@ _UNDERSTOOD = """
 """
 _REMEDY = "Merge the adapter into its base with PEFT, and serve that model"
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")  # the others also change the base's weights
-_MAX_REPEATS = 3
+_MAX_PATTERNS = 4096
 
 
 class AdapterConfig:
@@ -60,31 +62,35 @@ class AdapterConfig:
         match = re.match(r"(\d{1,4})\.(\d{1,4})", str(self._values.get("peft_version")))
         return match is not None and (int(match[1]), int(match[2])) >= (0, 20)
 
-    def rank_and_scale(self, names: Sequence[str]) -> tuple[int, float]:
-        """For the module that has one of these names."""
+    def targets(self, module: str) -> bool:
+        """Whether target_modules lists this module's name, or an end of it."""
+        return self._lists("target_modules", module)
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        name = f"{module}.weight" if self._lists("target_parameters", f"{module}.weight") else module
 
         def setting(key: str, pattern_key: str) -> Any:
-            matching = (value for pattern, value in self._patterns[pattern_key] if any(map(pattern.match, names)))
+            matching = (value for pattern, value in self._patterns[pattern_key] if pattern.isinstance_python(name))
             return next(matching, self._values.get(key, 8))
 
-        rank = self.check.integer(f"the rank of {show(names[0])}", setting("r", "rank_pattern"), 1, 1 << 20)
-        alpha = self.check.number(f"the alpha of {show(names[0])}", setting("lora_alpha", "alpha_pattern"), -1e30, 1e30)
+        rank = self.check.integer(f"the rank of {show(module)}", setting("r", "rank_pattern"), 1, 1 << 20)
+        alpha = self.check.number(f"the alpha of {show(module)}", setting("lora_alpha", "alpha_pattern"), -1e30, 1e30)
         return rank, alpha / (math.sqrt(rank) if self._is_stabilized else rank)
 
-    def _compile(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
-        if not isinstance(given := self._values.get(key, {}), Mapping):
-            self.check.refuse(key, given, "an object")
+    def _lists(self, key: str, name: str) -> bool:
+        listed = self._values.get(key)
+        return isinstance(listed, list) and any(f".{name}".endswith(f".{end}") for end in listed)
+
+    def _compile(self, key: str) -> list[tuple[SchemaValidator, Any]]:
+        """For pydantic's matcher, which takes linear time. Python's can take years over a short pattern."""
+        if not isinstance(given := self._values.get(key, {}), Mapping) or len(given) > _MAX_PATTERNS:
+            self.check.refuse(key, given, f"an object with up to {_MAX_PATTERNS} keys")
         compiled = []
         for text, value in given.items():
-            # Nested or many repeats can make a match take years.
-            is_tame = not re.search(r"\)[*+{]", text) and len(re.findall(r"[*+{?]", text)) <= _MAX_REPEATS
             try:
-                compiled.append((re.compile(rf"(.*\.)?({text})$"), value))
-            except (re.error, RecursionError, OverflowError):
-                is_tame = False
-            if not is_tame:
-                expected = (
-                    f"a module's name, or a regular expression with up to {_MAX_REPEATS} repeats, none of a group"
-                )
+                schema = core_schema.str_schema(pattern=rf"^(.*\.)?({text})$", regex_engine="rust-regex")
+                compiled.append((SchemaValidator(schema), value))
+            except (SchemaError, UnicodeError):
+                expected = "a module's name, or a regular expression without look-around and back-references"
                 self.check.refuse(f"each key of {key}", text, expected)
         return compiled

@@ -119,7 +119,7 @@ class ModuleReader:
         return [parts.pop(part, f"{module}.{part}") for part in wanted] if parts.keys() & set(wanted) else []
 
     def _rank_and_scale(self, module: str, num_fused: int = 1) -> tuple[int, float]:
-        rank, scale = self._config.rank_and_scale([module, f"{module}.weight"])
+        rank, scale = self._config.rank_and_scale(module)
         if rank > num_fused * self._targets.max_rank:
             raise ModelError(
                 f"{show(module)} has rank {rank}, but max_lora_rank is {self._targets.max_rank}. "
@@ -162,10 +162,14 @@ class ModuleReader:
     def _read(self, key: str, *shape: int, scale: float = 1.0) -> Floats:
         if (tensor := self._tensors.get(key)) is None:
             raise ModelError(f"It lacks the tensor {show(key)}. Download or save it again.")
-        if tensor.shape != shape or tensor.dtype not in FLOAT_FORMATS:
+        if tensor.dtype not in FLOAT_FORMATS:
             raise ModelError(
-                f"Its tensor {show(key)} is {show(tensor.dtype)} {list(tensor.shape)}, where this model and its config "
-                f"call for floats {list(shape)}. {self._other_base()}"
+                f"Its tensor {show(key)} is {show(tensor.dtype)}. Save it in float32, float16 or bfloat16."
+            )
+        if tensor.shape != shape:
+            raise ModelError(
+                f"Its tensor {show(key)} has shape {list(tensor.shape)}, where this model and its config call for "
+                f"{list(shape)}. {self._other_base()}"
             )
         with np.errstate(all="ignore"):
             values: Floats = tensor.whole().astype(np.float32, copy=False)
@@ -176,10 +180,10 @@ class ModuleReader:
 
     def _check_layers(self) -> None:
         """An adapter for a shallower model of the same width fits every module that it has."""
-        adapted = [name for name, delta in self._contents.deltas.items() if delta.up is not None]
-        kinds = {_LAYER.sub("..", name, 1) for name in adapted} if self._config.covers_every_layer else set()
-        for name in self._targets.shapes:
-            if name not in self._contents.deltas and _LAYER.sub("..", name, 1) in kinds:
+        for name, shape in self._targets.shapes.items() if self._config.covers_every_layer else ():
+            # Experts and routers are not modules in every version of transformers.
+            is_module = len(shape) == 2 and _LAYER.search(name) and not name.endswith(".gate")
+            if is_module and name not in self._contents.deltas and self._config.targets(name):
                 raise ModelError(f"It has nothing for {name}, which its target_modules include. {self._other_base()}")
 
     def _refuse_unclaimed(self, key: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """The plug-in for NVIDIA GPUs. On the CPU its kernels run under Triton's interpreter, for tests."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from headrace.backends.torch.plugin import Tensors, TorchPlugin
 from headrace.backends.torch.step import Step
 from headrace.core.errors import OptionError
 from headrace.program.ops import Activation
+
+_CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
 class TritonPlugin(TorchPlugin):
@@ -30,6 +33,8 @@ class TritonPlugin(TorchPlugin):
                 f"Triton's kernels cannot run on {device}. Use backend='torch', or set TRITON_INTERPRET=1."
             )
         self._pool: Any = None  # of memory, which the graphs share as only one runs at a time
+        self._stream: Any = None
+        self._keeper: Any = None  # the latest graph: a pool lasts only while one that uses it does
 
     def memory(self) -> tuple[int, int] | None:
         if self.device.type != "cuda":
@@ -49,10 +54,13 @@ class TritonPlugin(TorchPlugin):
         if self.device.type != "cuda":
             return super().compile(function, inputs)
         function(inputs)  # which compiles the kernels and starts the libraries, as a capture cannot
-        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        if self._pool is None:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        graph = torch.cuda.CUDAGraph()
+        # torch's own stream for captures is on whichever device first needed it.
+        with _CAPTURING, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             outputs = function(inputs)
-        self._keeper = graph  # a pool lasts only while a graph that uses it does
+        self._keeper = graph
         return lambda: graph.replay() or outputs
 
     def linear(self, x: torch.Tensor, matrix: Any, bias: Any) -> torch.Tensor:
