@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18...3.30)
+cmake_minimum_required(VERSION 3.26...3.30)
 project(headrace LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -6,11 +6,11 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/bindings/module.cpp
   csrc/executor/attention_stage.cpp
   csrc/executor/executor.cpp
