@@ -1,12 +1,28 @@
 """Run Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
 
-from headrace.core.adapters import LoRARequest
+from typing import TYPE_CHECKING
+
 from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RequestError
+from headrace.core.lora_request import LoRARequest
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.core.pooling import PoolingParams, PoolingRequestOutput
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import StructuredOutputsParams
-from headrace.engine.llm import LLM
+
+if TYPE_CHECKING:
+    from headrace.engine.llm import LLM
+else:  # the engine is imported on first use, so that `headrace --help` does not wait for it
+
+    def __getattr__(name: str) -> type:
+        if name != "LLM":
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        from headrace.engine.llm import LLM
+
+        return LLM
+
+    def __dir__() -> list[str]:
+        return [*globals(), "LLM"]
+
 
 __version__ = "0.1.0"
 __all__ = [

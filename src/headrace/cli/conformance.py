@@ -10,7 +10,7 @@ from headrace.core.options import EngineOptions
 
 
 def conformance(
-    backend: Annotated[str, typer.Argument(help="torch, or a plug-in's name.")],
+    backend: Annotated[str, typer.Argument(help="cpu, torch, or a plug-in's name.")],
     device: Annotated[str, typer.Option(help="Default: the plug-in's own.")] = "auto",
     dtype: Annotated[str, typer.Option(help="float32 is checked closely, and auto or a 16-bit type roughly.")] = "auto",
 ) -> None:

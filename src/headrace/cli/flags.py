@@ -7,7 +7,8 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from headrace.core.options import IGNORED_OPTIONS, EngineOptions, note_ignored
+from headrace.core.ignored_options import IGNORED_OPTIONS, note_ignored
+from headrace.core.options import EngineOptions
 from headrace.core.sampling_params import SamplingParams
 
 Command = Callable[..., None]
@@ -17,7 +18,7 @@ ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
-_TWO_WAY_FLAGS = ("symmetric", "enforce_eager")
+_TWO_WAY_FLAGS = ("symmetric", "enforce_eager", "enable_lora", "enable_expert_parallel")
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "fully_")
 _VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
@@ -79,7 +80,7 @@ def _flags(options: type[Any], panel: str, defaults: Mapping[str, Any]) -> list[
     flags = []
     for field in fields(options):
         if "help" in field.metadata:
-            flag = field.name.replace("_", "-")
+            flag, panel = field.name.replace("_", "-"), field.metadata["opens"] or panel
             names = [
                 f"--{flag}/--no-{flag}" if field.default is True or field.name in _TWO_WAY_FLAGS else f"--{flag}",
                 *_SHORT_FLAGS.get(field.name, []),

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+import headrace
 from headrace.cli.flags import ModelArgument, engine_flags, sampling_flags
-from headrace.core.adapters import LoRARequest
 from headrace.core.errors import GenerationError, RequestError
+from headrace.core.lora_request import LoRARequest
 from headrace.core.outputs import CompletionOutput
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.text_files import decode_text
-from headrace.engine.llm import LLM
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message to begin the conversation with.")]
 LoraOption = Annotated[str | None, typer.Option(help="The folder or hub name of a PEFT adapter to use.")]
@@ -42,7 +42,7 @@ def generate(
     if not prompt:
         raise RequestError("The prompt is empty. Give one with --prompt or on standard input.")
     adapter = _adapter(lora, engine)
-    with LLM(model, **engine) as llm:
+    with headrace.LLM(model, **engine) as llm:
         llm.get_tokenizer()
         if as_chat or system:
             deltas = llm.stream_chat(
@@ -70,10 +70,9 @@ def chat(
             f"--n is {params.n}, but a conversation has one reply at a time. Use `headrace generate --chat`."
         )
     adapter = _adapter(lora, engine)
-    with LLM(model, **engine) as llm:
-        llm.get_tokenizer().apply_chat_template(
-            [{"role": "user", "content": "?"}]
-        )  # these fail now if they would later
+    with headrace.LLM(model, **engine) as llm:
+        # These fail now if they would later.
+        llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "?"}])
         llm.stream("?", params, lora_request=adapter).close()
         history = _opening(system)
         for line in _user_lines():

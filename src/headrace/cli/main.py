@@ -11,22 +11,32 @@ from headrace.cli.bench import bench
 from headrace.cli.conformance import conformance
 from headrace.cli.flags import repeat_variadic_flags
 from headrace.cli.generate import chat, generate
+from headrace.cli.help import GroupedCommands, GroupedFlags
 from headrace.cli.plan import plan
 from headrace.cli.quantize import quality, quantize
 from headrace.cli.serve import run_batch, serve
 from headrace.core.errors import HeadraceError
 
 app = typer.Typer(
+    cls=GroupedCommands,
+    rich_markup_mode=None,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={
+        "max_content_width": 120,
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda flag: flag.replace("_", "-"),
     },
 )
-for command in (serve, generate, chat, run_batch, quantize, quality, plan, bench, conformance):
-    app.command()(command)
+_GROUPS = {
+    "Run a model": (serve, generate, chat, run_batch),
+    "Quantise": (quantize, quality),
+    "Plan, measure and check": (plan, bench, conformance),
+}
+for title, commands in _GROUPS.items():
+    for command in commands:
+        app.command(cls=GroupedFlags, rich_help_panel=title)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,8 +11,9 @@ from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.core.resources import format_bytes
-from headrace.engine.model import Model
-from headrace.engine.planning import RankPlan, plan_split
+
+if TYPE_CHECKING:
+    from headrace.engine.planning import RankPlan
 
 _TITLES = (
     "Rank",
@@ -40,6 +41,9 @@ def plan(
     engine: dict[str, Any],
 ) -> None:
     """Show what each rank of a split would hold and exchange, without reading the weights."""
+    from headrace.engine.model import Model
+    from headrace.engine.planning import plan_split
+
     if memory_gb is not None:
         Checker(OptionError).number("--memory-gb", memory_gb, 0.001, 1e6)
     described = Model(EngineOptions.from_keywords({"model": model, **engine}))
@@ -56,7 +60,7 @@ def plan(
         print(f"Hint: {hint}")
 
 
-def _cells(rank: RankPlan) -> list[str]:
+def _cells(rank: "RankPlan") -> list[str]:
     runs = rank.layers, rank.query_heads, rank.kv_heads, rank.experts
     return [
         *(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) if run else "-" for run in runs),

@@ -1,32 +1,12 @@
-"""An adapter as a user names it, as the engine is told of it, and as a back end gets it."""
+"""An adapter as the engine is told of it, and as a back end gets it."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.checks import Checker
-from headrace.core.errors import RequestError
 from headrace.core.weight import Weight
-
-
-@dataclass(frozen=True)
-class LoRARequest:
-    """A PEFT adapter, LoRA or prompt tuning, in a folder or on the hub. It is known by its content, not its id."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str | os.PathLike[str]
-
-    def __post_init__(self) -> None:
-        check = Checker(RequestError)
-        check.text("lora_name", self.lora_name)
-        check.integer("lora_int_id", self.lora_int_id, 0)
-        path = os.fspath(self.lora_path) if isinstance(self.lora_path, os.PathLike) else self.lora_path
-        if not (isinstance(path, str) and path and "\0" not in path):
-            check.refuse("lora_path", self.lora_path, "a folder or a hub name")
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import numpy as np
-
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 120
 
@@ -42,7 +40,7 @@ class Checker:
     def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
         """A finite number in [low, high], or with `above` in (low, high]."""
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        given: Any = value.item() if isinstance(value, np.generic) else value
+        given: Any = value.item() if real and hasattr(value, "item") else value  # NumPy's
         if not (real and (given > low if above else given >= low) and given <= min(high, sys.float_info.max)):
             lower = f"above {low:g}" if above else f"of at least {low:g}"
             self.refuse(name, value, f"a finite number {lower}" + (f" and at most {high:g}" if high < math.inf else ""))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
-from headrace.core.log import logger
+from headrace.core.ignored_options import DEVICE_OPTIONS, IGNORED_OPTIONS, NEUTRAL_OPTIONS, note_ignored
 from headrace.core.speculation import Speculation
 
 T = TypeVar("T")
@@ -18,44 +18,6 @@ T = TypeVar("T")
 MAX_RANKS = 1024
 MAX_TOKENS = 1 << 24  # positions up to here are exact in float32
 
-# vLLM's options that change nothing here, and why.
-IGNORED_OPTIONS = {
-    "trust_remote_code": "code from a checkpoint is never run",
-    "swap_space": "preempted requests are recomputed",
-    "enable_chunked_prefill": "prompts are always chunked",
-    "disable_log_stats": "no statistics are logged",
-    "disable_custom_all_reduce": "there is no custom all-reduce",
-    "tokenizer_mode": "there is one tokenizer",
-    "max_logprobs": "any number of logprobs may be asked for",
-    "cpu_offload_gb": "all the weights are on one kind of device",
-    "compilation_config": "torch.compile is not used",
-    "cudagraph_capture_sizes": "graphs are captured as they are needed",
-    "max_seq_len_to_capture": "graphs are captured as they are needed",
-    "attention_backend": "there is one attention kernel",
-    "num_scheduler_steps": "async_scheduling hides that time",
-    "use_v2_block_manager": "there is one block manager",
-    "use_tqdm_on_load": "a slow load always shows its progress",
-    "prefix_caching_hash_algo": "prefixes are hashed with BLAKE2",
-    "guided_decoding_backend": "llguidance follows all grammars",
-    "structured_outputs_config": "llguidance follows all grammars",
-    "limit_mm_per_prompt": "prompts are text",
-    "enable_prompt_embeds": "LLM always takes prompt_embeds",
-    "calculate_kv_scales": "an 8-bit cache scales each token as it is stored",
-    "max_parallel_loading_workers": "each rank loads only its own share",
-    "max_cpu_loras": "an adapter that loses its slot is read from its files again",
-    "fully_sharded_loras": "adapters are split as their matrices are",
-    "block_size": "a cache block always holds 16 tokens",
-}
-_DEVICE_OPTIONS = {
-    "enforce_eager": "the CPU back end captures no graphs",
-    "gpu_memory_utilization": "kv_cache_tokens sizes the cache",
-}
-# Those that are accepted only when they ask for nothing.
-_NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
-    "skip_tokenizer_init": (None, False),
-    **dict.fromkeys(("data_parallel_size", "decode_context_parallel_size"), (None, 1)),
-    "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
-}
 # A checkpoint's method, by the names that its config and vLLM's `quantization` option use.
 QUANTIZATION_METHODS = {
     **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
@@ -64,61 +26,75 @@ QUANTIZATION_METHODS = {
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), "compressed-tensors"),
     "gguf": "gguf",
 }
+_TEXT_OPTIONS = ("model", "tokenizer", "revision", "download_dir", "weight_cache_dir", "chat_template", "ray_address")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def note_ignored(name: str, reason: str) -> None:
-    logger.info("Ignoring %s: %s.", name, reason)
-
-
-def option(default: T, description: str) -> T:
-    """A dataclass field that is also a command-line flag."""
-    return field(default=default, metadata={"help": description})
+def option(default: T, description: str, *, opens: str = "") -> T:
+    """A dataclass field that is also a command-line flag. `opens` titles a group in --help, up to the next."""
+    return field(default=default, metadata={"help": description, "opens": opens})
 
 
 @dataclass(kw_only=True)
 class EngineOptions:
     model: str
-    tokenizer: str | None = option(None, "Hub name, folder or GGUF file of the tokenizer, if it is not the model's.")
+    tokenizer: str | None = option(
+        None, "Hub name, folder or GGUF file of the tokenizer, if it is not the model's.", opens="Model"
+    )
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     download_dir: str | None = option(None, "Where hub files are cached, in place of the Hugging Face cache.")
     load_format: str = option("auto", "auto, safetensors, pt, or dummy for random weights from the config alone.")
     hf_overrides: str | None = option(None, "A JSON object of config fields to change.")
     runner: str = option("auto", "generate, or pooling to embed with a language model.")
     convert: str = option("auto", "embed, or classify to score with a language model's yes and no.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
+    generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
+    seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
+
     dtype: str = option(
         "auto",
         "auto keeps weights as stored; float16 or bfloat16 converts them; float32 makes activations and cache float32.",
+        opens="Precision",
     )
     quantization: str | None = option(None, "int8 or int4: quantise the float weights while loading.")
-    weight_cache_dir: str | None = option(None, "Where packed weights are kept. Default: ~/.cache/headrace.")
-    weight_cache_gb: float = option(32.0, "Most gigabytes of packed weights to keep. 0 turns that cache off.")
-    max_model_len: int | None = option(None, "Most tokens in a prompt and its output. Default: the model's context.")
+    kv_cache_dtype: str = option("auto", "auto, float16, float32, int8 or fp8.")
+
+    max_model_len: int | None = option(
+        None, "Most tokens in a prompt and its output. Default: the model's context.", opens="Capacity"
+    )
     max_num_seqs: int = option(256, "Most sequences that run at once.")
     max_num_batched_tokens: int = option(512, "Most tokens in one step. Longer prompts are read in chunks.")
-    enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
-    kv_cache_dtype: str = option("auto", "auto, float16, float32, int8 or fp8.")
+
+    num_threads: int | None = option(
+        None, "Threads of each rank. Default: its share of the usable cores.", opens="Speed"
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
     speculative_config: str | None = option(
         None, 'A JSON object: {"method": "ngram", "num_speculative_tokens": 5}, or a draft "model" for the method.'
     )
     enable_head_screening: bool = option(
         True, "Find greedy tokens through a 5-bit copy of the head. They do not change."
     )
-    num_threads: int | None = option(None, "Threads of each rank. Default: its share of the usable cores.")
-    seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
-    generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
-    chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
-    backend: str = option("auto", "cpu, torch, a plug-in's name, or reference. auto is cpu unless a device is named.")
+    weight_cache_dir: str | None = option(None, "Where packed weights are kept. Default: ~/.cache/headrace.")
+    weight_cache_gb: float = option(32.0, "Most gigabytes of packed weights to keep. 0 turns that cache off.")
+
+    backend: str = option(
+        "auto", "cpu, torch, a plug-in's name, or reference. auto is cpu unless a device is named.", opens="Device"
+    )
     device: str = option("auto", "A torch device, such as cuda or cuda:1. Any but cpu implies the torch back end.")
     gpu_memory_utilization: float | None = option(None, "The share of a device's memory to use. Default: 0.9.")
     enforce_eager: bool = option(False, "Capture no CUDA graphs.")
     async_scheduling: bool = option(True, "On the torch back end, begin each step before the last one has ended.")
-    enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.")
+
+    enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.", opens="Adapters")
     max_loras: int = option(8, "Most LoRA adapters in memory, and so in one step. Requests for others wait.")
     max_lora_rank: int = option(16, "Adapters of a higher rank are refused.")
     lora_dtype: str = option("auto", "auto is bfloat16 beside 8-bit activations, and else as stored; or a float type.")
-    tensor_parallel_size: int = option(1, "Ranks that share each layer: any number up to the query heads.")
+
+    tensor_parallel_size: int = option(
+        1, "Ranks that share each layer: any number up to the query heads.", opens="Parallelism"
+    )
     pipeline_parallel_size: int = option(1, "Stages that each have some of the layers.")
     pipeline_layer_partition: str | None = option(
         None, "Each stage's count of layers, such as 14,10. Default: balanced."
@@ -137,8 +113,8 @@ class EngineOptions:
         for name in keywords:
             if name in IGNORED_OPTIONS:
                 note_ignored(name, IGNORED_OPTIONS[name])
-            elif name in _NEUTRAL_OPTIONS:
-                if keywords[name] not in _NEUTRAL_OPTIONS[name]:
+            elif name in NEUTRAL_OPTIONS:
+                if keywords[name] not in NEUTRAL_OPTIONS[name]:
                     raise OptionError(f"{name}={show(keywords[name])} is not supported. Leave it out.")
             elif name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
@@ -150,7 +126,7 @@ class EngineOptions:
         if given.get("max_model_len") == -1:
             del given["max_model_len"]
         options = cls(model=given.pop("model", ""), **given)
-        for name, reason in _DEVICE_OPTIONS.items():
+        for name, reason in DEVICE_OPTIONS.items():
             if given.get(name) and options.backend in ("cpu", "reference"):
                 note_ignored(name, reason)
         return options
@@ -170,15 +146,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check = Checker(OptionError)
-        for name in (
-            "model",
-            "tokenizer",
-            "revision",
-            "download_dir",
-            "weight_cache_dir",
-            "chat_template",
-            "ray_address",
-        ):
+        for name in _TEXT_OPTIONS:
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 setattr(self, name, os.fspath(value))

@@ -1,13 +1,14 @@
 """The parameters and results of embedding, classifying and scoring, in vLLM's shapes."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 Output = TypeVar("Output")
 
@@ -44,7 +45,7 @@ class ScoringOutput:
 
 @dataclass
 class RewardOutput:
-    data: NDArray[np.float32]  # [tokens or steps, labels]
+    data: "NDArray[np.float32]"  # [tokens or steps, labels]
 
 
 @dataclass

@@ -50,6 +50,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     min_tokens: int = 0
     end_ids: frozenset[int] = frozenset()  # tokens that end the output
+    allowed_mask: bytes = b""  # as a readout's
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not have
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     grammar: Grammar | None = None

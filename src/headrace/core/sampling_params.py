@@ -11,6 +11,7 @@ from headrace.core.options import option
 from headrace.core.structured import StructuredOutputsParams
 
 MAX_SAMPLES = 4096
+_MAX_BAD_WORDS, _MAX_WORD_CHARACTERS = 256, 256
 _MAX_ID = (1 << 31) - 1
 
 
@@ -31,6 +32,8 @@ class SamplingParams:
     presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the output.")
     frequency_penalty: float = option(0.0, "Subtracted once for each time that a token is in the output.")
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = option(None, "Makes sampling repeatable.")
     max_tokens: int | None = option(16, "Most tokens to generate. The context may end the output sooner.")
     min_tokens: int = option(0, "Tokens to generate before anything may stop the output.")
@@ -48,6 +51,7 @@ class SamplingParams:
         check = Checker(RequestError)
         self.n = check.integer("n", self.n, 1, MAX_SAMPLES)
         self._check_distribution(check)
+        self._check_bans(check)
         self._check_ending(check)
         if self.structured_outputs is not None:
             self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
@@ -80,6 +84,18 @@ class SamplingParams:
                 check.refuse("logit_bias", self.logit_bias, "a mapping from token ids to numbers")
             self.logit_bias = dict(_bias_entry(check, token, bias) for token, bias in self.logit_bias.items())
 
+    def _check_bans(self, check: Checker) -> None:
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids(check, "allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                check.refuse("allowed_token_ids", self.allowed_token_ids, "at least one token id, or left out")
+        words = [] if self.bad_words is None else self.bad_words
+        if not isinstance(words, list | tuple | set) or not all(words):
+            check.refuse("bad_words", self.bad_words, "a list of strings, none of them empty")
+        check.integer("the number of bad_words", len(words), 0, _MAX_BAD_WORDS)
+        self.bad_words = [check.text("each of bad_words", word) for word in words]
+        check.integer("the length of each of bad_words", max(map(len, words), default=0), 0, _MAX_WORD_CHARACTERS)
+
     def _check_ending(self, check: Checker) -> None:
         if self.max_tokens is not None:
             self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
@@ -93,9 +109,13 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             check.refuse("detokenize", self.detokenize, "true when there are stop strings")
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
-        if not isinstance(stop_ids, list | tuple | set | range):
-            check.refuse("stop_token_ids", stop_ids, "a list of token ids")
-        self.stop_token_ids = [check.integer("a stop token id", token, 0, _MAX_ID) for token in stop_ids]
+        self.stop_token_ids = _token_ids(check, "stop_token_ids", stop_ids)
+
+
+def _token_ids(check: Checker, name: str, given: object) -> list[int]:
+    if not isinstance(given, list | tuple | set | range):
+        check.refuse(name, given, "a list of token ids")
+    return [check.integer(f"a token id in {name}", token, 0, _MAX_ID) for token in given]
 
 
 def _bias_entry(check: Checker, token: object, bias: object) -> tuple[int, float]:

@@ -79,7 +79,7 @@ class Frontend:
         if isinstance(given, Mapping):
             return self._mapped_prompt(given, add_special_tokens)
         if isinstance(given, list | tuple | np.ndarray):
-            return Prompt(self.token_ids(given))
+            return Prompt(self._prompt_ids(given))
         if not isinstance(given, str):
             _check.refuse("a prompt", given, 'a string or {"prompt_token_ids": [...]}')
         return Prompt(self._encode(given, add_special_tokens) if given else [], given)
@@ -91,7 +91,7 @@ class Frontend:
         model = self.text_side.model
         embeddings = None if embeds is None else read_embeddings(embeds, model)
         if token_ids is not None:
-            prompt = Prompt(self.token_ids(token_ids), text)
+            prompt = Prompt(self._prompt_ids(token_ids), text)
         elif embeddings is not None:
             prompt = Prompt([0] * len(embeddings), text, has_token_ids=False)
         else:
@@ -192,25 +192,29 @@ class Frontend:
         end_ids = frozenset() if params.ignore_eos else side.end_ids | (side.chat_end_ids if prompt.is_chat else set())
         end_ids |= frozenset(self.token_ids(params.stop_token_ids, "stop_token_ids"))
         sampling = self._sampling(params)
-        constraint = self._grammar(prompt, params, tool_grammar)
-        requests = [
-            replace(
-                base,
-                id=next(self._ids) if index else base.id,
-                max_tokens=self.max_model_len
-                if params.max_tokens is None
-                else min(params.max_tokens, self.max_model_len),
-                sampling=replace(sampling, sample_index=index),
-                min_tokens=min(params.min_tokens, self.max_model_len),
-                end_ids=end_ids,
-                num_logprobs=self._num_logprobs(params.logprobs),
-                num_prompt_logprobs=None if index else self._num_logprobs(params.prompt_logprobs),
-                grammar=constraint,
-            )
-            for index in range(params.n)
+        first = replace(
+            base,
+            max_tokens=self.max_model_len if params.max_tokens is None else min(params.max_tokens, self.max_model_len),
+            sampling=sampling,
+            min_tokens=min(params.min_tokens, self.max_model_len),
+            end_ids=end_ids,
+            allowed_mask=self._allowed_mask(params.allowed_token_ids),
+            bad_words=self._bad_words(params.bad_words or ()),
+            num_logprobs=self._num_logprobs(params.logprobs),
+            num_prompt_logprobs=self._num_logprobs(params.prompt_logprobs),
+            grammar=self._grammar(prompt, params, tool_grammar),
+        )
+        requests = [first] + [
+            replace(first, id=next(self._ids), sampling=replace(sampling, sample_index=index), num_prompt_logprobs=None)
+            for index in range(1, params.n)
         ]
         tokenizer = self.tokenizer if params.stop else side.tokenizer if params.detokenize else None
         return Generation(requests, prompt.text, params, tokenizer)
+
+    def _prompt_ids(self, given: Any) -> list[int]:
+        if isinstance(given, list | tuple) and len(given) > self.max_model_len:  # before each is looked at
+            self._check_length(len(given))
+        return self.token_ids(given)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
@@ -263,6 +267,19 @@ class Frontend:
                 f"The prompt has {counted}, but the KV cache limits the maximum context length to "
                 f"{self._kv_cache_tokens} tokens. Shorten the prompt, or raise kv_cache_tokens."
             )
+
+    def _allowed_mask(self, token_ids: Sequence[int] | None) -> bytes:
+        if token_ids is None:
+            return b""
+        allowed = np.zeros(self.text_side.vocab_size, bool)
+        allowed[self.token_ids(token_ids, "allowed_token_ids")] = True
+        return np.packbits(allowed, bitorder="little").tobytes()
+
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it is spelled at the start of a text, and after a space."""
+        spellings = {word if word.isspace() else space + word.lstrip() for word in words for space in ("", " ")}
+        runs = (tuple(self.token_ids(self.tokenizer.encode(one, False), "bad_words")) for one in sorted(spellings))
+        return tuple(filter(None, runs))
 
     def _num_logprobs(self, count: int | None) -> int | None:
         return self.text_side.vocab_size if count is not None and not 0 <= count < self.text_side.vocab_size else count

@@ -5,11 +5,12 @@ import os
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from headrace.core.adapters import LoRARequest
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
+from headrace.core.lora_request import LoRARequest
 from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.core.pooling import (
     ClassificationOutput,
@@ -66,9 +67,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
-        return self._run(
-            [self._frontend.prompt(one) for one in _as_list(prompts)], sampling_params, use_tqdm, lora_request
-        )
+        return self._run(self._frontend.prompt, _as_list(prompts), sampling_params, use_tqdm, lora_request)
 
     def chat(
         self,
@@ -85,18 +84,15 @@ class LLM:
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
         self._frontend.text_side.model.task.require("generate")
-        prompts = [
-            self._frontend.chat_prompt(
-                conversation,
-                tools=tools,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                chat_template_kwargs=chat_template_kwargs,
-            )
-            for conversation in (messages if is_batch(messages) else [messages])
-        ]
-        return self._run(prompts, sampling_params, use_tqdm, lora_request)
+        read = partial(
+            self._frontend.chat_prompt,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._run(read, messages if is_batch(messages) else [messages], sampling_params, use_tqdm, lora_request)
 
     def stream(
         self,
@@ -214,12 +210,17 @@ class LLM:
                 yield delta
 
     def _run(
-        self, prompts: list[Prompt], params: Params, show_progress: bool, adapters: Adapters
+        self,
+        read: Callable[[Any], Prompt],
+        prompts: Sequence[Any],
+        params: Params,
+        show_progress: bool,
+        adapters: Adapters,
     ) -> list[RequestOutput]:
         each, generations = _for_each("sampling_params", params, len(prompts)), []
         for index, frontend in enumerate(self._frontends(adapters, len(prompts))):
             try:
-                generations.append(_start(frontend, prompts[index], each[index]))
+                generations.append(_start(frontend, read(prompts[index]), each[index]))
             except RequestError as error:
                 raise RequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
         return self._finish(generations, "Generating", show_progress)

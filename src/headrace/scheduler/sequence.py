@@ -4,6 +4,7 @@ from typing import Any
 
 from headrace.core.batch import BLOCK_TOKENS, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
+from headrace.scheduler.bans import Bans
 from headrace.scheduler.block_pool import chain_hash, salt_hash
 
 _SNAPSHOT_TOKENS = 1024
@@ -11,7 +12,10 @@ NOT_FINITE_MESSAGE = (
     "The model produced NaN or infinite outputs. Its weights may be damaged; "
     "if its keys or values are beyond float16's range, use kv_cache_dtype='float32'."
 )
-_NO_CANDIDATE = "No token is left to choose from. Loosen logit_bias, min_tokens or structured_outputs."
+_NO_CANDIDATE = (
+    "No token is left to choose from. "
+    "Loosen logit_bias, allowed_token_ids, bad_words, min_tokens or structured_outputs."
+)
 
 
 class SequenceState:
@@ -20,6 +24,7 @@ class SequenceState:
     def __init__(self, request: Request, max_length: int, constraint: Constraint | None) -> None:
         self.request = request
         self._constraint = constraint
+        self._bans = Bans(request)
         self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
@@ -39,7 +44,8 @@ class SequenceState:
 
     @property
     def is_constrained(self) -> bool:
-        return self._constraint is not None
+        """Whether the tokens that may come next depend on the latest one."""
+        return self._constraint is not None or self._bans.reach > 0
 
     @property
     def num_begun(self) -> int:
@@ -136,6 +142,7 @@ class SequenceState:
     def _sampling(self, row_of_start: int, drafts: list[int], mask: bytes) -> Readout:
         request, position = self.request, len(self.token_ids) + len(drafts)
         num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
+        latest = self.token_ids[-self._bans.reach :] + drafts if self._bans.reach else ()
         return Readout(
             row_of_start + position - 1,
             request.num_logprobs,
@@ -143,8 +150,8 @@ class SequenceState:
             position=position,
             history=self.token_ids[num_unknown:] + drafts if request.sampling.penalizes else (),
             num_prompt_tokens=self.num_prompt_tokens - num_unknown,
-            banned_ids=sorted(request.end_ids) if position - self.num_prompt_tokens < request.min_tokens else (),
-            mask=mask,
+            banned_ids=self._bans.token_ids(latest, position - self.num_prompt_tokens),
+            mask=self._bans.narrow(mask),
         )
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
