@@ -9,8 +9,8 @@ from headrace.cli.flags import OptionalModelArgument, engine_flags
 from headrace.core.errors import OptionError
 
 
-def _remote(description: str, **settings: Any) -> Any:
-    return typer.Option(help=description, rich_help_panel="With --url", **settings)
+def _remote(description: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=description, rich_help_panel="With --url", **settings)
 
 
 @engine_flags
@@ -27,7 +27,7 @@ def bench(
     num_prompts: Annotated[int, _remote("Requests in all.", min=1)] = 32,
     max_concurrency: Annotated[int, _remote("Requests at once.", min=1, max=4096)] = 16,
     api_key: Annotated[str | None, _remote("The server's key.", envvar="HEADRACE_API_KEY")] = None,
-    chat: Annotated[bool, _remote("Use /v1/chat/completions, not /v1/completions.")] = False,
+    chat: Annotated[bool, _remote("Use /v1/chat/completions, not /v1/completions.", "--chat")] = False,
     *,
     engine: dict[str, Any],
 ) -> None:
