@@ -3,48 +3,20 @@
 python benchmarks/adapters.py
 """
 
-import json
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 from models import MODELS, checkpoint_of
 from peers import Work
-from safetensors.numpy import save_file
+from random_adapters import write_adapters
 
 from headrace import LLM, LoRARequest, SamplingParams
-from headrace.core.options import EngineOptions
-from headrace.engine.adapters import targets_of
-from headrace.engine.model import Model
 
-RANK, NUM_ROUNDS, NUM_ADAPTERS = 16, 9, 100
+NUM_ROUNDS, NUM_ADAPTERS = 9, 100
 WORK = Work(16, 8, 24)
-
-
-def write_adapters(base: Path, folder: Path) -> list[LoRARequest]:
-    """Those after the eighth share their tensors' file, and differ in alpha."""
-    shapes = {
-        name: shape
-        for name, shape in targets_of(Model(EngineOptions(model=str(base)))).shapes.items()
-        if "proj" in name
-    }
-    for index in range(NUM_ADAPTERS):
-        (own := folder / str(index)).mkdir()
-        (own / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": 16 + index}))
-        if index >= 8:
-            (own / "adapter_model.safetensors").symlink_to(folder / str(index % 8) / "adapter_model.safetensors")
-            continue
-        rng = np.random.default_rng(index)
-        tensors = {
-            f"base_model.model.{name}.lora_{half}.weight": 0.01 * rng.standard_normal(shape, np.float32)
-            for name, (outputs, inputs) in shapes.items()
-            for half, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
-        }
-        save_file(tensors, own / "adapter_model.safetensors")
-    return [LoRARequest(str(index), 1 + index, folder / str(index)) for index in range(NUM_ADAPTERS)]
 
 
 def seconds(llm: LLM, adapters: list[LoRARequest] | None, work: Work = WORK) -> float:
@@ -58,7 +30,7 @@ def main() -> None:
     base = checkpoint_of(MODELS[0])
     options = {"load_format": "dummy", "quantization": "int4", "enable_prefix_caching": False}
     with tempfile.TemporaryDirectory() as folder:
-        adapters = write_adapters(base, Path(folder))
+        adapters = write_adapters(base, Path(folder), NUM_ADAPTERS)
         plain, adapted = LLM(base, **options), LLM(base, enable_lora=True, **options)
         cases = {
             "16 streams over 8 adapters": (adapted, adapters[:8] * 2),

@@ -4,11 +4,11 @@ python benchmarks/serving.py MODEL [int4|int8]
 """
 
 import random
-import re
 import statistics
-import subprocess
 import sys
 import time
+
+from local_server import local_server
 
 from headrace import LLM, SamplingParams
 from headrace.cli.bench_url import Target, measure
@@ -26,24 +26,10 @@ def offline_rate(llm: LLM) -> float:
 def main() -> None:
     model, quantization = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else None
     llm = LLM(model, quantization=quantization)
-    command = [sys.executable, "-m", "headrace", "serve", model, "--port", "0", "--uvicorn-log-level", "warning"]
-    with subprocess.Popen(
-        [*command, *["-q", quantization] * bool(quantization)], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            url = next(match[0] for line in server.stderr if (match := re.search(r"http://[\d.:]+", line)))
-            target = Target(url, None, None, chat=False)
-            sizes = {
-                "num_prompts": NUM_STREAMS,
-                "concurrency": NUM_STREAMS,
-                "input_len": INPUT_LEN,
-                "output_len": OUTPUT_LEN,
-            }
-            pairs = [
-                (offline_rate(llm), measure(target, **sizes)["output_tokens_per_second"]) for _ in range(NUM_ROUNDS)
-            ]
-        finally:
-            server.terminate()
+    sizes = {"num_prompts": NUM_STREAMS, "concurrency": NUM_STREAMS, "input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
+    with local_server(model, *["-q", quantization] * bool(quantization)) as server:
+        target = Target(server.url, None, None, chat=False)
+        pairs = [(offline_rate(llm), measure(target, **sizes)["output_tokens_per_second"]) for _ in range(NUM_ROUNDS)]
     offline, served = map(statistics.median, zip(*pairs, strict=True))
     shares = sorted(served / offline for offline, served in pairs)
     print(f"offline {offline:.0f} tokens/s, served {served:.0f}")

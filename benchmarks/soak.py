@@ -1,0 +1,202 @@
+"""Keeps a server overloaded with mixed, bad and abandoned requests, and fails unless it comes out unharmed.
+
+python benchmarks/soak.py [--minutes 15] [--seed 0]
+
+The seed decides each client's requests; how they interleave is up to the machine.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+from local_server import LocalServer, local_server
+from prometheus_client.parser import text_string_to_metric_families
+from random_adapters import write_adapters
+from soak_requests import ADAPTERS, MAX_MODEL_LEN, TEXT, Case, Json, essence, random_case, token_ids
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_CLIENTS, NUM_REPLAYS, NUM_WINDOWS = 16, 100, 5
+WARM_UP_SHARE, MAX_MEMORY_SPREAD = 0.25, 0.05
+# The cache is one context long, so that a single request can fill it.
+CROWDED = ["--kv-cache-tokens", MAX_MODEL_LEN, "--max-num-seqs", 12, "--max-num-batched-tokens", 128, "--max-loras", 2]
+GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+ABANDONED_PROMPT_TOKENS = 900  # more than any other, so that the metrics show when it is admitted
+
+
+class Soak:
+    def __init__(self, http: httpx.AsyncClient) -> None:
+        self.http = http
+        self.counts: Counter[str] = Counter()
+        self.faults: list[str] = []
+        self.replies: list[tuple[Case, Any]] = []
+
+    async def metrics(self) -> dict[str, float]:
+        families = text_string_to_metric_families((await self.http.get("/metrics")).raise_for_status().text)
+        return {sample.name.removeprefix("vllm:"): sample.value for family in families for sample in family.samples}
+
+    async def ask(self, case: Case) -> Any:
+        """The reply's essence, or None if the request was refused or failed."""
+        async with self.http.stream("POST", case.path, json=case.body) as response:
+            self.counts[f"status {response.status_code}"] += 1
+            events = [event async for event in _events(response)]
+        errors = [event["error"] for event in events if event.get("error")]
+        if case.is_valid and response.status_code == 200 and not errors:
+            return essence(case.path, events)
+        if case.is_valid or not (response.is_client_error and errors):
+            self.faults.append(f"{response.status_code} {errors} for {case!r:.600}")
+        return None
+
+    async def abandon(self, case: Case, num_events: int) -> None:
+        async with self.http.stream("POST", case.path, json=case.body | {"stream": True}) as response:
+            events, num_seen = _events(response), 0
+            while num_seen < num_events and (event := await anext(events, None)):
+                num_seen += 1
+                if event.get("error"):
+                    self.faults.append(f"{event} for {case!r:.600}")
+            if response.status_code != 200:
+                self.faults.append(f"{response.status_code} for {case!r:.600}")
+            if num_seen == num_events:
+                self.counts["left in decode" if num_events else "left while queued"] += 1
+
+    async def client(self, rng: random.Random, end: float) -> None:
+        while time.monotonic() < end:
+            case, fate = random_case(rng), rng.random()
+            if case.is_valid and "stream" in case.body and fate < 0.15:
+                await self.abandon(case, rng.choice([0, rng.randint(3, 12)]))
+            elif fate < 0.2:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self.ask(case), rng.uniform(0, 8))
+                    continue
+                self.counts["left at a random time"] += 1
+            elif (reply := await self.ask(case)) is not None:
+                self.replies.append((case, reply))
+
+    async def prefill_leaver(self, rng: random.Random, end: float) -> None:
+        while time.monotonic() < end:
+            body = {"prompt": token_ids(rng, ABANDONED_PROMPT_TOKENS), "stream": rng.random() < 0.5}
+            asking = asyncio.create_task(self.ask(Case(TEXT, body | {"return_token_ids": True})))
+            before = after = (await self.metrics())["prompt_tokens_total"]
+            while after - before < ABANDONED_PROMPT_TOKENS and not asking.done():
+                await asyncio.sleep(0.1)
+                before, after = after, (await self.metrics())["prompt_tokens_total"]
+            self.counts["left in prefill"] += asking.cancel()
+            await asyncio.sleep(rng.uniform(5, 15))
+
+    async def watch(self, server: LocalServer, end: float) -> list[list[int]]:
+        """Each second's resident bytes, by process."""
+        sizes = []
+        while time.monotonic() < end:
+            if (health := await self.http.get("/health")).status_code != 200:
+                self.faults.append(f"/health said {health.text}")
+            sizes.append([process.memory_info().rss for process in server.processes])
+            await asyncio.sleep(1)
+        return sizes
+
+    async def fill_cache(self, rng: random.Random) -> int:
+        """The tokens of a sequence that needs every block. With one block lost it never ends."""
+        body = {"prompt": token_ids(rng, MAX_MODEL_LEN - 8), "max_tokens": 8, "ignore_eos": True}
+        with contextlib.suppress(httpx.TimeoutException):
+            return (await self.http.post(TEXT, json=body)).raise_for_status().json()["usage"]["total_tokens"]
+        return 0
+
+    async def settled_metrics(self) -> dict[str, float]:
+        deadline = time.monotonic() + 20
+        while any(map((metrics := await self.metrics()).get, GAUGES)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+        return metrics
+
+    def report(self, passed: bool, figures: str) -> None:
+        print("ok    " if passed else "FAILED", figures, flush=True)
+        self.counts["failed checks"] += not passed
+
+
+async def _events(response: httpx.Response) -> AsyncIterator[Json]:
+    if not response.headers["content-type"].startswith("text/event-stream"):
+        yield json.loads(await response.aread())
+        return
+    pending = b""
+    async for data in response.aiter_bytes():
+        *events, pending = (pending + data).split(b"\n\n")
+        for event in events:
+            if (text := event.partition(b"data: ")[2]) not in (b"", b"[DONE]"):
+                yield json.loads(text)
+
+
+def _connect(server: LocalServer) -> httpx.AsyncClient:
+    return httpx.AsyncClient(base_url=server.url, timeout=300, trust_env=False)
+
+
+async def load(server: LocalServer, seconds: float, seed: int) -> Soak:
+    async with _connect(server) as http:
+        soak, rng = Soak(http), random.Random(seed)
+        await soak.fill_cache(rng)  # its memory is committed on first use
+        end = time.monotonic() + seconds
+        sizes, *_ = await asyncio.gather(
+            soak.watch(server, end),
+            soak.prefill_leaver(random.Random(rng.random()), end),
+            *(soak.client(random.Random(rng.random()), end) for _ in range(NUM_CLIENTS)),
+        )
+        metrics, num_filled = await soak.settled_metrics(), await soak.fill_cache(rng)
+    counts = +soak.counts + Counter(
+        {name: int(metrics[f"{name}_total"]) for name in ("prompt_tokens", "generation_tokens", "num_preemptions")}
+    )
+    stressed = {"num_preemptions", "status 400", "left while queued", "left in prefill", "left in decode"}
+    soak.report(stressed <= counts.keys(), ", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
+    soak.faults += [log] if "Traceback" in (log := server.log.read_text()) else []
+    soak.report(not soak.faults, "\n".join([f"{len(soak.faults)} server errors or wrong statuses", *soak.faults[:10]]))
+    soak.report(not any(map(metrics.get, GAUGES)), ", ".join(f"{name}: {metrics[name]:g}" for name in GAUGES))
+    soak.report(num_filled == MAX_MODEL_LEN, f"one sequence then filled {num_filled} of {MAX_MODEL_LEN} cache tokens")
+    warm = sizes[int(WARM_UP_SHARE * len(sizes)) :]
+    for name, own in zip(("server", "engine"), zip(*warm, strict=True), strict=True):
+        step = len(own) // NUM_WINDOWS
+        medians = [statistics.median(own[at * step : (at + 1) * step]) / 1e6 for at in range(NUM_WINDOWS)]
+        spread, listed = max(medians) / min(medians) - 1, " ".join(f"{median:.1f}" for median in medians)
+        soak.report(spread <= MAX_MEMORY_SPREAD, f"{name}'s MB in each fifth after warm-up: {listed} ({spread:.1%})")
+    return soak
+
+
+async def replay(server: LocalServer, soak: Soak, seed: int) -> None:
+    """One at a time and unstreamed, where nothing is cached, cut into chunks or preempted."""
+    sample = random.Random(seed).sample(soak.replies, min(NUM_REPLAYS, len(soak.replies)))
+    async with _connect(server) as http:
+        solo = Soak(http)
+        different = [
+            f"{case!r:.600}"
+            for case, reply in sample
+            if await solo.ask(Case(case.path, case.body | {"stream": False})) != reply
+        ]
+    figures = f"{len(sample) - len(different)} of {len(sample)} replies have the bits of a solo run on a fresh engine"
+    soak.report(bool(sample) and not different, "\n".join([figures, *different[:10]]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if not arguments.minutes >= 0.5:
+        parser.error(f"--minutes is {arguments.minutes}, too few to judge memory. Give at least 0.5.")
+    with tempfile.TemporaryDirectory() as folder:
+        adapters = write_adapters(MODEL, Path(folder), len(ADAPTERS))
+        modules = [f"{name}={adapter.lora_path}" for name, adapter in zip(ADAPTERS, adapters, strict=True)]
+        flags = ["-q", "int8", "--max-model-len", MAX_MODEL_LEN, "--enable-lora", "--lora-modules", *modules]
+        with local_server(MODEL, *flags, *CROWDED) as server:
+            soak = asyncio.run(load(server, 60 * arguments.minutes, arguments.seed))
+        with local_server(MODEL, *flags, "--no-enable-prefix-caching", "--max-num-batched-tokens", 4096) as server:
+            asyncio.run(replay(server, soak, arguments.seed))
+    sys.exit(1 if soak.counts["failed checks"] else 0)
+
+
+if __name__ == "__main__":
+    main()
