@@ -41,20 +41,15 @@ def json_grammar(
 
 
 def structured_grammar(params: StructuredOutputsParams) -> Grammars:
-    from llguidance import gbnf_to_lark, regex_to_lark
+    from llguidance import regex_to_lark
 
-    check_size(params.regex or params.grammar or "")
+    check_size(len(params.regex or params.grammar or "") + sum(len(one) + 5 for one in params.choice or ()))
     if params.regex is not None:
         return [lark("output", f"start: /{regex_to_lark(params.regex)}/" if params.regex else 'start: ""')]
     if params.choice is not None:
         return [lark("output", "start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice)))]
     if params.grammar is not None:
-        try:
-            return [lark("output", gbnf_to_lark.any_to_lark(params.grammar))]
-        except Exception as error:  # its parser raises several kinds
-            raise RequestError(
-                f"The grammar is neither Lark, with a `start:` rule, nor GBNF ({show(str(error))})."
-            ) from None
+        return [lark("output", _as_lark(params.grammar))]
     return [json_grammar("output", _schema_of(params), compact=params.disable_any_whitespace)]
 
 
@@ -66,19 +61,35 @@ def after_reasoning(grammars: Grammars, *, opened: bool) -> Grammars:
 
 
 def serialize(grammars: Grammars) -> str:
-    text = check_size(json.dumps({"grammars": grammars}))
-    rules = sum(grammar.get("lark_grammar", "").count("\n") for grammar in grammars)
+    check_size(len(text := json.dumps({"grammars": grammars})))
     objects = list(_objects(grammars))
     properties = [len(one["properties"]) for one in objects if isinstance(one.get("properties"), dict)]
-    for what, count, limit in (
-        ("lines of rules", rules, _MAX_RULES),
-        ("different $refs", len({str(one["$ref"]) for one in objects if "$ref" in one}), _MAX_REFERENCES),
-        ("properties in one object", max(properties, default=0), _MAX_OBJECT_PROPERTIES),
-        ("properties", sum(properties), _MAX_PROPERTIES),
-    ):
-        if count > limit:
-            raise RequestError(f"The schema or grammar has {count} {what}, but the limit is {limit}. Simplify it.")
+    _at_most("lines of rules", sum(grammar.get("lark_grammar", "").count("\n") for grammar in grammars), _MAX_RULES)
+    _at_most("different $refs", len({str(one["$ref"]) for one in objects if "$ref" in one}), _MAX_REFERENCES)
+    _at_most("properties in one object", max(properties, default=0), _MAX_OBJECT_PROPERTIES)
+    _at_most("properties", sum(properties), _MAX_PROPERTIES)
     return text
+
+
+def check_size(num_bytes: int) -> None:
+    _at_most("bytes or more", num_bytes, MAX_GRAMMAR_BYTES)
+
+
+def _at_most(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise RequestError(f"The schema or grammar has {count} {what}, but the limit is {limit}. Simplify it.")
+
+
+def _as_lark(source: str) -> str:
+    from llguidance import gbnf_to_lark
+
+    _at_most("lines of rules", source.count("\n"), _MAX_RULES)
+    try:
+        return gbnf_to_lark.any_to_lark(source)
+    except Exception as error:  # its parser raises several kinds
+        raise RequestError(
+            f"The grammar is neither Lark, with a `start:` rule, nor GBNF ({show(str(error))})."
+        ) from None
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
@@ -89,21 +100,13 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
         pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def check_size(text: str) -> str:
-    if len(text) > MAX_GRAMMAR_BYTES:
-        raise RequestError(
-            f"The schema or grammar has {len(text)} bytes, but the limit is {MAX_GRAMMAR_BYTES}. Simplify it."
-        )
-    return text
-
-
 def _schema_of(params: StructuredOutputsParams) -> Mapping[str, Any]:
     if params.json is None:
         return {"type": "object"}
     if not isinstance(params.json, str):
         schema = plain_data("The schema", params.json)
     else:
-        check_size(params.json)
+        check_size(len(params.json))
         try:
             schema = json.loads(params.json)
         except (ValueError, RecursionError) as error:

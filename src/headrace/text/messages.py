@@ -37,15 +37,13 @@ def normalize_messages(messages: Any) -> list[Message]:
 
 def without_developer_role(messages: list[Message]) -> list[Message]:
     """Makes those system turns, each joined to one just before it, since some templates allow only one."""
-    result: list[Message] = []
+    turns: list[tuple[Message, list[str]]] = []
     for message in messages:
-        if message["role"] != "developer":
-            result.append(message)
-        elif result and result[-1]["role"] == "system":
-            result[-1] = {**result[-1], "content": f"{result[-1]['content']}\n\n{message['content']}"}
-        else:
-            result.append({**message, "role": "system"})
-    return result
+        is_developer = message["role"] == "developer"
+        if not (is_developer and turns and turns[-1][0]["role"] == "system"):
+            turns.append(({**message, "role": "system"} if is_developer else message, []))
+        turns[-1][1].append(message["content"])
+    return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]
 
 
 def _normalize(name: str, given: Any) -> Message:

@@ -4,7 +4,7 @@ import json
 from typing import Any, Literal, NamedTuple
 
 from headrace.text.scanner import Scan, Scanner
-from headrace.text.tools import Function, Toolbox, json_type
+from headrace.text.tools import Toolbox, json_type
 
 # open: the prompt ends inside a think block. possible: the model may begin one.
 Thinking = Literal["none", "possible", "open"]
@@ -34,77 +34,78 @@ class ReplyParser:
 
     def __init__(self, thinking: Thinking, toolbox: Toolbox | None) -> None:
         self._scanner = Scanner()
-        self._fragments: list[Fragment] = []
-        self._blank = ""  # whitespace that is dropped if a marker follows it
+        self._fragments: list[tuple[Kind, list[str]]] = []
+        self._blanks: list[str] = []  # whitespace that is dropped if a marker follows it
         self._num_calls = 0
         self._muted = False
         self._steps = self._reply(thinking, toolbox)
 
     def feed(self, text: str, *, last: bool = False) -> list[Fragment]:
-        self._scanner.text += text
-        self._scanner.ended = last
+        self._scanner.feed(text, last=last)
         next(self._steps, None)
         fragments, self._fragments = self._fragments, []
-        return fragments
+        return [Fragment(kind, "".join(pieces)) for kind, pieces in fragments]
 
     def _emit(self, kind: Kind, text: str) -> None:
         if not text or (self._muted and kind in ("call", "arguments")):
             return
-        if kind != "call" and self._fragments and self._fragments[-1].kind == kind:
-            text = self._fragments.pop().text + text
-        self._fragments.append(Fragment(kind, text))
+        if kind == "call" or not self._fragments or self._fragments[-1][0] != kind:
+            self._fragments.append((kind, []))
+        self._fragments[-1][1].append(text)
 
     def _emit_trimmed(self, kind: Kind, text: str, blanks: str) -> None:
         if kept := text.rstrip(blanks):
-            self._emit(kind, self._blank + kept)
-            self._blank = ""
-        self._blank += text[len(kept) :]
+            self._emit(kind, "".join(self._blanks) + kept)
+            self._blanks.clear()
+        self._blanks.append(text[len(kept) :])
 
     def _reply(self, thinking: Thinking, toolbox: Toolbox | None) -> Scan[None]:
         scanner = self._scanner
         if thinking == "open" or (thinking == "possible" and (yield from self._accept_after_blanks("<think>"))):
             yield from scanner.skip("\n")
             yield from scanner.until(("</think>",), lambda text: self._emit_trimmed("reasoning", text, "\n"))
-            self._blank = ""
+            self._blanks.clear()
             yield from scanner.skip("\n")
-        if toolbox is None or toolbox.form == "llama":
-            while toolbox and (yield from self._attempt(self._llama_call(toolbox))):
+        if toolbox and toolbox.form == "llama":
+            while (yield from self._attempt(self._llama_call(toolbox), "")):
                 yield from scanner.skip(" \t\r\n;,")
-            yield from scanner.until((), lambda text: self._emit("content", text))
-            return
-        while (yield from scanner.until(("<tool_call>",), lambda text: self._emit_trimmed("content", text, " \t\r\n"))):
-            if (
-                yield from self._attempt(
-                    self._tag_call(toolbox) if toolbox.form == "tags" else self._json_call(toolbox)
-                )
-            ):
-                yield from self._accept_after_blanks("</tool_call>")
-                yield from scanner.skip()
-            else:
-                self._emit_trimmed("content", "<tool_call>", "")
-        self._emit("content", self._blank)
+        elif toolbox:
+            yield from self._marked_calls(toolbox)
+        self._emit("content", "".join(self._blanks))
+        yield from scanner.until((), lambda text: self._emit("content", text))
 
-    def _attempt(self, call: Scan[None]) -> Scan[bool]:
-        """Runs `call`, and takes back what it read unless it got as far as naming a function."""
+    def _marked_calls(self, toolbox: Toolbox) -> Scan[None]:
+        read_call = self._tag_call if toolbox.form == "tags" else self._json_call
+        while (yield from self._scanner.until(("<tool_call>",), self._emit_content)):
+            if (yield from self._attempt(read_call(toolbox), "<tool_call>")):
+                yield from self._accept_after_blanks("</tool_call>")
+                yield from self._scanner.skip()
+
+    def _emit_content(self, text: str) -> None:
+        self._emit_trimmed("content", text, " \t\r\n")
+
+    def _attempt(self, call: Scan[None], marker: str) -> Scan[bool]:
+        """Runs `call`. Unless that names a function, what it read is content: reading it again could be quadratic."""
         num_calls = self._num_calls
         self._scanner.record()
         yield from call
-        self._scanner.rewind()
+        if self._num_calls == num_calls:
+            self._emit_content(marker + self._scanner.recorded())
         return self._num_calls > num_calls
 
     def _begin_call(self, name: str, toolbox: Toolbox) -> None:
-        self._scanner.commit()
+        self._scanner.recorded()
         self._muted = self._num_calls > 0 and not toolbox.parallel
         self._num_calls += 1
-        self._blank = ""
+        self._blanks.clear()
         self._emit("call", name)
 
     def _accept_after_blanks(self, marker: str) -> Scan[bool]:
         self._scanner.record()
         yield from self._scanner.skip()
-        if found := (yield from self._scanner.accept(marker)):
-            self._scanner.commit()
-        self._scanner.rewind()
+        blanks = self._scanner.recorded()
+        if not (found := (yield from self._scanner.accept(marker))):
+            self._scanner.unread(blanks)
         return found
 
     def _json_text(self) -> Scan[str]:
@@ -166,13 +167,13 @@ class ReplyParser:
         if not (name := (yield from self._tag_name("<function="))):
             return
         self._begin_call(name, toolbox)
-        function = toolbox.functions.get(name, Function(name, {}))
+        types = toolbox.functions[name].parameter_types if name in toolbox.functions else {}
         self._emit("arguments", "{")
         separator, closed = "", True
         while (key := (yield from self._tag_name("<parameter="))) is not None:
             self._emit("arguments", f"{separator}{_dump(key)}: ")
             separator = ", "
-            closed = yield from self._tag_value(function.types_of(function.properties.get(key, {})))
+            closed = yield from self._tag_value(types.get(key, set()))
         if closed and (yield from self._scanner.peek()):
             self._emit("arguments", "}")
         yield from self._scanner.accept("</function>")

@@ -1,11 +1,12 @@
 """Grammars that make a reply call the offered functions, with arguments that fit their schemas."""
 
+import json
 from typing import Any
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
-from headrace.text.grammar import ANY_TEXT, Grammars, json_grammar, lark, literal
-from headrace.text.tools import Function, Schema, Toolbox, branches_of
+from headrace.text.grammar import ANY_TEXT, Grammars, check_size, json_grammar, lark, literal
+from headrace.text.tools import Function, Schema, Toolbox, branches_of, is_local_reference
 
 _DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -36,6 +37,7 @@ class _Writer:
     def __init__(self) -> None:
         self.schemas: Grammars = []
         self.terminals: list[str] = []
+        self._num_bytes = 0
 
     def json_call(self, function: Function) -> str:
         head = literal(f'\n{{"name": {literal(function.name)}, "arguments": ')
@@ -54,13 +56,15 @@ class _Writer:
             schema, closing = properties.get(name, {}), literal("\n</parameter>\n")
             if function.types_of(schema) == {"string"}:  # as the reply parser decides
                 value = f"STRING_{len(self.terminals)}"
-                self.terminals.append(f"{value}: ({_raw_string(function, schema)}) {closing}")
+                self.terminals.append(f"{value}: ({self._raw_string(function, schema)}) {closing}")
             else:
                 moved = _moved(schema)
                 if moved != schema:
                     moved["$defs"] = {"root": _moved(function.parameters)}
                 value = f"{self._json(moved, function)} {closing}"
-            parts.append("(" + literal(f"<parameter={name}>\n") + f" {value})" + ("" if name in required else "?"))
+            parts.append(
+                "(" + self._counted(literal(f"<parameter={name}>\n")) + f" {value})" + ("" if name in required else "?")
+            )
         return " ".join([*parts, literal("</function>\n</tool_call>")])
 
     def _arguments(self, function: Function) -> str:
@@ -68,8 +72,45 @@ class _Writer:
         return self._json({"type": "object", **(function.parameters or nothing)}, function)
 
     def _json(self, schema: Schema, function: Function) -> str:
+        self._counted(json.dumps(schema))
         self.schemas.append(json_grammar(f"schema_{len(self.schemas)}", schema, lenient=not function.strict))
         return f"@{self.schemas[-1]['name']}"
+
+    def _raw_string(self, function: Function, schema: Schema, depth: int = 0) -> str:
+        """The tag form has strings unquoted, so JSON's grammar cannot check them."""
+        from llguidance import regex_to_lark
+
+        values: Any = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list) and values:
+            return self._counted(" | ".join(literal(str(value)) for value in values))
+        conditions = [r"~/(?s:.*)<\/parameter>(?s:.*)/"]
+        low, high = (bound if type(bound := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
+        if low or high is not None:
+            conditions.append(f"/(?s:.{{{low or 0},{'' if high is None else high}}})/")
+        if isinstance(pattern := schema.get("pattern"), str):
+            before, after = ("" if fixed else "(?s:.*)" for fixed in (pattern.startswith("^"), pattern.endswith("$")))
+            conditions.append(
+                f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/"
+            )
+        if (known := _FORMATS.get(str(schema.get("format")))) is not None:
+            conditions.append(f"/{known}/")
+        elif function.strict and schema.get("format"):
+            raise RequestError(
+                f"The strict tool {show(function.name)} has the format {show(schema['format'])}, which cannot be "
+                "enforced in this model's form of call. Use a pattern, or leave strict out."
+            )
+        self._counted(" & ".join(conditions))
+        for keywords, operator in ((("allOf",), " & "), (("anyOf", "oneOf"), " | ")):
+            if depth < 2 and (branches := branches_of(schema, *keywords)):
+                texts = (f"({self._raw_string(function, function.resolve(branch), depth + 1)})" for branch in branches)
+                conditions.append(f"({operator.join(texts)})")
+        return " & ".join(conditions)
+
+    def _counted(self, text: str) -> str:
+        """A schema is written out at each reference to it, so the whole is checked as it grows."""
+        self._num_bytes += len(text)
+        check_size(self._num_bytes)
+        return text
 
 
 def _moved(schema: Any) -> Any:
@@ -78,35 +119,7 @@ def _moved(schema: Any) -> Any:
         return list(map(_moved, schema))
     if not isinstance(schema, dict):
         return schema
-    local = isinstance(target := schema.get("$ref"), str) and target.startswith("#")
     return {
-        key: f"#/$defs/root{value[1:]}" if key == "$ref" and local else _moved(value) for key, value in schema.items()
+        key: f"#/$defs/root{value[1:]}" if key == "$ref" and is_local_reference(value) else _moved(value)
+        for key, value in schema.items()
     }
-
-
-def _raw_string(function: Function, schema: Schema, depth: int = 0) -> str:
-    """The tag form has strings unquoted, so JSON's grammar cannot check them."""
-    from llguidance import regex_to_lark
-
-    values: Any = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list) and values:
-        return " | ".join(literal(str(value)) for value in values)
-    conditions = [r"~/(?s:.*)<\/parameter>(?s:.*)/"]
-    low, high = (bound if type(bound := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-    if low or high is not None:
-        conditions.append(f"/(?s:.{{{low or 0},{'' if high is None else high}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):
-        before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern.startswith("^"), pattern.endswith("$")))
-        conditions.append(f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/")
-    if (known := _FORMATS.get(str(schema.get("format")))) is not None:
-        conditions.append(f"/{known}/")
-    elif function.strict and schema.get("format"):
-        raise RequestError(
-            f"The strict tool {show(function.name)} has the format {show(schema['format'])}, which cannot be enforced "
-            "in this model's form of call. Use a pattern, or leave strict out."
-        )
-    for keywords, operator in ((("allOf",), " & "), (("anyOf", "oneOf"), " | ")):
-        if depth < 2 and (branches := branches_of(schema, *keywords)):
-            texts = (f"({_raw_string(function, function.resolve(branch), depth + 1)})" for branch in branches)
-            conditions.append(f"({operator.join(texts)})")
-    return " & ".join(conditions)

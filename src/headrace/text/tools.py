@@ -1,9 +1,12 @@
 """The functions that a request offers, and the form in which a chat template has the model call them."""
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
+
+from headrace.core.errors import RequestError
 
 # json:  <tool_call>{"name": ..., "arguments": {...}}</tool_call>           Qwen2.5 and Qwen3
 # tags:  <tool_call><function=f><parameter=p>...</parameter></function>...  Qwen3.5
@@ -13,6 +16,8 @@ Schema = Mapping[str, Any]
 
 _MAX_REFERENCES = 16
 _MAX_BRANCHES = 32
+MAX_EXPANDED_ENTRIES = 500_000
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 def call_form_of(template: str) -> CallForm:
@@ -22,17 +27,35 @@ def call_form_of(template: str) -> CallForm:
     return "llama" if '"parameters"' in template.replace("\\", "") and "ipython" in template else "json"
 
 
+class Expansion:
+    """Counts the work of following references and unions, which can multiply a small schema. Tools share one."""
+
+    def __init__(self) -> None:
+        self._num_entries = 0
+
+    def count(self, num_entries: int) -> None:
+        self._num_entries += num_entries
+        if self._num_entries > MAX_EXPANDED_ENTRIES:
+            raise RequestError(
+                f"The tools' references and unions expand beyond the limit of {MAX_EXPANDED_ENTRIES} entries. "
+                "Simplify their schemas."
+            )
+
+
 @dataclass(frozen=True)
 class Function:
     name: str
     parameters: Schema
     strict: bool = False
+    expansion: Expansion = field(default_factory=Expansion)
 
     def resolve(self, schema: Any) -> Schema:
         """`schema`, a part of the parameters, with a local $ref at its top followed."""
         for _ in range(_MAX_REFERENCES):
-            if not (isinstance(schema, dict) and str(schema.get("$ref")).startswith("#")):
+            self.expansion.count(1 + len(schema) if isinstance(schema, dict) else 1)
+            if not (isinstance(schema, dict) and is_local_reference(schema.get("$ref"))):
                 break
+            self.expansion.count(len(schema["$ref"]) // 4)
             target: Any = self.parameters
             for key in schema["$ref"].split("/")[1:]:
                 target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
@@ -47,25 +70,35 @@ class Function:
         listed, required = schema.get("properties"), schema.get("required")
         own = {name: self.resolve(one) for name, one in listed.items()} if isinstance(listed, dict) else {}
         forms = [(own, [name for name in required if isinstance(name, str)] if isinstance(required, list) else [])]
+        self.expansion.count(len(required) if isinstance(required, list) else 0)
         parts = [[part] for part in branches_of(schema, "allOf")] + [branches_of(schema, "anyOf", "oneOf")]
         for choices in filter(None, parts if depth < 2 else ()):
             others = [form for choice in choices for form in self.forms(choice or {}, depth + 1)][:_MAX_BRANCHES]
-            forms = [(a | b, [*needs, *more]) for a, needs in forms for b, more in others][:_MAX_BRANCHES]
+            pairs = list(itertools.islice(itertools.product(forms, others), _MAX_BRANCHES))
+            self.expansion.count(sum(len(part) for pair in pairs for form in pair for part in form))
+            forms = [(a | b, [*needs, *more]) for (a, needs), (b, more) in pairs]
         return forms
 
     @cached_property
-    def properties(self) -> dict[str, Schema]:
-        return {name: schema for properties, _ in self.forms() for name, schema in properties.items()}
+    def parameter_types(self) -> dict[str, set[str]]:
+        properties = {name: schema for own, _ in self.forms() for name, schema in own.items()}
+        return {name: self.types_of(schema) for name, schema in properties.items()}
 
     def types_of(self, schema: Schema, depth: int = 0) -> set[str]:
         """The JSON types that `schema` names; empty if it leaves them open."""
         if named := schema.get("type"):
-            return set(map(str, named)) if isinstance(named, list) else {str(named)}
+            names = named[:_MAX_BRANCHES] if isinstance(named, list) else [named]
+            return {name for name in names if isinstance(name, str)}
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(values, list):
+            self.expansion.count(len(values))
             return set(map(json_type, values))
         branches = branches_of(schema, "anyOf", "oneOf", "allOf") if depth < 2 else []
         return {name for branch in branches for name in self.types_of(self.resolve(branch), depth + 1)}
+
+
+def is_local_reference(target: Any) -> bool:
+    return isinstance(target, str) and target.startswith("#")
 
 
 def branches_of(schema: Schema, *keywords: str) -> list[Any]:
@@ -73,8 +106,7 @@ def branches_of(schema: Schema, *keywords: str) -> list[Any]:
 
 
 def json_type(value: Any) -> str:
-    names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-    return names.get(type(value), "null")
+    return _JSON_TYPES.get(type(value), "null")
 
 
 @dataclass(frozen=True)
