@@ -16,6 +16,8 @@ import pytest
 from support.scoring import complete, random_tokens
 from support.servers import HI, Server, wait_for
 
+from headrace.server.watchdog import STALLED_TICKS, Watchdog
+
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "logit_bias": {"97": 100}}
 
@@ -28,16 +30,8 @@ def headrace(*arguments):
 
 @pytest.fixture(scope="module")
 def slow(slow_model):
-    flags = [
-        "--max-num-seqs",
-        1,
-        "--max-num-queued-reqs",
-        1,
-        "--max-num-batched-tokens",
-        64,
-        "--keep-alive-seconds",
-        0.02,
-    ]
+    flags = ["--max-num-seqs", 1, "--max-num-queued-reqs", 2, "--max-num-batched-tokens", 64]
+    flags += ["--sse-keep-alive-interval", 0.02]
     with Server(*slow_model, *flags, key="k", env={"HEADRACE_API_KEY": "k"}) as running:
         yield running
 
@@ -107,12 +101,12 @@ def test_200_clients_on_a_small_cache(tiny, qwen):
         body = {"prompt": random_tokens(5 + index % 60, index % 70), "seed": index, "max_tokens": 60, "logprobs": 0}
         return body, server.http.post(PATH, json=body | {"return_token_ids": True})
 
-    flags = ["--kv-cache-tokens", 256, "--max-num-seqs", 16, "--max-num-queued-reqs", 64]
+    flags = ["--kv-cache-tokens", 256, "--max-num-seqs", 16, "--max-num-queued-reqs", 80]
     with Server(tiny("qwen2"), *flags) as server, ThreadPoolExecutor(200) as clients:
         exchanges = list(clients.map(ask, range(200)))
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("kv_cache_usage_perc") == 0
-    assert {response.status_code for _, response in exchanges} in ({200}, {200, 429})
+    assert {response.status_code for _, response in exchanges} in ({200}, {200, 503})
     for body, response in (exchange for exchange in exchanges if exchange[1].status_code == 200):
         solo = complete(qwen, body.pop("prompt"), temperature=1, **body)
         choice = response.json()["choices"][0]
@@ -129,7 +123,7 @@ def test_a_full_queue_and_disconnects_while_queued_and_decoding(slow, stream):
         with slow.open_request(PATH, stream=stream, **ENDLESS):
             wait_for(lambda: slow.metric("num_requests_waiting") == 1)
             refused = slow.http.post(PATH, json=ENDLESS)
-            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         wait_for(lambda: slow.metric("num_requests_waiting") == 0)
     wait_for(lambda: slow.metric("num_requests_running") == slow.metric("kv_cache_usage_perc") == 0)
     assert slow.post(PATH, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
@@ -194,6 +188,45 @@ def test_the_engine_s_death_ends_streams_and_the_server(slow_model):
                 list(stream)
         assert server.http.get("/health").status_code == server.http.post(PATH, json=ENDLESS).status_code == 503
         assert server.process.wait(60) == 1
+
+
+def test_a_stopped_engine_is_unhealthy_until_it_continues(slow_model):
+    with Server(*slow_model, "--sse-keep-alive-interval", 0, env={"VLLM_API_KEY": "k"}, key="k") as server:
+        (engine,) = psutil.Process(server.process.pid).children()
+        engine.suspend()
+        try:
+            with server.http.stream("POST", PATH, json=ENDLESS | {"max_tokens": 3, "stream": True}) as waiting:
+                wait_for(lambda: server.http.get("/health").status_code == 503)
+                assert server.http.post(PATH, json=ENDLESS).json()["error"]["code"] == "engine_stalled"
+                engine.resume()
+                text = waiting.read().decode()
+        finally:
+            engine.resume()
+        assert ('"finish_reason":"length"' in text, ": ping" in text) == (True, False)
+        assert server.http.get("/health").status_code == 200
+        assert server.http.get("/metrics", headers={"x-api-key": "other"}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("doing", "has_work", "waits_for_ranks", "is_stalled"),
+    [
+        ("while True: pass", True, False, False),
+        ("input()", True, False, True),
+        ("input()", False, False, False),
+        ("input()", True, True, False),
+    ],
+)
+def test_only_a_sleeping_engine_with_work_is_stuck(doing, has_work, waits_for_ranks, is_stalled):
+    with subprocess.Popen([sys.executable, "-uc", f"print()\n{doing}"], stdin=-1, stdout=-1) as child:
+        try:
+            child.stdout.readline()
+            wait_for(lambda: "while" in doing or psutil.Process(child.pid).status() == psutil.STATUS_SLEEPING)
+            watchdog = Watchdog(child.pid, waits_for_ranks=waits_for_ranks)
+            for _ in range(3 * STALLED_TICKS):
+                watchdog.tick(has_work=has_work)
+        finally:
+            child.kill()
+    assert watchdog.is_stalled == is_stalled
 
 
 def test_the_engine_does_not_outlive_a_killed_server(slow_model):

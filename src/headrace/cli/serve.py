@@ -1,5 +1,6 @@
 """`headrace serve` and `headrace run-batch`. The server's libraries are imported only when one of them runs."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,12 +50,13 @@ def run_batch(
 ) -> None:
     """Run a file with one request on each line. After an interruption, the same command goes on where it stopped."""
     from headrace.server import batch
+    from headrace.server.batch_input import BatchFile
 
     chosen, unchosen = SamplingParams(**sampling), SamplingParams(max_tokens=None)
     defaults = {name: getattr(chosen, name) for name in sampling if getattr(chosen, name) != getattr(unchosen, name)}
-    requests = batch.BatchFile(input_file, defaults, chat=chat)
-    engine_options = _engine_options(model or model_option or requests.named_model, engine)
-    batch.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
+    with contextlib.closing(BatchFile(input_file, defaults, chat=chat)) as requests:
+        engine_options = _engine_options(model or model_option or requests.named_model, engine)
+        batch.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
 
 
 def _engine_options(model: str | None, flags: dict[str, Any]) -> EngineOptions:

@@ -19,11 +19,13 @@ from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
 from headrace.server.errors import ApiError
 from headrace.server.exchange import Exchange, error_response, json_response
+from headrace.server.intake import Intake
 from headrace.server.options import ServerOptions
 from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
 from headrace.server.protocols.tokens import tokenizer_info
 from headrace.server.service import Service
 
+_NUM_WAITING = 512
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/chat.js": ("chat.js", "text/javascript"),
@@ -36,18 +38,27 @@ _PAGE_HEADERS = {
 
 
 def create_app(service: Service, options: ServerOptions, max_num_seqs: int) -> FastAPI:
-    # FastAPI's documentation pages would load scripts from elsewhere.
-    app = FastAPI(title="Headrace", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    # Without its own document, FastAPI has no documentation pages, which would load scripts from elsewhere.
+    app = FastAPI(title="Headrace", version=__version__, openapi_url=None, redirect_slashes=False)
+    intake, queued = Intake(options.max_body_bytes), options.max_num_queued_reqs
+    max_sequences, interval = max_num_seqs + _NUM_WAITING if queued is None else queued, options.sse_keep_alive_interval
 
     def post(route: Route) -> Callable[[], Awaitable[Response]]:
         async def endpoint() -> Response:
-            return Exchange(route, service, options, max_num_seqs + options.max_num_queued_reqs)
+            return Exchange(route, service, intake, max_sequences=max_sequences, keep_alive_seconds=interval)
 
         return endpoint
 
-    for path, route in (ROUTES | (ADAPTER_ROUTES if options.lora_root else {})).items():
-        body = {"required": True, "content": {"application/json": {"schema": route.body_type.model_json_schema()}}}
-        app.post(path, name=path.strip("/"), openapi_extra={"requestBody": body})(post(route))
+    routes = ROUTES | (ADAPTER_ROUTES if options.lora_root else {})
+    for path, route in routes.items():
+        app.post(path, name=path.strip("/"))(post(route))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Response:
+        from headrace.server.openapi import describe
+
+        return json_response(describe(app.openapi(), routes, service, options))
+
     for path, (filename, media_type) in _PAGE_FILES.items():
         app.get(path, include_in_schema=False)(_page_file(filename, media_type))
     _add_status_routes(app, service)
@@ -75,7 +86,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/health")
     async def health() -> Response:
-        service.engine.check_alive()
+        service.engine.check_health()
         return Response()
 
     @app.get("/version")
@@ -112,11 +123,12 @@ def _page_file(filename: str, media_type: str) -> Callable[[], Awaitable[Respons
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, HTTPException):
-        error = ApiError(
-            error.status_code, f"There is no route {request.method} {show(path)}. /openapi.json lists them."
-        )
-    return error_response(ApiError.of(error), path)
+    if not isinstance(error, HTTPException):
+        return error_response(ApiError.of(error), path)
+    message = f"There is no route {request.method} {show(path)}. /openapi.json lists them."
+    response = error_response(ApiError(error.status_code, message), path)
+    response.headers.update(error.headers or {})  # a 405 names the methods that are allowed
+    return response
 
 
 class _KeyGuard:

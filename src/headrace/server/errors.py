@@ -9,7 +9,6 @@ _TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
-    429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
 }
@@ -34,7 +33,7 @@ class ApiError(HeadraceError):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+        return {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status, {})
 
     def openai(self) -> dict[str, Any]:
         return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
@@ -44,3 +43,7 @@ class ApiError(HeadraceError):
 
     def body_for(self, path: str) -> dict[str, Any]:
         return self.anthropic() if "/v1/messages" in path else self.openai()
+
+
+def overloaded(reason: str) -> ApiError:
+    return ApiError(503, f"{reason} Try again shortly.")

@@ -1,6 +1,7 @@
 """One POST, from its body to its last byte."""
 
 import asyncio
+import math
 from typing import Any
 
 import msgspec
@@ -8,13 +9,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from headrace.server import limits
-from headrace.server.errors import ApiError
-from headrace.server.options import ServerOptions
+from headrace.core.errors import HeadraceError
+from headrace.server.errors import ApiError, overloaded
+from headrace.server.intake import Intake
+from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Reply, StreamableReply
 from headrace.server.protocols.routes import Route
-from headrace.server.service import Run, Service
+from headrace.server.run import Run
+from headrace.server.service import Service
 
+_MIN_KEEP_ALIVE_SECONDS = 0.01
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,26 +37,28 @@ def error_response(error: ApiError, path: str) -> Response:
 class Exchange(Response):
     """Everything is checked before the status is sent, and a client that leaves takes its work with it."""
 
-    def __init__(self, route: Route, service: Service, options: ServerOptions, max_sequences: int) -> None:
+    def __init__(
+        self, route: Route, service: Service, intake: Intake, *, max_sequences: int, keep_alive_seconds: float
+    ) -> None:
         super().__init__()
         self._route = route
         self._service = service
-        self._options = options
+        self._intake = intake
         self._max_sequences = max_sequences
+        self._keep_alive_seconds = max(keep_alive_seconds, _MIN_KEEP_ALIVE_SECONDS) if keep_alive_seconds else math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await self._read_body(Request(scope, receive))
-            answering, leaving = (
-                asyncio.create_task(self._answer(data, send)),
-                asyncio.create_task(_disconnect(receive)),
-            )
+            data = await self._intake.read(Request(scope, receive))
+            answering = asyncio.create_task(self._answer(data, scope["path"], send))
+            leaving = asyncio.create_task(_disconnect(receive))
             try:
                 await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
                 response = answering.result() if answering.done() else None
             finally:
                 answering.cancel()
                 leaving.cancel()
+                self._intake.release(data)
         except ClientDisconnect:
             return
         except Exception as error:
@@ -60,23 +66,11 @@ class Exchange(Response):
         if response:
             await response(scope, receive, send)
 
-    async def _read_body(self, request: Request) -> bytes:
-        limit, declared = self._options.max_body_bytes, request.headers.get("content-length", "")
-        too_large = ApiError(413, f"The request is larger than {limit} bytes. Send less, or raise --max-body-bytes.")
-        if declared.isdecimal() and int(declared) > limit:
-            raise too_large
-        data = bytearray()
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise too_large
-        return bytes(data)
-
-    async def _answer(self, data: bytes, send: Send) -> Response | None:
+    async def _answer(self, data: bytearray, path: str, send: Send) -> Response | None:
         self._check_room()
-        reply = await asyncio.to_thread(lambda: self._route.prepare(self._service, limits.parse_object(data)))
+        reply = await self._intake.prepare(data, lambda body: self._prepare(body, path))
         if not isinstance(reply, Reply):
-            return json_response(reply)
+            return reply
         self._check_room()
         run = self._service.start(reply.job)
         if isinstance(reply, StreamableReply) and reply.stream:
@@ -86,15 +80,22 @@ class Exchange(Response):
             await run.finish()
         return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
+    def _prepare(self, data: bytes, path: str) -> Reply | Response:
+        try:
+            reply = self._route.prepare(self._service, parse_object(data))
+        except HeadraceError as error:  # raised through a future, its frames would keep the body until a collection
+            return error_response(ApiError.of(error), path)
+        return reply if isinstance(reply, Reply) else json_response(reply)
+
     def _check_room(self) -> None:
         engine = self._service.engine
         if self._route.uses_engine:
-            engine.check_alive()
+            engine.check_health()
             if engine.num_sequences >= self._max_sequences:
-                raise ApiError(429, f"{engine.num_sequences} sequences are running or waiting. Try again shortly.")
+                raise overloaded(f"{engine.num_sequences} sequences are running or waiting.")
 
     async def _stream(self, reply: StreamableReply, run: Run, send: Send) -> None:
-        loop, interval = asyncio.get_running_loop(), self._options.keep_alive_seconds
+        loop, interval = asyncio.get_running_loop(), self._keep_alive_seconds
         try:
             with run:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -11,28 +11,8 @@ from headrace.core.request import Request, Update
 from headrace.server.engine_client import EngineClient
 
 _SECONDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-    2560,
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
 _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 _HISTOGRAMS = {
@@ -96,14 +76,10 @@ class Metrics(prometheus_client.registry.Collector):
         stats = self._engine.stats
         usage = stats["kv_cache_tokens_in_use"] / stats["kv_cache_tokens"]
         running = stats["num_running"]
+        waiting = max(0, self._engine.num_sequences - running)
         families: Sequence[tuple[Any, str, str, float]] = [
             (GaugeMetricFamily, "num_requests_running", "Sequences in the batch.", running),
-            (
-                GaugeMetricFamily,
-                "num_requests_waiting",
-                "Sequences that wait.",
-                max(0, self._engine.num_sequences - running),
-            ),
+            (GaugeMetricFamily, "num_requests_waiting", "Sequences that wait.", waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", usage),
             (GaugeMetricFamily, "gpu_cache_usage_perc", "The former name of kv_cache_usage_perc.", usage),
             *((CounterMetricFamily, name, text, stats[key]) for name, (key, text) in _COUNTERS.items()),

@@ -8,8 +8,11 @@ from typing import Any
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
 from headrace.core.options import option
+from headrace.server import limits
 
 _check = Checker(OptionError)
+
+_KEY_VARIABLES = ("HEADRACE_API_KEY", "VLLM_API_KEY")  # a deployment that moves here must not lose its guard
 
 # The flags of `vllm serve` that change nothing here, and why.
 IGNORED_SERVER_OPTIONS = {
@@ -34,13 +37,13 @@ class ServiceOptions:
     """What `serve` and `run-batch` share."""
 
     served_model_name: list[str] | None = option(None, "Names that requests may use. Default: the model's.")
-    max_logprobs: int = option(100, "Most alternatives that a request may ask for at each token.")
+    max_logprobs: int = option(100, "Most alternatives that a request may ask for at each token; -1 is all.")
     default_chat_template_kwargs: str | None = option(None, 'Template variables as JSON: {"enable_thinking": false}.')
     lora_modules: list[str] | None = option(None, "Adapters to serve as models, each as NAME=PATH.")
 
     def __post_init__(self) -> None:
         self.adapter_paths = list(map(_name_and_path, self.lora_modules or ()))
-        _check.integer("max_logprobs", self.max_logprobs, 0)
+        _check.integer("max_logprobs", self.max_logprobs, -1)
         self.template_defaults: dict[str, Any] = _json(
             "default_chat_template_kwargs", self.default_chat_template_kwargs, dict
         )
@@ -53,9 +56,11 @@ class ServerOptions(ServiceOptions):
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")
-    max_num_queued_reqs: int = option(512, "Sequences that may wait beyond --max-num-seqs. More get a 429.")
-    max_body_bytes: int = option(16 << 20, "Largest request body.")
-    keep_alive_seconds: float = option(1.0, "A stream that is silent for this long gets a comment line.")
+    max_num_queued_reqs: int | None = option(
+        None, "Sequences that may run or wait before requests get a 503. Default: 512 more than --max-num-seqs."
+    )
+    max_body_bytes: int = option(limits.MAX_BODY_BYTES, "Largest request body.")
+    sse_keep_alive_interval: float = option(1.0, "Seconds of silence before a stream gets a comment line; 0 is never.")
     shutdown_timeout: float = option(300.0, "Seconds that running requests get after SIGTERM.")
     ssl_certfile: str | None = option(None, "Serve TLS with this certificate.")
     ssl_keyfile: str | None = option(None, "Its private key.")
@@ -71,18 +76,17 @@ class ServerOptions(ServiceOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check.integer("port", self.port, 0, 65535)
-        _check.integer("max_num_queued_reqs", self.max_num_queued_reqs, 0)
+        _check.integer("max_num_queued_reqs", self.max_num_queued_reqs or 0, 0)
         _check.integer("max_body_bytes", self.max_body_bytes, 1)
         _check.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
-        _check.number("keep_alive_seconds", self.keep_alive_seconds, 0.01)
+        _check.number("sse_keep_alive_interval", self.sse_keep_alive_interval, 0)
         _check.number("shutdown_timeout", self.shutdown_timeout, 0)
         _check.choice(
             "uvicorn_log_level", self.uvicorn_log_level, ("critical", "error", "warning", "info", "debug", "trace")
         )
         if self.lora_root is not None and not os.path.isdir(self.lora_root):
             _check.refuse("lora_root", self.lora_root, "a folder")
-        if not self.api_key and "HEADRACE_API_KEY" in os.environ:
-            self.api_key = [os.environ["HEADRACE_API_KEY"]]
+        self.api_key = self.api_key or [os.environ[name] for name in _KEY_VARIABLES if name in os.environ][:1]
         if self.api_key and not all(key.strip() for key in self.api_key):
             raise OptionError(
                 "The API key is empty, which would guard nothing. Set --api-key or HEADRACE_API_KEY, or neither."

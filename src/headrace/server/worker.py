@@ -33,7 +33,7 @@ class Worker:
         self._connection = connection
         self._options: Future[EngineOptions] = Future()
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._uncompiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._uncompiled: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._compiling: set[int] = set()  # ids that have not been cancelled meanwhile
 
     def run(self) -> NoReturn:
@@ -89,9 +89,8 @@ class Worker:
                     case wire.Load(options):
                         self._options.set_result(EngineOptions(**options))
                     case wire.Add(requests) if requests[0].grammar:
-                        for request in requests:
-                            self._compiling.add(request.id)
-                            self._uncompiled.put(request)
+                        self._compiling.update(request.id for request in requests)
+                        self._uncompiled.put(requests[::-1])
                     case wire.Add(requests):
                         self._commands.put([(request, None) for request in requests])
                     case wire.Cancel() as cancel:
@@ -101,16 +100,18 @@ class Worker:
 
     def _compile(self, model: Model) -> None:
         text_side: TextSide | None = None  # a tokenizer takes memory, and only grammars need one here
-        while request := self._uncompiled.get():
-            if request.id not in self._compiling:
-                continue
+        while requests := self._uncompiled.get():
+            request = requests.pop()
             try:
-                text_side = text_side or load_text_side(model)
-                self._commands.put([(request, text_side.constraint(request))])
+                if request.id in self._compiling:
+                    text_side = text_side or load_text_side(model)
+                    self._commands.put([(request, text_side.constraint(request))])
             except Exception as error:  # whatever it is, it must end only this request
                 message = str(error) if isinstance(error, RequestError) else f"The grammar failed: {error!r}"
                 self._compiling.discard(request.id)
                 self._commands.put(Update(request.id, [], 0, time.monotonic(), finish_reason="error", error=message))
+            if requests:  # behind the jobs that have come meanwhile, so that one with many sequences holds up no other
+                self._uncompiled.put(requests)
 
 
 def main(socket_fd: str) -> NoReturn:

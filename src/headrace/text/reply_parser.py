@@ -38,6 +38,7 @@ class ReplyParser:
         self._blanks: list[str] = []  # whitespace that is dropped if a marker follows it
         self._num_calls = 0
         self._muted = False
+        self._parameter_types = toolbox.parameter_types if toolbox else {}  # now, while a refusal is still possible
         self._steps = self._reply(thinking, toolbox)
 
     def feed(self, text: str, *, last: bool = False) -> list[Fragment]:
@@ -167,13 +168,12 @@ class ReplyParser:
         if not (name := (yield from self._tag_name("<function="))):
             return
         self._begin_call(name, toolbox)
-        types = toolbox.functions[name].parameter_types if name in toolbox.functions else {}
         self._emit("arguments", "{")
         separator, closed = "", True
         while (key := (yield from self._tag_name("<parameter="))) is not None:
             self._emit("arguments", f"{separator}{_dump(key)}: ")
             separator = ", "
-            closed = yield from self._tag_value(types.get(key, set()))
+            closed = yield from self._tag_value(self._parameter_types.get(name, {}).get(key, set()))
         if closed and (yield from self._scanner.peek()):
             self._emit("arguments", "}")
         yield from self._scanner.accept("</function>")

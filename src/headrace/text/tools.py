@@ -79,7 +79,6 @@ class Function:
             forms = [(a | b, [*needs, *more]) for (a, needs), (b, more) in pairs]
         return forms
 
-    @cached_property
     def parameter_types(self) -> dict[str, set[str]]:
         properties = {name: schema for own, _ in self.forms() for name, schema in own.items()}
         return {name: self.types_of(schema) for name, schema in properties.items()}
@@ -115,3 +114,8 @@ class Toolbox:
     form: CallForm
     required: bool = False
     parallel: bool = True
+
+    @cached_property
+    def parameter_types(self) -> dict[str, dict[str, set[str]]]:
+        """By function and parameter, for the form whose values are untyped text."""
+        return {name: one.parameter_types() for name, one in self.functions.items() if self.form == "tags"}

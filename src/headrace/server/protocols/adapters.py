@@ -3,11 +3,16 @@
 import os
 from pathlib import Path
 
+import pydantic
+
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
-from headrace.server.protocols.common import Body, Json, check
+from headrace.server import limits
+from headrace.server.protocols.common import Body, Json
 from headrace.server.service import Service
 from headrace.weights.adapters.folder import CONFIG_NAME, WEIGHT_NAMES
+
+_PARTS = ("", CONFIG_NAME, *WEIGHT_NAMES)
 
 
 class UnloadBody(Body):
@@ -15,17 +20,15 @@ class UnloadBody(Body):
 
 
 class LoadBody(UnloadBody):
-    lora_path: str
+    lora_path: str = pydantic.Field(max_length=limits.MAX_PATH_CHARACTERS)
     load_inplace: bool = False
 
 
 def load(service: Service, body: LoadBody) -> Json:
-    root, given = Path(os.path.realpath(service.adapters.root)), check.text("lora_path", body.lora_path)
-    folder = None if "\0" in given else root / given
+    root, given = Path(os.path.realpath(service.adapters.root)), body.lora_path
+    folder = root / given
     # Links count as what they lead to. The message is the same whether or not something is there.
-    if not (
-        folder and all(_is_inside(folder / name, root) for name in ("", CONFIG_NAME, *WEIGHT_NAMES))
-    ) or not os.path.isdir(folder):
+    if not (os.path.isdir(folder) and all(_is_inside(folder / name, root) for name in _PARTS)):
         raise RequestError(f"lora_path {show(given)} is not a folder inside the server's --lora-root. Put it there.")
     service.adapters.load(body.lora_name, os.path.realpath(folder), replace=body.load_inplace)
     return {"lora_name": body.lora_name, "loaded": True}

@@ -3,15 +3,17 @@
 from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob
+from headrace.server.conversation import Conversation
 from headrace.server.job import Block, Choice, Job, Progress
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, check, finite, thinking_variables
-from headrace.server.service import Conversation, Service
+from headrace.server.service import Service
 
 
 class ChatBody(ChoicesBody):
     unsupported: ClassVar[tuple[str, ...]] = (
         *ChoicesBody.unsupported,
+        "add_special_tokens",
         "audio",
         "echo",
         "function_call",
@@ -27,6 +29,7 @@ class ChatBody(ChoicesBody):
     top_logprobs: int = 0
     modalities: list[Any] | None = None
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
     documents: list[Any] | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
@@ -62,12 +65,10 @@ def choose_tools(conversation: Conversation, tool_choice: Any) -> None:
         case "auto" | "none" | "required":
             conversation.tool_choice = tool_choice
         case {"function": {"name": name}} | {"type": "function", "name": name}:
-            conversation.tool_choice, conversation.allowed_tools = "required", [name]
-            conversation.parallel_tool_calls = False
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
-            "mode": "auto" | "required" as mode,
-            "tools": list(tools),
-        }:
+            conversation.force_call(name)
+        case {"allowed_tools": {"mode": "auto" | "required"} as allowed}:
+            choose_tools(conversation, {"mode": allowed["mode"], "tools": allowed.get("tools")})
+        case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
             conversation.tool_choice, conversation.allowed_tools = mode, list(map(_tool_name, tools))
         case _:
             check.refuse("tool_choice", tool_choice, '"auto", "none", "required" or a named function')
@@ -87,7 +88,8 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, job: Job, service: Service, body: ChatBody) -> None:
         super().__init__(job, service, body)
-        self._num_alternatives = body.top_logprobs
+        self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 else None
+        self._shows_reasoning = body.include_reasoning
 
     def whole(self) -> Json:
         """vLLM shows the prompt's ids and scores at the top of a chat reply."""
@@ -98,7 +100,7 @@ class ChatReply(ChoicesReply):
     def whole_fields(self, choice: Choice) -> Json:
         content, reasoning = choice.text_of("content"), choice.text_of("reasoning")
         message: Json = {"role": "assistant", "content": content or (None if choice.calls or reasoning else "")}
-        if reasoning:
+        if reasoning and self._shows_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients are split between the two
         if choice.calls:
             message["tool_calls"] = [_call(block, block.text) for block in choice.calls]
@@ -110,13 +112,12 @@ class ChatReply(ChoicesReply):
         for block, is_new, text in progress.edits:
             if block.kind == "content":
                 delta["content"] = delta.get("content", "") + text
-            elif block.kind == "reasoning":
-                delta["reasoning"] = delta["reasoning_content"] = text
-            else:
+            elif block.kind == "call":
                 fragment = _call(block, "") if is_new else {"function": {"arguments": ""}}
-                calls.setdefault(block.call_index, {"index": block.call_index, **fragment})["function"][
-                    "arguments"
-                ] += text
+                call = calls.setdefault(block.call_index, {"index": block.call_index, **fragment})
+                call["function"]["arguments"] += text
+            elif self._shows_reasoning:
+                delta["reasoning"] = delta["reasoning_content"] = text
         if calls:
             delta["tool_calls"] = list(calls.values())
         logprobs = self._logprobs(progress.delta)

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from typing import ClassVar
 
 from headrace.core.outputs import CompletionOutput, RequestOutput
@@ -103,7 +102,7 @@ class ChoicesReply(StreamableReply):
         return [
             None
             if step is None
-            else {str(token): asdict(entry) | {"logprob": finite(entry.logprob)} for token, entry in step.items()}
+            else {str(token): vars(entry) | {"logprob": finite(entry.logprob)} for token, entry in step.items()}
             for step in result.prompt_logprobs or ()
         ]
 

@@ -54,6 +54,7 @@ class GenerationBody(Body):
         "chat_template",
         "logits_processors",
         "prompt_embeds",
+        "thinking_token_budget",
         "truncate_prompt_tokens",
         "use_beam_search",
     )
@@ -79,13 +80,19 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: list[Any] | None = None
     guided_grammar: str | None = None
-    cache_salt: str = pydantic.Field("", max_length=1024)
+    cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
     max_tokens: int | None = None
 
     def sampling_params(self, response_format: Any = None, **others: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         values = {name: getattr(self, name) for name in shared} | others
         stops = [values["stop"]] if isinstance(values["stop"], str) else values["stop"] or []
+        limits.at_most("stop strings", len(stops), limits.MAX_STOPS)
+        longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
+        limits.at_most("characters in a stop string", longest, limits.MAX_STOP_CHARACTERS)
+        limits.at_most("stop token ids", len(self.stop_token_ids or ()), limits.MAX_STOPS)
+        limits.at_most("entries in logit_bias", len(self.logit_bias or ()), limits.MAX_LOGIT_BIASES)
+        check.integer("n", values.get("n", 1), 1, limits.MAX_N)
         values["stop"] = [stop for stop in stops if stop != ""]  # some clients send an empty one for none
         values["structured_outputs"] = self._constraint(response_format)
         return SamplingParams(**values)
@@ -106,10 +113,9 @@ def _format_constraint(response_format: Any) -> Json:
             return {}
         case {"type": "json_object"}:
             return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
-            "type": "json_schema",
-            "schema": dict(schema),
-        }:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "json_schema", "schema": dict(schema)}:
             return {"json": schema}
     check.refuse("the response format", response_format, "of type text, json_object, or json_schema with a schema")
 

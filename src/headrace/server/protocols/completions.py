@@ -20,7 +20,6 @@ class CompletionBody(ChoicesBody):
 
 
 def prepare(service: Service, body: CompletionBody) -> "CompletionReply":
-    given = prompts_of(body.prompt)
     echoed = body.logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,
@@ -29,8 +28,8 @@ def prepare(service: Service, body: CompletionBody) -> "CompletionReply":
         logprobs=body.logprobs,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
     )
-    prompts = [service.frontend.prompt(one, add_special_tokens=body.add_special_tokens) for one in given]
-    return CompletionReply(service.text_job(prompts, params, body.cache_salt), service, body)
+    job = service.text_job(prompts_of(body.prompt), params, body.cache_salt, add_special_tokens=body.add_special_tokens)
+    return CompletionReply(job, service, body)
 
 
 class _Offsets:

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.server import limits
+from headrace.server.conversation import Conversation
 from headrace.server.errors import ApiError
 from headrace.server.job import Block, Job, new_id
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.common import GenerationBody, Json, check
-from headrace.server.service import Conversation, Service
+from headrace.server.service import Service
 from headrace.text.messages import text_of
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -64,8 +65,7 @@ def _conversation(body: CountBody) -> Conversation:
             conversation.tool_choice = "required" if mode == "any" else mode
             conversation.parallel_tool_calls = not choice.get("disable_parallel_tool_use")
         case {"type": "tool", "name": name}:
-            conversation.tool_choice, conversation.allowed_tools = "required", [name]
-            conversation.parallel_tool_calls = False
+            conversation.force_call(name)
         case _:
             check.refuse("tool_choice", choice, "of type auto, none, any, or tool with a name")
     return conversation

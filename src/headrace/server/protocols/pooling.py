@@ -12,7 +12,7 @@ from headrace.engine.pooler import Pooler, PoolingBatch
 from headrace.server import limits
 from headrace.server.job import Job, new_id
 from headrace.server.protocols.common import Body, Json, Reply, check, prompts_of
-from headrace.server.service import Service
+from headrace.server.service import Service, text_bytes_of
 
 
 class PoolingBody(Body):
@@ -31,11 +31,24 @@ class PoolingBody(Body):
 class InputBody(PoolingBody):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
+
+    def prompts(self, service: Service) -> list[Any]:
+        prompts = prompts_of(self.input)
+        service.check_text(text_bytes_of(prompts))
+        return prompts
+
+
+class TaskBody(InputBody):
+    task: Literal["embed", "classify", "token_classify"] | None = None
 
 
 class ScoreBody(PoolingBody):
-    text_1: str | list[Any] = pydantic.Field(validation_alias=pydantic.AliasChoices("text_1", "queries"))
-    text_2: str | list[Any] = pydantic.Field(validation_alias=pydantic.AliasChoices("text_2", "documents"))
+    text_1: str | list[Any] = pydantic.Field(validation_alias=pydantic.AliasChoices("text_1", "queries", "data_1"))
+    text_2: str | list[Any] = pydantic.Field(
+        validation_alias=pydantic.AliasChoices("text_2", "documents", "items", "data_2")
+    )
     instruction: str | None = None
 
 
@@ -85,15 +98,26 @@ def _encoded(values: Any, body: InputBody) -> Any:
 
 
 def embed(service: Service, body: InputBody) -> PoolingReply:
-    batch = body.pooler(service).embed(prompts_of(body.input))
+    batch = body.pooler(service).embed(body.prompts(service))
     return _listing(
         service, body, batch, lambda one: {"object": "embedding", "embedding": _encoded(one.embedding, body)}
     )
 
 
-def reward(service: Service, body: InputBody) -> PoolingReply:
-    batch = body.pooler(service).reward(prompts_of(body.input))
-    return _listing(service, body, batch, lambda one: {"object": "pooling", "data": _encoded(one.data, body)})
+def pool(service: Service, body: TaskBody) -> PoolingReply:
+    """Without a task, the model's own."""
+    pooler, head = body.pooler(service), service.frontend.text_side.model.task.head
+    own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
+    tasks: dict[str, tuple[Callable[[list[Any]], PoolingBatch[Any]], str]] = {
+        "embed": (pooler.embed, "embedding"),
+        "classify": (pooler.classify, "probs"),
+        "token_classify": (pooler.reward, "data"),
+    }
+    start, field = tasks[body.task or own]
+    batch = start(body.prompts(service))
+    return _listing(
+        service, body, batch, lambda one: {"object": "pooling", "data": _encoded(getattr(one, field), body)}
+    )
 
 
 def classify(service: Service, body: InputBody) -> PoolingReply:
@@ -102,17 +126,27 @@ def classify(service: Service, body: InputBody) -> PoolingReply:
     def entry(one: Any) -> Json:
         return {"label": pooler.labels[int(np.argmax(one.probs))], "probs": one.probs, "num_classes": len(one.probs)}
 
-    return _listing(service, body, pooler.classify(prompts_of(body.input)), entry)
+    return _listing(service, body, pooler.classify(body.prompts(service)), entry)
+
+
+def _scores(
+    service: Service, body: ScoreBody | RerankBody, queries: str | list[Any], documents: str | list[Any]
+) -> PoolingBatch[Any]:
+    queries, documents = ([given] if isinstance(given, str) else given for given in (queries, documents))
+    limits.at_most("queries or documents", max(len(queries), len(documents)), limits.MAX_SEQUENCES)
+    is_paired = service.frontend.text_side.model.task.head != "embed"  # and so each document is read with its query
+    repeats = len(documents) if is_paired and len(queries) == 1 else 1
+    instructions = len(documents) * text_bytes_of([body.instruction])
+    service.check_text(repeats * text_bytes_of(queries) + text_bytes_of(documents) + instructions)
+    return body.pooler(service).score(queries, documents, body.instruction)
 
 
 def score(service: Service, body: ScoreBody) -> PoolingReply:
-    limits.at_most("documents", len(body.text_2) if isinstance(body.text_2, list) else 1, limits.MAX_SEQUENCES)
-    batch = body.pooler(service).score(body.text_1, body.text_2, body.instruction)
+    batch = _scores(service, body, body.text_1, body.text_2)
     return _listing(service, body, batch, lambda one: {"object": "score", "score": one.score})
 
 
 def rerank(service: Service, body: RerankBody) -> PoolingReply:
-    limits.at_most("documents", len(body.documents), limits.MAX_SEQUENCES)
     count = check.integer("top_n", body.top_n, 0) or None
     texts = [document.get("text") if isinstance(document, dict) else document for document in body.documents]
 
@@ -124,6 +158,4 @@ def rerank(service: Service, body: RerankBody) -> PoolingReply:
             ]
         }
 
-    return PoolingReply(
-        body.pooler(service).score(body.query, texts, body.instruction), service.model_name(body.model), show
-    )
+    return PoolingReply(_scores(service, body, body.query, texts), service.model_name(body.model), show)

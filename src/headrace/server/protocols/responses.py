@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from headrace.server import limits
+from headrace.server.conversation import Conversation
 from headrace.server.errors import ApiError
 from headrace.server.job import Block, Job, new_id
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.chat import choose_tools
 from headrace.server.protocols.common import GenerationBody, Json, check, thinking_variables
-from headrace.server.service import Conversation, Service
+from headrace.server.service import Service
 from headrace.text.messages import text_of
 
 
@@ -62,11 +63,11 @@ def _tool(tool: Any) -> Json:
 def _messages(body: ResponsesBody) -> list[Json]:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     limits.at_most("input items", len(items), limits.MAX_MESSAGES)
-    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages: list[Json] = [{"role": "system", "content": [body.instructions]}] if body.instructions else []
 
     def turn_of(role: str) -> Json:
         if not messages or messages[-1]["role"] != role:
-            messages.append({"role": role, "content": ""})
+            messages.append({"role": role, "content": []})
         return messages[-1]
 
     for index, item in enumerate(items):
@@ -87,11 +88,14 @@ def _messages(body: ResponsesBody) -> list[Json]:
                 )
             case {"role": "system" | "developer" | "assistant" as role, "content": content}:
                 turn = turn_of("assistant" if role == "assistant" else "system")  # some templates allow one system turn
-                turn["content"] += "\n\n" * bool(turn["content"]) + text_of(name, content)
+                turn["content"].append(text_of(name, content))
             case {"role": "user", "content": content}:
                 messages.append({"role": "user", "content": content})
             case _:
                 check.refuse(name, item, "a message, function_call, function_call_output or reasoning item")
+    for message in messages:
+        if message["role"] in ("system", "assistant"):
+            message["content"] = "\n\n".join(filter(None, message["content"]))
     return messages
 
 

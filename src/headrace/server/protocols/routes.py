@@ -31,7 +31,7 @@ ROUTES = {
     "/detokenize": Route(tokens.DetokenizeBody, tokens.detokenize, uses_engine=False),
     "/v1/embeddings": Route(pooling.InputBody, pooling.embed),
     "/classify": Route(pooling.InputBody, pooling.classify),
-    "/pooling": Route(pooling.InputBody, pooling.reward),
+    "/pooling": Route(pooling.TaskBody, pooling.pool),
     **dict.fromkeys(("/score", "/v1/score"), Route(pooling.ScoreBody, pooling.score)),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling.RerankBody, pooling.rerank)),
 }

@@ -1,13 +1,17 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from headrace.core.errors import RequestError
+from headrace.server import limits
+from headrace.server.conversation import Conversation
 from headrace.server.protocols.common import Body, Json
-from headrace.server.service import Conversation, Service
+from headrace.server.service import Service
 
 
 class TokenizeBody(Body):
+    unsupported: ClassVar[tuple[str, ...]] = ("chat_template",)
+
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: list[Any] | None = None
@@ -34,6 +38,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
         )
         tokens = service.chat_prompt(conversation).token_ids
     elif body.prompt is not None:
+        service.check_text(len(body.prompt.encode()))
         tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
     else:
         raise RequestError("There is nothing to tokenize. Add a prompt or messages.")
@@ -47,6 +52,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, service.frontend.max_model_len))
     return {"prompt": service.frontend.tokenizer.decode(service.frontend.token_ids(body.tokens, "tokens"))}
 
 

@@ -1,42 +1,17 @@
-"""The files of `run-batch`: its input, and a journal from which the output is written whole."""
+"""The output of `run-batch`: a journal of finished rows, from which it is written whole."""
 
+import contextlib
 import fcntl
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from headrace.core.errors import OptionError
-from headrace.core.text_files import decode_text
+from headrace.core.errors import HeadraceError, OptionError
 from headrace.server.protocols.common import Json
 
 _KEY_BYTES = 32
-
-
-class Line(NamedTuple):
-    number: int
-    data: bytes  # UTF-8, unless the line is bad
-
-
-def read_lines(path: Path) -> list[Line]:
-    """The lines that are not blank. One that is not UTF-8 is kept, to get an error row of its own."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise OptionError(f"Cannot read {path}: {error.strerror}. Check --input-file.") from None
-    if not json.detect_encoding(data).startswith("utf-8"):
-        data = decode_text(data, path, OptionError).encode()
-    lines = (line.removeprefix(b"\xef\xbb\xbf") for line in data.splitlines())  # joined files have a mark each
-    return [Line(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-
-
-def holds_requests(lines: list[Line]) -> bool:
-    """Whether these are JSON requests, some perhaps broken, as against prompts."""
-    objects = [line.data for line in lines if line.data.lstrip().startswith(b"{")]
-    return any(b'"body"' in data or b'"custom_id"' in data for data in objects) or 2 * len(objects) > len(lines)
 
 
 class Journal:
@@ -70,15 +45,17 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         if not self._length:
             self.path.unlink(missing_ok=True)
-        self._file.close()
+        with contextlib.suppress(OSError):  # it tries again to write what `append` could not
+            self._file.close()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._offsets
 
     def append(self, key: bytes, row: Json) -> None:
         record = key + b" " + msgspec.json.encode(row) + b"\n"
-        self._file.write(record)
-        self._file.flush()
+        with self._writing():
+            self._file.write(record)
+            self._file.flush()
         self._offsets[key] = self._length
         self._length += len(record)
 
@@ -86,7 +63,7 @@ class Journal:
         """Writes these rows as the output, and removes the journal. Returns how many are errors."""
         unfinished, num_errors = self.path.with_suffix(".writing"), 0
         try:
-            with unfinished.open("wb") as file:
+            with self._writing(), unfinished.open("wb") as file:
                 for key in keys:
                     self._file.seek(self._offsets[key] + _KEY_BYTES + 1)
                     file.write(row := self._file.readline())
@@ -98,3 +75,13 @@ class Journal:
             unfinished.unlink(missing_ok=True)
         self._length = 0
         return num_errors
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HeadraceError(
+                f"Cannot write {self._output}: {error.strerror}. Make room, and the same command goes on from the "
+                "rows that are finished."
+            ) from None

@@ -1,0 +1,67 @@
+"""What the chat APIs ask in common: messages, and the tools that the reply may call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.core.checks import Checker, show
+from headrace.core.errors import RequestError
+from headrace.core.sampling_params import SamplingParams
+from headrace.text.grammar import Grammars, structured_grammar
+from headrace.text.tool_grammar import tool_grammar
+from headrace.text.tools import Expansion, Function, Toolbox, call_form_of
+
+_check = Checker(RequestError)
+
+
+@dataclass(kw_only=True)
+class Conversation:
+    """Messages and tools in the form of OpenAI's chat API, which templates expect."""
+
+    messages: list[Any]
+    tools: list[Any] = field(default_factory=list)
+    tool_choice: str = "auto"  # or "none" or "required"
+    allowed_tools: list[Any] | None = None  # the names that may be called, if not all
+    parallel_tool_calls: bool = True
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def force_call(self, name: Any) -> None:
+        self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", [name], False
+
+    def toolbox(self, template: str) -> Toolbox | None:
+        expansion = Expansion()
+        functions = {function.name: function for function in (_function(tool, expansion) for tool in self.tools)}
+        if self.allowed_tools is not None:
+            for name in self.allowed_tools:
+                if not isinstance(name, str) or name not in functions:
+                    raise RequestError(f"tool_choice names {show(name)}, which is not among the tools. Add it to them.")
+            functions = {name: functions[name] for name in self.allowed_tools}
+        required = self.tool_choice == "required"
+        if required and not functions:
+            raise RequestError("tool_choice requires a call, but there are no tools. Add some, or leave it out.")
+        if not functions or self.tool_choice == "none":
+            return None
+        return Toolbox(functions, call_form_of(template), required, self.parallel_tool_calls)
+
+
+def _function(tool: Any, expansion: Expansion) -> Function:
+    match tool:
+        case {"function": {"name": str(name)} as function} if name and tool.get("type", "function") == "function":
+            if not name.isprintable() or "<" in name or ">" in name:
+                _check.refuse("a function's name", name, "printable, and without angle brackets")
+            if not isinstance(parameters := function.get("parameters") or {}, dict):
+                _check.refuse(f"the parameters of {show(name)}", parameters, "a JSON schema")
+            return Function(name, parameters, function.get("strict") is True, expansion)
+    _check.refuse("a tool", tool, "a function with a name")
+
+
+def call_grammars(toolbox: Toolbox, params: SamplingParams) -> Grammars | None:
+    structured = params.structured_outputs
+    if toolbox.required:
+        return tool_grammar(toolbox)
+    if structured is None:
+        return tool_grammar(toolbox) if any(function.strict for function in toolbox.functions.values()) else None
+    is_json = structured.json is not None or structured.json_object
+    return tool_grammar(toolbox, structured_grammar(structured)) if is_json else None
