@@ -1,5 +1,6 @@
 """What the engine needs from a back end."""
 
+import datetime
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -12,6 +13,8 @@ from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
+
+EXCHANGE_TIMEOUT = datetime.timedelta(hours=6)  # a stage waits for whole steps; a dead peer is noticed by the pings
 
 
 @dataclass(frozen=True)

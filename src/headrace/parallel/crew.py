@@ -30,17 +30,22 @@ class Host:
     name: str = ""  # empty for this one
 
 
-def share_cores(num_ranks: int) -> list[tuple[list[int], int]]:
+def share_cores(num_ranks: int, num_threads: int | None = None) -> list[tuple[list[int], int]]:
     """Each rank's processors, within one NUMA node where there are enough ranks, and its count of threads.
 
     Together they have all that one process would, so two engines on a host crowd each other no more than before.
+    A rank that is given more threads than processors gets none to be bound to.
     """
     nodes, usable = resources.cores_by_node(), resources.usable_cores()
     cores = [core for node in nodes for core in node]
     runs = deal_groups(list(map(len, nodes)), num_ranks) if nodes else ()
     if not (runs and all(runs)):
-        return [([], max(1, usable // num_ranks))] * num_ranks
-    return [([cpu for at in run for cpu in cores[at]], max(1, len(run) * usable // len(cores))) for run in runs]
+        return [([], num_threads or max(1, usable // num_ranks))] * num_ranks
+    shares = [
+        ([cpu for at in run for cpu in cores[at]], num_threads or max(1, len(run) * usable // len(cores)))
+        for run in runs
+    ]
+    return [(cpus if count <= len(cpus) else [], count) for cpus, count in shares]
 
 
 class Crew(ABC):

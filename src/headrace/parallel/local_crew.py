@@ -44,21 +44,21 @@ class LocalCrew(Crew):
         self._workers: list[_Worker] = []
         self._selector = selectors.PollSelector()
         super().__init__(layout.num_ranks, partial(_end, self._workers))
-        shares = share_cores(layout.num_ranks)
+        shares = share_cores(layout.num_ranks, num_threads)
         self.hosts = [Host(range(layout.num_ranks), resources.available_memory())]
-        self.num_threads = [num_threads or count for _, count in shares]
+        self.num_threads = [count for _, count in shares]
         self.devices = list(range(layout.num_ranks))
         reserve_standard_streams()
         files: dict[range, IO[bytes]] = {}
         try:
-            for rank, (cpus, count) in enumerate(shares):
+            for rank, (cpus, _) in enumerate(shares):
                 for members in set(layout.groups(rank).values()) - files.keys():
                     files[members] = _nameless_file()
                 groups = {
                     role: (len(members), members.index(rank), files[members].fileno())
                     for role, members in layout.groups(rank).items()
                 }
-                self._start(rank, groups, cpus if self.num_threads[rank] <= max(count, len(cpus)) else [])
+                self._start(rank, groups, cpus)
         except OSError as error:
             self.close()
             raise OptionError(f"Cannot start {layout.num_ranks} ranks ({error}). Lower the parallel sizes.") from None

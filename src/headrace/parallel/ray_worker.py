@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.protocol import Group, Links
+from headrace.backends.protocol import EXCHANGE_TIMEOUT, Group, Links
 from headrace.core import resources
 from headrace.parallel.crew import STARTING_TICKS, TICK_SECONDS, share_cores
 from headrace.parallel.rank import Rank, bind_to
 
 _START_TIME = datetime.timedelta(seconds=STARTING_TICKS * TICK_SECONDS)
-_STEP_TIME = datetime.timedelta(hours=6)  # a stage waits for whole steps; a dead peer is noticed by the pings
 
 
 class RayWorker:
@@ -35,9 +34,9 @@ class RayWorker:
 
     def settle(self, index: int, num_on_host: int, num_threads: int | None) -> tuple[int, int]:
         """Takes its share of the host. Returns its count of threads, and the host's free memory."""
-        cpus, count = share_cores(num_on_host)[index]
-        bind_to(cpus if (num_threads or count) <= max(count, len(cpus)) else [])
-        return num_threads or count, resources.available_memory()
+        cpus, count = share_cores(num_on_host, num_threads)[index]
+        bind_to(cpus)
+        return count, resources.available_memory()
 
     def offer(self, groups: Sequence[range], hosts_store: bool) -> tuple[dict[range, str], int]:
         """Where the others find the memory of the groups that this rank leads, and gloo's meeting point."""
@@ -81,7 +80,7 @@ class RayWorker:
         listening: dict[str, Any] = {"master_listen_fd": self._listener.detach()} if self._listener else {}
         store = torch.distributed.TCPStore(host, port, num_ranks, bool(listening), _START_TIME, **listening)
         torch.distributed.init_process_group(
-            "gloo", store=store, rank=self._rank, world_size=num_ranks, timeout=_STEP_TIME
+            "gloo", store=store, rank=self._rank, world_size=num_ranks, timeout=EXCHANGE_TIMEOUT
         )
         return store
 

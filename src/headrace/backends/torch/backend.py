@@ -16,8 +16,8 @@ from headrace.backends.torch import sampler
 from headrace.backends.torch.collectives import Collective
 from headrace.backends.torch.fusion import fuse
 from headrace.backends.torch.lowering import Lowering, Node
-from headrace.backends.torch.plugin import Tensors, TorchPlugin
-from headrace.backends.torch.step import Arrays, Run, Step, StepMaker, StepShape, bucket_for, upload
+from headrace.backends.torch.plugin import TorchPlugin
+from headrace.backends.torch.step import Arrays, Run, Step, StepMaker, StepShape, Tensors, bucket_for, upload
 from headrace.backends.torch.weights import WeightLoader
 from headrace.core.adapters import Delta
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample

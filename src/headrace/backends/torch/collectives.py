@@ -1,6 +1,5 @@
 """A rank's groups as torch.distributed process groups: NCCL between GPUs, and else gloo."""
 
-import datetime
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -8,9 +7,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from headrace.backends.protocol import Group
-
-_TIMEOUT = datetime.timedelta(hours=6)  # a stage waits for whole steps; a dead peer is noticed by the pings
+from headrace.backends.protocol import EXCHANGE_TIMEOUT, Group
 
 
 class Collective:
@@ -20,10 +17,10 @@ class Collective:
         self._home = device if device.type == "cuda" else torch.device("cpu")  # other devices go through the host
         if device.type == "cuda":
             options = torch.distributed.ProcessGroupNCCL.Options()
-            options._timeout = _TIMEOUT
+            options._timeout = EXCHANGE_TIMEOUT
             self._group = torch.distributed.ProcessGroupNCCL(store, self.index, self.size, options)
         else:
-            self._group = torch.distributed.ProcessGroupGloo(store, self.index, self.size, _TIMEOUT)
+            self._group = torch.distributed.ProcessGroupGloo(store, self.index, self.size, EXCHANGE_TIMEOUT)
 
     def gather(self, x: torch.Tensor) -> list[torch.Tensor]:
         own = x.to(self._home).contiguous()

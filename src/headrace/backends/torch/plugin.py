@@ -10,11 +10,10 @@ from headrace.backends.torch import attention, grouping, recurrent
 from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import Matrix, QuantizedMatrix
-from headrace.backends.torch.step import Step
+from headrace.backends.torch.step import Step, Tensors
 from headrace.program.ops import Activation
 
 Role = Literal["matrix", "experts", "embedding", "bias", "norm", "rope_table", "recurrent"]
-Tensors = dict[str, torch.Tensor]
 
 FUSIONS = ("qkv", "gate_up", "add_norm", "gated_activation", "rope_cache")
 

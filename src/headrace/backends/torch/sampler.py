@@ -9,14 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.backends.reference.sampler import noise_key
-from headrace.backends.torch.step import Arrays, upload
+from headrace.backends.torch.step import Arrays, Tensors, upload
 from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Readout, Sample, Sampling
 
 _LOW_BITS = 0xFFFFFFFF
 _LARGEST = torch.finfo(torch.float32).max
 _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def read_logits(logits: torch.Tensor, readouts: Sequence[Readout], pending: torch.Tensor | None) -> Tensors:

@@ -14,6 +14,7 @@ from headrace.core.batch import BLOCK_TOKENS, Chunk
 TILE_ROWS = 32  # of a prompt, which attend together
 
 Arrays = dict[str, NDArray[Any]]
+Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.cuda import attention, matmul, rows
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import QuantizedMatrix
-from headrace.backends.torch.plugin import Tensors, TorchPlugin
-from headrace.backends.torch.step import Step
+from headrace.backends.torch.plugin import TorchPlugin
+from headrace.backends.torch.step import Step, Tensors
 from headrace.core.errors import OptionError
 from headrace.program.ops import Activation
 
