@@ -9,6 +9,8 @@ import pytest
 from support.commands import headrace
 from support.scoring import complete
 
+from headrace.cli.values import count
+
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
 
 
@@ -83,6 +85,29 @@ def test_errors_are_one_line(tiny, flags, message):
     status, output, errors = headrace("generate", tiny("qwen2"), *flags)
     assert (status, output, errors.count("\n")) == (1, "", 1)
     assert message in errors
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_defaults(tiny, qwen, tmp_path, encoding):
+    lines = [f"model: {tiny('qwen2')}", "", "max_tokens: 3", "temperature: 0", "ignore-eos: true", "stop: [zz, 7]"]
+    lines += ["max-model-len: 1K", "hf-overrides:", "  rms_norm_eps: 1.0e-6", "seed:"]
+    (config := tmp_path / "flags é.yaml").write_text("\r\n".join(lines), encoding, newline="")
+    status, output, _ = headrace("generate", "--config", config, "-p", "a", "--max-tokens", "5")
+    assert (status, output) == (0, complete(qwen, "a", max_tokens=5, ignore_eos=True, stop=["zz", "7"]).text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("prot: 1", "'prot'"), ("- port", "a line such as"), ("a: [", "YAML"), ("a: &a [*a]", "YAML"), ("port: x", "'x'")],
+)
+def test_a_bad_config_file_is_explained(tmp_path, text, message):
+    (tmp_path / "flags.yaml").write_text(text)
+    status, _, errors = headrace("serve", "--config", tmp_path / "flags.yaml")
+    assert (status, message in errors) == (2, True)
+
+
+def test_counts_have_units():
+    assert list(map(count, ["-1", "32k", "32K", "25.6k", "1m", "1M"])) == [-1, 32000, 32768, 25600, 10**6, 2**20]
 
 
 def test_a_hub_model_downloads_and_then_works_offline(hub, qwen, tmp_path):

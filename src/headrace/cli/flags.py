@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from headrace.cli.values import CONFIG_OPTION, count, count_or_auto, number
 from headrace.core.ignored_options import IGNORED_OPTIONS, note_ignored
 from headrace.core.options import EngineOptions
 from headrace.core.sampling_params import SamplingParams
@@ -34,11 +36,13 @@ def dataclass_flags(
 
     def decorate(command: Command) -> Command:
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != target]
-        flags = [*_flags(options, panel, defaults), *map(_ignored_flag, ignored)]
+        config = _parameter("config", Path | None, None, CONFIG_OPTION)
+        flags = [config, *_flags(options, panel, defaults), *map(_ignored_flag, ignored)]
         flags = [flag for flag in flags if flag.name not in (parameter.name for parameter in own)]
 
         def expanded(**arguments: Any) -> None:
             values = {flag.name: arguments.pop(flag.name) for flag in flags}
+            values.pop("config", None)  # which has already set the others' defaults
             for name, reason in ignored.items():
                 if values.pop(name, None) is not None:
                     note_ignored("--" + name.replace("_", "-"), reason)
@@ -85,9 +89,16 @@ def _flags(options: type[Any], panel: str, defaults: Mapping[str, Any]) -> list[
                 f"--{flag}/--no-{flag}" if field.default is True or field.name in _TWO_WAY_FLAGS else f"--{flag}",
                 *_SHORT_FLAGS.get(field.name, []),
             ]
-            option = typer.Option(*names, help=field.metadata["help"], rich_help_panel=panel)
+            parsing = _parsing(field.name, kinds[field.name])
+            option = typer.Option(*names, help=field.metadata["help"], rich_help_panel=panel, **parsing)
             flags.append(_parameter(field.name, kinds[field.name], defaults.get(field.name, field.default), option))
     return flags
+
+
+def _parsing(name: str, kind: Any) -> dict[str, Any]:
+    if kind in (int, int | None):
+        return {"parser": count_or_auto if name == "max_model_len" else count, "metavar": "<int>"}
+    return {"parser": number, "metavar": "<float>"} if kind in (float, float | None) else {}
 
 
 def _ignored_flag(name: str) -> inspect.Parameter:

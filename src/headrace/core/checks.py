@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -36,6 +36,12 @@ class Checker:
                 name, value, f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
             )
         return int(number)
+
+    def token_ids(self, name: str, values: Iterable[object], last: int) -> list[int]:
+        return [
+            one if type(one) is int and 0 <= one <= last else self.integer(f"a token id in {name}", one, 0, last)
+            for one in values
+        ]
 
     def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
         """A finite number in [low, high], or with `above` in (low, high]."""

@@ -123,7 +123,7 @@ class EngineOptions:
         given = {name: value for name, value in keywords.items() if name in known and value is not None}
         if keywords.get("task") not in (None, "auto"):
             given.setdefault("runner", "generate" if keywords["task"] == "generate" else "pooling")
-        if given.get("max_model_len") == -1:
+        if given.get("max_model_len") in (-1, "auto"):
             del given["max_model_len"]
         options = cls(model=given.pop("model", ""), **given)
         for name, reason in DEVICE_OPTIONS.items():

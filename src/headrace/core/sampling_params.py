@@ -115,7 +115,7 @@ class SamplingParams:
 def _token_ids(check: Checker, name: str, given: object) -> list[int]:
     if not isinstance(given, list | tuple | set | range):
         check.refuse(name, given, "a list of token ids")
-    return [check.integer(f"a token id in {name}", token, 0, _MAX_ID) for token in given]
+    return check.token_ids(name, given, _MAX_ID)
 
 
 def _bias_entry(check: Checker, token: object, bias: object) -> tuple[int, float]:

@@ -140,13 +140,7 @@ class Frontend:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(token_ids, Sequence) or isinstance(token_ids, str | bytes):
             _check.refuse(f"the token ids of {name}", given, "a list of integers")
-        last = self.text_side.vocab_size - 1
-        return [
-            token
-            if type(token) is int and 0 <= token <= last
-            else _check.integer(f"a token id in {name}", token, 0, last)
-            for token in token_ids
-        ]
+        return _check.token_ids(name, token_ids, self.text_side.vocab_size - 1)
 
     def request(self, prompt: Prompt, *, pooling: Pooling | None = None, cache_salt: str = "") -> Request:
         """The part of a request that its prompt decides."""
