@@ -9,10 +9,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
+#include "bindings/batch.h"
 #include "executor/executor.h"
 #include "weights/records.h"
-
-namespace nb = nanobind;
 
 namespace headrace {
 namespace {
@@ -21,81 +22,35 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::
 using Vector = std::optional<nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
+// By bytes, since an array need not be aligned.
 std::vector<float> copy_of(const Vector& vector) {
-  return vector ? std::vector<float>(vector->data(), vector->data() + vector->size()) : std::vector<float>();
+  std::vector<float> copy(vector ? vector->size() : 0);
+  if (!copy.empty()) std::memcpy(copy.data(), vector->data(), vector->nbytes());
+  return copy;
 }
 
-// The step's data arrives as the plain classes of core/batch.py, read here field by field.
+// What keeps `memory` alive for as long as an array views it.
+template <class Memory>
+nb::capsule owner_of(Memory memory) {
+  return nb::capsule(new Memory(std::move(memory)), [](void* held) noexcept { delete static_cast<Memory*>(held); });
+}
+
 template <class T>
-T field(nb::handle object, const char* name) {
-  T value{};
-  if (!nb::try_cast(object.attr(name), value)) {
-    throw std::invalid_argument(std::string("the CPU back end cannot take this value of ") + name);
-  }
-  return value;
-}
-
-Chunk to_chunk(nb::handle chunk) {
-  const auto bytes = nb::cast<nb::bytes>(chunk.attr("embeddings"));
-  std::vector<float> embeddings(bytes.size() / sizeof(float));
-  std::copy_n(bytes.c_str(), embeddings.size() * sizeof(float), reinterpret_cast<char*>(embeddings.data()));
-  return {
-      .token_ids = field<std::vector<int>>(chunk, "token_ids"),
-      .start = field<int>(chunk, "start"),
-      .block_ids = field<std::vector<int>>(chunk, "block_ids"),
-      .prompt_length = field<int>(chunk, "prompt_length"),
-      .frequencies = field<std::vector<float>>(chunk, "frequencies"),
-      .coordinates = field<std::vector<int>>(chunk, "coordinates"),
-      .embeddings = std::move(embeddings),
-      .state_slot = field<int>(chunk, "state_slot"),
-      .state_source = field<int>(chunk, "state_source"),
-      .state_snapshot = field<int>(chunk, "state_snapshot"),
-      .num_drafts = field<int>(chunk, "num_drafts"),
-      .adapter_slot = field<int>(chunk, "adapter_slot"),
-  };
-}
-
-Sampling to_sampling(nb::handle sampling) {
-  return {
-      .temperature = field<float>(sampling, "temperature"),
-      .top_k = field<int>(sampling, "top_k"),
-      .top_p = field<float>(sampling, "top_p"),
-      .min_p = field<float>(sampling, "min_p"),
-      .repetition_penalty = field<float>(sampling, "repetition_penalty"),
-      .presence_penalty = field<float>(sampling, "presence_penalty"),
-      .frequency_penalty = field<float>(sampling, "frequency_penalty"),
-      .logit_bias = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
-      .seed = field<uint64_t>(sampling, "seed"),
-      .sample_index = field<int>(sampling, "sample_index"),
-  };
-}
-
-Readout to_readout(nb::handle readout) {
-  const nb::object sampling = readout.attr("sampling");
-  const auto mask = nb::cast<nb::bytes>(readout.attr("mask"));
-  return {
-      .row = field<int>(readout, "row"),
-      .num_logprobs = field<std::optional<int>>(readout, "num_logprobs").value_or(-1),
-      .target_id = field<int>(readout, "target_id"),
-      .sampling = sampling.is_none() ? std::nullopt : std::optional(to_sampling(sampling)),
-      .position = field<int>(readout, "position"),
-      .history = field<std::vector<int>>(readout, "history"),
-      .num_prompt_tokens = field<int>(readout, "num_prompt_tokens"),
-      .banned_ids = field<std::vector<int>>(readout, "banned_ids"),
-      .mask = {mask.c_str(), mask.c_str() + mask.size()},
-  };
+nb::object to_array(std::vector<T> values, size_t width) {
+  values.reserve(1);  // NumPy takes no null pointer
+  T* data = values.data();
+  const size_t num_rows = values.size() / width;
+  return nb::ndarray<nb::numpy, T>(data, {num_rows, width}, owner_of(std::move(values))).cast();
 }
 
 std::pair<int, int> forward(Executor& executor, const nb::list& chunk_objects) {
-  std::vector<Chunk> chunks;
-  for (const nb::handle chunk : chunk_objects) chunks.push_back(to_chunk(chunk));
+  const std::vector<Chunk> chunks = converted(chunk_objects, to_chunk);
   const nb::gil_scoped_release unlocked;
   return executor.forward(chunks);
 }
 
 nb::list sample(Executor& executor, const nb::list& readout_objects) {
-  std::vector<Readout> readouts;
-  for (const nb::handle readout : readout_objects) readouts.push_back(to_readout(readout));
+  const std::vector<Readout> readouts = converted(readout_objects, to_readout);
   const std::vector<Sample> samples = [&] {
     const nb::gil_scoped_release unlocked;
     return executor.sample(readouts);
@@ -110,19 +65,16 @@ nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
     const nb::gil_scoped_release unlocked;
     return executor.read(rows);
   }();
-  const size_t width = executor.output_width();
-  return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}).cast();
+  return to_array(std::move(values), executor.output_width());
 }
 
 nb::object blocks_to_records(const std::string& block_type, int num_inputs, const Bytes& rows) {
-  const BlockType* type = find_block_type(block_type);
-  require(type && checked_size(num_inputs) % type->num_values == 0, "whole blocks of a known type");
-  const size_t row_bytes = size_t(num_inputs / type->num_values) * type->num_bytes;
-  const size_t num_rows = rows.size() / row_bytes, stride = record_bytes(type->format, num_inputs);
-  std::vector<uint8_t> records(num_rows * stride);
-  for (size_t row = 0; row < num_rows; ++row)
-    type->to_record(rows.data() + row * row_bytes, num_inputs, &records[row * stride]);
-  return nb::ndarray<nb::numpy, uint8_t>(records.data(), {num_rows, stride}).cast();
+  const BlockType& type = block_type_named(block_type, num_inputs);
+  const size_t row_bytes = type.row_bytes(num_inputs), stride = record_bytes(type.format, num_inputs);
+  require(rows.size() % row_bytes == 0, "bytes that make whole rows", rows.size());
+  std::vector<uint8_t> records(rows.size() / row_bytes * stride);
+  type.to_records(rows.data(), rows.size() / row_bytes, num_inputs, records.data());
+  return to_array(std::move(records), stride);
 }
 
 void bind_formats(nb::module_& module) {
@@ -194,7 +146,7 @@ void bind_weights(nb::module_& module) {
           "replacement"_a.none(), "bias"_a.none(), "down"_a.none(), "up"_a.none());
   nb::class_<Deltas>(module, "Deltas")
       .def(nb::init<int, int, int, int, bool>())
-      .def("set", &Deltas::set, "runtime"_a, "slot"_a, "delta"_a.none());
+      .def("set", &Deltas::set, "runtime"_a, "slot"_a, "delta"_a.none(), Unlocked());
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
@@ -211,11 +163,11 @@ void bind_exchanges(nb::module_& module) {
   nb::class_<SharedExchange, Exchange>(module, "SharedExchange").def(nb::init<int, int, int>());
   nb::class_<CarriedExchange, Exchange>(module, "CarriedExchange")
       .def("__init__", [](CarriedExchange* self, int size, int index, nb::callable carry) {
-        new (self) CarriedExchange(size, index, [carry](const std::vector<std::span<uint8_t>>& slots) {
+        new (self) CarriedExchange(size, index, [carry](const auto& slots, const auto& memory) {
           const nb::gil_scoped_acquire locked;
+          const nb::capsule owner = owner_of(memory);
           nb::list views;
-          for (const std::span<uint8_t> slot : slots)
-            views.append(Slot(slot.data(), {slot.size()}).cast(nb::rv_policy::reference));
+          for (const std::span<uint8_t> slot : slots) views.append(Slot(slot.data(), {slot.size()}, owner).cast());
           carry(views);
         });
       });
@@ -287,7 +239,7 @@ NB_MODULE(_native, module) {
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int, bool>())
-      .def("take_profile", &Executor::take_profile)
+      .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
       .def("sample", &sample)
       .def("read", &read_rows);

@@ -71,8 +71,7 @@ void AttentionStage::cut_tasks(int num_threads) {
       tasks_.push_back({i, first, std::min(num_segments, first + task_segments)});
     }
   }
-  if (partials_.num_bytes() < num_floats * sizeof(float)) partials_ = Mapping(2 * num_floats * sizeof(float));
-  float* next = partials_.data<float>();
+  float* next = partials_.reserve(num_floats);
   for (const int i : split_tiles_) {
     tiles_[i].partials = next;
     next += tiles_[i].num_segments * partial_size(tiles_[i]);

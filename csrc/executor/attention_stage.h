@@ -30,9 +30,11 @@ class AttentionStage : public Stage {
   // them.
   using Queries = std::array<const Buffer*, 3>;
 
+  static constexpr int kMaxGroup = 1 << 16;  // keeps the kernels' offsets into a tile's scores inside an int
+
   // `partials` is working memory that all of a plan's attention stages share.
   AttentionStage(AttentionShape shape, Visibility visibility, float scale, Queries queries, const Buffer& out,
-                 Mapping& partials)
+                 Scratch& partials)
       : shape_(shape), visibility_(visibility), scale_(scale), queries_(queries), out_(out), partials_(partials) {}
 
   void run(const Step& step) override;
@@ -69,7 +71,7 @@ class AttentionStage : public Stage {
   const float scale_;
   const Queries queries_;
   const Buffer& out_;
-  Mapping& partials_;
+  Scratch& partials_;
   std::vector<Segment> segments_;
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;

@@ -20,31 +20,33 @@ struct Delta {
 
 class Deltas {
  public:
+  static constexpr int kMaxSlots = 1 << 16;
+
   // The base is [num_experts][num_outputs][num_inputs]. As a table, its outputs are tokens and its inputs the width.
   Deltas(int num_slots, int num_experts, int num_outputs, int num_inputs, bool is_table)
       : num_experts(checked_size(num_experts)),
         num_outputs(checked_size(num_outputs)),
         num_inputs(checked_size(num_inputs)),
         is_table(is_table),
-        slots_(checked_size(num_slots)) {}
+        slots_(checked_range(num_slots, 1, kMaxSlots, "counts of adapters")) {}
 
   void set(Runtime& runtime, int slot, std::optional<Delta> delta) {
-    require(slot >= 0 && size_t(slot) < slots_.size(), "a slot of these adapters");
+    checked_range(slot, 0, num_slots() - 1, "adapters' slots");
     if (delta) check(*delta);
     const Runtime::Entry entry(runtime);
     slots_[slot] = std::move(delta);
   }
 
+  int num_slots() const { return static_cast<int>(slots_.size()); }
   // Null if the slot is -1 or changes nothing here.
   const Delta* at(int slot) const { return size_t(slot) < slots_.size() && slots_[slot] ? &*slots_[slot] : nullptr; }
 
   // Makes room for down(x) of rows [0, end_row).
   void reserve(int end_row, int rank) {
     stride_ = std::max<size_t>(stride_, round_up(rank, kLanes));
-    const size_t num_bytes = end_row * stride_ * sizeof(float);
-    if (shrunk_.num_bytes() < num_bytes) shrunk_ = Mapping(2 * num_bytes);
+    shrunk_.reserve(end_row * stride_);
   }
-  float* shrunk(int row) const { return shrunk_.data<float>() + row * stride_; }
+  float* shrunk(int row) const { return shrunk_.data() + row * stride_; }
   size_t stride() const { return stride_; }
 
   const int num_experts, num_outputs, num_inputs;
@@ -58,7 +60,8 @@ class Deltas {
     };
     const int rank = delta.rank();
     require(!delta.replacement || fits(delta.replacement, num_outputs, num_inputs), "a replacement like its matrix");
-    require(delta.bias.empty() || delta.bias.size() == size_t(num_outputs), "one bias for each output");
+    require(delta.bias.empty() || delta.bias.size() == size_t(num_outputs), "as many biases as outputs",
+            delta.bias.size());
     require((!delta.down && !delta.up) ||
                 (is_table ? fits(delta.down, num_outputs, rank) && fits(delta.up, num_inputs, rank)
                           : fits(delta.down, rank, num_inputs) && fits(delta.up, num_outputs, rank)),
@@ -66,7 +69,7 @@ class Deltas {
   }
 
   std::vector<std::optional<Delta>> slots_;
-  Mapping shrunk_;
+  Scratch shrunk_;
   size_t stride_ = 0;
 };
 

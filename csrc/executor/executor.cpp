@@ -13,8 +13,10 @@ Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan,
     : runtime_(std::move(runtime)),
       plan_(std::move(plan)),
       num_blocks_(checked_size(num_blocks)),
-      num_states_(num_states) {
+      num_states_(checked_range(num_states, 0, kMaxSize, "counts of states")) {
   require(runtime_ && plan_ && plan_->is_finished_, "a runtime and a finished plan");
+  // A plan's buffers and tasks are guarded by one runtime's lock.
+  require(!std::exchange(plan_->has_executor_, true), "a plan that no other executor has had");
   if (may_screen) find_screen();
   // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
   const size_t stride = plan_->block_bytes_ + (plan_->block_bytes_ % 16384 == 0 ? 4096 : 0);
@@ -45,23 +47,23 @@ void Executor::find_screen() {
 
 void Executor::check(const Chunk& chunk) const {
   const size_t num_tokens = chunk.token_ids.size();
-  const auto all_below = [](const std::vector<int>& ids, int limit) {
-    return std::ranges::all_of(ids, [&](int id) { return id >= 0 && id < limit; });
-  };
-  require(num_tokens > 0 && all_below(chunk.token_ids, plan_->num_token_ids_), "token ids inside the vocabulary");
-  require(
-      chunk.start >= 0 && chunk.start <= kMaxSize && chunk.start + num_tokens <= chunk.block_ids.size() * kBlockTokens,
-      "a cache block for every position");
-  require(all_below(chunk.block_ids, num_blocks_), "blocks inside the cache");
-  require(chunk.num_drafts >= 0 && chunk.num_certain() >= 0, "drafts among the tokens");
-  require(are_frequencies(chunk.frequencies), "finite frequencies");
-  require((chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens) &&
-              all_below(chunk.coordinates, 4 * kMaxSize),
-          "three coordinates for each token");
-  require(chunk.embeddings.size() % plan_->embedding_width_ == 0, "whole embeddings");
-  require(!states_.data || (chunk.state_slot >= 0 &&
-                            std::max({chunk.state_slot, chunk.state_source, chunk.state_snapshot}) < num_states_),
-          "state slots inside the pool");
+  require(num_tokens > 0, "a token in each chunk");
+  check_indices(chunk.token_ids, plan_->num_token_ids_, "token ids");
+  const size_t end = checked_range(chunk.start, 0, kMaxSize, "positions") + num_tokens;
+  require(end <= chunk.block_ids.size() * kBlockTokens, "only positions that have a cache block", end - 1);
+  check_indices(chunk.block_ids, num_blocks_, "cache blocks");
+  require(chunk.num_drafts >= 0 && chunk.num_certain() >= 0, "a count of drafts among the tokens", chunk.num_drafts);
+  require(are_frequencies(chunk.frequencies), "frequencies from 0 to 1e6");
+  require(chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens, "three coordinates for each token",
+          chunk.coordinates.size());
+  check_indices(chunk.coordinates, 4 * kMaxSize, "coordinates");
+  require(chunk.embeddings.size() % plan_->embedding_width_ == 0, "floats that make whole embeddings",
+          chunk.embeddings.size());
+  checked_range(chunk.adapter_slot, -1, plan_->num_adapter_slots_ - 1, "adapters' slots");
+  if (!states_.data) return;
+  checked_range(chunk.state_slot, 0, num_states_ - 1, "state slots");
+  for (const int slot : {chunk.state_source, chunk.state_snapshot})
+    checked_range(slot, -1, num_states_ - 1, "state slots");
 }
 
 void Executor::copy_state(int from, int to) {
@@ -95,7 +97,8 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
   std::vector<int> first_rows;
   for (const Chunk& chunk : chunks) {
     check(chunk);
-    require(rows.size() + chunk.token_ids.size() <= size_t(plan_->max_rows_), "chunks that fit the step");
+    const size_t num_rows = rows.size() + chunk.token_ids.size();
+    require(num_rows <= size_t(plan_->max_rows_), "no more rows than the plan has", num_rows);
     first_rows.push_back(static_cast<int>(rows.size()));
     for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) rows.push_back({&chunk, i});
   }
@@ -123,8 +126,8 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
 void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
                         const std::function<void(int, const float*, int)>& consume) {
   const Runtime::Entry entry(*runtime_);
-  const auto is_own = [&](int row) { return plan_->output_ && row >= own_rows_.first && row < own_rows_.second; };
-  require(std::ranges::all_of(rows, is_own), "rows of the latest step");
+  for (const int row : rows)
+    require(plan_->output_ && row >= own_rows_.first && row < own_rows_.second, "a row of the latest step", row);
   const int total = static_cast<int>(rows.size()), stride = turn().stride;
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
     const int num_rows = std::min(plan_->max_tail_rows(), total - first);

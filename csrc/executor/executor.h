@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <map>
+
 #include "executor/head_screen.h"
 #include "executor/plan.h"
 #include "executor/sampler.h"

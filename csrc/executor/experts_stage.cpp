@@ -15,7 +15,7 @@ ExpertsStage::ExpertsStage(const Buffer& x, const Buffer& logits, Routing routin
       inner_(std::move(inner)),
       outer_(std::move(outer)),
       shares_(std::move(shares)) {
-  require(routing.top_k <= logits.width, "no more experts chosen than there are");
+  require(routing.top_k <= logits.width, "no more experts chosen than there are", routing.top_k);
   require(!shares_.experts || shares_.experts->total() == logits.width, "every expert on some rank");
   inner_.check(num_experts());
   outer_.check(num_experts());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace headrace {
 
@@ -138,7 +139,7 @@ bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts, std::s
   tasks_.add(*screen_, {0, num_rows}, num_panels, runtime.pool.num_threads());
   tasks_.run(runtime);
   runtime.pool.run(num_rows, [&](int row, int thread) {
-    find_contenders(runtime, narrowed(readouts[row], first_token_, head.num_outputs), row, thread);
+    find_contenders(runtime, narrowed(readouts[row], first_token_, head_.out->width), row, thread);
   });
 
   std::vector<std::pair<int, int>> panels;  // and rows: those that need the same panel then meet it in the cache

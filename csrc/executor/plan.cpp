@@ -30,18 +30,21 @@ void Plan::finish(std::optional<int> output) {
 }
 
 const Buffer& Plan::any(int id) const {
-  require(id >= 0 && size_t(id) < buffers_.size(), "a buffer of this plan");
-  return buffers_[id];
+  return buffers_[checked_range(id, 0, static_cast<int>(buffers_.size()) - 1, "buffers")];
 }
 
 const Buffer& Plan::floats(int id) const {
-  require(!any(id).grouped, "a float buffer");
+  require(!any(id).grouped, "a float buffer", id);
   return any(id);
 }
 
 const Buffer& Plan::floats(int id, int width) const {
-  require(floats(id).width == width, "buffers of matching widths");
+  require(floats(id).width == width, "a buffer of the other operand's width", floats(id).width);
   return floats(id);
+}
+
+void Plan::note_slots(const Deltas* deltas) {
+  if (deltas) num_adapter_slots_ = std::min(num_adapter_slots_, deltas->num_slots());
 }
 
 std::optional<Deal> Plan::deal(const Bounds& bounds) const {
@@ -87,9 +90,10 @@ void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, 
   require(!deltas || (deltas->is_table && deltas->num_experts == 1 && deltas->num_outputs == table->num_outputs &&
                       deltas->num_inputs == table->num_inputs),
           "adapters that fit their table");
+  const Buffer& to = floats(out, table->num_inputs);
   num_token_ids_ = std::min(num_token_ids_, tokens ? tokens->total() : table->num_outputs);
   embedding_width_ = table->num_inputs;
-  const Buffer& to = floats(out, table->num_inputs);
+  note_slots(deltas.get());
   append([table, deltas, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
     const int token = chunk->token_ids[index] - first_token;
@@ -119,7 +123,7 @@ void Plan::input(int first_column, int num_columns, int out) {
 void Plan::norm(int x, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out) {
   const Buffer &from = floats(x), &to = floats(out, from.width);
   require(!weight.empty() && from.width % weight.size() == 0 && (bias.empty() || bias.size() == weight.size()),
-          "norm weights that divide the row");
+          "a count of norm weights that divides the row", weight.size());
   append([=, &from, &to](const Step& step, int row) {
     const int size = static_cast<int>(weight.size());
     for (int i = 0; i < from.width; i += size) {
@@ -227,7 +231,9 @@ const Buffer& Plan::shared_rows(int role, int copies, int width, Rounding roundi
 // Takes the roles `role` and `role + 1`.
 Product Plan::staged(Product product, int role, int copies) {
   for (Projection* projection : {&product.main, product.up ? &*product.up : nullptr}) {
-    if (projection && !projection->reads_directly(product.x->rounding)) {
+    if (!projection) continue;
+    note_slots(projection->deltas.get());
+    if (!projection->reads_directly(product.x->rounding)) {
       projection->staged = &shared_rows(role++, copies, projection->matrix->num_inputs, projection->rounding());
     }
   }
@@ -254,7 +260,9 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
           "a window or dual chunks, not both");
   AttentionStage::Queries queries{};
   for (size_t i = 0; i < query_ids.size(); ++i) queries[i] = &floats(query_ids[i], to.width);
-  require(keys.width % checked_size(head_dim) == 0 && to.width % keys.width == 0, "whole groups of whole heads");
+  require(keys.width % checked_size(head_dim) == 0 && to.width % keys.width == 0,
+          "a head size that makes whole groups of whole heads", head_dim);
+  checked_range(to.width / keys.width, 1, AttentionStage::kMaxGroup, "groups of query heads");
   for (const Number number : {key_format.number, value_format.number}) {
     require(number != Number::bfloat16 && bit_width(number) >= 8, "a float32, float16, float8 or int8 cache");
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <memory>
@@ -87,6 +88,7 @@ class Plan {
   // Working memory that all layers share, with `copies` rows for each row of a step.
   const Buffer& shared_rows(int role, int copies, int width, Rounding rounding);
   Product staged(Product product, int role, int copies);
+  void note_slots(const Deltas* deltas);
   std::optional<Deal> deal(const Bounds& bounds) const;
   Stages& stages();
   void begin(std::unique_ptr<Stage> stage);
@@ -100,14 +102,14 @@ class Plan {
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
   std::string name_;
-  bool in_tail_ = false, is_finished_ = false;
+  bool in_tail_ = false, is_finished_ = false, has_executor_ = false;
   int num_body_buffers_ = 0;
   const Buffer* output_ = nullptr;
-  int num_token_ids_ = kMaxSize;
+  int num_token_ids_ = kMaxSize, num_adapter_slots_ = kMaxSize;  // the least that any op has
   int embedding_width_ = 1;
   size_t block_bytes_ = 0;
   size_t state_floats_ = 0;
-  Mapping partials_;
+  Scratch partials_;
 };
 
 }  // namespace headrace

@@ -17,7 +17,8 @@ void Product::check(int num_experts) const {
     require(matrix->reads(x->width, num_experts) && matrix->num_panels() == int64_t{num_experts} * num_panels(),
             "a matrix that fits its input and output");
     require(!projection->staged || !x->grouped, "float activations, or groups as the matrix reads them");
-    require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "one bias for each output");
+    require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "as many biases as outputs",
+            projection->bias.size());
     const Deltas* deltas = projection->deltas.get();
     require(!deltas || (!x->grouped && !deltas->is_table && deltas->num_experts == num_experts &&
                         deltas->num_outputs == out->width && deltas->num_inputs == x->width),

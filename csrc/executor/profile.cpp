@@ -8,12 +8,14 @@
 namespace headrace {
 
 constexpr int kRepeats = 12;  // of which the best counts: other work on the machine only ever slows one
-constexpr int kTasksPerThread = 8;
+constexpr int kSharesPerThread = 8;
+constexpr size_t kMaxMemoryBytes = size_t{1} << 32;
 constexpr int kSpinRounds = 200'000;
 
 Work measure_peaks(Runtime& runtime, size_t memory_bytes) {
+  require(memory_bytes > 0 && memory_bytes <= kMaxMemoryBytes, "1 to 2^32 bytes to measure with", memory_bytes);
   const Runtime::Entry entry(runtime);
-  const int num_tasks = kTasksPerThread * runtime.pool.num_threads();
+  const int num_tasks = kSharesPerThread * runtime.pool.num_threads();
   const auto best_rate = [&](const auto& amount_of_task) {
     double best = 0;
     std::vector<double> amounts(num_tasks);

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "executor/runtime.h"
+#include "runtime/runtime.h"
 
 namespace headrace {
 

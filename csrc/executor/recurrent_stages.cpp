@@ -1,6 +1,7 @@
 #include "executor/recurrent_stages.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "executor/scalar_math.h"
@@ -9,6 +10,11 @@ namespace headrace {
 
 constexpr int kTaskChannels = 512;
 constexpr int kTokensAtOnce = 64;  // their keys and queries stay in L2 for all of a head's panels
+
+static int for_all_chunks(const Step& step, int num_tasks) {
+  require(step.chunks.size() <= size_t(INT_MAX / num_tasks), "fewer chunks in a step", step.chunks.size());
+  return static_cast<int>(step.chunks.size()) * num_tasks;
+}
 
 ConvolutionStage::ConvolutionStage(const Buffer& x, std::vector<float> weights, const Buffer& out, size_t offset)
     : x_(x),
@@ -22,11 +28,11 @@ ConvolutionStage::ConvolutionStage(const Buffer& x, std::vector<float> weights, 
 
 void ConvolutionStage::run(const Step& step) {
   const int num_parts = ceil_div(x_.width, kTaskChannels), num_kept = num_taps_ - 1;
-  step.runtime.pool.run(static_cast<int>(step.chunks.size()) * num_parts, [&](int task, int) {
+  step.runtime.pool.run(for_all_chunks(step, num_parts), [&](int task, int) {
     const Chunk& chunk = step.chunks[task / num_parts];
     const int channel = task % num_parts * kTaskChannels, width = std::min(kTaskChannels, x_.width - channel);
     const int first_row = step.first_rows[task / num_parts], num_tokens = static_cast<int>(chunk.token_ids.size());
-    float* kept = step.states.at(chunk.state_slot) + offset_ + channel;
+    float* kept = num_kept ? step.states.at(chunk.state_slot) + offset_ + channel : nullptr;
     const auto input = [&](int token) {
       return token < 0 ? kept + (num_kept + token) * x_.stride : x_.floats(first_row + token) + channel;
     };
@@ -61,7 +67,7 @@ DeltaStage::DeltaStage(Inputs inputs, int key_dim, const std::vector<float>& log
 
 void DeltaStage::run(const Step& step) {
   const int group = num_heads_ / (in_.keys.width / key_dim_);
-  step.runtime.pool.run(static_cast<int>(step.chunks.size()) * num_heads_, [&](int task, int thread) {
+  step.runtime.pool.run(for_all_chunks(step, num_heads_), [&](int task, int thread) {
     const Chunk& chunk = step.chunks[task / num_heads_];
     const int head = task % num_heads_, key_column = head / group * key_dim_, value_column = head * value_dim_;
     DeltaHead state{step.states.at(chunk.state_slot) + offset_ + head * head_floats(), key_dim_, value_dim_};

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "executor/runtime.h"
 #include "executor/scalar_math.h"
+#include "runtime/checks.h"
 
 namespace headrace {
 namespace {
@@ -137,20 +137,22 @@ const float* adjusted(const Readout& readout, const float* logits, int vocab_siz
 }
 
 void check_readout(const Readout& readout, int vocab_size) {
-  const auto in_vocabulary = [&](int token) { return token >= 0 && token < vocab_size; };
-  require(readout.num_logprobs >= -1, "a count of logprobs");
-  if (!readout.sampling) return require(in_vocabulary(readout.target_id), "a target inside the vocabulary");
+  require(readout.num_logprobs >= -1, "a count of logprobs", readout.num_logprobs);
+  if (!readout.sampling) return check_indices({&readout.target_id, 1}, vocab_size, "token ids");
   const Sampling& sampling = *readout.sampling;
-  require(std::ranges::all_of(readout.history, in_vocabulary) &&
-              std::ranges::all_of(readout.banned_ids, in_vocabulary) &&
-              std::ranges::all_of(sampling.logit_bias, [&](const auto& entry) { return in_vocabulary(entry.first); }),
-          "token ids inside the vocabulary");
+  check_indices(readout.history, vocab_size, "token ids");
+  check_indices(readout.banned_ids, vocab_size, "token ids");
+  for (const auto& [token, bias] : sampling.logit_bias) checked_range(token, 0, vocab_size - 1, "token ids");
   require(readout.history.empty() || size_t(readout.num_prompt_tokens) <= readout.history.size(),
-          "a whole prompt in the history");
+          "a count of prompt tokens that the history has", readout.num_prompt_tokens);
   require(sampling.temperature == 0 || (sampling.temperature >= 1e-30f && sampling.temperature <= 1e30f),
-          "a usable temperature");
-  require(readout.mask.empty() || readout.mask.size() * 8 >= size_t(vocab_size), "a mask bit for each token");
-  require(sampling.top_p > 0 && sampling.min_p <= 1, "filters that leave a token");
+          "a temperature of 0, or from 1e-30 to 1e30", sampling.temperature);
+  require(readout.mask.empty() || readout.mask.size() * 8 >= size_t(vocab_size), "a mask bit for each token",
+          readout.mask.size() * 8);
+  require(sampling.top_p > 0, "a top_p above 0", sampling.top_p);
+  require(sampling.min_p <= 1, "a min_p of at most 1", sampling.min_p);
+  // A negative one would reverse the order of logits, on which the head's screen relies.
+  require(sampling.repetition_penalty >= 0, "a repetition_penalty of at least 0", sampling.repetition_penalty);
 }
 
 Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout,

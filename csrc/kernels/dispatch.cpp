@@ -26,8 +26,10 @@ static std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C. Older compilers cannot ask about that, or about AVX-VNNI.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef HEADRACE_HAS_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni"))
       usable.emplace_back("avx512", &avx512::kKernels);
+#endif
 #ifdef HEADRACE_HAS_AVXVNNI
     if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1)
       usable.emplace_back("avxvnni", &avxvnni::kKernels);

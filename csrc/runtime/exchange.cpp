@@ -1,11 +1,6 @@
 #include "runtime/exchange.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <new>
-#include <system_error>
+#include <stdexcept>
 
 #include "runtime/spin.h"
 
@@ -13,10 +8,10 @@ namespace headrace {
 
 constexpr int kMaxMembers = 4096;
 
-Exchange::Exchange(int size, int index) : size(size), index(index) {
-  if (size > kMaxMembers || index < 0 || index >= size) throw std::invalid_argument("no such member of an exchange");
-  num_bytes_.resize(size);
-}
+Exchange::Exchange(int size, int index)
+    : size(checked_range(size, 1, kMaxMembers, "exchanges of sizes")),
+      index(checked_range(index, 0, size - 1, "members of an exchange")),
+      num_bytes_(size) {}
 
 // The file is a post for each member, and then two slots for each. A member posts round r + 1 only after it has read
 // round r, so whoever has passed round r + 1 may write over round r.
@@ -25,24 +20,19 @@ struct alignas(128) SharedExchange::Post {
   uint64_t num_bytes[2];
 };
 
-size_t SharedExchange::mapped_bytes() const { return size * (sizeof(Post) + 2 * kSlotBytes); }
+SharedExchange::SharedExchange(int size, int index, int file)
+    : Exchange(size, index), memory_(std::make_shared<Mapping>(size * (sizeof(Post) + 2 * kSlotBytes), file)) {}
 
-SharedExchange::SharedExchange(int size, int index, int file) : Exchange(size, index) {
-  if (ftruncate(file, mapped_bytes()) != 0) throw std::system_error(errno, std::generic_category(), "shared memory");
-  void* mapped = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
-  memory_ = static_cast<uint8_t*>(mapped);
-}
-
-SharedExchange::~SharedExchange() { munmap(memory_, mapped_bytes()); }
+SharedExchange::SharedExchange(const SharedExchange& peer, int index)
+    : Exchange(peer.size, index), memory_(peer.memory_) {}
 
 uint8_t* SharedExchange::slot(int member) const {
-  return memory_ + size * sizeof(Post) + (2 * member + round_ % 2) * kSlotBytes;
+  return memory_->data() + size * sizeof(Post) + (2 * member + round_ % 2) * kSlotBytes;
 }
 
 void SharedExchange::meet() {
   using namespace std::chrono_literals;
-  Post* posts = reinterpret_cast<Post*>(memory_);
+  Post* posts = memory_->data<Post>();
   posts[index].num_bytes[round_ % 2] = num_bytes_[index];
   posts[index].num_rounds.store(round_ + 1, std::memory_order_release);
   for (int member = 0; member < size; ++member) {
@@ -59,7 +49,7 @@ void SharedExchange::meet() {
 void CarriedExchange::meet() {
   std::vector<std::span<uint8_t>> slots;
   for (int member = 0; member < size; ++member) slots.emplace_back(slot(member), num_bytes_[member]);
-  carry_(slots);
+  carry_(slots, memory_);
 }
 
 }  // namespace headrace

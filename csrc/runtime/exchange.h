@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
 #include <span>
-#include <stdexcept>
+#include <vector>
 
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 #include "runtime/thread_pool.h"
 
@@ -31,7 +33,7 @@ class Exchange {
       const Share share = share_of(member);
       largest = {std::max(largest.num_items, share.num_items), std::max(largest.item_bytes, share.item_bytes)};
     }
-    if (largest.item_bytes > kSlotBytes) throw std::invalid_argument("a row is too wide to be exchanged");
+    require(largest.item_bytes <= kSlotBytes, "at most 2^22 bytes in a row that is exchanged", largest.item_bytes);
     const int round_items = static_cast<int>(kSlotBytes / largest.item_bytes);
     const int task_items = static_cast<int>(kTaskBytes / largest.item_bytes) + 1;
     for (int first = 0; first < largest.num_items; first += round_items, ++round_) {
@@ -76,33 +78,34 @@ class SharedExchange : public Exchange {
  public:
   // Sizes the file, which starts empty. The caller may close it afterwards.
   SharedExchange(int size, int index, int file);
-  SharedExchange(const SharedExchange&) = delete;
-  ~SharedExchange() override;
+  // Between threads. ThreadSanitizer sees members meet only if they use the same addresses.
+  SharedExchange(const SharedExchange& peer, int index);
 
  private:
   struct Post;
 
-  size_t mapped_bytes() const;
   uint8_t* slot(int member) const override;
   void meet() override;
 
-  uint8_t* memory_;
+  const std::shared_ptr<const Mapping> memory_;
 };
 
 // Between hosts. `carry` sends this member's slot to the others, and fills theirs.
 class CarriedExchange : public Exchange {
  public:
-  using Carry = std::function<void(const std::vector<std::span<uint8_t>>& slots)>;
+  // A transfer that outlasts the call, as after a failure, must hold `memory`, in which the slots lie.
+  using Carry =
+      std::function<void(const std::vector<std::span<uint8_t>>& slots, const std::shared_ptr<const Mapping>& memory)>;
 
   CarriedExchange(int size, int index, Carry carry)
-      : Exchange(size, index), carry_(std::move(carry)), memory_(size * kSlotBytes) {}
+      : Exchange(size, index), carry_(std::move(carry)), memory_(std::make_shared<Mapping>(size * kSlotBytes)) {}
 
  private:
-  uint8_t* slot(int member) const override { return memory_.data() + member * kSlotBytes; }
+  uint8_t* slot(int member) const override { return memory_->data() + member * kSlotBytes; }
   void meet() override;
 
   const Carry carry_;
-  const Mapping memory_;
+  const std::shared_ptr<const Mapping> memory_;
 };
 
 }  // namespace headrace

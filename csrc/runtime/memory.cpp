@@ -1,13 +1,39 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <new>
+#include <system_error>
 #include <utility>
 
+#ifdef HEADRACE_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace headrace {
+namespace {
 
 constexpr size_t kHugePageBytes = 2 << 20;
+constexpr size_t kGuardBytes = kGuardsMemory ? 64 << 10 : 0;
+
+// Whether AddressSanitizer reports an access to [begin, end).
+void set_poisoned([[maybe_unused]] bool poisoned, [[maybe_unused]] uint8_t* begin, [[maybe_unused]] uint8_t* end) {
+#ifdef HEADRACE_SANITIZE
+  (poisoned ? __asan_poison_memory_region : __asan_unpoison_memory_region)(begin, end - begin);
+#endif
+}
+
+void* map(size_t num_bytes, int flags, int file) {
+  void* mapped = mmap(nullptr, num_bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (mapped != MAP_FAILED) return mapped;
+  if (file < 0 || errno == ENOMEM) throw std::bad_alloc();
+  throw std::system_error(errno, std::generic_category(), "shared memory");
+}
+
+}  // namespace
 
 Mapping::Mapping(size_t num_bytes) : num_bytes_(num_bytes) {
   if (num_bytes == 0) return;
@@ -17,16 +43,25 @@ Mapping::Mapping(size_t num_bytes) : num_bytes_(num_bytes) {
 #ifdef MAP_NORESERVE
   flags |= MAP_NORESERVE;
 #endif
-  reserved_bytes_ = num_bytes + (huge ? kHugePageBytes : 0);
-  data_ = reserved_ = mmap(nullptr, reserved_bytes_, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (reserved_ == MAP_FAILED) throw std::bad_alloc();
-  if (!huge) return;
-  data_ =
-      reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(reserved_) + kHugePageBytes - 1) & ~(kHugePageBytes - 1));
+  reserved_bytes_ = num_bytes + 2 * kGuardBytes + (huge ? kHugePageBytes : 0);
+  reserved_ = map(reserved_bytes_, flags, -1);
+  uint8_t *const first = static_cast<uint8_t*>(reserved_), *start = first + kGuardBytes;
+  if (huge) start += -reinterpret_cast<uintptr_t>(start) % kHugePageBytes;
+  data_ = start;
+  set_poisoned(true, first, start);
+  set_poisoned(true, start + num_bytes, first + reserved_bytes_);
 #ifdef MADV_HUGEPAGE
   // Whole huge pages only, so that a part-used last one is not committed. Refusal costs only speed.
-  madvise(data_, num_bytes & ~(kHugePageBytes - 1), MADV_HUGEPAGE);
+  if (huge) madvise(data_, num_bytes & ~(kHugePageBytes - 1), MADV_HUGEPAGE);
 #endif
+}
+
+Mapping::Mapping(size_t num_bytes, int file) : num_bytes_(num_bytes), reserved_bytes_(num_bytes) {
+  // It never shrinks: another process would fault on the pages that it has mapped.
+  struct stat state;
+  if (fstat(file, &state) != 0 || (size_t(state.st_size) < num_bytes && ftruncate(file, num_bytes) != 0))
+    throw std::system_error(errno, std::generic_category(), "shared memory");
+  data_ = reserved_ = map(num_bytes, MAP_SHARED, file);
 }
 
 Mapping::Mapping(Mapping&& other) noexcept { *this = std::move(other); }
@@ -40,7 +75,25 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 }
 
 Mapping::~Mapping() {
-  if (reserved_) munmap(reserved_, reserved_bytes_);
+  if (!reserved_) return;
+  auto* first = static_cast<uint8_t*>(reserved_);
+  set_poisoned(false, first, data());
+  set_poisoned(false, data() + num_bytes_, first + reserved_bytes_);
+  munmap(reserved_, reserved_bytes_);
+}
+
+// The system may hand these addresses out again.
+Scratch::~Scratch() { set_poisoned(false, memory_.data(), memory_.data() + memory_.num_bytes()); }
+
+float* Scratch::reserve(size_t num_floats) {
+  const size_t num_bytes = num_floats * sizeof(float);
+  if (memory_.num_bytes() < num_bytes) {
+    set_poisoned(false, memory_.data(), memory_.data() + memory_.num_bytes());
+    memory_ = Mapping(2 * num_bytes);
+  }
+  set_poisoned(false, memory_.data(), memory_.data() + num_bytes);
+  set_poisoned(true, memory_.data() + num_bytes, memory_.data() + memory_.num_bytes());
+  return data();
 }
 
 }  // namespace headrace

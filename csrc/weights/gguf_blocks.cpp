@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/checks.h"
+#include "weights/records.h"
+
 namespace headrace {
 namespace {
 
@@ -17,7 +20,8 @@ using Bytes = uint8_t __attribute__((vector_size(16)));
 Bytes field(const uint8_t* from, int bit, int width) {
   Bytes bytes;
   std::memcpy(&bytes, from, sizeof bytes);
-  return bytes >> bit & uint8_t((1 << width) - 1);
+  const uint8_t mask = (1 << width) - 1;
+  return bytes >> bit & mask;
 }
 // Bit i of two bytes in byte i.
 Bytes spread_bits(const uint8_t* from) {
@@ -148,9 +152,16 @@ constexpr BlockType kTypes[] = {
 
 }  // namespace
 
-const BlockType* find_block_type(std::string_view name) {
+void BlockType::to_records(const uint8_t* rows, size_t num_rows, int num_inputs, uint8_t* records) const {
+  const size_t stride = record_bytes(format, num_inputs);
+  for (size_t i = 0; i < num_rows; ++i) to_record(rows + i * row_bytes(num_inputs), num_inputs, records + i * stride);
+}
+
+const BlockType& block_type_named(std::string_view name, int num_inputs) {
   const auto* found = std::ranges::find(kTypes, name, &BlockType::name);
-  return found == std::end(kTypes) ? nullptr : found;
+  require(found != std::end(kTypes), "a GGUF block type that it knows", name);
+  require(checked_size(num_inputs) % found->num_values == 0, "inputs that make whole blocks", num_inputs);
+  return *found;
 }
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 
 #include "weights/records.h"
@@ -15,7 +16,8 @@ constexpr size_t kReadBytes = 128 << 10;  // which stay in L2 until they are pac
 
 class File {
  public:
-  explicit File(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {}
+  // Opening a pipe would otherwise wait for a writer.
+  explicit File(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {}
   File(const File&) = delete;
   ~File() {
     if (descriptor_ >= 0) close(descriptor_);
@@ -42,7 +44,7 @@ Matrix::Matrix(std::shared_ptr<Arena> arena, Format format, int num_outputs, int
 size_t Matrix::packed_bytes(Format format, int num_outputs, int num_inputs) {
   const bool integers = is_integer(format.values);
   require(checked_size(format.span) % kGroupSize == 0 || (integers && format.span == kGroupSize / 2),
-          "a scale for 16 integers or for whole groups");
+          "a scale for 16 integers or for whole groups", format.span);
   require(!is_scaled(format.scales) || (integers && format.scales == Number::int8 && kBlockSize % format.span == 0),
           "float scales, or on integers int8 scales that divide a block");
   require(integers || format.offsets == Offsets::none, "offsets only on integers");
@@ -59,13 +61,13 @@ bool Matrix::reads(int width, int num_experts) const {
 }
 
 void Matrix::check_rows(int first_row, size_t num_rows) const {
-  require(first_row >= 0 && first_row % kLanes == 0 && first_row + num_rows <= size_t(num_outputs),
-          "rows inside the matrix, from a multiple of 16");
+  require(first_row >= 0 && first_row % kLanes == 0, "a first row that is a multiple of 16", first_row);
+  require(first_row + num_rows <= size_t(num_outputs), "a last row inside the matrix", first_row + num_rows - 1);
 }
 
 template <class Pack>
 bool Matrix::fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack) {
-  require(rows.size() % row_bytes == 0, "whole rows");
+  require(rows.size() % row_bytes == 0, "bytes that make whole rows", rows.size());
   check_rows(first_row, rows.size() / row_bytes);
   const Runtime::Entry entry(runtime);
   const int num_rows = static_cast<int>(rows.size() / row_bytes);
@@ -95,22 +97,21 @@ bool Matrix::fill_records(Runtime& runtime, int first_row, Rows rows) {
               });
 }
 
-const BlockType& Matrix::block_type_named(const std::string& name) const {
-  const BlockType* type = find_block_type(name);
-  require(type && type->format == format && num_inputs % type->num_values == 0, "whole blocks of the matrix's format");
-  return *type;
+const BlockType& Matrix::own_block_type(const std::string& name) const {
+  const BlockType& type = block_type_named(name, num_inputs);
+  require(type.format == format, "blocks of the matrix's format", name);
+  return type;
 }
 
 bool Matrix::pack_blocks(const BlockType& type, const uint8_t* rows, int num_rows, uint8_t* records,
                          uint8_t* panel) const {
-  const size_t stride = record_bytes(format, num_inputs);
-  for (int i = 0; i < num_rows; ++i) type.to_record(rows + i * row_bytes(type), num_inputs, records + i * stride);
+  type.to_records(rows, num_rows, num_inputs, records);
   return pack_records(records, num_rows, format, num_inputs, panel);
 }
 
 bool Matrix::fill_blocks(Runtime& runtime, int first_row, const std::string& block_type, Rows rows) {
-  const BlockType& type = block_type_named(block_type);
-  return fill(runtime, first_row, rows, row_bytes(type),
+  const BlockType& type = own_block_type(block_type);
+  return fill(runtime, first_row, rows, type.row_bytes(num_inputs),
               [&](const uint8_t* from, int num_rows, uint8_t* panel, int thread) {
                 float* records = runtime.scratch(thread, kLanes * record_bytes(format, num_inputs) / sizeof(float));
                 return pack_blocks(type, from, num_rows, reinterpret_cast<uint8_t*>(records), panel);
@@ -130,10 +131,12 @@ bool Matrix::fill_from_files(Runtime& runtime, const std::vector<FileRun>& runs)
   for (const FileRun& run : runs) {
     const Matrix& matrix = *run.matrix;
     matrix.check_rows(run.first_row, checked_size(run.num_rows));
-    const BlockType* type = run.block_type.empty() ? nullptr : &matrix.block_type_named(run.block_type);
-    require((type || !is_scaled(matrix.format.values)) && run.offset >= 0 && run.offset < INT64_MAX / 2,
-            "blocks or floats, inside a file");
-    const size_t row_bytes = type ? matrix.row_bytes(*type) : panel_bytes(matrix.format, matrix.num_inputs) / kLanes;
+    const BlockType* type = run.block_type.empty() ? nullptr : &matrix.own_block_type(run.block_type);
+    require(type || !is_scaled(matrix.format.values), "blocks or floats in a file");
+    require(run.offset >= 0 && run.offset < INT64_MAX / 2, "an offset inside a file", run.offset);
+    require(run.path.find('\0') == std::string::npos, "a path without null bytes");
+    const size_t row_bytes =
+        type ? type->row_bytes(matrix.num_inputs) : panel_bytes(matrix.format, matrix.num_inputs) / kLanes;
     const int task_rows = round_up(static_cast<int>(kReadBytes / row_bytes + 1), kLanes);
     const File& file = files.try_emplace(run.path, run.path).first->second;
     for (int row = 0; row < run.num_rows; row += task_rows)

@@ -3,27 +3,13 @@
 #include <memory>
 #include <span>
 #include <string>
-#include <utility>
+#include <vector>
 
-#include "executor/runtime.h"
+#include "runtime/runtime.h"
+#include "weights/arena.h"
 #include "weights/gguf_blocks.h"
 
 namespace headrace {
-
-// One mapping for many matrices, so that small ones lie on huge pages too. Those on it keep it alive.
-class Arena {
- public:
-  explicit Arena(size_t num_bytes) : memory_(num_bytes) {}
-
-  std::span<uint8_t> take(size_t num_bytes) {
-    require(num_bytes <= memory_.num_bytes() - num_taken_, "an arena with room for the matrix");
-    return {memory_.data() + std::exchange(num_taken_, num_taken_ + num_bytes), num_bytes};
-  }
-
- private:
-  Mapping memory_;
-  size_t num_taken_ = 0;
-};
 
 class Matrix;
 
@@ -72,8 +58,7 @@ class Matrix {
   bool fill(Runtime& runtime, int first_row, Rows rows, size_t row_bytes, Pack pack);
 
   void check_rows(int first_row, size_t num_rows) const;
-  const BlockType& block_type_named(const std::string& name) const;
-  size_t row_bytes(const BlockType& type) const { return size_t(num_inputs / type.num_values) * type.num_bytes; }
+  const BlockType& own_block_type(const std::string& name) const;
   uint8_t* panel_at(int row) const { return memory_.data() + row / kLanes * panel_bytes(format, num_inputs); }
   // `records` has room for 16.
   bool pack_blocks(const BlockType& type, const uint8_t* rows, int num_rows, uint8_t* records, uint8_t* panel) const;

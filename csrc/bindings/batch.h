@@ -1,0 +1,91 @@
+// A step's data arrives as the plain classes of core/batch.py, which are read here field by field.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "executor/sampler.h"
+#include "executor/stage.h"
+
+namespace headrace {
+
+namespace nb = nanobind;
+
+constexpr size_t kMaxShownBytes = 200;
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  T value{};
+  const nb::object given = object.attr(name);
+  if (!nb::try_cast(given, value)) {
+    refuse(name + (" of the type and range that core/batch.py gives, not " +
+                   std::string(nb::str("{!a}").format(given).c_str()).substr(0, kMaxShownBytes)));
+  }
+  return value;
+}
+
+inline Chunk to_chunk(nb::handle chunk) {
+  const auto bytes = field<nb::bytes>(chunk, "embeddings");
+  require(bytes.size() % sizeof(float) == 0, "embeddings whose bytes make whole floats", bytes.size());
+  std::vector<float> embeddings(bytes.size() / sizeof(float));
+  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(embeddings.data()));
+  return {
+      .token_ids = field<std::vector<int>>(chunk, "token_ids"),
+      .start = field<int>(chunk, "start"),
+      .block_ids = field<std::vector<int>>(chunk, "block_ids"),
+      .prompt_length = field<int>(chunk, "prompt_length"),
+      .frequencies = field<std::vector<float>>(chunk, "frequencies"),
+      .coordinates = field<std::vector<int>>(chunk, "coordinates"),
+      .embeddings = std::move(embeddings),
+      .state_slot = field<int>(chunk, "state_slot"),
+      .state_source = field<int>(chunk, "state_source"),
+      .state_snapshot = field<int>(chunk, "state_snapshot"),
+      .num_drafts = field<int>(chunk, "num_drafts"),
+      .adapter_slot = field<int>(chunk, "adapter_slot"),
+  };
+}
+
+inline Sampling to_sampling(nb::handle sampling) {
+  return {
+      .temperature = field<float>(sampling, "temperature"),
+      .top_k = field<int>(sampling, "top_k"),
+      .top_p = field<float>(sampling, "top_p"),
+      .min_p = field<float>(sampling, "min_p"),
+      .repetition_penalty = field<float>(sampling, "repetition_penalty"),
+      .presence_penalty = field<float>(sampling, "presence_penalty"),
+      .frequency_penalty = field<float>(sampling, "frequency_penalty"),
+      .logit_bias = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
+      .seed = field<uint64_t>(sampling, "seed"),
+      .sample_index = field<int>(sampling, "sample_index"),
+  };
+}
+
+inline Readout to_readout(nb::handle readout) {
+  const nb::object sampling = readout.attr("sampling");
+  const auto mask = field<nb::bytes>(readout, "mask");
+  return {
+      .row = field<int>(readout, "row"),
+      .num_logprobs = field<std::optional<int>>(readout, "num_logprobs").value_or(-1),
+      .target_id = field<int>(readout, "target_id"),
+      .sampling = sampling.is_none() ? std::nullopt : std::optional(to_sampling(sampling)),
+      .position = field<int>(readout, "position"),
+      .history = field<std::vector<int>>(readout, "history"),
+      .num_prompt_tokens = field<int>(readout, "num_prompt_tokens"),
+      .banned_ids = field<std::vector<int>>(readout, "banned_ids"),
+      .mask = {mask.c_str(), mask.c_str() + mask.size()},
+  };
+}
+
+template <class Item>
+std::vector<Item> converted(const nb::list& objects, Item (*convert)(nb::handle)) {
+  std::vector<Item> items;
+  // The tuple keeps the objects alive: reading a field can run Python, which may change the list.
+  for (const nb::handle object : nb::tuple(objects)) items.push_back(convert(object));
+  return items;
+}
+
+}  // namespace headrace

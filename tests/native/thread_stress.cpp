@@ -1,0 +1,135 @@
+// Works the thread pool and the exchanges hard, for ThreadSanitizer. All the data that tasks share is plain memory, so
+// any ordering that the runtime fails to give is a reported race.
+#include <barrier>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <stdexcept>
+
+#include "runtime/exchange.h"
+
+namespace headrace {
+namespace {
+
+void expect(bool condition, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "expected %s\n", what);
+  std::_Exit(1);
+}
+
+// Long enough for whoever waits to stop spinning and sleep.
+void dawdle() { std::this_thread::sleep_for(std::chrono::milliseconds(4)); }
+
+template <class Body>
+void on_threads(int count, Body body) {
+  std::vector<std::thread> threads;
+  for (int i = 0; i < count; ++i) threads.emplace_back(body, i);
+  for (std::thread& thread : threads) thread.join();
+}
+
+// Each loop reads what another task of the loop before wrote. Returns the tasks that workers ran.
+int run_loops(int num_threads, int num_loops) {
+  constexpr int kMaxTasks = 40;
+  ThreadPool pool(num_threads);
+  std::minstd_rand random(num_threads);
+  std::vector<int> before(kMaxTasks), after(kMaxTasks), by_thread(num_threads);
+  int num_run = 0;
+  for (int loop = 0, num_before = 0; loop < num_loops; ++loop) {
+    const int num_tasks = random() % kMaxTasks, failing = loop % 7 ? -1 : random() % kMaxTasks;
+    bool threw = false;
+    std::ranges::fill(after, -1);
+    try {
+      pool.run(num_tasks, [&](int task, int thread) {
+        expect(after[task] == -1, "each task to run once");
+        expect(!num_before || before[(task + 1) % num_before] == loop - 1, "the loop before to have ended");
+        after[task] = loop;
+        ++by_thread[thread];
+        if (task % 8 == 0) std::this_thread::yield();  // so that workers get tasks on few cores too
+        if (failing >= 0 && task >= failing) throw std::runtime_error("a task fails");
+      });
+    } catch (const std::runtime_error&) {
+      threw = true;
+    }
+    expect(threw == (failing >= 0 && failing < num_tasks), "the caller to get a task's exception");
+    const auto num_done = static_cast<int>(std::ranges::count(after, loop));
+    expect(threw || num_done == num_tasks, "every task to run");
+    num_run += num_before = num_done;
+    before.swap(after);
+    if (loop % 100 == 99) dawdle();
+  }
+  return num_run - by_thread[0];
+}
+
+// Shares are uneven or empty, and a few are too large for one round.
+void gather(Exchange& exchange, int num_gathers) {
+  ThreadPool pool(2);
+  std::minstd_rand random(exchange.size);  // alike in all members
+  for (int round = 0; round < num_gathers; ++round) {
+    const size_t item_bytes = round % 50 == 49 ? Exchange::kSlotBytes / 3 : 1 + random() % 9000;
+    std::vector<Exchange::Share> shares;
+    std::vector<std::vector<uint8_t>> taken;
+    for (int member = 0; member < exchange.size; ++member) {
+      shares.push_back({static_cast<int>(random() % 9), item_bytes});
+      taken.emplace_back(shares.back().num_items * item_bytes);
+    }
+    const auto byte_of = [&](int member, int item) { return uint8_t(1 + (round + 9 * member + item) % 255); };
+    if (round % 40 == exchange.index) dawdle();
+    exchange.all_gather(
+        pool, [&](int member) { return shares[member]; },
+        [&](int item, uint8_t* to) { std::memset(to, byte_of(exchange.index, item), item_bytes); },
+        [&](int member, int item, const uint8_t* from) {
+          std::memcpy(&taken[member][item * item_bytes], from, item_bytes);
+        });
+    for (int member = 0; member < exchange.size; ++member) {
+      for (int item = 0; item < shares[member].num_items; ++item) {
+        const uint8_t* bytes = &taken[member][item * item_bytes];
+        expect(bytes[0] == byte_of(member, item) && bytes[item_bytes - 1] == bytes[0], "each member's items");
+      }
+    }
+  }
+}
+
+void gather_in_shared_memory(int size, int num_gathers) {
+  std::FILE* file = std::tmpfile();
+  expect(file, "a temporary file");
+  const SharedExchange first(size, 0, fileno(file));
+  std::fclose(file);
+  on_threads(size, [&](int index) {
+    SharedExchange exchange(first, index);
+    gather(exchange, num_gathers);
+  });
+}
+
+void gather_by_carrying(int size, int num_gathers) {
+  std::barrier all(size);
+  std::vector<std::span<uint8_t>> sent(size);
+  on_threads(size, [&](int index) {
+    CarriedExchange exchange(size, index, [&](const std::vector<std::span<uint8_t>>& slots, const auto&) {
+      sent[index] = slots[index];
+      all.arrive_and_wait();
+      for (int member = 0; member < size; ++member) {
+        if (member != index) std::ranges::copy(sent[member], slots[member].begin());
+      }
+      all.arrive_and_wait();
+    });
+    gather(exchange, num_gathers);
+  });
+}
+
+}  // namespace
+}  // namespace headrace
+
+// An argument multiplies the work.
+int main(int argc, char** argv) {
+  using namespace headrace;
+  const int scale = argc > 1 ? std::atoi(argv[1]) : 1;
+  int num_by_workers = 0;
+  for (const int num_threads : {1, 2, 3, 9}) num_by_workers += run_loops(num_threads, 1000 * scale);
+  for (int num_loops = 0; num_loops < 60; ++num_loops) run_loops(4, num_loops % 3);  // pools that stop as they start
+  expect(num_by_workers > 0, "workers to run some tasks");
+  for (const int size : {1, 2, 3}) gather_in_shared_memory(size, 150 * scale);
+  gather_by_carrying(3, 50 * scale);
+  std::printf("no race in %d tasks on workers and %d gathers\n", num_by_workers, 500 * scale);
+}
