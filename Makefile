@@ -3,7 +3,17 @@ BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test lint format bench dist
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+# What reaches all the native code in a minute or two. `make sanitize SANITIZED_TESTS=...` runs others.
+SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/test_ops.py tests/test_sampler.py \
+	tests/test_head_screen.py tests/test_kv_cache.py tests/test_weight_cache.py \
+	tests/test_gguf.py::test_the_kernels_hold_each_types_exact_values \
+	tests/test_same_bits.py::test_in_a_crowd_with_any_chunks_and_threads \
+	tests/test_adapters.py::test_the_same_bits_alone_among_others_and_split \
+	'tests/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
+	-k 'not (real_weights or follow_the_distribution or crowd and not 3-64 or others_and_split and not moe-int4)'
+
+.PHONY: run test sanitize lint format bench dist
 
 run: .venv/.built
 	$(BIN)/headrace generate HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8 --chat --temperature 0 \
@@ -11,6 +21,16 @@ run: .venv/.built
 
 test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Threads and exchanges under ThreadSanitizer; then tests on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
+# Linux and GCC only. Without address randomisation, older sanitisers start on newer kernels too.
+sanitize: .venv/.built .venv/.with-test
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DHEADRACE_SANITIZE=ON -DHEADRACE_VNNI_KERNELS=OFF \
+		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(BIN)/cmake --build build/sanitize
+	TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) build/sanitize/thread_stress
+	$(FIXED_ADDRESSES) tests/native/sanitized/run $(BIN)/python build/sanitize $(SANITIZED_TESTS)
 
 lint: .venv/.built .venv/.with-lint
 	$(BIN)/ruff check .

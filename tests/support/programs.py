@@ -18,7 +18,9 @@ from headrace.program import ops
 from headrace.program.builder import Builder
 from headrace.program.passes import take_rows_early
 
-ISAS = _native.supported_isas()
+# Sanitised, the portable kernels are too slow for whole models.
+ISAS = [isa for isa in _native.supported_isas() if isa != "portable" or "HEADRACE_SANITIZED" not in os.environ]
+ISAS = ISAS or ["portable"]
 NUM_BLOCKS = 40
 
 
