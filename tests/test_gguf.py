@@ -160,26 +160,6 @@ def test_split_files_folders_and_types(tiny, file):
         LLM(first)
 
 
-def test_a_hub_repository_by_type(file, monkeypatch):
-    import huggingface_hub
-
-    asked = []
-
-    def download(repository, filename, **_):
-        asked.append((repository, filename))
-        return file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(
-        huggingface_hub,
-        "list_repo_files",
-        lambda *_, **__: ["a-Q4_K_S.gguf", "a.imatrix.gguf", "big/a.q4_k_m-imatrix.gguf"],
-    )
-    for name in ("owner/name:Q4_K_M", "owner/name/big/a.q4_k_m-imatrix.gguf"):
-        assert LLM(name).stats()["vocab_size"] == 331
-        assert asked.pop() == ("owner/name", "big/a.q4_k_m-imatrix.gguf")
-
-
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [

@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 LFS_SIGNATURE = b"version https://git-lfs"
+_MAX_BYTES = 128 << 20  # published tokenizers have tens of megabytes
+MAX_CORPUS_BYTES = 1 << 30
+_MAX_DEPTH = 64  # of JSON, so that nothing that walks it runs out of stack
 
 
 def lfs_message(path: Path) -> str:
@@ -19,8 +22,10 @@ def decode_text(data: bytes, origin: object, error: type[Exception]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, error: type[Exception]) -> str:
+def read_text(path: Path, error: type[Exception], max_bytes: int = _MAX_BYTES) -> str:
     try:
+        if (size := path.stat().st_size) > max_bytes:
+            raise error(f"{path} has {size} bytes, where Headrace reads up to {max_bytes}. Use a smaller file.")
         data = path.read_bytes()
     except OSError as failure:
         raise error(f"Cannot read {path}: {failure.strerror}. Check the path and its permissions.") from None
@@ -32,9 +37,15 @@ def read_text(path: Path, error: type[Exception]) -> str:
 def read_json(path: Path, error: type[Exception]) -> Any:
     text = read_text(path, error)
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as failure:
         raise error(f"{path} is not valid JSON ({failure}). Repair it or download it again.") from None
+    level: list[Any] = [[value]]
+    for _ in range(_MAX_DEPTH + 1):
+        contents = (one.values() if isinstance(one, dict) else one for one in level)
+        if not (level := [item for items in contents for item in items if type(item) in (dict, list)]):
+            return value
+    raise error(f"{path} is nested more than {_MAX_DEPTH} deep. Repair it or download it again.")
 
 
 def read_json_object(path: Path, error: type[Exception]) -> dict[str, Any]:

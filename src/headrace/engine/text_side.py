@@ -94,8 +94,9 @@ def load_text_side(model: Model) -> TextSide:
 def _read_template(given: str) -> str:
     from headrace.text.chat_template import compile_template
 
-    if os.path.isfile(given):
-        given = read_text(Path(given), OptionError)
+    if os.path.isfile(path := os.path.expanduser(given)):
+        if not (given := read_text(Path(path), OptionError)).strip():
+            raise OptionError(f"chat_template {show(path)} is an empty file. Put a Jinja template in it.")
     elif "{" not in given:
         raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
     try:

@@ -10,6 +10,9 @@ from headrace.core.options import MAX_TOKENS
 from headrace.core.weight import Axis
 from headrace.program.ops import Activation
 
+# Several times any published model's, and small enough that building a program is quick.
+MAX_LAYERS = MAX_HEADS = 512
+MAX_HEAD_DIM = 4096
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -86,7 +89,7 @@ class Shape:
 
 
 def read_shape(fields: Fields) -> Shape:
-    hidden, num_heads = fields.size("hidden_size"), fields.size("num_attention_heads", high=4096)
+    hidden, num_heads = fields.size("hidden_size"), fields.size("num_attention_heads", high=MAX_HEADS)
     num_kv_heads = fields.size("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         fields.check.refuse("num_key_value_heads", num_kv_heads, f"a divisor of num_attention_heads, {num_heads}")
@@ -94,8 +97,8 @@ def read_shape(fields: Fields) -> Shape:
         vocab=Axis("vocab", fields.size("vocab_size")),
         hidden=Axis("hidden", hidden),
         ffn=Axis("ffn", fields.size("intermediate_size")),
-        num_layers=fields.size("num_hidden_layers", high=4096),
+        num_layers=fields.size("num_hidden_layers", high=MAX_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
-        head_dim=fields.size("head_dim", hidden // num_heads, high=4096),
+        head_dim=fields.size("head_dim", hidden // num_heads, high=MAX_HEAD_DIM),
     )

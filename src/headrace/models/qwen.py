@@ -60,13 +60,12 @@ class Qwen:
 
     def _rotary(self) -> Rotary:
         fields, trained = self.fields, self.trained_length
-        share, base = fields.positive("rotary_pct", 1.0), fields.positive("rotary_emb_base", 1e4)
-        base = fields.section("rope_parameters").get("rope_theta") or base
+        share = fields.positive("rotary_pct", 1.0)
         rotary = read_rotary(fields, self.shape.head_dim, theta_field="rotary_emb_base", default_share=share)
         width = 2 * len(rotary.rotation.frequencies)
 
         def dynamic(length: int) -> tuple[float, ...]:
-            return stretched(base, width, 2 ** math.ceil(math.log2(length / trained) + 1) - 1)
+            return stretched(rotary.base, width, 2 ** math.ceil(math.log2(length / trained) + 1) - 1)
 
         rotary = replace(rotary, context_length=max(rotary.context_length, trained))
         return replace(rotary, dynamic=dynamic) if fields.flag("use_dynamic_ntk", True) else rotary

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from headrace.core.weight import Axis
 from headrace.models.blocks import interleaved_rows, linear, linear_rows
+from headrace.models.config import MAX_HEAD_DIM, MAX_HEADS
 from headrace.models.qwen3 import Qwen3
 from headrace.models.qwen_moe import Sparse
 from headrace.models.rope import Rotary, read_rotary
@@ -47,11 +48,9 @@ class Qwen35(Qwen3):
 
     def gated_delta(self, g: Builder, x: Value) -> Value:
         fields = self.fields
-        num_keys, key_dim = fields.size("linear_num_key_heads"), fields.size("linear_key_head_dim", high=4096)
-        heads, value_dim = (
-            Axis("gates", fields.size("linear_num_value_heads")),
-            fields.size("linear_value_head_dim", high=4096),
-        )
+        num_keys, num_values = (fields.size(f"linear_num_{part}_heads", high=MAX_HEADS) for part in ("key", "value"))
+        key_dim, value_dim = (fields.size(f"linear_{part}_head_dim", high=MAX_HEAD_DIM) for part in ("key", "value"))
+        heads = Axis("gates", num_values)
         if heads.size % num_keys:
             fields.check.refuse("linear_num_key_heads", num_keys, f"a divisor of linear_num_value_heads, {heads.size}")
         widths = [num_keys * key_dim, num_keys * key_dim, heads.size * value_dim]

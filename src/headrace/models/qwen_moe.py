@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from headrace.core.weight import Axis
 from headrace.models.blocks import gated_mlp, linear
+from headrace.models.config import MAX_LAYERS
 from headrace.models.decoder import Decoder
 from headrace.models.qwen2 import Qwen2
 from headrace.models.qwen3 import Qwen3
@@ -20,7 +21,8 @@ class Sparse(Decoder):
     def mlp(self, g: Builder, x: Value, index: int) -> Value:
         fields, hidden = self.fields, self.shape.hidden
         count = fields.count("num_local_experts" if fields.get("num_local_experts") is not None else "num_experts")
-        if not isinstance(dense_layers := fields.get("mlp_only_layers", []), list):
+        dense_layers = fields.get("mlp_only_layers", [])
+        if not isinstance(dense_layers, list) or len(dense_layers) > MAX_LAYERS or {*map(type, dense_layers)} - {int}:
             fields.check.refuse("mlp_only_layers", dense_layers, "a list of layer numbers")
         if not count or index in dense_layers or (index + 1) % fields.size("decoder_sparse_step", 1):
             return super().mlp(g, x, index)

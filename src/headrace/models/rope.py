@@ -27,6 +27,7 @@ class DualChunk:
 @dataclass(frozen=True)
 class Rotary:
     head_dim: int
+    base: float
     rotation: Rotation
     context_length: int
     # The frequencies for a prompt of some length, or none if they are the usual ones. They hold for its output too.
@@ -112,7 +113,7 @@ def read_rotary(
 
     rotation = Rotation(tuple(frequencies.tolist()), _axes(rope, fields, width // 2), magnitude)
     reach = context if kind == "llama3" else min(MAX_TOKENS, max(context, int(trained * factor)))
-    return Rotary(head_dim, rotation, reach, dynamic if kind == "dynamic" else None, _dual_chunk(fields))
+    return Rotary(head_dim, base, rotation, reach, dynamic if kind == "dynamic" else None, _dual_chunk(fields))
 
 
 def _slowed(frequencies: Floats, factor: float, kept: Floats | int) -> Floats:

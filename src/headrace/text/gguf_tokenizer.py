@@ -11,8 +11,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from headrace.core.checks import Checker
 from headrace.core.errors import ModelError
-from headrace.text.tokenizer import Tokenizer
-from headrace.text.tokenizer_files import QWEN_SPLIT, wrap_texts
+from headrace.text.tokenizer import Tokenizer, library_errors
+from headrace.text.tokenizer_files import QWEN_SPLIT, splits_of, wrap_texts
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 _ADDED = {_UNKNOWN, _CONTROL, _USER_DEFINED}
@@ -40,17 +40,20 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
     is_byte_level = check.choice("model", settings["model"], ("gpt2", "llama")) == "gpt2"
     split = check.choice("pre", settings.get("pre", "default"), _SPLITS) if is_byte_level else ""
     templates = {
-        "default": metadata.get("tokenizer.chat_template"),
-        "tool_use": metadata.get("tokenizer.chat_template.tool_use"),
+        name: Checker(ModelError, f"In {origin}, ").text(key, metadata[key])
+        for name, key in (("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use"))
+        if key in metadata
     }
-    try:
-        tokens = settings["tokens"]
-        types = settings.get("token_type") or [1] * len(tokens)
-        num_used = 1 + next(index for index in reversed(range(len(tokens))) if types[index] != _UNUSED)
-        vocab = dict(zip(tokens, range(num_used), strict=False))
-        backend = (
-            _byte_level(vocab, settings.get("merges", []), split) if is_byte_level else _sentencepiece(vocab, settings)
-        )
+    _check_types(check, settings)
+    tokens = settings["tokens"]
+    types = settings.get("token_type") or [1] * len(tokens)
+    num_used = 1 + next((index for index in reversed(range(len(tokens))) if types[index] != _UNUSED), 0)
+    vocab = dict(zip(tokens, range(num_used), strict=False))
+    with library_errors(lambda why: ModelError(f"The tokenizer in {origin} is damaged ({why}). Download it again.")):
+        if is_byte_level:
+            backend = _byte_level(check, vocab, settings.get("merges", []), split)
+        else:
+            backend = _sentencepiece(check, vocab, settings, origin)
         backend.add_tokens(
             [
                 tokenizers.AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
@@ -69,11 +72,23 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
             named.get("bos_token") if adds_bos else None,
             named.get("eos_token") if settings.get("add_eos_token") else None,
         )
-        return Tokenizer(backend, named, {name: text for name, text in templates.items() if isinstance(text, str)})
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the tokenizers library raises plain Exception, and panics at some bad merges
-        raise ModelError(f"The tokenizer in {origin} is damaged ({error!r}). Download the file again.") from None
+        return Tokenizer(backend, named, templates)
+
+
+def _check_types(check: Checker, settings: Mapping[str, Any]) -> None:
+    """A GGUF array's items are all of one type."""
+    if not settings.get("tokens"):
+        check.refuse("tokens", settings.get("tokens"), "an array of strings")
+    for key, kinds in (("tokens", (str,)), ("merges", (str,)), ("token_type", (int,)), ("scores", (int, float))):
+        values = settings.get(key, [])
+        if not isinstance(values, list) or (values and type(values[0]) not in kinds):
+            check.refuse(key, values, f"an array of {'strings' if str in kinds else 'numbers'}")
+        if key != "merges" and len(values) not in (0, len(settings["tokens"])):
+            check.refuse(f"{key}'s length", len(values), f"that of the tokens, {len(settings['tokens'])}")
+    for key in settings.keys() & {f"{name}_token_id" for name in _SPECIAL_NAMES}:
+        check.integer(key, settings[key], -1)
+    for key in settings.keys() & {"add_bos_token", "add_eos_token", "add_space_prefix"}:
+        check.flag(key, settings[key])
 
 
 def gguf_end_ids(metadata: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[Any]:
@@ -94,8 +109,11 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _byte_level(vocab: dict[str, int], merges: list[str], split: str) -> tokenizers.Tokenizer:
-    halves = iter(" ".join(merges).split(" ") if merges else ())
+def _byte_level(check: Checker, vocab: dict[str, int], merges: list[str], split: str) -> tokenizers.Tokenizer:
+    joined = " ".join(merges)
+    if merges and joined.count(" ") != 2 * len(merges) - 1:
+        check.refuse("merges", next(merge for merge in merges if merge.count(" ") != 1), "two tokens each")
+    halves = iter(joined.split(" ") if merges else ())
     with _collector_paused():
         pairs = list(zip(halves, halves, strict=True))
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, ignore_merges=split in _LLAMA3_NAMES))
@@ -108,18 +126,15 @@ def _byte_level(vocab: dict[str, int], merges: list[str], split: str) -> tokeniz
     return backend
 
 
-def _sentencepiece(vocab: dict[str, int], settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _sentencepiece(
+    check: Checker, vocab: dict[str, int], settings: Mapping[str, Any], origin: str
+) -> tokenizers.Tokenizer:
     """It joins the neighbours whose union scores best. Among equals the leftmost wins, so the longer left part."""
     scores = settings.get("scores") or [0] * len(settings["tokens"])
-    splits = [
-        (-scores[index], -cut, token[:cut], token[cut:])
-        for token, index in vocab.items()
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
-    unknown = settings["tokens"][settings.get("unknown_token_id", 0)]
+    merges = sorted(splits_of(vocab, origin), key=lambda pair: (-scores[vocab["".join(pair)]], -len(pair[0]), pair))
+    unknown = check.integer("unknown_token_id", settings.get("unknown_token_id", 0), 0, len(scores) - 1)
     backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocab, [split[2:] for split in sorted(splits)], unk_token=unknown, byte_fallback=True)
+        tokenizers.models.BPE(vocab, merges, unk_token=settings["tokens"][unknown], byte_fallback=True)
     )
     prefixed = settings.get("add_space_prefix", True)
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")])

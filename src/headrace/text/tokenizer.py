@@ -1,7 +1,8 @@
 """A checkpoint's tokenizer, with the methods of transformers' that scripts use."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,21 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 # Replies are parsed by these, so they are text even where a tokenizer calls them special.
 _REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+@contextmanager
+def library_errors(explain: Callable[[str], Exception]) -> Iterator[None]:
+    """The tokenizers library raises Exception itself, or panics, which is not an Exception and cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise explain(str(error)[:300]) from None
+
+
+def _failure(reason: str) -> RequestError:
+    return RequestError(f"The tokenizer fails on this text ({reason}). Download it again, or name another.")
 
 
 class Encoding(dict[str, Any]):
@@ -71,10 +87,9 @@ class Tokenizer:
         return dict(self.backend_tokenizer.get_vocab())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # The batch form releases the GIL and skips the offsets.
-        batch = self.backend_tokenizer.encode_batch_fast(
-            [_check.text("the text", text)], add_special_tokens=add_special_tokens
-        )
+        texts = [_check.text("the text", text)]
+        with library_errors(_failure):  # the batch form releases the GIL and skips the offsets
+            batch = self.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def decode(
@@ -85,13 +100,16 @@ class Tokenizer:
         token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         given = token_ids if isinstance(token_ids, Iterable) else [token_ids]
         checked = [_check.integer("a token id", token, 0, (1 << 32) - 1) for token in given]
-        return str(self.backend_tokenizer.decode(checked, skip_special_tokens=skip_special_tokens))
+        with library_errors(_failure):
+            return str(self.backend_tokenizer.decode(checked, skip_special_tokens=skip_special_tokens))
 
     def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(token_ids, skip_special_tokens) for token_ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        find = self.backend_tokenizer.token_to_id
+        def find(token: str) -> int | None:
+            return self.backend_tokenizer.token_to_id(_check.text("a token", token))
+
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
     def convert_ids_to_tokens(self, token_ids: int | Iterable[int]) -> Any:

@@ -1,18 +1,23 @@
 """Builds a tokenizer from a checkpoint's files."""
 
 import base64
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.core.text_files import read_json_object, read_text
-from headrace.text.tokenizer import BYTE_OF, Tokenizer
+from headrace.text.tokenizer import BYTE_OF, Tokenizer, library_errors
 
 FindFile = Callable[[str], Path | None]
 
+_ENDS = ("bos", "eos")
+_MAX_ID = (1 << 32) - 1
+_MAX_TOKEN_CHARACTERS = 1024  # where each of a token's splits is looked up
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TIKTOKEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205))]
 # Qwen's pre-tokenizer, for checkpoints that bring only a vocabulary.
@@ -24,30 +29,36 @@ QWEN_SPLIT = (
 def load_tokenizer(find: FindFile) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer that can be read without running its code."""
     config = {**_json(find, "special_tokens_map.json"), **_json(find, "tokenizer_config.json")}
-    try:
-        backend = _read_backend(find, config)
-        if backend is None:
-            return None
+    is_qwen = str(config.get("tokenizer_class")).startswith("Qwen")
+    if not (path := find("tokenizer.json") or (is_qwen and find("merges.txt")) or find("qwen.tiktoken")):
+        return None
+    check = Checker(ModelError, f"In the tokenizer_config.json of {path.parent}, ")
+    special_tokens = {
+        name: check.text(show(name), content)
+        for name, token in config.items()
+        if name.endswith("_token") and (content := _content(token)) and isinstance(content, str)
+    }
+    with library_errors(lambda reason: _damaged(path, reason)):
+        if path.name == "tokenizer.json":
+            backend = tokenizers.Tokenizer.from_str(read_text(path, ModelError))
+        elif path.name == "merges.txt":
+            backend = _qwen_backend(_merged_model(path, _json(find, "vocab.json")))
+        else:
+            backend = _qwen_backend(_tiktoken_model(path))
+            backend.add_special_tokens(_TIKTOKEN_SPECIALS)
+            special_tokens.setdefault("eos_token", _TIKTOKEN_SPECIALS[0])
         backend.no_truncation()  # a saved setting would cut prompts
         backend.no_padding()
-        special_tokens = {
-            name: content for name, token in config.items() if name.endswith("_token") and (content := _content(token))
-        }
-        _add_configured_tokens(backend, config, list(special_tokens.values()))
-        if not find("tokenizer.json"):  # which would say this itself
-            wrap_texts(
-                backend,
-                *(
-                    special_tokens.get(f"{end}_token") if config.get(f"add_{end}_token") else None
-                    for end in ("bos", "eos")
-                ),
-            )
-        return Tokenizer(backend, special_tokens, _chat_templates(find, config))
-    except ModelError:
-        raise
-    except Exception as error:  # the tokenizers library raises plain Exception
-        path = find("tokenizer.json") or find("vocab.json") or find("qwen.tiktoken")
-        raise ModelError(f"{path} or its tokenizer_config.json is damaged ({error}). Download them again.") from None
+        _add_configured_tokens(backend, check, config, list(special_tokens.values()))
+        if path.name != "tokenizer.json":  # which would say this itself
+            added = {end: check.flag(f"add_{end}_token", config.get(f"add_{end}_token") or False) for end in _ENDS}
+            wrap_texts(backend, *(special_tokens.get(f"{end}_token") if added[end] else None for end in _ENDS))
+        backend.encode("")
+        return Tokenizer(backend, special_tokens, _chat_templates(find, check, config))
+
+
+def _damaged(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} is damaged ({reason}). Download it again, or name another tokenizer.")
 
 
 def _json(find: FindFile, filename: str) -> dict[str, Any]:
@@ -55,37 +66,55 @@ def _json(find: FindFile, filename: str) -> dict[str, Any]:
     return read_json_object(path, ModelError) if path else {}
 
 
-def _content(token: Any) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
-def _read_backend(find: FindFile, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
-    if path := find("tokenizer.json"):
-        return tokenizers.Tokenizer.from_str(read_text(path, ModelError))
-    if str(config.get("tokenizer_class")).startswith("Qwen") and (merges := find("merges.txt")):
-        lines = [line.split() for line in read_text(merges, ModelError).split("\n") if not line.startswith("#version")]
-        return _qwen_backend(tokenizers.models.BPE(_json(find, "vocab.json"), [(a, b) for a, b in filter(None, lines)]))
-    if path := find("qwen.tiktoken"):
-        backend = _qwen_backend(_tiktoken_model(read_text(path, ModelError)))
-        backend.add_special_tokens(_TIKTOKEN_SPECIALS)
-        config["eos_token"] = config.get("eos_token") or _TIKTOKEN_SPECIALS[0]
-        return backend
-    return None
+def _pairs(path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_text(path, ModelError).split("\n"), 1):
+        if (words := line.split()) and not line.startswith("#version"):
+            if len(words) != 2:
+                raise _damaged(path, f"line {number}, {show(line)}, is not two words")
+            yield words[0], words[1]
 
 
-def _tiktoken_model(text: str) -> tokenizers.models.BPE:
+def _merged_model(path: Path, vocab: dict[str, Any]) -> tokenizers.models.BPE:
+    check = Checker(ModelError, f"In the vocab.json of {path.parent}, ")
+    check.text("the tokens", "".join(vocab))
+    for token, number in vocab.items():
+        if type(number) is not int or not 0 <= number <= _MAX_ID:
+            check.integer(f"the id of {show(token)}", number, 0, _MAX_ID)
+    if not vocab:
+        raise _damaged(path, "it has no vocab.json beside it")
+    return tokenizers.models.BPE(vocab, list(_pairs(path)))
+
+
+def _tiktoken_model(path: Path) -> tokenizers.models.BPE:
     """tiktoken joins the neighbours whose union has the lowest rank, so each split of a token is a merge."""
-    spelling = {byte: character for character, byte in BYTE_OF.items()}
-    entries = (line.split() for line in text.split("\n") if line.strip())
-    vocab = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(spelling): int(rank)
-        for token, rank in entries
-    }
-    splits = (
-        (token[:cut], token[cut:]) for token in sorted(vocab, key=vocab.__getitem__) for cut in range(1, len(token))
-    )
-    return tokenizers.models.BPE(vocab, [(a, b) for a, b in splits if a in vocab and b in vocab], ignore_merges=True)
+    spelling, vocab = {byte: character for character, byte in BYTE_OF.items()}, {}
+    for number, (token, rank) in enumerate(_pairs(path)):
+        try:
+            vocab[base64.b64decode(token, validate=True).decode("latin-1").translate(spelling)] = int(rank)
+        except ValueError:
+            raise _damaged(path, f"{show(token)} and {show(rank)} are not base64 and a number") from None
+        if len(vocab) <= number:
+            raise _damaged(path, f"it has {show(token)} twice")
+    if not vocab or sorted(vocab.values()) != list(range(len(vocab))):
+        raise _damaged(path, f"its {len(vocab)} ranks do not count up from 0")
+    merges = splits_of(dict(sorted(vocab.items(), key=lambda entry: entry[1])), str(path))
+    return tokenizers.models.BPE(vocab, merges, ignore_merges=True)
+
+
+def splits_of(vocab: Mapping[str, int], origin: str) -> list[tuple[str, str]]:
+    """Each pair of tokens that makes another, in the order of `vocab`."""
+    if len(longest := max(vocab, key=len)) > _MAX_TOKEN_CHARACTERS:
+        Checker(ModelError, f"In {origin}, ").refuse("a token", longest, f"up to {_MAX_TOKEN_CHARACTERS} characters")
+    return [
+        (token[:cut], token[cut:])
+        for token in vocab
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
 
 
 def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
@@ -101,30 +130,53 @@ def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
     return backend
 
 
-def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: list[str]) -> None:
+def _add_configured_tokens(
+    backend: tokenizers.Tokenizer, check: Checker, config: dict[str, Any], named: list[str]
+) -> None:
     """tokenizer_config.json may add tokens to those of tokenizer.json, and call more of them special."""
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for _, token in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0])):
-        if token["content"] not in present:
-            flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
-            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-            present.add(token["content"])
-    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    special = [*named, *map(_content, extra.values() if isinstance(extra, dict) else extra)]
-    backend.add_special_tokens([token for token in dict.fromkeys(special) if token and token not in present])
+    by_id = config.get("added_tokens_decoder") or {}
+    if not isinstance(by_id, dict) or not all(
+        re.fullmatch("[0-9]{1,10}", number) and isinstance(token, dict) for number, token in by_id.items()
+    ):
+        check.refuse("added_tokens_decoder", by_id, "an object with an object for each id")
+    for number in sorted(by_id, key=int):
+        token = by_id[number]
+        if (content := check.text(f"the content of added token {number}", token.get("content"))) not in present:
+            flags = {
+                flag: check.flag(f"{flag} of added token {number}", token[flag])
+                for flag in _ADDED_TOKEN_FLAGS
+                if token.get(flag) is not None
+            }
+            backend.add_tokens([tokenizers.AddedToken(content, **flags)])
+            present.add(content)
+    name = "additional_special_tokens" if config.get("additional_special_tokens") else "extra_special_tokens"
+    if not isinstance(extra := config.get(name) or [], list | dict):
+        check.refuse(name, extra, "a list of tokens")
+    contents = filter(None, map(_content, extra.values() if isinstance(extra, dict) else extra))
+    special = [*named, *(check.text(f"each of {name}", content) for content in contents)]
+    backend.add_special_tokens([token for token in dict.fromkeys(special) if token not in present])
 
 
 def wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
-    specials = [(token, backend.token_to_id(token)) for token in {bos, eos} if token]
-    pieces = [piece for piece in (bos, "$A", eos) if piece]
+    """The library would parse a token such as "$B" or "a:1", so they go by the names of their ends."""
+    ends = {end: token for end, token in zip(_ENDS, (bos, eos), strict=True) if token}
+    specials = [{"id": end, "ids": [backend.token_to_id(token)], "tokens": [token]} for end, token in ends.items()]
+    pieces = [piece for piece in ("bos", "$A", "eos") if piece in (*ends, "$A")]
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=pieces, special_tokens=specials)
 
 
-def _chat_templates(find: FindFile, config: dict[str, Any]) -> dict[str, str]:
+def _chat_templates(find: FindFile, check: Checker, config: dict[str, Any]) -> dict[str, str]:
     if path := find("chat_template.jinja"):
         templates = {"default": read_text(path, ModelError)}
         if path := find("additional_chat_templates/tool_use.jinja"):
             templates["tool_use"] = read_text(path, ModelError)
         return templates
     given = config.get("chat_template") or _json(find, "chat_template.json").get("chat_template") or []
-    return {"default": given} if isinstance(given, str) else {entry["name"]: entry["template"] for entry in given}
+    entries = [{"name": "default", "template": given}] if isinstance(given, str) else given
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        check.refuse("chat_template", given, "a string, or a list of objects with a name and a template")
+    return {
+        check.text("a chat_template's name", entry.get("name")): check.text("chat_template", entry.get("template"))
+        for entry in entries
+    }

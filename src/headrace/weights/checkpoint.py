@@ -29,6 +29,7 @@ class Checkpoint:
         """`paths` are the files behind `tensors`, if they are known."""
         self.name = name
         self.scheme = scheme
+        self.as_stored = tensors
         self.identity = f"{stored.identity(paths)} {scheme}" if paths else ""
         renamed = {language_name(original): tensor for original, tensor in tensors.items()}
         if len(renamed) < len(tensors):
@@ -77,6 +78,8 @@ def read_files(files: ModelFiles, load_format: str, other_stems: Sequence[str] =
             tensors |= shard
         if tensors:
             return tensors, paths
+        if paths:
+            raise ModelError(f"{paths[0]} holds no tensors. Download it again.")
     files.refuse_missing(" or ".join(readers) + ", whole or in shards")
 
 

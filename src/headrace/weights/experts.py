@@ -9,11 +9,11 @@ import numpy as np
 
 from headrace.core.errors import ModelError
 from headrace.core.log import logger
-from headrace.core.weight import Quantized
+from headrace.core.weight import FLOAT_FORMATS, Quantized
 from headrace.weights.floats import as_floats
-from headrace.weights.tensor import Tensor, Tensors, concatenate
+from headrace.weights.tensor import Tensor, Tensors, concatenate, put
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+_proj\.weight)")
+_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+_proj\.weight)")
 
 
 def stack_experts(tensors: Tensors) -> Tensors:
@@ -26,16 +26,18 @@ def stack_experts(tensors: Tensors) -> Tensors:
         else:
             result[name] = tensor
     for name, parts in experts.items():
-        if missing := set(range(max(parts))) - parts.keys():
+        if missing := set(range(len(parts))) - parts.keys():
             raise ModelError(f"Expert {min(missing)} of {name} is missing. Check that the download is complete.")
-        result[name] = stack(name, [parts[index] for index in range(len(parts))])
+        put(result, name, stack(name, [parts[index] for index in range(len(parts))]))
     return result
 
 
 def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
     if any(part.order is not None for part in parts):
         parts = list(map(_with_order, parts))
-    if len(formats := {part.dtype for part in parts}) > 1 and any(isinstance(one, Quantized) for one in formats):
+    formats = {part.dtype for part in parts}
+    quantized = {one for one in formats if isinstance(one, Quantized)}
+    if len(formats) > 1 and quantized and formats <= {*quantized, *FLOAT_FORMATS}:
         logger.warning("The experts of %s differ in format, so they are held as float32.", name)
         parts = list(map(as_floats, parts))
     stacked = concatenate(name, [part.as_one_row() for part in parts])
@@ -77,8 +79,8 @@ def split_fused_experts(tensors: Tensors, hidden_size: int) -> Tensors:
         gate_up, down = tensors.pop(scope + "gate_up_proj"), tensors.pop(scope + "down_proj")
         if are_transposed(gate_up, down, hidden_size):
             gate_up, down = transposed(gate_up), transposed(down)
-        tensors[scope + "gate_proj.weight"], tensors[scope + "up_proj.weight"] = halves(gate_up)
-        tensors[scope + "down_proj.weight"] = down
+        for name, tensor in zip(("gate", "up", "down"), (*halves(gate_up), down), strict=True):
+            put(tensors, f"{scope}{name}_proj.weight", tensor)
     return tensors
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.core.checks import show
 from headrace.weights.stored import FileRows, damaged, read_opening
-from headrace.weights.tensor import Tensor, Tensors, dtype_of
+from headrace.weights.tensor import Tensor, Tensors, dtype_of, is_plausible
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPE_NAMES = {
@@ -26,7 +26,7 @@ def read_file(path: Path) -> Tensors:
     opening, file_bytes = read_opening(path, 8)
     header_bytes = int.from_bytes(opening, "little")
     if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
-        raise damaged(path, f"its {file_bytes} bytes do not begin with a whole safetensors header")
+        raise damaged(path, f"it has {file_bytes} bytes, and gives its safetensors header {header_bytes}")
     text = read_opening(path, 8 + header_bytes)[0][8:]
     try:
         header = json.loads(text)
@@ -35,18 +35,28 @@ def read_file(path: Path) -> Tensors:
     if not isinstance(header, dict):
         raise damaged(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
-    return {name: _locate(path, name, entry, 8 + header_bytes, file_bytes) for name, entry in header.items()}
+    start = end = 8 + header_bytes
+    tensors = {name: _locate(path, name, entry, start) for name, entry in header.items()}
+    # The format allows no gaps or overlaps, which shows any damage to an offset or to the header's length.
+    for (first, last), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
+        if start + first != end:
+            raise damaged(path, f"{show(name)} begins at byte {show(start + first)}, where {end} was due")
+        if (end := start + last) > file_bytes:
+            raise damaged(path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {show(end)}")
+    if end != file_bytes:
+        raise damaged(path, f"it has {file_bytes} bytes, but its tensors end at byte {end}")
+    return tensors
 
 
-def _locate(path: Path, name: str, entry: object, data_offset: int, file_bytes: int) -> Tensor:
+def _locate(path: Path, name: str, entry: object, data_offset: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, begin, end)
-        ):
-            if data_offset + end > file_bytes:
-                raise damaged(path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {data_offset + end}")
+        ) and is_plausible(name, shape):
             element = dtype_of(DTYPE_NAMES.get(dtype, "uint8"))  # a tensor of another type is never read
-            if dtype not in DTYPE_NAMES or end - begin == math.prod(shape) * element.itemsize:
+            num_values, num_bytes = math.prod(shape), end - begin
+            if num_bytes == num_values * element.itemsize if dtype in DTYPE_NAMES else num_values <= 2 * num_bytes:
                 read = FileRows(path, data_offset + begin, element, shape[1:])
-                return Tensor(DTYPE_NAMES.get(dtype, dtype), tuple(shape), read)
-    raise damaged(path, f"its entry for {show(name)} is inconsistent")
+                # A code such as "float32" must not pass for one of our own names.
+                return Tensor(DTYPE_NAMES.get(dtype, dtype.upper()[:16]), tuple(shape), read)
+    raise damaged(path, f"its entry for {show(name)}, {show(entry)}, is inconsistent")

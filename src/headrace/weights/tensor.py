@@ -1,5 +1,6 @@
 """A stored tensor that is read a few rows at a time, and views that rearrange tensors without reading them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,12 +9,16 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import Quantized
 
 Order = NDArray[np.int32]
 
 NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8", "uint8", "int16", "int32", "int64")
+MAX_NAME_CHARACTERS = 512
+_MAX_AXES = 8
+_MAX_EMPTY_VALUES = 1 << 24
 
 
 @cache
@@ -63,6 +68,19 @@ class Tensor:
 Tensors = dict[str, Tensor]
 
 
+def is_plausible(name: str, shape: Sequence[int]) -> bool:
+    """A file's size bounds a tensor's sizes, unless one of them is 0."""
+    is_short = len(name) <= MAX_NAME_CHARACTERS and len(shape) <= _MAX_AXES
+    return is_short and (all(shape) or math.prod(filter(None, shape)) <= _MAX_EMPTY_VALUES)
+
+
+def put(tensors: Tensors, name: str, tensor: Tensor) -> None:
+    """For a tensor that has been renamed or assembled, and must not hide another."""
+    if name in tensors:
+        raise ModelError(f"The checkpoint holds {show(name)} twice, in two layouts. Save it again with one.")
+    tensors[name] = tensor
+
+
 def concatenate(name: str, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     head = parts[0]
     if (
@@ -71,7 +89,7 @@ def concatenate(name: str, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     ):
         found = sorted({f"{part.dtype} {list(part.shape)}" for part in parts})
         raise ModelError(
-            f"The parts of {name} do not fit together: {', '.join(found)}. Check that they are of one checkpoint."
+            f"The parts of {show(name)} do not fit together: {show(found)}. Check that they are of one checkpoint."
         )
     starts = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
 

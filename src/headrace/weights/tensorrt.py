@@ -61,13 +61,8 @@ def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
         "position_embedding_type", config.get("position_embedding_type") or "rope_gpt_neox", ("rope_gpt_neox", "yarn")
     )
     architecture = config["architecture"]
-    guess = (
-        "llama"
-        if architecture.lower().startswith("llama")
-        else "qwen2"
-        if architecture.startswith("Qwen2For")
-        else None
-    )
+    starts = {"llama": "llama", "qwen2for": "qwen2"}
+    guess = next((family for start, family in starts.items() if architecture.lower().startswith(start)), None)
     families = ("llama", "qwen", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
     family = _check.choice(f"the qwen_type of {show(architecture)}", config.get("qwen_type") or guess, families)
     names = _QWEN_FIELDS if family == "qwen" else _FIELDS
@@ -95,6 +90,8 @@ class Ranks:
         )
         _check.integer("mapping.world_size", mapping.get("world_size", self._tp * pp), self._tp * pp, self._tp * pp)
         self._config = config
+        self._num_experts = _check.integer("moe.num_experts", config["num_experts"] or 0, 0)
+        self._num_labels = _check.integer("num_labels", config.get("num_labels", 1), 1)
         self._ranks = [safetensors.read_file(files.require(f"rank{rank}.safetensors")) for rank in range(self._tp * pp)]
 
     def tensors(self) -> Tensors:
@@ -121,7 +118,7 @@ class Ranks:
         if name not in ("transformer.vocab_embedding.weight", "lm_head.weight") or len(parts[0].shape) != 2:
             return name.replace("transformer.ln_f", "model.norm"), parts[0]
         scores = name == "lm_head.weight" and bool(self._config["architectures"])
-        num_rows = self._config.get("num_labels", 1) if scores else self._config["vocab_size"]
+        num_rows = self._num_labels if scores else self._config["vocab_size"]
         whole = parts[0]
         if whole.shape[0] < num_rows or whole.shape[1] < self._config["hidden_size"]:
             whole = concatenate(name, parts, axis=int(whole.shape[0] >= num_rows))
@@ -160,7 +157,7 @@ class Ranks:
 
     def _join_experts(self, name: str, module: str, parts: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Consecutive ranks hold different experts, and ranks beyond those hold the next share of each."""
-        num_groups = min(len(parts), max(1, (self._config["num_experts"] or 0) // max(1, parts[0].shape[0])))
+        num_groups = min(len(parts), max(1, self._num_experts // max(1, parts[0].shape[0])))
 
         def join(shares: list[Tensor], axis: int) -> Tensor:
             return concatenate(

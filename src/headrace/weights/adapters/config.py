@@ -24,6 +24,7 @@ _UNDERSTOOD = """
 _REMEDY = "Merge the adapter into its base with PEFT, and serve that model"
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")  # the others also change the base's weights
 _MAX_PATTERNS = 4096
+_MAX_PATTERN_COST = 1 << 18  # about a second and 300 MB
 
 
 class AdapterConfig:
@@ -86,6 +87,8 @@ class AdapterConfig:
         if not isinstance(given := self._values.get(key, {}), Mapping) or len(given) > _MAX_PATTERNS:
             self.check.refuse(key, given, f"an object with up to {_MAX_PATTERNS} keys")
         compiled = []
+        if sum(map(_cost, given)) > _MAX_PATTERN_COST:
+            self.check.refuse(f"each key of {key}", max(given, key=_cost), "shorter, with fewer repetitions")
         for text, value in given.items():
             try:
                 schema = core_schema.str_schema(pattern=rf"^(.*\.)?({text})$", regex_engine="rust-regex")
@@ -94,3 +97,11 @@ class AdapterConfig:
                 expected = "a module's name, or a regular expression without look-around and back-references"
                 self.check.refuse(f"each key of {key}", text, expected)
         return compiled
+
+
+def _cost(pattern: str) -> float:
+    """Of compiling it, in plain characters. A class takes as long as 100, and counted repetitions may be nested."""
+    cost = float(len(pattern) + 100 * len(re.findall(r"\[|\\[wWpP]", pattern)))
+    for counts in pattern.split("{")[1:]:
+        cost *= max([1.0, *map(float, re.findall("[0-9]+", counts.partition("}")[0]))])
+    return cost

@@ -27,9 +27,6 @@ class AdapterFiles:
         files = ModelFiles(name, download_dir=download_dir)
         config = files.require(CONFIG_NAME)
         weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.refuse_missing(WEIGHT_NAMES[0])
-        for path in (config, weights):
-            if not path.is_file():  # reading a pipe or a device would never end
-                raise ModelError(f"{path} is not a plain file. Save the adapter again.")
         return cls(config.absolute(), weights.absolute())
 
     def identity(self) -> str:

@@ -22,7 +22,7 @@ _KEY = re.compile(
     r"(?:base_model\.(?:model\.)?)?(?P<module>.+?)\."
     r"(?P<part>(?:base_layer\.)*lora_[AB]\.weight|lora_embedding_[AB]|(?:base_layer\.)?(?:weight|bias))"
 )
-_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.(\w+)")
+_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+)")
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -57,7 +57,7 @@ class ModuleReader:
     def read(self) -> Contents:
         config, modules = self._config, defaultdict[str, dict[str, str]](dict)
         for key in self._tensors:
-            if match := _KEY.fullmatch(key):
+            if (match := _KEY.fullmatch(key)) and match["part"] not in modules[match["module"]]:
                 modules[match["module"]][match["part"]] = key
             elif key != "prompt_embeddings" or config.is_lora:
                 self._refuse_unclaimed(key)
@@ -82,6 +82,8 @@ class ModuleReader:
         shapes = self._targets.shapes
         expert = _EXPERT.fullmatch(module)
         if (name := self._find(module)) and len(shapes[name]) == 2:
+            if name in self._contents.deltas:
+                raise ModelError(f"It adapts {name} twice, under two names. Save it again.")
             self._contents.deltas[name] = self._read_matrix(module, name, parts)
         elif expert and (name := self._find(f"{expert[1]}.{expert[3]}")) and int(expert[2]) < shapes[name][0]:
             self._experts[name][int(expert[2])] = self._halves(module, parts, "lora_{}.weight", *shapes[name][1:])

@@ -49,6 +49,7 @@ _NEUTRAL = {
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_gating_func"), (1,)),
 }
+_MAX_FREQUENCIES = 4096
 _POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 _SAMPLING = {
     "temp": "temperature",
@@ -71,6 +72,11 @@ class _Settings:
     def size(self, key: str, default: int | None = None, low: int = 1) -> int:
         return self.check.integer(f"{self.name}.{key}", self.values.get(key, default), low, 1 << 24)
 
+    def array(self, key: str) -> list[Any]:
+        if not isinstance(values := self.values.get(key, []), list):
+            self.check.refuse(f"{self.name}.{key}", values, "an array")
+        return values
+
     def renamed(self, names: dict[str, str], prefix: str = "") -> dict[str, Any]:
         return {new: self.values[prefix + old] for old, new in names.items() if prefix + old in self.values}
 
@@ -81,7 +87,9 @@ def original_config(contents: Contents) -> dict[str, Any]:
     hidden, num_heads = settings.size("embedding_length"), settings.size("attention.head_count")
     head_dim = settings.size("attention.key_length", hidden // num_heads)
     config = settings.renamed(_FIELDS) | {
-        "model_type": "qwen3_next" if "blk.0.ssm_in.weight" in tensors else _FAMILIES[settings.name],
+        "model_type": "qwen3_next"
+        if settings.name == "qwen3next" and "blk.0.ssm_in.weight" in tensors
+        else _FAMILIES[settings.name],
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
         "num_hidden_layers": settings.size("block_count") - settings.size("nextn_predict_layers", 0, low=0),
@@ -97,7 +105,7 @@ def original_config(contents: Contents) -> dict[str, Any]:
     }
     if "num_experts" in config:
         config |= _expert_sizes(contents)
-    if "ssm.state_size" in settings.values:
+    if _FAMILIES[settings.name].startswith("qwen3_5"):
         config |= _recurrent_sizes(settings)
     if settings.name == "qwen":  # the file does not say where these scalings would begin
         config |= {"use_logn_attn": False, "use_dynamic_ntk": False, "layer_norm_epsilon": config.get("rms_norm_eps")}
@@ -135,9 +143,11 @@ def _rope(contents: Contents, settings: _Settings, head_dim: int) -> dict[str, A
     rope["rope_type"] = "default" if kind == "none" or not rope.get("factor") else kind
     # Half a dimension more, since the share is rounded down.
     rope["partial_rotary_factor"] = min(1, (settings.size("rope.dimension_count", head_dim) + 0.5) / head_dim)
-    if isinstance(sections := settings.values.get("rope.dimension_sections"), list):
+    if sections := settings.array("rope.dimension_sections"):
         rope["mrope_section"] = sections[:3]
     if divisors := contents.tensors.get("rope_freqs.weight"):
+        if len(divisors.shape) != 1 or divisors.shape[0] > min(head_dim, _MAX_FREQUENCIES):
+            settings.check.refuse("the shape of rope_freqs.weight", list(divisors.shape), "that of half a head")
         rope["frequency_divisors"] = as_floats(divisors).whole().tolist()
     return rope
 
@@ -155,14 +165,12 @@ def _expert_sizes(contents: Contents) -> dict[str, Any]:
 
 
 def _recurrent_sizes(settings: _Settings) -> dict[str, Any]:
-    num_values, recurrent = settings.size("ssm.time_step_rank"), settings.values.get("attention.recurrent_layers")
+    num_values, recurrent = settings.size("ssm.time_step_rank"), settings.array("attention.recurrent_layers")
     return {
         "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
         "linear_key_head_dim": settings.size("ssm.state_size"),
         "linear_num_key_heads": settings.size("ssm.group_count"),
         "linear_num_value_heads": num_values,
         "linear_value_head_dim": settings.size("ssm.inner_size") // num_values,
-        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent]
-        if isinstance(recurrent, list)
-        else None,
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent],
     }

@@ -17,13 +17,15 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
 from headrace.weights.stored import FileRows, damaged, read_opening
-from headrace.weights.tensor import Tensor, Tensors, dtype_of
+from headrace.weights.tensor import MAX_NAME_CHARACTERS, Tensor, Tensors, dtype_of
 
 MAGIC = b"GGUF"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MANY_STRINGS = 100
-_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 16 << 20, 256 << 20
+_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 16 << 20, 128 << 20
+_MAX_ENTRIES = 1 << 16  # of the metadata, and of the tensor table
+_MAX_ITEMS = 1 << 21  # in all the arrays; a vocabulary of 250,000 has about three times that, with its types and merges
 
 
 @dataclass
@@ -58,30 +60,37 @@ def _read_file(path: Path) -> Contents:
         if not data.startswith(MAGIC):
             raise ModelError(f"{path} is not a GGUF file: it begins with {show(data[:4])}. Download it again.")
         try:
-            return _Header(path, data).parse(file_bytes)
-        except (struct.error, OverflowError):  # the data has run out
+            return _Header(path, data, file_bytes).parse()
+        except struct.error:  # the data has run out
             continue
-    raise damaged(path, f"its header does not end within its {file_bytes} bytes")
+    raise damaged(path, f"its header does not end within its first {len(data)} bytes")
 
 
 class _Header:
-    def __init__(self, path: Path, data: bytes) -> None:
-        self._path, self._data, self._offset = path, data, len(MAGIC)
+    def __init__(self, path: Path, data: bytes, file_bytes: int) -> None:
+        self._path, self._data, self._file_bytes = path, data, file_bytes
+        self._offset, self._num_items = len(MAGIC), 0
 
-    def parse(self, file_bytes: int) -> Contents:
+    def parse(self) -> Contents:
         version, num_tensors, num_values = self._unpack("IQQ")
         if version not in (2, 3):
             raise ModelError(
                 f"{self._path} has GGUF version {version}, where Headrace reads little-endian files of versions 2 "
                 "and 3. Convert the model again."
             )
+        if max(num_tensors, num_values) > _MAX_ENTRIES:
+            raise damaged(self._path, f"it counts {num_tensors} tensors and {num_values} settings, over {_MAX_ENTRIES}")
         contents = Contents([self._path], {})
         for _ in range(num_values):
             (key,) = self._strings(1)
+            if key in contents.metadata:
+                raise damaged(self._path, f"it has {show(key)} twice")
             contents.metadata[key] = self._value(key)
         entries = []
         for _ in range(num_tensors):
             (name,), (rank,) = self._strings(1), self._unpack("I")
+            if len(name) > MAX_NAME_CHARACTERS:
+                raise damaged(self._path, f"it has a tensor named {show(name)}")
             if not 1 <= rank <= 4:
                 raise damaged(self._path, f"its tensor {show(name)} has {rank} dimensions")
             *sizes, number, offset = self._unpack(f"{rank}QIQ")
@@ -96,8 +105,8 @@ class _Header:
             if start + offset != -(-end // alignment) * alignment or name in contents.tensors or not all(shape):
                 raise damaged(self._path, f"its entry for {show(name)} is inconsistent")
             contents.tensors[name], num_bytes = self._tensor(name, number, shape, start + offset)
-            if (end := start + offset + num_bytes) > file_bytes:
-                raise damaged(self._path, f"it has {file_bytes} bytes, but {show(name)} ends at byte {end}")
+            if (end := start + offset + num_bytes) > self._file_bytes:
+                raise damaged(self._path, f"it has {self._file_bytes} bytes, but {show(name)} ends at byte {end}")
             if number in BLOCK_TYPES and BLOCK_TYPES[number].is_widened:
                 contents.widened[BLOCK_TYPES[number]] += 1
         return contents
@@ -130,6 +139,9 @@ class _Header:
         is_array, count = kind == _ARRAY, 1
         if is_array:
             kind, count = self._unpack("IQ")
+            self._num_items += count
+            if self._num_items > _MAX_ITEMS:
+                raise damaged(self._path, f"{show(key)} counts {count} items, where all may have {_MAX_ITEMS}")
         if kind != _STRING and kind not in _SCALARS:
             raise damaged(self._path, f"the value of {show(key)} has the unknown type {kind}")
         values: list[Any] = self._strings(count) if kind == _STRING else list(self._unpack(f"{count}{_SCALARS[kind]}"))
@@ -159,10 +171,12 @@ class _Header:
         if count > _MANY_STRINGS and (quickly := self._strings_at_once(count)):
             return quickly
         data, end, length_at = self._data, self._offset, struct.Struct("<Q").unpack_from
-        strings = []
+        strings, last = [], min(self._file_bytes, _MAX_HEADER_BYTES)
         for _ in range(count):
             start = end + 8
             end = start + length_at(data, end)[0]
+            if end > last:
+                raise damaged(self._path, f"the string at byte {start} has a length of {end - start}")
             strings.append(data[start:end].decode("utf-8", "replace"))
         self._offset = end
         self._unpack("")

@@ -1,5 +1,6 @@
 """Gives a GGUF file's tensors the names and the layouts that they had before conversion."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from headrace.core.weight import Quantized
 from headrace.weights.experts import halves
 from headrace.weights.floats import as_floats
 from headrace.weights.gguf.container import Contents
-from headrace.weights.tensor import Tensors
+from headrace.weights.tensor import Tensors, put
 
 _PROJECTIONS = ("gate", "up", "down")
 _DECODER = {
@@ -64,7 +65,7 @@ def original_tensors(contents: Contents, config: Mapping[str, Any]) -> Tensors:
                 layers[layer][rest] = tensor
             case _ if name != "rope_freqs.weight":
                 layers[""][name] = tensor
-    result = {}
+    result: Tensors = {}
     for layer, tensors in layers.items():
         if layer and int(layer) >= config["num_hidden_layers"] and any(name.startswith("nextn.") for name in tensors):
             continue  # it predicts further tokens, which changes no result
@@ -72,13 +73,13 @@ def original_tensors(contents: Contents, config: Mapping[str, Any]) -> Tensors:
         prefix = f"{names['blk']}.{layer}." if layer else ""
         for name, tensor in tensors.items():
             stem, dot, suffix = name.partition(".")
-            result[prefix + names.get(name, names.get(stem, stem) + dot + suffix)] = tensor
+            put(result, prefix + names.get(name, names.get(stem, stem) + dot + suffix), tensor)
     return result
 
 
 def _transposed(*shape: int) -> NDArray[np.integer]:
-    """The indices that read [a, b, ...] in the order [b, a, ...]."""
-    return np.arange(np.prod(shape)).reshape(shape).swapaxes(0, 1).reshape(-1)
+    """The indices that read [..., a, b, c] in the order [..., b, a, c]."""
+    return np.arange(math.prod(shape)).reshape(shape).swapaxes(-3, -2).reshape(-1)
 
 
 class _Layer:
@@ -92,16 +93,15 @@ class _Layer:
         if "ssm_a" in tensors and hybrid:
             self._restore_recurrent(architecture)
         elif architecture == "gptneox":
-            self._shuffle("attn_qkv", _transposed(3, heads, size))
+            self._shuffle("attn_qkv", 3, heads, size)
         elif architecture != "qwen":
             self._split("attn_qkv", attn_q=heads * size * (1 + hybrid), attn_k=kv_heads * size, attn_v=kv_heads * size)
         if architecture == "llama":  # whose rotary pairs have been made neighbours
             for stem, count in (("attn_q", heads), ("attn_k", kv_heads)):
-                self._shuffle(stem, (size * np.arange(count)[:, None] + _transposed(size // 2, 2)).reshape(-1))
+                self._shuffle(stem, count, size // 2, 2, 1)
         if (fused := tensors.get("ffn_gate_up_exps.weight")) and len(fused.shape) == 3:
-            tensors["ffn_gate_exps.weight"], tensors["ffn_up_exps.weight"] = halves(
-                tensors.pop("ffn_gate_up_exps.weight")
-            )
+            for part, half in zip(("gate", "up"), halves(tensors.pop("ffn_gate_up_exps.weight")), strict=True):
+                put(tensors, f"ffn_{part}_exps.weight", half)
         if (gate := tensors.get("ffn_gate_inp_shexp.weight")) and len(gate.shape) == 1:
             tensors["ffn_gate_inp_shexp.weight"] = gate.as_one_row()
         for name in [name for name in tensors if hybrid and name.endswith("norm.weight") and name != "ssm_norm.weight"]:
@@ -120,35 +120,37 @@ class _Layer:
             tensors["ssm_conv1d.weight"] = kernel.each_row((1, kernel.shape[1]), lambda rows: rows[:, None])
         if architecture == "qwen3next":
             if "ssm_in.weight" not in tensors:
-                self._shuffle("ssm_ba", _transposed(num_keys, 2, share))
+                self._shuffle("ssm_ba", num_keys, 2, share)
                 self._split("ssm_ba", ssm_beta=num_values, ssm_alpha=num_values)
         elif share > 1:  # the value heads of one key head have been dealt out in turn
-            heads, rows = _transposed(share, num_keys), _transposed(share, num_keys, size)
             for stem in ("attn_qkv", "ssm_conv1d"):
-                self._shuffle(stem, np.concatenate([np.arange(key_rows), key_rows + rows]))
+                self._shuffle(stem, share, num_keys, size, first=key_rows)
             for stem in ("ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt"):
-                self._shuffle(stem, heads)
-            self._shuffle("attn_gate", rows)
-            self._shuffle_columns("ssm_out.weight", rows)
+                self._shuffle(stem, share, num_keys, 1)
+            self._shuffle("attn_gate", share, num_keys, size)
+            self._shuffle_columns("ssm_out.weight", share, num_keys, size)
 
     def _parts(self, stem: str, num_rows: int) -> list[str]:
         names = (stem, f"{stem}.weight", f"{stem}.bias")
         return [name for name in names if name in self._tensors and self._tensors[name].shape[0] == num_rows]
 
-    def _shuffle(self, stem: str, rows: NDArray[np.integer]) -> None:
-        for name in self._parts(stem, len(rows)):
+    def _shuffle(self, stem: str, *shape: int, first: int = 0) -> None:
+        """Transposes the rows from `first` on. Indices are made only for a tensor that is as large as they are."""
+        for name in self._parts(stem, first + math.prod(shape)):
+            rows = np.concatenate([np.arange(first), first + _transposed(*shape)])
             self._tensors[name] = self._tensors[name].take(rows)
 
     def _split(self, stem: str, **sizes: int) -> None:
         for name in self._parts(stem, sum(sizes.values())):
             fused, first = self._tensors.pop(name), 0
             for part, size in sizes.items():
-                self._tensors[part + name.removeprefix(stem)] = fused.rows(first, size)
+                put(self._tensors, part + name.removeprefix(stem), fused.rows(first, size))
                 first += size
 
-    def _shuffle_columns(self, name: str, columns: NDArray[np.integer]) -> None:
-        if (tensor := self._tensors.get(name)) is None or tensor.shape[1:] != (len(columns),):
+    def _shuffle_columns(self, name: str, *shape: int) -> None:
+        if (tensor := self._tensors.get(name)) is None or tensor.shape[1:] != (math.prod(shape),):
             return
+        columns = _transposed(*shape)
         if isinstance(tensor.dtype, Quantized):  # its blocks must stay whole, so the activations move instead
             format = replace(tensor.dtype, num_columns=len(columns))
             self._tensors[name] = replace(tensor, dtype=format, order=np.argsort(columns).astype(np.int32))

@@ -7,12 +7,13 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, FloatFormat, Quantized
 from headrace.weights.experts import are_transposed, fused_scopes, stack, transposed
 from headrace.weights.quantized.scheme import Scheme
 from headrace.weights.records import Bytes, Parts, grouped_tensor
-from headrace.weights.tensor import Order, Tensor, Tensors
+from headrace.weights.tensor import Order, Tensor, Tensors, put
 
 # Activations are rounded by row and group as they arrive, which needs none of these.
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
@@ -29,9 +30,9 @@ def join_modules(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) 
         scope, _, part = stored.rpartition(".")
         module = _Module(f"{scope} of {name}", tensors, f"{scope}.", scheme, lambda t: whole(t.read, t.shape[0]))
         if part == "qweight" and scheme.method in ("gptq", "awq"):
-            tensors[f"{scope}.weight"] = module.gptq_or_awq()
+            put(tensors, f"{scope}.weight", module.gptq_or_awq())
         elif part == "weight_packed":
-            tensors[f"{scope}.weight"] = module.packed()
+            put(tensors, f"{scope}.weight", module.packed())
         elif part == "weight" and tensors[stored].dtype in ("int8", "float8_e4m3fn"):
             tensors[stored] = module.plain()
         elif part in _ACTIVATION_PARTS:
@@ -46,8 +47,13 @@ def _join_fused_experts(name: str, tensors: Tensors, scheme: Scheme, hidden_size
         for stored in (scope + "gate_up_proj", scope + "down_proj"):
             scales = tensors.pop(stored + "_scale_inv", None) or tensors.pop(stored + "_scale", None)
             tensors.pop(stored + "_activation_scale", None)
-            if scales is None or len(scales.shape) != 3 or scales.shape[0] != tensors[stored].shape[0]:
+            if scales is None:
                 continue
+            if len(scales.shape) != 3 or scales.shape[0] != tensors[stored].shape[0] or not all(scales.shape):
+                raise ModelError(
+                    f"The scales of {show(stored)} of {name} have the shape {list(scales.shape)}, where Headrace "
+                    "reads a matrix for each expert. Use another checkpoint."
+                )
             parts = {"weight": tensors[stored], "weight_scale": scales}
             parts = {key: transposed(part) if swapped else part for key, part in parts.items()}
             experts = (

@@ -1,0 +1,105 @@
+"""A repository on the Hugging Face Hub, and its copy in the hub client's cache."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError
+from headrace.core.log import logger
+
+_PATIENCE_SECONDS = 3  # for the hub's answer, when the cache has the model
+
+
+class Repository:
+    """Asks the hub once whether it is there. Its client would wait for each file, and for minutes for a missing one."""
+
+    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import constants
+
+        self._name, self._revision = name, revision
+        self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
+        self._folder = self._cache / f"models--{name.replace('/', '--')}"
+        self._state: Literal["unreachable", "unchanged", "reachable"] | None = None
+
+    def find(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            self._state = self._state or self._ask(filename)
+            if self._state != "reachable":
+                cached = try_to_load_from_cache(self._name, filename, self._cache, self._revision)
+                if cached is not None or self._state == "unreachable":  # the cache also knows what the hub lacks
+                    return Path(cached) if isinstance(cached, str) else None
+            return Path(hf_hub_download(self._name, filename, revision=self._revision, cache_dir=self._cache))
+        except errors.HFValidationError:
+            raise ModelError(f"{show(self._name)} is neither a folder nor a hub name of the form owner/name.") from None
+        except errors.RevisionNotFoundError:
+            raise ModelError(
+                f"{self._name} has no revision {show(self._revision)}. Name a branch, tag or commit."
+            ) from None
+        except errors.GatedRepoError:
+            raise ModelError(
+                f"{self._name} is gated. Ask for access on its hub page, then set HF_TOKEN or run `hf auth login`."
+            ) from None
+        except Exception as error:  # the hub client passes on those of its HTTP and storage libraries
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
+                raise ModelError(
+                    f"{self._name} is not a folder, and the hub does not offer it: it is unknown, private or gated. "
+                    "Check the name; for a private or gated model, set HF_TOKEN or run `hf auth login`."
+                ) from None
+            if status == 404:
+                return None
+            reason = str(cause or error).strip().partition("\n")[0]
+            raise ModelError(
+                f"Cannot download {filename} of {self._name} to {self._cache}: {reason}. "
+                "Try again, or set another download_dir."
+            ) from None
+
+    def names(self) -> list[str]:
+        """All the files, or without the hub those that are cached."""
+        from huggingface_hub import list_repo_files
+
+        self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
+        with contextlib.suppress(Exception):  # as in `find`
+            if self._state != "unreachable":
+                return list_repo_files(self._name, revision=self._revision)
+        snapshot = self._cached_snapshot()
+        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
+
+    def refuse_missing(self, what: str) -> NoReturn:
+        if self._state == "unreachable":
+            raise ModelError(
+                f"The hub cannot be reached, and {what} of {self._name} is not in the local cache. "
+                "Check the network and HF_HUB_OFFLINE, or name a folder."
+            )
+        at = f" at revision {self._revision}" if self._revision else ""
+        raise ModelError(f"The hub has no {what} for {self._name}{at}. Check the name, or name a folder that exists.")
+
+    def _cached_snapshot(self) -> Path | None:
+        commit = self._revision or "main"
+        with contextlib.suppress(OSError, ValueError):
+            commit = (self._folder / "refs" / commit).read_text()
+        return snapshot if commit and os.path.isdir(snapshot := self._folder / "snapshots" / commit) else None
+
+    def _ask(self, filename: str) -> Literal["unreachable", "unchanged", "reachable"]:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url, snapshot = hf_hub_url(self._name, filename, revision=self._revision), self._cached_snapshot()
+        if constants.HF_HUB_OFFLINE:
+            return "unreachable"
+        try:
+            timeout = _PATIENCE_SECONDS if snapshot else constants.HF_HUB_ETAG_TIMEOUT
+            commit = get_hf_file_metadata(url, timeout=timeout).commit_hash
+        except Exception as error:  # as in `find`
+            response = getattr(error, "response", None)
+            if response is None or (snapshot and (response.status_code == 429 or response.status_code >= 500)):
+                if snapshot:
+                    logger.info("The hub does not answer, so %s is read from the cache.", self._name)
+                return "unreachable"
+            commit = response.headers.get("X-Repo-Commit")
+        return "unchanged" if snapshot and snapshot.name == commit else "reachable"

@@ -1,0 +1,67 @@
+"""Stand-ins for the Hugging Face Hub, on this machine."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import socket
+import threading
+
+from huggingface_hub import constants
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """Serves a folder under any repository's name. Set `status` to have it fail."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.commit, self.status, self.requests = folder, "a" * 40, None, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        if self.path.startswith("/api/"):
+            names = (path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*"))
+            body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+        else:
+            path = hub.folder / self.path.split("/", 5)[5]
+            body = path.read_bytes() if path.is_file() else b""
+        self.send_response(hub.status or (200 if body else 404))
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+        for name, value in (headers | ({} if body or hub.status else {"X-Error-Code": "EntryNotFound"})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+def point_at(monkeypatch, url):
+    """For this process and those that it starts."""
+    import huggingface_hub.hf_api
+
+    monkeypatch.setenv("HF_ENDPOINT", url)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+
+
+@contextlib.contextmanager
+def dead_endpoint(*, accepts):
+    """A port that refuses connections, or takes them and says nothing."""
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if accepts:
+            port.listen()
+        yield f"http://127.0.0.1:{port.getsockname()[1]}"
