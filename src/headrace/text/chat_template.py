@@ -1,4 +1,4 @@
-"""Renders chat templates as transformers does, in Jinja's sandbox."""
+"""Renders chat templates as transformers does, in a sandbox."""
 
 import json
 import uuid
@@ -10,10 +10,14 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import jinja2.sandbox
 
 from headrace.core.errors import RequestError
 from headrace.text.messages import Message
+from headrace.text.template_budget import OverBudget
+from headrace.text.template_sandbox import Sandbox, current_budget, render_within_budget
+
+_MAX_CHARACTERS = 100_000
+_MAX_REASON_CHARACTERS = 500
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -30,7 +34,16 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which the models never saw."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    if indent is None and separators is None:
+        return encoder.encode(value)
+    current_budget().expect(indent if isinstance(indent, int) else 0)
+    return "".join(current_budget().hold_all(encoder.iterencode(value)))
+
+
+def _strftime_now(pattern: str) -> str:
+    current_budget().expect(1024 * len(pattern))  # a field may be padded to any width
+    return datetime.now().strftime(pattern)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -39,26 +52,32 @@ def _raise_exception(message: str) -> NoReturn:
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    if len(source) > _MAX_CHARACTERS:
+        raise RequestError(
+            f"The chat template has {len(source)} characters, over {_MAX_CHARACTERS}. Pass another as chat_template."
+        )
+    sandbox = Sandbox(
+        {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     try:
-        return environment.from_string(source)
-    except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
-        reason = f"line {getattr(error, 'lineno', 1)}: {error}"
+        return sandbox.load(source)
+    # Python's own compiler raises the last four, for code that is nested too deeply or a number that is too long.
+    except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, MemoryError, ValueError) as error:
+        reason = f"line {getattr(error, 'lineno', 1)}: {str(error)[:_MAX_REASON_CHARACTERS]}"
         raise RequestError(f"The chat template is not valid Jinja ({reason}). Pass another as chat_template.") from None
 
 
 def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     template = compile_template(source)
     try:
-        return template.render({**variables, "messages": messages})
+        return render_within_budget(template, {**variables, "messages": messages})
+    except OverBudget as error:
+        raise RequestError(f"The chat template {error}, so it was stopped. Pass another as chat_template.") from None
     except Exception as error:  # a template can make any operation fail
+        reason = str(error)[:_MAX_REASON_CHARACTERS]
         raise RequestError(
-            f"The chat template refused these messages ({error}). Check their roles and order."
+            f"The chat template refused these messages ({reason}). Check their roles and order."
         ) from None
 
 
