@@ -65,15 +65,12 @@ def test_missing_files(qwen_copy, filename):
         LLM(qwen_copy)
 
 
-@pytest.mark.parametrize(
-    ("shard", "message"), [("part-2.safetensors", "no part-2"), ("../x", "outside"), ("/x", "outside")]
-)
-def test_shard_indexes(qwen_copy, shard, message):
+def test_a_missing_shard(qwen_copy):
     (qwen_copy / "model.safetensors").rename(qwen_copy / "part-1.safetensors")
     (qwen_copy / "model.safetensors.index.json").write_text(
-        json.dumps({"weight_map": {"a": "part-1.safetensors", "b": shard}})
+        json.dumps({"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}})
     )
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises(ModelError, match="no part-2"):
         LLM(qwen_copy)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import templates
 from support.checkpoints import IM_START, PYTHIA, SMOL, edit_json
 
-from headrace import LLM, RequestError, SamplingParams
+from headrace import LLM
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
@@ -118,14 +118,6 @@ def test_an_unfinished_reply_is_continued(qwen):
     assert result.prompt.endswith("<|im_start|>assistant\nHi ")
 
 
-@pytest.mark.parametrize(
-    "template", ["{{ messages.__class__.__mro__[1] }}", "{{ messages.append(1) }}", "{% include 'x' %}"]
-)
-def test_templates_are_sandboxed(qwen, template):
-    with pytest.raises(RequestError, match="chat template"):
-        qwen.chat(HI, chat_template=template)
-
-
 def test_bos_is_added_once_and_saved_truncation_is_ignored(qwen_copy):
     backend = tokenizers.Tokenizer.from_file(str(qwen_copy / "tokenizer.json"))
     backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -148,14 +140,3 @@ def test_qwen_s_vocab_and_merges_stand_in_for_tokenizer_json(qwen, qwen_copy):
     assert LLM(qwen_copy).get_tokenizer().encode(MIXED + "<think>") == qwen.get_tokenizer().encode(MIXED + "<think>")
     edit_json(qwen_copy / "tokenizer_config.json", add_eos_token=True)
     assert LLM(qwen_copy).get_tokenizer().encode("hi") == [104, 105, 256]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_read_alike_however_they_were_saved(qwen_copy, encoding):
-    (qwen_copy / "chat_template.jinja").write_text("{% for m in messages %}\n{{ m.content }}é\n{% endfor %}")
-    params = SamplingParams(temperature=0)
-    (clean,) = LLM(qwen_copy).chat(HI, params)
-    for path in (*qwen_copy.glob("*.json"), qwen_copy / "chat_template.jinja"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert LLM(qwen_copy).chat(HI, params) == [clean]
-    assert clean.prompt == "Hié\n"

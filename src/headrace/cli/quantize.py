@@ -12,7 +12,7 @@ from headrace.cli.flags import ModelArgument, dataclass_flags, engine_flags
 from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
-from headrace.core.text_files import read_text
+from headrace.core.text_files import MAX_CORPUS_BYTES, read_text
 from headrace.engine.model import Model
 from headrace.engine.quality import STEP_TOKENS, measure
 from headrace.quantizer.options import QuantizeOptions
@@ -49,7 +49,7 @@ def quality(
     engine: dict[str, Any],
 ) -> None:
     """Compare a model's predictions with float32's: perplexity, KL divergence, top-1 agreement and drift."""
-    content = read_text(text, OptionError).strip()[: _MAX_TOKEN_CHARACTERS * tokens]
+    content = read_text(text.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()[: _MAX_TOKEN_CHARACTERS * tokens]
     options = EngineOptions.from_keywords({"model": model, **engine, "speculative_config": None})
     exact = replace(options, dtype="float32", quantization=None, kv_cache_dtype="auto")
     if reference:
@@ -65,11 +65,11 @@ def quality(
         raise OptionError(f"{text} gives {len(token_ids)} tokens in a context of {length}. Scoring needs two or more.")
     for one in models:
         one.options.kv_cache_tokens, one.options.max_num_batched_tokens = len(windows[0]), STEP_TOKENS
-    if not reference and options.load_format != "dummy" and models[1].open_checkpoint().scheme.method:
+    result = measure(*models, windows)
+    if not reference and options.load_format != "dummy" and models[1].origin.is_quantized:
         logger.warning(
             "%s is compared with its own weights. Name the original as --reference to see their cost.", model
         )
-    result = measure(*models, windows)
     if as_json:
         print(json.dumps(asdict(result)))
         return

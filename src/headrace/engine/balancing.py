@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from headrace.backends.cpu.packing import build_id
 from headrace.core.progress import progress_bar
 from headrace.core.weight import Quantized, StoredFormat, Weight, WeightSource
-from headrace.engine.probe import Probe, random_sequences, tamed
+from headrace.engine.probe import Probe, evaluate, random_sequences, tamed
 from headrace.program import ops
 from headrace.program.passes import map_weights
-from headrace.program.patterns import Junction, junctions, readers
+from headrace.program.patterns import Junction, junctions
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
 from headrace.weights.floats import Floats, read_pieces
@@ -80,15 +80,16 @@ def _probe(
     end = 1 + max((index for index, op in enumerate(program.ops) if op.out in watched), default=-1)
     table = next(op.table for op in program.ops if isinstance(op, ops.Embed))
     sequences = random_sequences(_NUM_SEQUENCES, _SEQUENCE_TOKENS, table.shape[0], seed=0)
-    probe, read_by = Probe(source, sequences, num_threads), readers(program)
-    values: dict[ops.Value, Floats] = {}
-    for op in program.ops[:end]:
-        values[op.out] = probe.run(op, [values[value] for value in op.inputs])
+    probe = Probe(source, sequences, num_threads)
+
+    def run(op: ops.Op, inputs: list[Floats]) -> dict[ops.Value, Floats]:
+        result = probe.run(op, inputs)
         if op.out in watched:
-            sizes[watched[op.out]] = np.square(tamed(values[op.out])).sum(axis=0, dtype=float)
-        for value in {value for value in op.inputs if read_by[value][-1] is op}:
-            del values[value]
+            sizes[watched[op.out]] = np.square(tamed(result)).sum(axis=0, dtype=float)
         progress(1 / end)
+        return {op.out: result}
+
+    evaluate(program.ops[:end], run)
     return sizes
 
 

@@ -1,7 +1,7 @@
 """Runs a program's ops one at a time on sample sequences, so that only one op's weights are in memory."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -31,6 +31,17 @@ def tamed(inputs: Floats) -> Floats:
     usual = np.minimum(energies, _USUAL_ENERGY * np.median(energies))
     factors: Floats = np.sqrt((usual + _EXCESS_SHARE * (energies - usual)) / energies).astype(np.float32)
     return inputs * factors[:, None]
+
+
+def evaluate(steps: Sequence[ops.Op], run: Callable[[ops.Op, list[Floats]], Mapping[ops.Value, Floats]]) -> None:
+    """Holds only the values that are still to be read. `run` gives an op's result, and may give later ops' too."""
+    last_readers = {value: op for op in steps for value in op.inputs}
+    values: dict[ops.Value, Floats] = {}
+    for op in steps:
+        if op.out not in values:
+            values |= run(op, [values[value] for value in op.inputs])
+        for value in {value for value in op.inputs if last_readers[value] is op}:
+            del values[value]
 
 
 class Probe:

@@ -1,4 +1,4 @@
-"""Samples token sequences from a file of text or JSON Lines."""
+"""Samples token sequences from a file of text, JSON Lines or one JSON list."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from typing import Any
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
-from headrace.core.text_files import read_text
+from headrace.core.text_files import MAX_CORPUS_BYTES, read_text
 from headrace.engine.probe import random_sequences
 from headrace.text.tokenizer import Tokenizer
 
@@ -51,16 +51,20 @@ def with_random_tokens(sample: list[list[int]], vocab_size: int, seed: int) -> l
 
 
 def _documents(path: Path, tokenizer: Tokenizer) -> list[str]:
-    text = read_text(path, OptionError).strip()
+    text = read_text(path.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()
     lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not (path.suffix.lower() in (".jsonl", ".ndjson") or (lines and isinstance(_parse(lines[0][1]), dict))):
+    if path.suffix.lower() == ".json" and isinstance(listed := _parse(text), list):
+        rows = ((f"Item {number}", row, row) for number, row in enumerate(listed, 1))
+    elif path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (lines and isinstance(_parse(lines[0][1]), dict)):
+        rows = ((f"Line {number}", line, _parse(line)) for number, line in lines)
+    else:
         return [text]
     documents = []
-    for number, line in lines:
+    for place, shown, row in rows:
         try:
-            documents.append(_document(_parse(line), tokenizer) + "\n")
+            documents.append(_document(row, tokenizer) + "\n")
         except RequestError as error:
-            raise OptionError(f"Line {number} of {path}, {show(line)}, cannot be used. {error}") from None
+            raise OptionError(f"{place} of {path}, {show(shown)}, cannot be used. {error}") from None
     return documents
 
 

@@ -13,11 +13,11 @@ from headrace.core.errors import OptionError
 @contextmanager
 def new_folder(name: str) -> Iterator[Path]:
     """Yields a hidden sibling to write in. A killed run leaves only that, and the next run clears it."""
-    folder = Path(os.path.expanduser(name)).resolve()
-    if folder.exists() and (not folder.is_dir() or os.path.ismount(folder) or any(folder.iterdir())):
-        raise OptionError(f"{name} already exists, and nothing is ever overwritten. Name a new folder.")
-    partial = folder.with_name(f".{folder.name}.partial")
+    folder = Path(os.path.realpath(os.path.expanduser(name)))
     try:
+        if os.path.lexists(folder) and (not folder.is_dir() or os.path.ismount(folder) or any(folder.iterdir())):
+            raise OptionError(f"{name} already exists, and nothing is ever overwritten. Name a new folder.")
+        partial = folder.with_name(f".{folder.name}.partial")
         partial.mkdir(parents=True, exist_ok=True)
         lock = os.open(partial, os.O_RDONLY | os.O_NOFOLLOW)
     except OSError as error:

@@ -1,7 +1,8 @@
 """The steps of each method."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,28 +21,33 @@ from headrace.weights.floats import Floats
 from headrace.weights.tensor import dtype_of
 
 
-@dataclass
 class _Siblings:
-    """Matrices that read one input."""
+    """Matrices that read one input, one above another."""
 
-    values: dict[Matrix, Floats]
-    inputs: Statistics | None = None
-    factors: Floats | None = None  # by which their columns are still to be multiplied
+    def __init__(self, values: dict[Matrix, Floats]) -> None:
+        self.first = next(iter(values))
+        self.weight = np.concatenate([_finite(matrix, part) for matrix, part in values.items()])
+        bounds = pairwise(accumulate(map(len, values.values()), initial=0))
+        self.rows = {matrix: slice(*run) for matrix, run in zip(values, bounds, strict=True)}
+        self.inputs: Statistics | None = None
+        self.factors: Floats | None = None  # by which the columns are still to be multiplied
 
 
 class Quantizer:
-    """Calls `write(matrix, grid, levels)` for each of `matrices`, and collects the `vectors` that must change."""
+    """Calls `write(matrix, grid, levels)` for each of `matrices_of(program)`, and collects `vectors` that change."""
 
-    def __init__(self, program: Program, source: WeightSource, options: QuantizeOptions) -> None:
-        self._program, self._source, self._options = program, source, options
-        self._wanted = dict.fromkeys(weight.take(()) for weight in program.weights if is_quantized(weight))
-        self.matrices = [
-            Matrix(weight, expert)
-            for weight in self._wanted
-            for expert in (range(weight.shape[0]) if len(weight.shape) == 3 else [None])
-        ]
+    def __init__(
+        self,
+        program: Program,
+        source: WeightSource,
+        options: QuantizeOptions,
+        write: Callable[[Matrix, Grid, Floats], None],
+    ) -> None:
+        self._program, self._source, self._options, self._write = program, source, options, write
+        self._matrices = matrices_of(program)
+        self._wanted = {matrix.weight for matrix in self._matrices}
         self.levels = Levels(options.bits or 8, bool(options.symmetric), options.method == "fp8")
-        self.scale_type: np.dtype[Any] = dtype_of(str(source.stored_format(self.matrices[0].weight.name)))
+        self.scale_type: np.dtype[Any] = dtype_of(str(source.stored_format(self._matrices[0].weight.name)))
         self.vectors: dict[str, Floats] = {}
         # Only one group of siblings may read a junction: those beside experts include a router, which stays as it is.
         usable = [one for one in junctions(program) if all(reader in self._wanted for reader in one.readers)]
@@ -49,31 +55,30 @@ class Quantizer:
         self._made = {junction.maker for junction in usable}
         self._waiting: dict[Matrix, _Siblings] = {}  # by the one among them whose rows are still to be divided
 
-    def run(self, sequences: Sequence[list[int]], write: Callable[[Matrix, Grid, Floats], None]) -> None:
-        self._write = write
+    def run(self, sequences: Sequence[list[int]]) -> None:
         if sequences:
-            Walk(self._source, sequences, self._visit).run(self._program, self._wanted.keys())
+            Walk(self._source, sequences, self._visit).run(self._program, self._wanted)
             return
-        for matrix in self.matrices:
-            self._round(_Siblings({matrix: _finite(matrix, matrix.read(self._source))}))
+        for matrix in self._matrices:
+            self._round(_Siblings({matrix: matrix.read(self._source)}))
 
     def _visit(self, values: dict[Matrix, Floats], inputs: Floats) -> None:
-        if not (wanted := {one: _finite(one, part) for one, part in values.items() if one.weight in self._wanted}):
+        if not (wanted := {matrix: part for matrix, part in values.items() if matrix.weight in self._wanted}):
             return
-        first, method, siblings = next(iter(wanted)), str(self._options.method), _Siblings(wanted)
+        siblings, method = _Siblings(wanted), str(self._options.method)
+        first = siblings.first
         if not np.isfinite(inputs).all():
             raise ModelError(f"The input of {first.weight.name} is not finite. Download the checkpoint again.")
         if len(inputs):  # the sample may never reach an expert
             siblings.inputs = Statistics.of(inputs, with_hessian=method == "gptq")
         if junction := self._junctions.get(first.weight):
             if siblings.inputs:
-                stacked = np.concatenate(list(wanted.values()))
-                factors = choose_factors(method, self._search(first), stacked, siblings.inputs)
+                factors = choose_factors(method, self._search(first), siblings.weight, siblings.inputs)
                 vectors, siblings.factors = divide_vectors(junction, self._source, factors)
                 self.vectors |= vectors
             if earlier := self._waiting.pop(made := Matrix(junction.maker, first.expert), None):
                 if siblings.factors is not None:
-                    earlier.values[made] = earlier.values[made] / siblings.factors[:, None]
+                    earlier.weight[earlier.rows[made]] /= siblings.factors[:, None]
                 self._round(earlier)
         if awaited := [matrix for matrix in wanted if matrix.weight in self._made]:
             self._waiting[awaited[0]] = siblings
@@ -85,8 +90,7 @@ class Quantizer:
         return GridSearch(self.levels, matrix.num_inputs if span == PER_ROW else span, self.scale_type)
 
     def _round(self, siblings: _Siblings) -> None:
-        search, inputs = self._search(next(iter(siblings.values))), siblings.inputs
-        weight = np.concatenate(list(siblings.values.values()))
+        search, inputs, weight = self._search(siblings.first), siblings.inputs, siblings.weight
         factors = np.ones(weight.shape[1], np.float32) if siblings.factors is None else siblings.factors
         weight *= factors
         if inputs and inputs.hessian is not None:
@@ -94,12 +98,18 @@ class Quantizer:
         else:
             grid = search.fit(weight, np.square(inputs.sizes / inputs.sizes.max() / factors) if inputs else None)
             levels = grid.round(weight)
-        end = 0
-        for matrix, values in siblings.values.items():
-            rows = slice(end, end := end + len(values))
+        for matrix, rows in siblings.rows.items():
             self._write(
                 matrix, replace(grid, scales=_finite(matrix, grid.scales[rows]), zeros=grid.zeros[rows]), levels[rows]
             )
+
+
+def matrices_of(program: Program) -> list[Matrix]:
+    return [
+        Matrix(weight, expert)
+        for weight in dict.fromkeys(weight.take(()) for weight in program.weights if is_quantized(weight))
+        for expert in (range(weight.shape[0]) if len(weight.shape) == 3 else [None])
+    ]
 
 
 def is_quantized(weight: Weight) -> bool:

@@ -17,11 +17,10 @@ from headrace.program.ops import Experts
 from headrace.quantizer.calibration import SEQUENCE_TOKENS, sample_sequences, with_random_tokens
 from headrace.quantizer.destination import new_folder
 from headrace.quantizer.grid import Grid
-from headrace.quantizer.methods import Quantizer
+from headrace.quantizer.methods import Quantizer, matrices_of
 from headrace.quantizer.options import QuantizeOptions
 from headrace.quantizer.output import Output
 from headrace.quantizer.walk import Matrix
-from headrace.weights.checkpoint import read_files
 from headrace.weights.floats import Floats
 
 # Beside those that the tokenizer and the pooling settings are read from.
@@ -45,16 +44,18 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
                 shutil.copyfile(path, folder / filename)
 
         options = options.suited_to(has_experts=any(isinstance(op, Experts) for op in model.program.ops))
-        quantizer = Quantizer(bind(model.program, checkpoint), checkpoint, options)
-        output = Output(folder, read_files(origin.files, "auto")[0], quantizer.matrices, options)
-        total = sum(matrix.weight.shape[-2] * matrix.num_inputs for matrix in quantizer.matrices)
+        program = bind(model.program, checkpoint)
+        matrices = matrices_of(program)
+        output = Output(folder, checkpoint.as_stored, matrices, options)
+        total = sum(matrix.weight.shape[-2] * matrix.num_inputs for matrix in matrices)
         with np.errstate(all="ignore"), progress_bar("Quantising", total) as advance:
 
             def write(matrix: Matrix, grid: Grid, levels: Floats) -> None:
                 output.add(matrix, grid, levels, quantizer.scale_type)
                 advance(levels.size, matrix.weight.name)
 
-            quantizer.run(sequences, write)
+            quantizer = Quantizer(program, checkpoint, options, write)
+            quantizer.run(sequences)
         output.finish(origin.config(), quantizer.vectors, quantizer.levels)
 
 

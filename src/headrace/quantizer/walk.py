@@ -1,4 +1,4 @@
-"""Takes sample sequences through a program op by op, holding only the values that are still to be read."""
+"""Takes sample sequences through a program op by op, and shows each matrix's inputs."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import resources
 from headrace.core.weight import Weight, WeightSource
-from headrace.engine.probe import Probe
+from headrace.engine.probe import Probe, evaluate
 from headrace.program import ops
 from headrace.program.patterns import readers
 from headrace.program.program import Program
@@ -52,17 +52,13 @@ class Walk:
         """As far as the last of the `wanted` whole weights."""
         end = 1 + max(index for index, op in enumerate(program.ops) if wanted & {w.take(()) for w in op.weights})
         read_by = readers(replace(program, ops=program.ops[:end]))
-        values: dict[ops.Value, Floats] = {}
-        for op in program.ops[:end]:
-            inputs = [values[value] for value in op.inputs]
-            if isinstance(op, ops.Linear) and op.out not in values:
-                values |= self._linears([one for one in read_by[op.x] if isinstance(one, ops.Linear)], *inputs)
-            elif isinstance(op, ops.Experts):
-                values[op.out] = self._experts(op, *inputs)
-            elif op.out not in values:
-                values[op.out] = self._probe.run(op, inputs)
-            for value in {value for value in op.inputs if read_by[value][-1] is op}:
-                del values[value]
+
+        def run(op: ops.Op, inputs: list[Floats]) -> dict[ops.Value, Floats]:
+            if isinstance(op, ops.Linear):
+                return self._linears([one for one in read_by[op.x] if isinstance(one, ops.Linear)], *inputs)
+            return {op.out: self._experts(op, *inputs) if isinstance(op, ops.Experts) else self._probe.run(op, inputs)}
+
+        evaluate(program.ops[:end], run)
 
     def _read(self, matrices: Iterable[Matrix], x: Floats) -> dict[Matrix, Floats]:
         values = {matrix: matrix.read(self._source) for matrix in dict.fromkeys(matrices)}
