@@ -189,3 +189,14 @@ def test_the_tag_form_enforces_unions_formats_and_references(qwen, parameters):
 def test_a_ban_on_all_that_the_grammar_allows(qwen):
     with pytest.raises(GenerationError, match="No token is left"):
         complete(qwen, "x", structured_outputs={"regex": "a"}, logit_bias={97: float("-inf")})
+
+
+def test_references_cannot_multiply_a_tool_without_bound():
+    first, second = ({"allOf": [{"$ref": f"#/$defs/{name}"}] * 32} for name in "ab")
+    wide = {"properties": {str(index): {"items": {"$ref": "#"}} for index in range(1000)}}
+    for parameters, message in (
+        (first | {"$defs": {"a": second, "b": wide}}, "expand beyond"),
+        (wide, "bytes or more"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            tool_grammar(Toolbox({"f": Function("f", parameters)}, "tags"))

@@ -148,3 +148,11 @@ def test_an_overlong_prompt_is_refused_before_any_event(smol_server, stream):
             model="m", messages=[{"role": "user", "content": " a" * 9000}], stream=stream
         )
     assert failure.value.code == "context_length_exceeded"
+
+
+def test_reasoning_can_be_left_out(server):
+    body = {"messages": HI, "include_reasoning": False, **force("<think>a</think>b")}
+    message = server.post("/v1/chat/completions", **body)["choices"][0]["message"]
+    deltas = [chunk["choices"][0]["delta"] for chunk in server.chunks("/v1/chat/completions", **body)]
+    assert message == {"role": "assistant", "content": "b"}
+    assert {key for delta in deltas for key in delta} == {"role", "content"}

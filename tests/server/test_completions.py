@@ -151,3 +151,12 @@ def test_offsets_pass_over_tokens_that_the_text_lacks(server):
     }
     choice = server.post(PATH, **body)["choices"][0]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("Hi", [0, 1, 2, 2])
+
+
+def test_allowed_tokens_and_bad_words(server):
+    body = {"prompt": "x", "n": 8, "seed": 0, "max_tokens": 20, "allowed_token_ids": list(b"ab")}
+    free, barred = (
+        [choice["text"] for choice in server.post("/v1/completions", **body, bad_words=words)["choices"]]
+        for words in ([], ["aa", "bb"])
+    )
+    assert (set("".join(free)), set(barred) <= {"ab" * 10, "ba" * 10}, free != barred) == ({"a", "b"}, True, True)

@@ -138,6 +138,11 @@ def test_a_long_prefill_is_kept_alive_and_a_retry_reuses_it(slow):
     assert slow.post(PATH, prompt="b" * 200)["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
 
 
+def test_copies_of_long_prompts_are_limited(slow):
+    refused = slow.http.post(PATH, json={"prompt": [1] * 40_000, "n": 128})
+    assert (refused.status_code, "5120000 prompt tokens" in refused.text) == (400, True)
+
+
 def test_sigterm_drains(slow_model):
     with Server(*slow_model) as server:
         (engine,) = psutil.Process(server.process.pid).children()

@@ -3,7 +3,7 @@
 import anthropic
 import openai
 import pytest
-from support.servers import HI, force
+from support.servers import HI, Server, force
 
 SCHEMA = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"], "additionalProperties": False}
 EVERYTHING = force('<think>a</think>b\n<tool_call>\n{"name":"f","arguments":{"s":"世"}}\n</tool_call>')
@@ -111,3 +111,10 @@ def test_messages_endings_and_prefill(server):
 def test_the_shared_names_work_on_both(server):
     assert server.post("/v1/responses", input="Hi", max_tokens=3, ignore_eos=True)["usage"]["output_tokens"] == 3
     assert server.post("/v1/messages", messages=HI, max_tokens=9, stop="b", **force("abc"))["content"][0]["text"] == "a"
+
+
+def test_pooling_follows_the_model_s_task(tiny):
+    with Server(tiny("qwen3"), "--runner", "pooling") as server:
+        (pooled,), (embedded,) = (server.post(path, input="a")["data"] for path in ("/pooling", "/v1/embeddings"))
+        assert pooled["data"] == embedded["embedding"]
+        assert "cannot classify" in server.http.post("/pooling", json={"input": "a", "task": "classify"}).text

@@ -8,6 +8,9 @@ import pytest
 from support.scoring import complete
 from support.servers import HI, wait_for
 
+from headrace import OptionError
+from headrace.server.batch_input import BatchFile
+
 
 def command(folder, *flags):
     return list(
@@ -90,3 +93,29 @@ def test_each_line_has_its_own_repeatable_seed(tiny, tmp_path):
 def test_a_json_array_is_not_taken_for_prompts(tiny, tmp_path):
     (tmp_path / "in").write_text(json.dumps([json.loads(request("a", prompt="x"))], indent=2))
     assert "JSON Lines" in subprocess.run(command(tmp_path, tiny("qwen2")), capture_output=True, text=True).stderr
+
+
+def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
+    (tmp_path / "in").write_text("a\n" * 30)
+    flags = [tiny("qwen2"), "--max-tokens", 2]
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *command(tmp_path, *flags)]
+    result = subprocess.run(limited, capture_output=True, text=True)
+    assert (result.returncode, "Make room" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert not (tmp_path / "out").exists()
+    first = json.loads((tmp_path / "out.partial").read_bytes().splitlines()[0].partition(b" ")[2])
+    rows = run(tmp_path, *flags)
+    assert (len(rows), first in rows) == (30, True)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\n" + b"b" * (17 << 20), "Line 2 of .* is longer"),
+        ("a\nb".encode("utf-16")[:-3] + b"\xd8", "Save it as UTF-8"),
+    ],
+    ids=["a long line", "broken UTF-16"],
+)
+def test_files_that_cannot_be_read(tmp_path, data, message):
+    (tmp_path / "in").write_bytes(data)
+    with pytest.raises(OptionError, match=message):
+        BatchFile(tmp_path / "in", {}, chat=False)

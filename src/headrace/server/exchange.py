@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.core.errors import HeadraceError
 from headrace.server.errors import ApiError, overloaded
 from headrace.server.intake import Intake
+from headrace.server.job import Progress
 from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Reply, StreamableReply
 from headrace.server.protocols.routes import Route
@@ -102,17 +103,22 @@ class Exchange(Response):
                 due = loop.time() + interval
                 while not run.finished:
                     timer = loop.call_at(due, run.nudge)
-                    events = [event async for progress in run.progress() for event in reply.events(progress)]
+                    events = b"".join([await _events(reply, progress) async for progress in run.progress()])
                     timer.cancel()
                     if events or loop.time() >= due:
-                        await send(
-                            {"type": "http.response.body", "body": b"".join(events) or b": ping\n\n", "more_body": True}
-                        )
+                        await send({"type": "http.response.body", "body": events or b": ping\n\n", "more_body": True})
                         due = loop.time() + interval
             ending = b"".join(reply.closing_events())
         except Exception as error:
             ending = b"".join(reply.error_events(ApiError.of(error)))
         await send({"type": "http.response.body", "body": ending})
+
+
+async def _events(reply: StreamableReply, progress: Progress) -> bytes:
+    def encode() -> bytes:
+        return b"".join(reply.events(progress))
+
+    return await asyncio.to_thread(encode) if progress.scores_prompt else encode()
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -86,6 +86,7 @@ class Progress(NamedTuple):
     choice: Choice
     delta: CompletionOutput
     edits: list[Edit]
+    scores_prompt: bool  # and so can take seconds to show
 
 
 class Job:
@@ -115,4 +116,4 @@ class Job:
         if generation.error:
             raise ApiError(500 if update.is_models_fault else 400, generation.error, code="generation_failed")
         self.num_output_tokens += len(delta.token_ids)
-        return Progress(choice, delta, choice.parse(delta))
+        return Progress(choice, delta, choice.parse(delta), update.prompt_scores is not None)

@@ -23,21 +23,16 @@ MAX_TOOLS = 512
 MAX_TOOL_BYTES = 1 << 20
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
-MAX_LOGIT_BIASES = 1 << 16
 MAX_DETOKENIZED = 1 << 18  # tokens, or the context if that is longer
 
 # These are over all of a request's sequences, each of which takes a copy to the engine.
 MAX_PROMPT_TOKENS = 1 << 22
-MAX_COPIED_BYTES = 16 << 20  # of grammar and logit_bias
+MAX_COPIED_BYTES = 16 << 20  # of the grammar, and of the mask that allowed_token_ids becomes
+MAX_LISTED_TOKENS, LISTED_TOKENS = 1 << 18, "entries in logit_bias and allowed_token_ids, and characters of bad_words"
 MAX_LOGPROBS = 1 << 20  # some 500 bytes each until the reply is sent
 
-_MIN_TEXT_BYTES = 2 << 20
-_TEXT_BYTES_PER_TOKEN = 16
-
-
-def text_bytes(max_model_len: int) -> int:
-    """Of all that one request has tokenised, which takes a second and 200 MB for each megabyte."""
-    return max(_MIN_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN * max_model_len)
+# Tokenising a megabyte can take a second and 250 MB. A long context raises these to so much for each of its tokens.
+MAX_TEXT_BYTES, MAX_PROMPT_BYTES, BYTES_PER_CONTEXT_TOKEN = 2 << 20, 512 << 10, 16
 
 
 def at_most(what: str, count: int, limit: int) -> None:

@@ -45,7 +45,7 @@ class Run:
         while True:
             if isinstance(update, ApiError):
                 raise update
-            if update and (step := self._job.apply(update)):
+            if update and (step := await self._apply(update)):
                 self._clocks[update.request_id].tick(update)
                 if step.delta.finish_reason:
                     self._clocks.pop(update.request_id).stop(step.delta.finish_reason)
@@ -59,3 +59,7 @@ class Run:
         while not self.finished:
             async for _ in self.progress():
                 pass
+
+    async def _apply(self, update: Update) -> Progress | None:
+        """A prompt's scores can take seconds, which the other streams must not wait for."""
+        return await asyncio.to_thread(self._job.apply, update) if update.prompt_scores else self._job.apply(update)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -89,19 +89,31 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked or self.model_names[0]
 
-    def check_text(self, num_bytes: int) -> None:
-        """Before tokenising."""
-        if num_bytes > (limit := limits.text_bytes(self.frontend.max_model_len)):
-            raise RequestError(
-                f"The request has {num_bytes} bytes of text, but the limit is {limit} for this model's maximum context "
-                f"length of {self.frontend.max_model_len} tokens. Send less at a time."
-            )
+    def check_text(self, num_bytes: int, num_longest_bytes: int = 0) -> None:
+        """Before tokenising: all of a request's text, and its longest prompt."""
+        context = self.frontend.max_model_len
+        for what, count, least in (
+            ("text", num_bytes, limits.MAX_TEXT_BYTES),
+            ("text in one prompt", num_longest_bytes, limits.MAX_PROMPT_BYTES),
+        ):
+            if count > (limit := max(least, limits.BYTES_PER_CONTEXT_TOKEN * context)):
+                raise RequestError(
+                    f"The request has {count} bytes of {what}, but the limit is {limit} for this model's maximum "
+                    f"context length of {context} tokens. Send less."
+                )
+
+    def check_prompts(self, prompts: list[Any]) -> None:
+        sizes = list(map(num_bytes_of, prompts))
+        self.check_text(sum(sizes), max(sizes, default=0))
+        if len(sizes) > 1 and sum(sizes) > limits.LARGE_BODY_BYTES:  # the likeliest refusal, before the others' work
+            self.frontend.request(self.frontend.prompt(max(prompts, key=num_bytes_of), add_special_tokens=False))
 
     def chat_prompt(self, conversation: Conversation) -> Prompt:
         limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
         limits.at_most("tools", len(conversation.tools), limits.MAX_TOOLS)
         limits.at_most("bytes of tools", len(msgspec.json.encode(conversation.tools)), limits.MAX_TOOL_BYTES)
-        self.check_text(len(msgspec.json.encode(conversation)))
+        contents = [message.get("content") for message in conversation.messages if isinstance(message, dict)]
+        self.check_text(len(msgspec.json.encode(conversation)), len(msgspec.json.encode(contents)))
         return self.frontend.chat_prompt(
             conversation.messages,
             tools=conversation.tools,
@@ -125,7 +137,7 @@ class Service:
     def text_job(self, given: list[Any], params: SamplingParams, cache_salt: str, *, add_special_tokens: bool) -> Job:
         """`given` has strings and mappings with token ids."""
         limits.at_most("sequences (prompts times n)", len(given) * params.n, limits.MAX_SEQUENCES)
-        self.check_text(text_bytes_of(given))
+        self.check_prompts(given)
         prompts = [self.frontend.prompt(one, add_special_tokens=add_special_tokens) for one in given]
         params = self._within_limits(prompts, params)
         generations = (self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts)
@@ -140,6 +152,9 @@ class Service:
         """An output that has no max_tokens ends where its logprobs would pass their limit."""
         num_prompt_tokens = params.n * sum(len(prompt.token_ids) for prompt in prompts)
         limits.at_most("prompt tokens over all its sequences", num_prompt_tokens, limits.MAX_PROMPT_TOKENS)
+        num_copied = len(params.logit_bias or ()) + sum(map(len, params.bad_words or ()))
+        num_listed = len(prompts) * (params.n * num_copied + len(params.allowed_token_ids or ()))
+        limits.at_most(f"{limits.LISTED_TOKENS} over all its sequences", num_listed, limits.MAX_LISTED_TOKENS)
         of_prompts = num_prompt_tokens * self._num_entries("prompt_logprobs", params.prompt_logprobs)
         each_step = params.n * len(prompts) * self._num_entries("logprobs", params.logprobs)
         if each_step and params.max_tokens is None:
@@ -161,11 +176,11 @@ class Service:
 
     def _check_settings(self, generation: Generation, num_prompts: int) -> None:
         first = generation.requests[0]
-        each = len(first.grammar.text if first.grammar else "") + 16 * len(first.sampling.logit_bias)
+        each = len(first.grammar.text if first.grammar else "") + len(first.allowed_mask)
         total = each * num_prompts * len(generation.requests)
-        limits.at_most("bytes of grammar and logit_bias over all its sequences", total, limits.MAX_COPIED_BYTES)
+        limits.at_most("bytes of grammar and token mask over all its sequences", total, limits.MAX_COPIED_BYTES)
         self.frontend.text_side.constraint(first)  # so that a bad grammar is refused before any event
 
 
-def text_bytes_of(prompts: Iterable[Any]) -> int:
-    return sum(len(prompt.encode()) for prompt in prompts if isinstance(prompt, str))
+def num_bytes_of(prompt: Any) -> int:
+    return len(prompt.encode()) if isinstance(prompt, str) else 0

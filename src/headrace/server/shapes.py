@@ -85,7 +85,9 @@ FIELDS: dict[str, Schema] = {
     "seed": integer(-(1 << 63), (1 << 64) - 1),
     "dimensions": integer(1),
     "logit_bias": mapping(number(-1e30, 1e30))
-    | {"propertyNames": {"pattern": "^[0-9]{1,10}$"}, "maxProperties": limits.MAX_LOGIT_BIASES},
+    | {"propertyNames": {"pattern": "^[0-9]{1,10}$"}, "maxProperties": limits.MAX_LISTED_TOKENS},
+    "allowed_token_ids": listed(TOKEN, 1, limits.MAX_LISTED_TOKENS),
+    "bad_words": listed(NAME),
     "stop": either(_STOPS["items"], _STOPS),
     "stop_sequences": _STOPS,
     "stop_token_ids": listed(TOKEN, 0, limits.MAX_STOPS),
@@ -144,7 +146,7 @@ OWN_FIELDS: dict[str, dict[str, Schema]] = {
     },
     "CountBody": _ANTHROPIC,
     "MessagesBody": _ANTHROPIC,
-    "RerankBody": {"documents": listed(either(STRING, record({"text": STRING})), 1, limits.MAX_SEQUENCES)},
+    "RerankBody": {"query": NAME, "documents": listed(either(NAME, record({"text": NAME})), 1, limits.MAX_SEQUENCES)},
 }
 
 OPENAI_ERROR = record({"error": record({"message": NAME, "type": NAME, "param": either(STRING, NULL), "code": NAME})})

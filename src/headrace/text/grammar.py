@@ -1,6 +1,8 @@
 """Writes llguidance grammars: for structured outputs, and for a reply that reasons before it answers."""
 
+import functools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,10 @@ from headrace.text.messages import plain_data
 MAX_GRAMMAR_BYTES = 1 << 20
 # llguidance recurses along references, and takes quadratic time in an object's properties.
 _MAX_RULES, _MAX_REFERENCES, _MAX_OBJECT_PROPERTIES, _MAX_PROPERTIES = 4096, 1024, 1024, 10_000
+# Its converter of GBNF is in Python, and passes over the whole grammar up to once for each rule.
+_MAX_GBNF_BYTES, _MAX_GBNF_RULES = 1 << 16, 512
+# Its own test for Lark is quadratic in blank lines, and holds the GIL.
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
 ANY_TEXT = "/(?s:.*)/"
 
 # A Lark grammar that refers to others as @name, and those others. The first is the whole.
@@ -80,12 +86,16 @@ def _at_most(what: str, count: int, limit: int) -> None:
         raise RequestError(f"The schema or grammar has {count} {what}, but the limit is {limit}. Simplify it.")
 
 
+@functools.lru_cache(maxsize=4)  # each prompt of a request asks again
 def _as_lark(source: str) -> str:
     from llguidance import gbnf_to_lark
 
-    _at_most("lines of rules", source.count("\n"), _MAX_RULES)
+    if _LARK_START.search(source):
+        return source
+    _at_most("bytes of GBNF", len(source), _MAX_GBNF_BYTES)
+    _at_most("GBNF rules", source.count("::="), _MAX_GBNF_RULES)
     try:
-        return gbnf_to_lark.any_to_lark(source)
+        return gbnf_to_lark.gbnf_to_lark(source)
     except Exception as error:  # its parser raises several kinds
         raise RequestError(
             f"The grammar is neither Lark, with a `start:` rule, nor GBNF ({show(str(error))})."

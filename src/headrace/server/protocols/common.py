@@ -15,6 +15,7 @@ from headrace.core.structured import StructuredOutputsParams
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job, Progress
+from headrace.text.grammar import check_size
 
 Json = dict[str, Any]
 BodyType = TypeVar("BodyType", bound="Body")
@@ -49,8 +50,6 @@ class GenerationBody(Body):
     """OpenAI's sampling fields and vLLM's extensions, which every generating route takes."""
 
     unsupported: ClassVar[tuple[str, ...]] = (
-        "allowed_token_ids",
-        "bad_words",
         "chat_template",
         "logits_processors",
         "prompt_embeds",
@@ -68,6 +67,8 @@ class GenerationBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Json | None = None
+    allowed_token_ids: list[Any] | None = None
+    bad_words: list[Any] | None = None
     seed: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
@@ -91,7 +92,8 @@ class GenerationBody(Body):
         longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
         limits.at_most("characters in a stop string", longest, limits.MAX_STOP_CHARACTERS)
         limits.at_most("stop token ids", len(self.stop_token_ids or ()), limits.MAX_STOPS)
-        limits.at_most("entries in logit_bias", len(self.logit_bias or ()), limits.MAX_LOGIT_BIASES)
+        num_listed = len(self.logit_bias or ()) + len(self.allowed_token_ids or ())
+        limits.at_most(limits.LISTED_TOKENS, num_listed, limits.MAX_LISTED_TOKENS)
         check.integer("n", values.get("n", 1), 1, limits.MAX_N)
         values["stop"] = [stop for stop in stops if stop != ""]  # some clients send an empty one for none
         values["structured_outputs"] = self._constraint(response_format)
@@ -103,7 +105,10 @@ class GenerationBody(Body):
         given = [source for source in sources if any(value not in (None, False) for value in source.values())]
         if len(given) > 1:
             raise RequestError("The request has more than one of structured_outputs, guided_* and a format. Keep one.")
-        return StructuredOutputsParams.of(given[0]) if given else None
+        if not given:
+            return None
+        check_size(len(msgspec.json.encode(given[0])))  # before any copy is made
+        return StructuredOutputsParams.of(given[0])
 
 
 def _format_constraint(response_format: Any) -> Json:

@@ -12,7 +12,7 @@ from headrace.engine.pooler import Pooler, PoolingBatch
 from headrace.server import limits
 from headrace.server.job import Job, new_id
 from headrace.server.protocols.common import Body, Json, Reply, check, prompts_of
-from headrace.server.service import Service, text_bytes_of
+from headrace.server.service import Service, num_bytes_of
 
 
 class PoolingBody(Body):
@@ -36,7 +36,7 @@ class InputBody(PoolingBody):
 
     def prompts(self, service: Service) -> list[Any]:
         prompts = prompts_of(self.input)
-        service.check_text(text_bytes_of(prompts))
+        service.check_prompts(prompts)
         return prompts
 
 
@@ -136,8 +136,9 @@ def _scores(
     limits.at_most("queries or documents", max(len(queries), len(documents)), limits.MAX_SEQUENCES)
     is_paired = service.frontend.text_side.model.task.head != "embed"  # and so each document is read with its query
     repeats = len(documents) if is_paired and len(queries) == 1 else 1
-    instructions = len(documents) * text_bytes_of([body.instruction])
-    service.check_text(repeats * text_bytes_of(queries) + text_bytes_of(documents) + instructions)
+    service.check_prompts([*queries, *documents])
+    instructions = len(documents) * num_bytes_of(body.instruction)
+    service.check_text(repeats * sum(map(num_bytes_of, queries)) + sum(map(num_bytes_of, documents)) + instructions)
     return body.pooler(service).score(queries, documents, body.instruction)
 
 
