@@ -88,10 +88,18 @@ def test_quality_reads_alike_however_its_text_was_saved(qwen_copy, tmp_path):
     assert (status, "not Unicode text (see byte 15). Save it as UTF-8" in message) == (1, True)
 
 
-def test_an_empty_template_file_is_named(qwen_copy):
-    (qwen_copy / "t.jinja").write_text("\n")
-    with pytest.raises(OptionError, match="is an empty file"):
-        LLM(qwen_copy, chat_template=str(qwen_copy / "t.jinja"))
+@pytest.mark.parametrize(("filename", "error"), [("chat_template.jinja", ModelError), ("t.jinja", OptionError)])
+def test_blank_lines_in_a_template_file_are_pointed_out(qwen_copy, caplog, filename, error):
+    def prompt(source):
+        (qwen_copy / filename).write_text(source)
+        caplog.clear()
+        llm = LLM(qwen_copy, chat_template=str(qwen_copy / filename) if error is OptionError else None)
+        return llm.chat(HI)[0].prompt, "ends in blank lines" in caplog.text
+
+    assert prompt(TEMPLATE + "\n") == prompt(TEMPLATE.removesuffix("%}\n") + "-%}\n\n \n") == ("Hié\n", False)
+    assert prompt(TEMPLATE + "\n\n") == ("Hié\n\n", True)
+    with pytest.raises(error, match=f"{filename} is empty"):
+        prompt("\n")
 
 
 @pytest.mark.parametrize("filename", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -53,6 +53,7 @@ EXCESSES = [
             *("([ns] * 10000) | join(attribute='s')", "s | map('center', 1000000) | list", "(s ~ s) | list"),
             *("('\n' * 100000) | indent(s)", "[1] | tojson(indent=10000000000)", "[1] | batch(10000000000, 0) | list"),
             *("range(99999) | map('default') | slice(10000000000) | list", "1 | round(1000000000, 'ceil')"),
+            "s | sort",
             *("s | round(6, 'ceil')", "([0] * 9999) | tojson(separators=(s, s))", "strftime_now('%999Y' * 500000)"),
         )
     ),

@@ -10,10 +10,10 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
 from headrace.core.request import Constraint, Request
 from headrace.core.sampling_params import SamplingParams
-from headrace.core.text_files import read_text
 from headrace.engine.model import Model
 from headrace.models.config import Fields
 from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer_files import read_template
 
 if TYPE_CHECKING:
     from headrace.text.constraint import GrammarCompiler
@@ -95,8 +95,7 @@ def _read_template(given: str) -> str:
     from headrace.text.chat_template import compile_template
 
     if os.path.isfile(path := os.path.expanduser(given)):
-        if not (given := read_text(Path(path), OptionError)).strip():
-            raise OptionError(f"chat_template {show(path)} is an empty file. Put a Jinja template in it.")
+        given = read_template(Path(path), OptionError)
     elif "{" not in given:
         raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
     try:

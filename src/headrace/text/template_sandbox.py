@@ -85,6 +85,7 @@ _METHOD_ESTIMATES: dict[str, Any] = {
 }
 _FILTER_ESTIMATES: dict[str, Any] = {
     **dict.fromkeys(("batch", "center", "slice"), _padded),
+    **dict.fromkeys(("groupby", "sort"), lambda items, *_, **__: 128 * len(items)),  # a key for each character
     "format": _interpolated,
     "indent": _indented,
     "join": lambda items, d="", attribute=None: len(str(d)) * len(items),

@@ -10,6 +10,7 @@ import tokenizers
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
+from headrace.core.log import logger
 from headrace.core.text_files import read_json_object, read_text
 from headrace.text.tokenizer import BYTE_OF, Tokenizer, library_errors
 
@@ -166,11 +167,23 @@ def wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) 
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=pieces, special_tokens=specials)
 
 
+def read_template(path: Path, error: type[Exception]) -> str:
+    """White space is part of a template, as in transformers, so what an editor may have left is only pointed out."""
+    source = read_text(path, error)
+    body = source.rstrip()
+    tail = source[len(body) :].removesuffix("\n")  # Jinja drops that one, and the one after a statement
+    if not body:
+        raise error(f"{path} is empty. Put a chat template in it, or remove it.")
+    if re.fullmatch(r"[^-][%}]}", body[-3:]) and (tail.removeprefix("\n") if body.endswith("%}") else tail):
+        logger.warning("%s ends in blank lines or spaces, which go into each prompt. Remove them if unmeant.", path)
+    return source
+
+
 def _chat_templates(find: FindFile, check: Checker, config: dict[str, Any]) -> dict[str, str]:
     if path := find("chat_template.jinja"):
-        templates = {"default": read_text(path, ModelError)}
+        templates = {"default": read_template(path, ModelError)}
         if path := find("additional_chat_templates/tool_use.jinja"):
-            templates["tool_use"] = read_text(path, ModelError)
+            templates["tool_use"] = read_template(path, ModelError)
         return templates
     given = config.get("chat_template") or _json(find, "chat_template.json").get("chat_template") or []
     entries = [{"name": "default", "template": given}] if isinstance(given, str) else given
