@@ -40,7 +40,7 @@ class Runtime {
     std::fenv_t outside_;
   };
 
-  static constexpr int kMaxThreads = 1024;
+  static constexpr int kMaxThreads = 4096;
 
   Runtime(const std::string& isa, int num_threads)
       : kernels(kernels_for(isa)),

@@ -149,3 +149,18 @@ def test_packing_blocks_from_memory_and_from_files(runtime, round, tmp_path):
         if not call.num_spoiled:
             assert len(set(fits)) == 1
             assert not fits[0] or len({matrix.bytes().tobytes() for matrix in matrices}) == 1
+
+
+@ROUNDS
+def test_packing_floats_from_files(runtime, round, tmp_path):
+    for call in spoiling_callers(runtime, round, 300, spoil_rate=0.1):
+        number, sizes, offset = call.choice(FLOATS), (call.size(70), call.size(2000)), call.randrange(9)
+        rows = call.noise(sizes[0] * sizes[1] * dtype_of(number.name).itemsize)
+        (path := tmp_path / "rows").write_bytes(bytes(offset) + rows.tobytes())
+        layout = number, _native.Number.float16, 32, _native.Offsets.none, False
+        read, given = (call.empty_matrix(layout, *sizes) for _ in range(2))
+        run = call(_native.FileRun, read, 0, sizes[0], "", os.fsencode(path), offset)
+        fits = call(_native.Matrix.fill_from_files, call.runtime, [run])
+        if not call.num_spoiled:
+            assert (fits, given.fill_floats(call.runtime, 0, number, rows)) == (True, True)
+            assert read.bytes().tobytes() == given.bytes().tobytes()

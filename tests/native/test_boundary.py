@@ -114,7 +114,7 @@ def test_a_bad_chunk_is_refused_by_value(runtime, fields, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda _: _native.Runtime("portable", 1025), "threads from 1 to 1024, not 1025"),
+        (lambda _: _native.Runtime("portable", 4097), "threads from 1 to 4096, not 4097"),
         (lambda _: _native.Deltas(1 << 24, 1, 1, 1, False), "adapters from 1 to 65536"),
         (lambda _: _native.CarriedExchange(2, 2, print), "members of an exchange from 0 to 1, not 2"),
         (lambda _: _native.blocks_to_records("Q8_0", 32, np.zeros(35, np.uint8)), "whole rows, not 35"),

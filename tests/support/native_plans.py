@@ -1,6 +1,7 @@
 """Random native plans and batches. Caches and buffers are as small as they can be, so that an overrun leaves them."""
 
 import functools
+import tempfile
 from itertools import accumulate
 
 import numpy as np
@@ -70,6 +71,9 @@ class RandomPlan:
 
     def _group(self, size):
         index, seed = self.call.randrange(size), self.call.getrandbits(32)
+        if size == 1 and self.call.flag():  # never spoiled: it would wait for other members
+            with tempfile.TemporaryFile() as file:
+                return _native.SharedExchange(1, 0, file.fileno()), 1, 0
 
         def carry(slots):
             for slot in slots[:index] + slots[index + 1 :]:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
+from headrace.backends.cpu.layouts import plain_layout, whole_panels
 from headrace.core.adapters import Delta
-from headrace.core.weight import GROUP_SIZE, Weight
+from headrace.core.weight import Weight
 
 
 class AdapterTables:
@@ -36,7 +37,7 @@ class AdapterTables:
             if module in deltas
         ]
         arrays = [array for _, delta in own for array in (delta.weight, delta.down, delta.up) if array is not None]
-        arena = _native.Arena(sum(_native.Matrix.packed_bytes(*_layout(array)) for array in arrays))
+        arena = _native.Arena(sum(plain_layout(array.dtype.name, array.shape).num_bytes for array in arrays))
         for table, delta in own:
             weight, down, up = (
                 None if one is None else self._pack(arena, one) for one in (delta.weight, delta.down, delta.up)
@@ -44,17 +45,9 @@ class AdapterTables:
             table.set(self._runtime, slot, _native.Delta(weight, delta.bias, down, up))
 
     def _pack(self, arena: _native.Arena, array: NDArray[Any]) -> _native.Matrix:
-        format, num_rows, num_inputs = _layout(array)
-        matrix = _native.Matrix(arena, format, num_rows, num_inputs, [])
-        if array.ndim == 3 and array.shape[1] % 16:
-            array = np.pad(array, ((0, 0), (0, -array.shape[1] % 16), (0, 0)))
+        matrix = _native.Matrix(arena, *plain_layout(array.dtype.name, array.shape), [])
+        if array.ndim == 3 and (padding := whole_panels(array.shape[1]) - array.shape[1]):
+            array = np.pad(array, ((0, 0), (0, padding), (0, 0)))
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         matrix.fill_floats(self._runtime, 0, _native.Number[array.dtype.name], data)
         return matrix
-
-
-def _layout(array: NDArray[Any]) -> tuple[_native.Format, int, int]:
-    """Experts are stacked, each from a panel's first row."""
-    number = _native.Number
-    format = _native.Format(number[array.dtype.name], number.float16, GROUP_SIZE, _native.Offsets.none, False)
-    return format, len(array) * (-(-array.shape[1] // 16) * 16 if array.ndim == 3 else 1), array.shape[-1]

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.adapters import AdapterTables
+from headrace.backends.cpu.layouts import layout_of
 from headrace.backends.cpu.lowering import Lowering
-from headrace.backends.cpu.packing import packed_bytes, packing
+from headrace.backends.cpu.packing import packing
 from headrace.backends.protocol import Capacity, Limits
 from headrace.core import resources
 from headrace.core.adapters import Delta
@@ -57,7 +58,7 @@ class CpuBackend:
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:
-        return packed_bytes(weight) if weight.is_matrix else 4 * math.prod(weight.shape)
+        return layout_of(weight).num_bytes if weight.is_matrix else 4 * math.prod(weight.shape)
 
     def take_profile(self, *, enabled: bool) -> dict[str, _native.Work]:
         """The work by kind of op since the last call, which must have enabled it."""

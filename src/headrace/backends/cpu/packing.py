@@ -12,17 +12,14 @@ import numpy as np
 import xxhash
 
 from headrace.backends.cpu import _native
-from headrace.core.weight import GROUP_SIZE, Quantized, Weight, WeightSource
+from headrace.backends.cpu.layouts import layout_of, whole_panels
+from headrace.core.weight import Quantized, Weight, WeightSource
 from headrace.weights.cache import WeightCache
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.floats import read_pieces, unquantizable
 from headrace.weights.stored import FileRows
 
 _BATCH_BYTES = 512 << 20  # between two chances for progress to show, and for Ctrl-C
-
-
-def packed_bytes(weight: Weight) -> int:
-    return _native.Matrix.packed_bytes(*_layout(weight))
 
 
 @contextmanager
@@ -34,7 +31,8 @@ def packing(
     on_loaded: Callable[[Weight], None],
 ) -> Iterator[dict[Weight, _native.Matrix]]:
     """The matrices are full when the block ends. Those that need no Python are packed while it runs."""
-    arena = _native.Arena(sum(map(packed_bytes, weights := list(weights))))
+    weights = list(weights)
+    arena = _native.Arena(sum(layout_of(weight).num_bytes for weight in weights))
     matrices = {weight: _new_matrix(arena, source, weight) for weight in weights}
     direct = {weight: runs for weight in weights if (runs := _file_runs(matrices[weight], source, weight))}
     thread = ThreadPoolExecutor(1)
@@ -71,7 +69,7 @@ def _batches(weights: Iterable[Weight]) -> list[list[Weight]]:
     num_bytes = 0
     for weight in weights:
         batches[num_bytes // _BATCH_BYTES].append(weight)
-        num_bytes += packed_bytes(weight)
+        num_bytes += layout_of(weight).num_bytes
     return list(batches.values())
 
 
@@ -88,7 +86,7 @@ def _file_runs(matrix: _native.Matrix, source: WeightSource, weight: Weight) -> 
     if weight.outputs:
         offset += weight.outputs.start * file.row_bytes // weight.stored_shape[1]
     return [
-        _native.FileRun(matrix, index * _whole_panels(count), count, blocks, path, offset + row * file.row_bytes)
+        _native.FileRun(matrix, index * whole_panels(count), count, blocks, path, offset + row * file.row_bytes)
         for index, row in enumerate(starts)
     ]
 
@@ -107,28 +105,11 @@ def build_id() -> str:
     return digest.hexdigest()
 
 
-def _layout(weight: Weight) -> tuple[_native.Format, int, int]:
-    """Experts are stacked in one matrix, each from a panel's first row."""
-    *experts, outputs, inputs = weight.shape
-    outputs = experts[0] * _whole_panels(outputs) if experts else outputs
-    number, format = _native.Number, weight.format
-    if isinstance(format, Quantized):
-        offsets = _native.Offsets[format.offsets]
-        scaled = _native.Format(number[format.values], number[format.scales], format.span, offsets, False)
-        return scaled, outputs, format.columns(inputs)
-    plain = _native.Format(number[format], number.float16, GROUP_SIZE, _native.Offsets.none, weight.is_rotated)
-    return plain, outputs, inputs
-
-
-def _whole_panels(num_rows: int) -> int:
-    return -(-num_rows // 16) * 16
-
-
 def _new_matrix(arena: _native.Arena, source: WeightSource, weight: Weight) -> _native.Matrix:
     order = source.column_order(weight.name) if weight.is_reordered else None
     if order is not None and order.ndim == 2:
         order = np.concatenate([order[rows.start : rows.stop] for rows in weight.row_ranges])
-    return _native.Matrix(arena, *_layout(weight), [] if order is None else order.reshape(-1).tolist())
+    return _native.Matrix(arena, *layout_of(weight), [] if order is None else order.reshape(-1).tolist())
 
 
 def _fill(runtime: _native.Runtime, matrix: _native.Matrix, source: WeightSource, weight: Weight) -> None:
@@ -143,4 +124,4 @@ def _fill(runtime: _native.Runtime, matrix: _native.Matrix, source: WeightSource
             fits = matrix.fill_records(runtime, first_row, data)
         if not fits:
             raise unquantizable(weight)
-        first_row += _whole_panels(rows.size // rows.shape[-1])
+        first_row += whole_panels(rows.size // rows.shape[-1])
