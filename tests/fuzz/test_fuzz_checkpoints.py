@@ -16,6 +16,7 @@ from support import damage, quantized
 from support.checkpoints import CONFIGS, copy_checkpoint, edit_json, edit_tensors, write_tiny
 from support.damage import damaged_bytes, damaged_json, damaged_tensors, load_and_use, replaced
 from support.first_qwen import TWIN, write_first_qwen
+from support.tensorrt import write_tensorrt
 
 from headrace import HeadraceError, ModelError
 
@@ -59,6 +60,8 @@ TOKENIZER_PARTS = [
     {"decoder": {"type": "Strip", "content": "a", "start": 1, "stop": 0}},
     {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]], "unk_token": "a"}},
 ]
+_SPLITTABLE = {"num_experts": 4, "shared_expert_intermediate_size": 48, "num_attention_heads": 4}
+_SPLITTABLE |= {"mlp_only_layers": [], "use_sliding_window": False}
 GENERATION = {"eos_token_id": [1, 2], "temperature": 0.5, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.1}
 ENDINGS = ["bias", "experts.999999.up_proj.weight", "k_scale", "g_idx", "weight_g_idx", "weight_zero_point", "qweight"]
 
@@ -75,6 +78,11 @@ def make_models(root):
             return quantized.write_quantized(model("dense" if name != "fp8" else "sparse"), folder, *SCHEMES[name])[0]
         if name in ("dense", "sparse"):
             return write_tiny(folder, "qwen2" if name == "dense" else "qwen3-moe", **quantized.MOE_SIZES)
+        if name == "ranks":
+            copy_checkpoint(write_tiny(root / "unsplit", "qwen2-moe", **_SPLITTABLE), folder)
+            (folder / "config.json").unlink()
+            write_tensorrt(root / "unsplit", folder, 2, 2, 1)
+            return folder
         if name == "first":
             folder.mkdir()
             return write_first_qwen(write_tiny(root / "twin", "qwen2", **TWIN), folder)
@@ -184,6 +192,14 @@ def tensors(rng, model):
         return load_and_use(path.parent, quantization=rng.choice([None, None, "int8"]))
 
 
+def tensorrt(rng, model):
+    if rng.random() < 0.3:
+        return _with_json(rng, model("ranks") / "config.json")
+    path = model("ranks") / f"rank{rng.randrange(4)}.safetensors"
+    with replaced(path, damaged_tensors(rng, path.read_bytes())):
+        return load_and_use(path.parent)
+
+
 def pickle(rng, model):
     path = model("pickle") / "pytorch_model.bin"
     state, file = torch.load(path), io.BytesIO()
@@ -199,7 +215,7 @@ def pickle(rng, model):
 
 
 TARGETS = [config, quantization_config, generation_config, tokenizer_json, tokenizer_config, text_bytes, shard_index]
-TARGETS += [safetensors_header, tensors, pickle]
+TARGETS += [safetensors_header, tensors, tensorrt, pickle]
 
 
 @pytest.fixture(scope="module")

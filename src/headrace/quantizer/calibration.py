@@ -53,9 +53,10 @@ def with_random_tokens(sample: list[list[int]], vocab_size: int, seed: int) -> l
 def _documents(path: Path, tokenizer: Tokenizer) -> list[str]:
     text = read_text(path.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()
     lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() == ".json" and isinstance(listed := _parse(text), list):
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if is_json and text.startswith("[") and isinstance(listed := _parse(text), list):
         rows = ((f"Item {number}", row, row) for number, row in enumerate(listed, 1))
-    elif path.suffix.lower() in (".json", ".jsonl", ".ndjson") or (lines and isinstance(_parse(lines[0][1]), dict)):
+    elif is_json or (lines and isinstance(_parse(lines[0][1]), dict)):
         rows = ((f"Line {number}", line, _parse(line)) for number, line in lines)
     else:
         return [text]
@@ -76,6 +77,8 @@ def _parse(line: str) -> Any:
 
 
 def _document(row: Any, tokenizer: Tokenizer) -> str:
+    if row is None:
+        raise RequestError("It is null, or not valid JSON. Repair it, or give plain text a name that ends in .txt.")
     if isinstance(row, dict) and "messages" in row:
         return tokenizer.render_chat(row["messages"], {"add_generation_prompt": False})
     parts = [row.get(name) for name in _TEXT_FIELDS] if isinstance(row, dict) else [row]

@@ -99,8 +99,10 @@ class Ranks:
         first_layer = 0
         for first_rank in range(0, len(self._ranks), self._tp):
             stage, num_layers = self._ranks[first_rank : first_rank + self._tp], 0
-            for name in stage[0]:
+            for name in dict.fromkeys(name for rank in stage for name in rank):
                 parts = [rank[name] for rank in stage if name in rank]
+                if len({(part.dtype, part.shape) for part in parts}) > 1:
+                    _check.refuse(f"each rank's {show(name)}", [(one.dtype, *one.shape) for one in parts], "alike")
                 if layer := _LAYER.fullmatch(name):  # numbered from 0 on each stage
                     num_layers = max(num_layers, int(layer[1]) + 1)
                     scope = f"model.layers.{first_layer + int(layer[1])}"
@@ -144,7 +146,9 @@ class Ranks:
         num_heads = self._config["num_attention_heads"]
         num_kv_heads = self._config.get("num_key_value_heads", num_heads)
         own, own_kv = num_heads // self._tp, max(1, num_kv_heads // self._tp)
-        size = parts[0].shape[0] // (own + 2 * own_kv)
+        size, spare = divmod(parts[0].shape[0], own + 2 * own_kv)
+        if spare:
+            _check.refuse(f"the rows of {show(name)}", parts[0].shape[0], f"{own + 2 * own_kv} heads of one size")
         distinct = parts[:: max(1, self._tp // num_kv_heads)]
         joined = [
             concatenate(name, [part.rows(first * size, count * size) for part in ranks])
