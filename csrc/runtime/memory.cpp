@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <new>
 #include <system_error>
@@ -83,17 +84,24 @@ Mapping::~Mapping() {
 }
 
 // The system may hand these addresses out again.
-Scratch::~Scratch() { set_poisoned(false, memory_.data(), memory_.data() + memory_.num_bytes()); }
+Scratch::~Scratch() { open(memory_.num_bytes()); }
 
 float* Scratch::reserve(size_t num_floats) {
   const size_t num_bytes = num_floats * sizeof(float);
   if (memory_.num_bytes() < num_bytes) {
-    set_poisoned(false, memory_.data(), memory_.data() + memory_.num_bytes());
+    open(memory_.num_bytes());
     memory_ = Mapping(2 * num_bytes);
+    num_open_bytes_ = memory_.num_bytes();
   }
-  set_poisoned(false, memory_.data(), memory_.data() + num_bytes);
-  set_poisoned(true, memory_.data() + num_bytes, memory_.data() + memory_.num_bytes());
+  open(num_bytes);
   return data();
+}
+
+void Scratch::open(size_t num_bytes) {
+  if (!kGuardsMemory) return;
+  const size_t before = std::exchange(num_open_bytes_, num_bytes);
+  set_poisoned(num_bytes < before, memory_.data() + std::min(before, num_bytes),
+               memory_.data() + std::max(before, num_bytes));
 }
 
 }  // namespace headrace

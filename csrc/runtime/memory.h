@@ -46,7 +46,11 @@ class Scratch {
   float* data() const { return memory_.data<float>(); }
 
  private:
+  // Under guards, poisons all but the first bytes.
+  void open(size_t num_bytes);
+
   Mapping memory_;
+  size_t num_open_bytes_ = 0;
 };
 
 }  // namespace headrace
