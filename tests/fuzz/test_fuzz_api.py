@@ -1,6 +1,6 @@
 """Schemathesis on the server's own OpenAPI document, with bodies that fit it and bodies that do not.
 
-HEADRACE_FUZZ_SCALE=100 makes it a campaign of 100 times the cases, with a fresh seed.
+HEADRACE_FUZZ_ROUNDS=100 makes it a campaign of 100 times the cases, with a fresh seed.
 """
 
 import functools
@@ -19,7 +19,7 @@ from support import checkpoints, templates
 from support.adapters import write_adapter
 from support.servers import HI, Server
 
-SCALE = int(os.environ.get("HEADRACE_FUZZ_SCALE", 1))
+ROUNDS = int(os.environ.get("HEADRACE_FUZZ_ROUNDS", 1))
 CHAT = "/v1/chat/completions"
 ROUTES = {
     "generating": [
@@ -99,8 +99,8 @@ def test_generated_requests(servers, kind, path):
     schema = schemathesis.openapi.from_dict(document, config=schemathesis.Config())
 
     @settings(
-        max_examples=12 * SCALE,
-        derandomize=SCALE == 1,
+        max_examples=12 * ROUNDS,
+        derandomize=ROUNDS == 1,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
@@ -165,7 +165,7 @@ def keywords(inner):
 schemas = st.recursive(keywords(st.booleans()), keywords, max_leaves=5)
 
 
-@settings(max_examples=40 * SCALE, derandomize=SCALE == 1, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40 * ROUNDS, derandomize=ROUNDS == 1, suppress_health_check=list(HealthCheck))
 @given(
     schemas, st.dictionaries(words, schemas, max_size=2), st.sampled_from(["format", "auto", "required"]), st.booleans()
 )

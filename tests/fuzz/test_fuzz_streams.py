@@ -1,6 +1,6 @@
 """The reply parser, stop strings and the detokeniser on any text, cut anywhere.
 
-HEADRACE_FUZZ_SCALE=100 makes it a campaign of 100 times the cases, with a fresh seed.
+HEADRACE_FUZZ_ROUNDS=100 makes it a campaign of 100 times the cases, with a fresh seed.
 """
 
 import gc
@@ -16,8 +16,8 @@ from headrace.text.detokenizer import Detokenizer
 from headrace.text.reply_parser import ReplyParser
 from headrace.text.tools import Function, Toolbox
 
-SCALE = int(os.environ.get("HEADRACE_FUZZ_SCALE", 1))
-campaign = settings(max_examples=100 * SCALE, derandomize=SCALE == 1)
+ROUNDS = int(os.environ.get("HEADRACE_FUZZ_ROUNDS", 1))
+campaign = settings(max_examples=100 * ROUNDS, derandomize=ROUNDS == 1)
 
 TOOLS = {"f": Function("f", {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "string"]}}})}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "</parameter>", "</function>"]
@@ -140,7 +140,7 @@ def num_calls(function, *arguments):
     return len(events)
 
 
-@settings(campaign, max_examples=20 * SCALE)
+@settings(campaign, max_examples=20 * ROUNDS)
 @given(texts.map(lambda text: text[:60]), texts.map(lambda text: text[:60]), forms, st.booleans())
 def test_the_parser_s_work_is_linear(start, unit, form, is_streamed):
     short, long = (start + unit * count for count in (30, 120))

@@ -16,6 +16,7 @@ from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.server.app import create_app
 from headrace.server.errors import ApiError
+from headrace.server.heap import keep_trimmed
 from headrace.server.options import ServerOptions
 from headrace.server.service import Service
 
@@ -58,7 +59,9 @@ async def _serve(engine_options: EngineOptions, options: ServerOptions, listener
         listener.listen(config.backlog)
         _announce(service, options, listener)
         stopping = asyncio.create_task(_stop_when_due(server, service, signals, options.shutdown_timeout))
+        trimming = asyncio.create_task(keep_trimmed())
         await server.serve([listener])
+        trimming.cancel()
         stopping.cancel()
         if service.engine.death.done():
             raise HeadraceError(service.engine.death.result())
