@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from support.scoring import complete
@@ -93,6 +94,14 @@ def test_each_line_has_its_own_repeatable_seed(tiny, tmp_path):
 def test_a_json_array_is_not_taken_for_prompts(tiny, tmp_path):
     (tmp_path / "in").write_text(json.dumps([json.loads(request("a", prompt="x"))], indent=2))
     assert "JSON Lines" in subprocess.run(command(tmp_path, tiny("qwen2")), capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_marks_encodings_and_line_endings(tmp_path, encoding, ending):
+    (tmp_path / "in").write_bytes(ending.join(["café", "", " \t", "世\u2028界"]).encode(encoding))
+    with closing(BatchFile(tmp_path / "in", {}, chat=False)) as batch:
+        assert list(batch.lines()) == [(1, "café".encode()), (4, "世\u2028界".encode())]
 
 
 def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):

@@ -22,7 +22,7 @@ class ServedAdapters:
         self._lock = threading.Lock()
 
     def load(self, name: str, path: str, *, replace: bool = False) -> None:
-        if not (name.isprintable() and 0 < len(name) <= limits.MAX_NAME_CHARACTERS):
+        if not (0 < len(name) <= limits.MAX_NAME_CHARACTERS and name.isprintable()):
             _check.refuse("an adapter's name", name, f"1 to {limits.MAX_NAME_CHARACTERS} printable characters")
         adapter = self._catalog.open(name, path)
         with self._lock:

@@ -103,8 +103,10 @@ class Exchange(Response):
                 due = loop.time() + interval
                 while not run.finished:
                     timer = loop.call_at(due, run.nudge)
-                    events = b"".join([await _events(reply, progress) async for progress in run.progress()])
-                    timer.cancel()
+                    try:
+                        events = b"".join([await _events(reply, progress) async for progress in run.progress()])
+                    finally:
+                        timer.cancel()
                     if events or loop.time() >= due:
                         await send({"type": "http.response.body", "body": events or b": ping\n\n", "more_body": True})
                         due = loop.time() + interval
