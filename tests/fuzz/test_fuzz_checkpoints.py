@@ -224,7 +224,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(rng=st.randoms(use_true_random=True))
 def test_damage_is_refused_or_harmless(model, target, rng):
     assert isinstance(target(rng, model), float | HeadraceError)

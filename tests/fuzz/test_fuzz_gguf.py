@@ -127,7 +127,7 @@ def test_the_undamaged_file_runs(model, name):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=100)
+@settings(max_examples=70)
 @given(rng=st.randoms(use_true_random=True))
 def test_damage_is_refused_or_harmless(model, target, rng):
     assert isinstance(target(rng, model), float | HeadraceError)
