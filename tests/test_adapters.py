@@ -171,13 +171,13 @@ def test_int4s_rescaled_channels(tiny, tmp_path, name, settings):
     request, model = write_adapter(tiny(name), tmp_path, size=1, **settings)
     llm = LLM(tiny(name), quantization="int4", **EXACT)
     merged = LLM(model.merge_and_unload(), dtype="float32")
-    with llm._driver.exclusive() as engine:
-        load = engine.scheduler.adapters._load
+    engine = llm._driver._engine
+    load = engine.scheduler.adapters._load
     assert load._scaling.factors
     errors = [abs(our_logprobs(llm, TOKENS, lora_request=request) - our_logprobs(merged, TOKENS)).mean()]
     load._scaling = type(load._scaling)({})
-    with llm._driver.exclusive() as engine:
-        engine.scheduler.restart()
+    engine = llm._driver._engine
+    engine.scheduler.restart()
     errors.append(abs(our_logprobs(llm, TOKENS, lora_request=request) - our_logprobs(merged, TOKENS)).mean())
     assert errors[0] < 0.8 * errors[1], errors
 

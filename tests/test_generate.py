@@ -1,6 +1,7 @@
 """`LLM` as scripts use it."""
 
 import gc
+import itertools
 import os
 import signal
 import subprocess
@@ -185,8 +186,8 @@ def test_the_llm_works_after_an_interrupted_step(tiny, failure, monkeypatch):
     prompt = random_tokens(100)
     bystander = llm.stream("a", params)
     tokens = next(bystander).token_ids
-    with llm._driver.exclusive() as engine:
-        step = engine.backend.step
+    engine = llm._driver._engine
+    step = engine.backend.step
 
     def failing(batch):
         if failure is MemoryError:
@@ -202,6 +203,29 @@ def test_the_llm_works_after_an_interrupted_step(tiny, failure, monkeypatch):
     assert llm.generate(prompt, params)[0].outputs == fresh.generate(prompt, params)[0].outputs
     assert tokens + [delta.token_ids[0] for delta in bystander] == fresh.generate("a", params)[0].outputs[0].token_ids
     assert llm.stats()["kv_cache_tokens_in_use"] == 0
+
+
+@pytest.mark.parametrize("num_calls", range(1, 30))
+def test_a_signal_handlers_exception_leaves_no_lock_held_and_ctrl_c_working(qwen, num_calls):
+    calls, usual = itertools.count(1), signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def raise_on_entry(*_):  # where Python runs handlers
+        if next(calls) == num_calls:
+            raise TimeoutError
+
+    def ask_twice():
+        sys.settrace(raise_on_entry)
+        return qwen.stats(), qwen.stats()
+
+    try:
+        with pytest.raises(TimeoutError) as caught:  # which keeps the frames alive
+            ask_twice()
+        assert not qwen._driver._lock.locked(), caught.traceback
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        sys.settrace(None)
+        signal.signal(signal.SIGINT, usual)
 
 
 def test_an_idle_llm_sleeps_and_a_dropped_one_frees_its_threads(tiny):

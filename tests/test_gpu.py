@@ -32,8 +32,8 @@ def test_with_and_without_graphs(tmp_path, name, format, enforce_eager):
     load = loader(tmp_path, name, format)
     with load(device="cuda", enforce_eager=enforce_eager, **EXACT) as llm:
         assert_close(outcomes(llm), outcomes(load(**EXACT)))
-        with llm._driver.exclusive() as engine:
-            assert bool(engine.backend._replays) != enforce_eager
+        engine = llm._driver._engine
+        assert bool(engine.backend._replays) != enforce_eager
 
 
 def test_adapters(tiny, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import templates
 from support.checkpoints import IM_START, PYTHIA, SMOL, edit_json
 
-from headrace import LLM
+from headrace import LLM, RequestError
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
@@ -140,3 +140,10 @@ def test_qwen_s_vocab_and_merges_stand_in_for_tokenizer_json(qwen, qwen_copy):
     assert LLM(qwen_copy).get_tokenizer().encode(MIXED + "<think>") == qwen.get_tokenizer().encode(MIXED + "<think>")
     edit_json(qwen_copy / "tokenizer_config.json", add_eos_token=True)
     assert LLM(qwen_copy).get_tokenizer().encode("hi") == [104, 105, 256]
+
+
+def test_a_chat_prompt_comes_as_a_dict_but_never_as_tensors(qwen):
+    apply, messages = qwen.get_tokenizer().apply_chat_template, [{"role": "user", "content": "Hi"}]
+    assert apply(messages, return_dict=True) == {"input_ids": apply(messages)}
+    with pytest.raises(RequestError, match="return_tensors"):
+        apply(messages, return_tensors="pt")

@@ -13,8 +13,6 @@ from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.text_files import MAX_CORPUS_BYTES, read_text
-from headrace.engine.model import Model
-from headrace.engine.quality import STEP_TOKENS, measure
 from headrace.quantizer.options import QuantizeOptions
 
 _MAX_TOKEN_CHARACTERS = 64  # on average: only as much text is tokenised as could be needed
@@ -49,6 +47,9 @@ def quality(
     engine: dict[str, Any],
 ) -> None:
     """Compare a model's predictions with float32's: perplexity, KL divergence, top-1 agreement and drift."""
+    from headrace.engine.model import Model
+    from headrace.engine.quality import STEP_TOKENS, measure
+
     content = read_text(text.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()[: _MAX_TOKEN_CHARACTERS * tokens]
     options = EngineOptions.from_keywords({"model": model, **engine, "speculative_config": None})
     exact = replace(options, dtype="float32", quantization=None, kv_cache_dtype="auto")

@@ -3,9 +3,8 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
 
 from headrace.core.errors import HeadraceError
 from headrace.core.outputs import CompletionOutput
@@ -13,6 +12,7 @@ from headrace.core.request import Constraint, Request
 from headrace.engine.engine import Engine
 from headrace.engine.generation import Generation
 
+T = TypeVar("T")
 Event = tuple[Generation, CompletionOutput]
 
 
@@ -33,16 +33,17 @@ class Driver:
         requests = [(request, generation) for generation in generations for request in generation.requests]
         constraints = [self._constrain(request) for request, _ in requests]
         num_unfinished = len(requests)
+
+        def add(engine: Engine) -> None:
+            for (request, generation), constraint in zip(requests, constraints, strict=True):
+                self._inboxes[request.id] = (generation, inbox)
+                engine.scheduler.add(request, constraint)
+
         try:
-            with self.exclusive() as engine:
-                for (request, generation), constraint in zip(requests, constraints, strict=True):
-                    self._inboxes[request.id] = (generation, inbox)
-                    engine.scheduler.add(request, constraint)
+            self.run(add)
             while num_unfinished:
                 if not inbox:
-                    with self.exclusive() as engine:
-                        if not inbox:
-                            self._step(engine)
+                    self.run(lambda engine: None if inbox else self._step(engine))  # another's step may have filled it
                 while inbox:
                     event = inbox.popleft()
                     num_unfinished -= event[1].finished()
@@ -52,33 +53,31 @@ class Driver:
             if num_unfinished:
                 self._abandoned.extend(request.id for request, _ in requests)
 
-    @contextmanager
-    def exclusive(self) -> Iterator[Engine]:
-        with self._turn(), _interrupts_deferred():
-            if self._engine is None:
-                raise HeadraceError("This LLM has been closed. Make a new one.")
-            while self._abandoned:
-                self._forget(self._engine, self._abandoned.popleft())
-            yield self._engine
+    def run(self, action: Callable[[Engine], T]) -> T:
+        """Between steps. Only a bare `with` is sure to release a lock when a signal handler raises."""
+        self._queue_up()
+        with self._lock:
+            return _deferring_interrupts(lambda: action(self._tidy_engine()))
 
     def close(self) -> None:
-        with self._turn():
+        self._queue_up()
+        with self._lock:
             if self._engine:
                 self._engine.close()
             self._engine = None
             self._inboxes.clear()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The turnstile makes a thread that has just had its turn queue behind one that is waiting."""
-        acquired = False
-        try:
-            with self._turnstile:
-                acquired = self._lock.acquire()
-            yield
-        finally:
-            if acquired:
-                self._lock.release()
+    def _queue_up(self) -> None:
+        """The turnstile makes a thread that has just had its turn wait behind one that has not."""
+        with self._turnstile, self._lock:
+            pass
+
+    def _tidy_engine(self) -> Engine:
+        if self._engine is None:
+            raise HeadraceError("This LLM has been closed. Make a new one.")
+        while self._abandoned:
+            self._forget(self._engine, self._abandoned.popleft())
+        return self._engine
 
     def _step(self, engine: Engine) -> None:
         for update in engine.step():
@@ -95,18 +94,19 @@ class Driver:
         engine.scheduler.remove(request_id)
 
 
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def _deferring_interrupts(action: Callable[[], T]) -> T:
     """Ctrl-C takes effect between steps, where it cannot lose another caller's token."""
     handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     if not callable(handler):
-        yield
-        return
+        return action()
     pending: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+    is_running = True
     try:
-        yield
+        # It passes signals on afterwards, since another handler's exception can keep it from being removed.
+        signal.signal(signal.SIGINT, lambda *given: pending.append(given) if is_running else handler(*given))
+        return action()
     finally:
+        is_running = False
         signal.signal(signal.SIGINT, handler)
         if pending:
             handler(*pending[0])

@@ -172,13 +172,11 @@ class LLM:
         return SamplingParams(**self._frontend.text_side.sampling_defaults)
 
     def reset_prefix_cache(self) -> None:
-        with self._driver.exclusive() as engine:
-            engine.scheduler.forget_prefixes()
+        self._driver.run(lambda engine: engine.scheduler.forget_prefixes())
 
     def stats(self) -> dict[str, Any]:
         """What the engine chose, and what it has counted since it started."""
-        with self._driver.exclusive() as engine:
-            return engine.stats()
+        return self._driver.run(lambda engine: engine.stats())
 
     def close(self) -> None:
         """Frees the weights, cache and threads now, as dropping the last reference would."""

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 # An allowance, and how much more for each byte that the template's arguments take in memory.
-_SECONDS = 2.0, 2e-6
+_SECONDS = 0.8, 2e-6
 _VALUE_BYTES = 4 << 20, 8
 _TOTAL_BYTES = 64 << 20, 64
 _MAX_INTEGER_BITS = 256
@@ -61,7 +61,7 @@ class Budget:
         if self._spent > self._total_bytes:
             raise OverBudget(f"uses over {self._total_bytes / 1e6:.0f} MB")
         if time.thread_time() > self._deadline:
-            raise OverBudget(f"runs for over {self._seconds:.0f} seconds")
+            raise OverBudget(f"runs for over {self._seconds:.1f} seconds")
 
     def expect_bits(self, num_bits: float) -> None:
         if num_bits > _MAX_INTEGER_BITS:

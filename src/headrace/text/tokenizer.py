@@ -143,18 +143,22 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tokenize: bool = True,
+        return_dict: bool = False,
         **variables: Any,
     ) -> Any:
         """The prompt as token ids, or without `tokenize` as text; for a list of conversations, a list of those."""
         if add_generation_prompt and continue_final_message:
             _check.refuse("add_generation_prompt", True, "false with continue_final_message")
+        if tensors := variables.get("return_tensors"):
+            _check.refuse("return_tensors", tensors, "left out, as the ids come in lists")
         variables = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
 
         def apply(messages: Any) -> Any:
             text = self.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
             return self.encode(text, add_special_tokens=False) if tokenize else text
 
-        return [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
+        result = [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
+        return Encoding(input_ids=result) if return_dict and tokenize else result
 
     def template_for(self, *, tools: bool) -> str | None:
         return (self._tool_template if tools else None) or self.chat_template
