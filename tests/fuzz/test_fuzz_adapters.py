@@ -5,9 +5,10 @@ import json
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.adapters import write_adapter
+from support.campaigns import campaign
 from support.checkpoints import write_tiny
 from support.damage import damaged_bytes, damaged_json, damaged_tensors, outcome, replaced
 
@@ -78,7 +79,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=50)
+@campaign(50)
 @given(rng=st.randoms(use_true_random=True))
 def test_damage_is_refused_or_harmless(model, target, rng):
     assert isinstance(target(rng, model), float | HeadraceError)

@@ -1,25 +1,21 @@
-"""Schemathesis on the server's own OpenAPI document, with bodies that fit it and bodies that do not.
-
-HEADRACE_FUZZ_ROUNDS=100 makes it a campaign of 100 times the cases, with a fresh seed.
-"""
+"""Schemathesis on the server's own OpenAPI document, with bodies that fit it and bodies that do not."""
 
 import functools
 import json
-import os
 from collections import Counter
 from contextlib import ExitStack
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 from support import checkpoints, templates
 from support.adapters import write_adapter
+from support.campaigns import campaign
 from support.servers import HI, Server
 
-ROUNDS = int(os.environ.get("HEADRACE_FUZZ_ROUNDS", 1))
 CHAT = "/v1/chat/completions"
 ROUTES = {
     "generating": [
@@ -98,9 +94,8 @@ def test_generated_requests(servers, kind, path):
     required = document["components"]["schemas"][reference.rpartition("/")[2]].get("required", [])
     schema = schemathesis.openapi.from_dict(document, config=schemathesis.Config())
 
-    @settings(
-        max_examples=12 * ROUNDS,
-        derandomize=ROUNDS == 1,
+    @campaign(
+        12,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
@@ -165,7 +160,7 @@ def keywords(inner):
 schemas = st.recursive(keywords(st.booleans()), keywords, max_leaves=5)
 
 
-@settings(max_examples=40 * ROUNDS, derandomize=ROUNDS == 1, suppress_health_check=list(HealthCheck))
+@campaign(40, suppress_health_check=list(HealthCheck))
 @given(
     schemas, st.dictionaries(words, schemas, max_size=2), st.sampled_from(["format", "auto", "required"]), st.booleans()
 )

@@ -10,9 +10,10 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import damage, quantized
+from support.campaigns import campaign
 from support.checkpoints import CONFIGS, copy_checkpoint, edit_json, edit_tensors, write_tiny
 from support.damage import damaged_bytes, damaged_json, damaged_tensors, load_and_use, replaced
 from support.first_qwen import TWIN, write_first_qwen
@@ -224,7 +225,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=30)
+@campaign(30)
 @given(rng=st.randoms(use_true_random=True))
 def test_damage_is_refused_or_harmless(model, target, rng):
     assert isinstance(target(rng, model), float | HeadraceError)

@@ -7,9 +7,10 @@ import struct
 
 import gguf
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import damage
+from support.campaigns import campaign
 from support.checkpoints import write_tiny
 from support.damage import damaged_bytes, load_and_use
 from support.gguf_files import Type, write_gguf
@@ -127,7 +128,7 @@ def test_the_undamaged_file_runs(model, name):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=70)
+@campaign(70)
 @given(rng=st.randoms(use_true_random=True))
 def test_damage_is_refused_or_harmless(model, target, rng):
     assert isinstance(target(rng, model), float | HeadraceError)

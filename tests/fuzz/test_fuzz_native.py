@@ -1,6 +1,6 @@
 """The native boundary under random calls: sound ones work, and spoiled ones work or raise. None crashes or hangs.
 
-`make sanitize` runs this too, which shows any access out of bounds. HEADRACE_FUZZ_ROUNDS multiplies the cases.
+`make sanitize` runs this too, which shows any access out of bounds.
 """
 
 import functools
@@ -8,6 +8,7 @@ import os
 
 import numpy as np
 import pytest
+from support.campaigns import NUM_ROUNDS
 from support.hangs import _end_a_hang  # noqa: F401
 from support.native_calls import BLOCK_FORMATS, FLOATS, ODD_FLOATS, Caller, block_sizes
 from support.native_plans import RandomPlan, random_readout
@@ -17,7 +18,7 @@ from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Chunk
 from headrace.weights.tensor import dtype_of
 
 ISAS = _native.supported_isas()
-ROUNDS = pytest.mark.parametrize("round", range(int(os.environ.get("HEADRACE_FUZZ_ROUNDS", 1))))
+ROUNDS = pytest.mark.parametrize("round", range(NUM_ROUNDS))
 
 
 @pytest.fixture(scope="module")

@@ -1,23 +1,17 @@
-"""The reply parser, stop strings and the detokeniser on any text, cut anywhere.
-
-HEADRACE_FUZZ_ROUNDS=100 makes it a campaign of 100 times the cases, with a fresh seed.
-"""
+"""The reply parser, stop strings and the detokeniser on any text, cut anywhere."""
 
 import gc
 import json
-import os
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.campaigns import campaign
 
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.reply_parser import ReplyParser
 from headrace.text.tools import Function, Toolbox
-
-ROUNDS = int(os.environ.get("HEADRACE_FUZZ_ROUNDS", 1))
-campaign = settings(max_examples=100 * ROUNDS, derandomize=ROUNDS == 1)
 
 TOOLS = {"f": Function("f", {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "string"]}}})}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "</parameter>", "</function>"]
@@ -71,7 +65,7 @@ def detokenize(tokens, stops, include_stop=False):
     return "".join(pieces) + detokenizer.flush(), detokenizer.stopped_by
 
 
-@campaign
+@campaign(100)
 @given(st.data(), texts, forms, st.sampled_from(["none", "possible", "open"]), st.booleans())
 def test_any_reply_parses_alike_however_it_is_cut(data, text, form, thinking, parallel):
     parts = parse([text], form, thinking, parallel)
@@ -89,7 +83,7 @@ def test_any_reply_parses_alike_however_it_is_cut(data, text, form, thinking, pa
         assert dict(parts).get("content", "") == answer
 
 
-@campaign
+@campaign(100)
 @given(st.data(), forms.filter(bool), texts, st.lists(st.fixed_dictionaries({"s": texts, "v": values}), max_size=3))
 def test_calls_come_back_as_they_were_written(data, form, prose, calls):
     prose = "" if form == "llama" else prose.replace("<tool_call>", "<>").rstrip(" \t\r\n")
@@ -111,13 +105,13 @@ def test_calls_come_back_as_they_were_written(data, form, prose, calls):
     ]
 
 
-@campaign
+@campaign(100)
 @given(st.data(), st.lists(st.binary(max_size=3) | st.text(max_size=2).map(str.encode)).map(b"".join))
 def test_any_bytes_decode_alike_however_they_are_cut(data, spelled):
     assert detokenize(cut(data, spelled), []) == (spelled.decode(errors="replace"), None)
 
 
-@campaign
+@campaign(100)
 @given(st.data(), st.text("ab世", max_size=30), st.lists(st.text("ab世", min_size=1, max_size=6)), st.booleans())
 def test_the_first_stop_string_to_end_wins_however_the_text_is_cut(data, text, stops, include_stop):
     expected = text, None
@@ -140,7 +134,7 @@ def num_calls(function, *arguments):
     return len(events)
 
 
-@settings(campaign, max_examples=20 * ROUNDS)
+@campaign(20)
 @given(texts.map(lambda text: text[:60]), texts.map(lambda text: text[:60]), forms, st.booleans())
 def test_the_parser_s_work_is_linear(start, unit, form, is_streamed):
     short, long = (start + unit * count for count in (30, 120))

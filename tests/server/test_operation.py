@@ -106,7 +106,7 @@ def test_200_clients_on_a_small_cache(tiny, qwen):
         exchanges = list(clients.map(ask, range(200)))
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("kv_cache_usage_perc") == 0
-    assert {response.status_code for _, response in exchanges} in ({200}, {200, 503})
+    assert {response.status_code for _, response in exchanges} in ({200}, {200, 429})
     for body, response in (exchange for exchange in exchanges if exchange[1].status_code == 200):
         solo = complete(qwen, body.pop("prompt"), temperature=1, **body)
         choice = response.json()["choices"][0]
@@ -123,7 +123,7 @@ def test_a_full_queue_and_disconnects_while_queued_and_decoding(slow, stream):
         with slow.open_request(PATH, stream=stream, **ENDLESS):
             wait_for(lambda: slow.metric("num_requests_waiting") == 1)
             refused = slow.http.post(PATH, json=ENDLESS)
-            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         wait_for(lambda: slow.metric("num_requests_waiting") == 0)
     wait_for(lambda: slow.metric("num_requests_running") == slow.metric("kv_cache_usage_perc") == 0)
     assert slow.post(PATH, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1

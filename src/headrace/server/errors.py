@@ -9,6 +9,7 @@ _TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
 }
@@ -33,7 +34,9 @@ class ApiError(HeadraceError):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status, {})
+        if self.status in (429, 503):
+            return {"Retry-After": "1"}
+        return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
 
     def openai(self) -> dict[str, Any]:
         return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
@@ -46,4 +49,4 @@ class ApiError(HeadraceError):
 
 
 def overloaded(reason: str) -> ApiError:
-    return ApiError(503, f"{reason} Try again shortly.")
+    return ApiError(429, f"{reason} Try again shortly.")

@@ -57,7 +57,7 @@ class ServerOptions(ServiceOptions):
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")
     max_num_queued_reqs: int | None = option(
-        None, "Sequences that may run or wait before requests get a 503. Default: 512 more than --max-num-seqs."
+        None, "Sequences that may run or wait before requests get a 429. Default: 512 more than --max-num-seqs."
     )
     max_body_bytes: int = option(limits.MAX_BODY_BYTES, "Largest request body.")
     sse_keep_alive_interval: float = option(1.0, "Seconds of silence before a stream gets a comment line; 0 is never.")

@@ -111,7 +111,9 @@ class Lowering:
             case ops.Norm():
                 weight = self._vector(op.weight) if op.weight else np.zeros(op.size, np.float32)
                 bias = self._vector(op.bias) if op.bias else None
-                plan.norm(at[op.x], weight + np.float32(op.offset), bias, op.eps, op.centered, out)
+                with np.errstate(all="ignore"):  # NaN reaches the sampler, which reports it
+                    weight = weight + np.float32(op.offset)
+                plan.norm(at[op.x], weight, bias, op.eps, op.centered, out)
             case ops.Act():
                 plan.activate(at[op.x], _native.Activation[op.kind], out)
             case ops.Add():
