@@ -145,10 +145,27 @@ def test_request_beats_model_beats_engine_default(qwen, qwen_copy, caplog):
     edit_json(qwen_copy / "generation_config.json", repetition_penalty=1.3)
     llm, long = LLM(qwen_copy), {"max_tokens": 60, "ignore_eos": True}
     assert "repetition_penalty=1.3" in caplog.text
+    assert llm.get_default_sampling_params() == SamplingParams(repetition_penalty=1.3)
     plain = complete(qwen, "x", **long)
     assert complete(llm, "x", **long) == complete(qwen, "x", repetition_penalty=1.3, **long) != plain
     assert complete(llm, "x", repetition_penalty=1.0, **long) == plain
     assert complete(LLM(qwen_copy, generation_config="vllm"), "x", **long) == plain
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3.5"])
+def test_resetting_the_prefix_cache_forgets_prompts_and_spares_a_stream(tiny, family):
+    llm, prompt = LLM(tiny(family), max_num_batched_tokens=16), random_tokens(70)
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    first, second = (llm.generate(prompt, params)[0] for _ in range(2))
+    llm.reset_prefix_cache()
+    third = llm.generate(prompt, params)[0]
+    assert [result.num_cached_tokens for result in (first, second, third)] == [0, 64, 0]
+    streamed = []
+    for delta in llm.stream(prompt, params):
+        streamed += delta.token_ids
+        llm.reset_prefix_cache()
+    assert streamed == first.outputs[0].token_ids == llm.generate(prompt, params)[0].outputs[0].token_ids
+    assert llm.stats()["kv_cache_tokens_in_use"] == 0
 
 
 @pytest.mark.parametrize("limit", ["max_model_len", "kv_cache_tokens"])

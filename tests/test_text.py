@@ -36,13 +36,18 @@ def pieces_of(tokens, *arguments, **options):
 
 @pytest.mark.parametrize("name", [SMOL, PYTHIA])
 def test_real_tokenizers_agree_with_transformers(real, name):
-    ours, theirs = (
-        load_tokenizer(ModelFiles(str(real(name))).find),
-        transformers.AutoTokenizer.from_pretrained(real(name)),
-    )
+    ours = load_tokenizer(ModelFiles(str(real(name))).find)
+    unnamed = {"pad_token": None} if name == PYTHIA else {}  # its files have none, where transformers has a default
+    theirs = transformers.AutoTokenizer.from_pretrained(real(name), **unnamed)
     tokens = ours.encode(MIXED)
     assert tokens == theirs.encode(MIXED) == ours(MIXED).input_ids
-    assert (len(ours), ours.eos_token_id) == (len(theirs), theirs.eos_token_id)
+    assert (len(ours), ours.get_vocab()) == (len(theirs), theirs.get_vocab())
+    assert ours.convert_ids_to_tokens(tokens) == theirs.convert_ids_to_tokens(tokens)
+    for member in ("bos_token_id", "eos_token_id", "pad_token_id", "special_tokens_map", "vocab_size"):
+        assert getattr(ours, member) == getattr(theirs, member)
+    assert set(ours.all_special_ids) == set(theirs.all_special_ids)
+    texts = [tokens, [ours.eos_token_id, *tokens[:3]]]
+    assert ours.batch_decode(texts, skip_special_tokens=True) == theirs.batch_decode(texts, skip_special_tokens=True)
     for count in range(len(tokens) + 1):
         pieces = pieces_of(map(ours.token_bytes, tokens[:count]))
         assert "".join(pieces) == theirs.decode(tokens[:count]) == ours.decode(tokens[:count])

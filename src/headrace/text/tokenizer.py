@@ -49,7 +49,11 @@ class Encoding(dict[str, Any]):
 
 class Tokenizer:
     def __init__(
-        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
+        extra_special_tokens: Sequence[str] = (),
     ) -> None:
         """`chat_templates` are by name: "default", and perhaps "tool_use"."""
         self.backend_tokenizer = backend
@@ -60,11 +64,13 @@ class Tokenizer:
         self.bos_token_id, self.eos_token_id, self.pad_token_id = (
             backend.token_to_id(token) if token else None for token in (self.bos_token, self.eos_token, self.pad_token)
         )
+        named_ids = map(backend.token_to_id, [*special_tokens.values(), *extra_special_tokens])
+        self.all_special_ids = [token_id for token_id in dict.fromkeys(named_ids) if token_id is not None]
         self.chat_template = chat_templates.get("default")
         self._tool_template = chat_templates.get("tool_use")
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
-        self._special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self._hidden_ids = self._special_ids - set(self.convert_tokens_to_ids(_REPLY_MARKERS))
+        special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self._hidden_ids = special_ids - set(self.convert_tokens_to_ids(_REPLY_MARKERS))
         self._bytes: dict[int, bytes] = {}
 
     def __len__(self) -> int:
@@ -78,10 +84,6 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
-
-    @property
-    def all_special_ids(self) -> list[int]:
-        return sorted(self._special_ids)
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend_tokenizer.get_vocab())

@@ -50,12 +50,13 @@ def load_tokenizer(find: FindFile) -> Tokenizer | None:
             special_tokens.setdefault("eos_token", _TIKTOKEN_SPECIALS[0])
         backend.no_truncation()  # a saved setting would cut prompts
         backend.no_padding()
-        _add_configured_tokens(backend, check, config, list(special_tokens.values()))
+        extra = _extra_special_tokens(check, config)
+        _add_configured_tokens(backend, check, config, [*special_tokens.values(), *extra])
         if path.name != "tokenizer.json":  # which would say this itself
             added = {end: check.flag(f"add_{end}_token", config.get(f"add_{end}_token") or False) for end in _ENDS}
             wrap_texts(backend, *(special_tokens.get(f"{end}_token") if added[end] else None for end in _ENDS))
         backend.encode("")
-        return Tokenizer(backend, special_tokens, _chat_templates(find, check, config))
+        return Tokenizer(backend, special_tokens, _chat_templates(find, check, config), extra)
 
 
 def _damaged(path: Path, reason: str) -> ModelError:
@@ -132,7 +133,7 @@ def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
 
 
 def _add_configured_tokens(
-    backend: tokenizers.Tokenizer, check: Checker, config: dict[str, Any], named: list[str]
+    backend: tokenizers.Tokenizer, check: Checker, config: dict[str, Any], special: list[str]
 ) -> None:
     """tokenizer_config.json may add tokens to those of tokenizer.json, and call more of them special."""
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -151,12 +152,15 @@ def _add_configured_tokens(
             }
             backend.add_tokens([tokenizers.AddedToken(content, **flags)])
             present.add(content)
+    backend.add_special_tokens([token for token in dict.fromkeys(special) if token not in present])
+
+
+def _extra_special_tokens(check: Checker, config: dict[str, Any]) -> list[str]:
     name = "additional_special_tokens" if config.get("additional_special_tokens") else "extra_special_tokens"
     if not isinstance(extra := config.get(name) or [], list | dict):
         check.refuse(name, extra, "a list of tokens")
     contents = filter(None, map(_content, extra.values() if isinstance(extra, dict) else extra))
-    special = [*named, *(check.text(f"each of {name}", content) for content in contents)]
-    backend.add_special_tokens([token for token in dict.fromkeys(special) if token not in present])
+    return [check.text(f"each of {name}", content) for content in contents]
 
 
 def wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
