@@ -78,6 +78,18 @@ def test_bench_reports_each_row(tiny):
     assert min(rates.values()) > 0
 
 
+def test_a_profile_accounts_for_each_step(tiny):
+    flags = "bench", tiny("qwen2"), "--input-len", "40", "--output-len", "4", "--profile"
+    profiles = json.loads(headrace(*flags, "--json")[1])["profiles"]
+    assert list(profiles) == ["prefill 40", "decode, 1 stream", "decode, 16 streams"]
+    for ops in profiles.values():
+        assert {"attention", "MLP in", "head", "Python"} <= ops.keys()
+        assert sum(op["share"] for name, op in ops.items() if name != "all") == pytest.approx(1)
+    assert headrace(*flags)[1].count("of limit") == 3
+    status, _, errors = headrace(*flags, "--backend", "reference")
+    assert (status, "--profile needs the cpu back end" in errors) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"), [([], "empty"), (["-p", "a", "--top-p", "7"], "top_p"), (["-p", "a", "-q", "int3"], "int3")]
 )
