@@ -5,12 +5,12 @@ CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # What reaches all the native code in a minute or two. `make sanitize SANITIZED_TESTS=...` runs others.
-SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/test_ops.py tests/test_sampler.py \
-	tests/test_head_screen.py tests/test_kv_cache.py tests/test_weight_cache.py \
-	tests/test_gguf.py::test_the_kernels_hold_each_types_exact_values \
-	tests/test_same_bits.py::test_in_a_crowd_with_any_chunks_and_threads \
-	tests/test_adapters.py::test_the_same_bits_alone_among_others_and_split \
-	'tests/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
+SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/backends/test_ops.py tests/backends/test_sampler.py \
+	tests/backends/test_head_screen.py tests/backends/test_kv_cache.py tests/weights/test_weight_cache.py \
+	tests/weights/test_gguf.py::test_the_kernels_hold_each_types_exact_values \
+	tests/engine/test_same_bits.py::test_in_a_crowd_with_any_chunks_and_threads \
+	tests/loading/test_adapters.py::test_the_same_bits_alone_among_others_and_split \
+	'tests/parallel/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
 	-k 'not (real_weights or follow_the_distribution or crowd and not 3-64 or others_and_split and not moe-int4)'
 
 .PHONY: run test sanitize lint format bench dist

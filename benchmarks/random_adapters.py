@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from headrace import LoRARequest
 from headrace.core.options import EngineOptions
-from headrace.engine.adapters import targets_of
-from headrace.engine.model import Model
+from headrace.loading.adapter_catalog import targets_of
+from headrace.loading.model import Model
 
 RANK = 16
 

@@ -10,13 +10,13 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from headrace.engine.llm import LLM
+    from headrace.api.llm import LLM
 else:  # the engine is imported on first use, so that `headrace --help` does not wait for it
 
     def __getattr__(name: str) -> type:
         if name != "LLM":
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-        from headrace.engine.llm import LLM
+        from headrace.api.llm import LLM
 
         return LLM
 

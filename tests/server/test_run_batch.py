@@ -10,7 +10,7 @@ from support.scoring import complete
 from support.servers import HI, wait_for
 
 from headrace import OptionError
-from headrace.server.batch_input import BatchFile
+from headrace.server.batch.input_file import BatchFile
 
 
 def command(folder, *flags):

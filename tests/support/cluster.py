@@ -1,4 +1,4 @@
-"""Two Ray nodes on this machine, and what must hold on them. tests/test_cluster.py runs it as a script.
+"""Two Ray nodes on this machine, and what must hold on them. tests/parallel/test_cluster.py runs it as a script.
 
 With "namespaces", it must be the root of a network namespace, and puts the second node in another.
 """

@@ -8,8 +8,8 @@ import transformers
 
 from headrace import LLM, SamplingParams
 from headrace.core.options import EngineOptions
-from headrace.engine.model import Model
-from headrace.engine.preparing import prepare
+from headrace.loading.model import Model
+from headrace.loading.prepare import prepare
 from headrace.weights.floats import read_floats
 from support.checkpoints import VOCAB_SIZE
 

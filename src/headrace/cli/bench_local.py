@@ -7,15 +7,15 @@ import time
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from headrace.api.llm import LLM
 from headrace.cli.profile import Peaks, profile, table
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.core.request import Request
 from headrace.core.sampling_params import SamplingParams
-from headrace.engine.llm import LLM
-from headrace.engine.loading import load_engine
-from headrace.engine.model import Model
+from headrace.engine.build import load_engine
+from headrace.loading.model import Model
 
 
 class Work(NamedTuple):

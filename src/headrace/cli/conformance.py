@@ -16,7 +16,7 @@ def conformance(
 ) -> None:
     """Check a back end against the reference, on tiny random models of every kind."""
     from headrace.backends.choice import choose_backend
-    from headrace.engine.conformance import CASES, check
+    from headrace.tools.conformance import CASES, check
 
     options = EngineOptions(model="conformance", backend=backend, device=device, dtype=dtype)
     choose_backend(options).limits(0)

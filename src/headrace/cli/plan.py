@@ -13,7 +13,7 @@ from headrace.core.options import EngineOptions
 from headrace.core.resources import format_bytes
 
 if TYPE_CHECKING:
-    from headrace.engine.planning import RankPlan
+    from headrace.tools.split_plan import RankPlan
 
 _TITLES = (
     "Rank",
@@ -41,8 +41,8 @@ def plan(
     engine: dict[str, Any],
 ) -> None:
     """Show what each rank of a split would hold and exchange, without reading the weights."""
-    from headrace.engine.model import Model
-    from headrace.engine.planning import plan_split
+    from headrace.loading.model import Model
+    from headrace.tools.split_plan import plan_split
 
     if memory_gb is not None:
         Checker(OptionError).number("--memory-gb", memory_gb, 0.001, 1e6)

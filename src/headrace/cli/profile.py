@@ -10,7 +10,7 @@ from headrace.backends.cpu.backend import CpuBackend
 from headrace.core.errors import OptionError
 from headrace.core.options import MAX_TOKENS
 from headrace.core.request import Request
-from headrace.engine.engine import Engine
+from headrace.engine.core import Engine
 
 _PRODUCT_KINDS = ("float", "8-bit", "4-bit")
 

@@ -47,8 +47,8 @@ def quality(
     engine: dict[str, Any],
 ) -> None:
     """Compare a model's predictions with float32's: perplexity, KL divergence, top-1 agreement and drift."""
-    from headrace.engine.model import Model
-    from headrace.engine.quality import STEP_TOKENS, measure
+    from headrace.loading.model import Model
+    from headrace.tools.quality import STEP_TOKENS, measure
 
     content = read_text(text.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()[: _MAX_TOKEN_CHARACTERS * tokens]
     options = EngineOptions.from_keywords({"model": model, **engine, "speculative_config": None})

@@ -25,7 +25,7 @@ def serve(
     engine: dict[str, Any],
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs, with a chat page."""
-    from headrace.server.serve import serve as run_server
+    from headrace.server.main import serve as run_server
 
     run_server(_engine_options(model or model_option, engine), ServerOptions(**server))
 
@@ -49,14 +49,14 @@ def run_batch(
     engine: dict[str, Any],
 ) -> None:
     """Run a file with one request on each line. After an interruption, the same command goes on where it stopped."""
-    from headrace.server import batch
-    from headrace.server.batch_input import BatchFile
+    from headrace.server.batch import runner
+    from headrace.server.batch.input_file import BatchFile
 
     chosen, unchosen = SamplingParams(**sampling), SamplingParams(max_tokens=None)
     defaults = {name: getattr(chosen, name) for name in sampling if getattr(chosen, name) != getattr(unchosen, name)}
     with contextlib.closing(BatchFile(input_file, defaults, chat=chat)) as requests:
         engine_options = _engine_options(model or model_option or requests.named_model, engine)
-        batch.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
+        runner.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
 
 
 def _engine_options(model: str | None, flags: dict[str, Any]) -> EngineOptions:

@@ -1,1 +1,1 @@
-"""Loading, the step loop, and `LLM`."""
+"""The step loop, what builds it, and the clients through which it is reached. It speaks token ids."""

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from headrace.backends.protocol import Backend, Capacity
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout
-from headrace.engine.model import Model
+from headrace.loading.model import Model
 from headrace.scheduler.sequence import SequenceState
 
 _FIRST_CHANCE = 0.75

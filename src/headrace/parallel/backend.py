@@ -1,4 +1,4 @@
-"""A crew of ranks behind the interface of one back end."""
+"""A pool of ranks behind the interface of one back end."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,17 +12,17 @@ from headrace.backends.protocol import Capacity, Factory
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Sample
 from headrace.core.weight import WeightSource
-from headrace.parallel.crew import Crew
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Assignment, call, sample_digest
+from headrace.parallel.worker_pool import WorkerPool
 from headrace.program.program import Program
 
 
 class SplitBackend:
     """Steps run in the order in which they were begun, and each pipeline stage can have one."""
 
-    def __init__(self, crew: Crew, layout: Layout) -> None:
-        self._crew, self._layout = crew, layout
+    def __init__(self, workers: WorkerPool, layout: Layout) -> None:
+        self._workers, self._layout = workers, layout
         self.isa = ""
         self._modules: list[frozenset[str]] = []  # by rank
         self._unsent = [b""] * layout.num_ranks  # calls that go with the next step
@@ -48,14 +48,14 @@ class SplitBackend:
                 replace(capacity, num_threads=num_threads, device_index=device),
             )
             for share, weights, num_threads, device in zip(
-                shares, whole, self._crew.num_threads, self._crew.devices, strict=True
+                shares, whole, self._workers.num_threads, self._workers.devices, strict=True
             )
         )
-        ticket = self._crew.submit([call("load", assignment) for assignment in assignments])
+        ticket = self._workers.submit([call("load", assignment) for assignment in assignments])
 
         def finish() -> None:
-            self.isa = "+".join(dict.fromkeys(self._crew.collect(ticket)))
-            self._crew.is_loaded = True
+            self.isa = "+".join(dict.fromkeys(self._workers.collect(ticket)))
+            self._workers.is_loaded = True
 
         return finish
 
@@ -80,17 +80,17 @@ class SplitBackend:
         self._unsent = [unsent + calls[own] for unsent, own in zip(self._unsent, self._modules, strict=True)]
 
     def check(self) -> None:
-        self._crew.check()
+        self._workers.check()
 
     def close(self) -> None:
-        self._crew.close()
+        self._workers.close()
 
     def _begin(self, method: str, *arguments: object) -> Callable[[], list[Any]]:
         message, earlier, self._unsent = call(method, *arguments), self._unsent, [b""] * self._layout.num_ranks
-        ticket = self._crew.submit([unsent + message for unsent in earlier])
+        ticket = self._workers.submit([unsent + message for unsent in earlier])
 
         def finish() -> list[Any]:
-            answers, size = self._crew.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
+            answers, size = self._workers.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
             turns = (
                 turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
             )

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from headrace.backends.protocol import EXCHANGE_TIMEOUT, Group, Links
 from headrace.core import resources
-from headrace.parallel.crew import STARTING_TICKS, TICK_SECONDS, share_cores
 from headrace.parallel.rank import Rank, bind_to
+from headrace.parallel.worker_pool import STARTING_TICKS, TICK_SECONDS, share_cores
 
 _START_TIME = datetime.timedelta(seconds=STARTING_TICKS * TICK_SECONDS)
 

@@ -9,7 +9,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
 from headrace.core.text_files import MAX_CORPUS_BYTES, read_text
-from headrace.engine.probe import random_sequences
+from headrace.loading.op_runner import random_sequences
 from headrace.text.tokenizer import Tokenizer
 
 SEQUENCE_TOKENS = 512

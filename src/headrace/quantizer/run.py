@@ -9,10 +9,10 @@ from headrace.core.errors import ModelError, OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
-from headrace.engine.binding import bind
-from headrace.engine.in_memory import copy_small_files
-from headrace.engine.model import Model
-from headrace.engine.origins import Folder
+from headrace.loading.from_transformers import copy_small_files
+from headrace.loading.match_tensors import bind
+from headrace.loading.model import Model
+from headrace.loading.readers import Folder
 from headrace.program.ops import Experts
 from headrace.quantizer.calibration import SEQUENCE_TOKENS, sample_sequences, with_random_tokens
 from headrace.quantizer.destination import new_folder

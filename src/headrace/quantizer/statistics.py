@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.engine.probe import tamed
+from headrace.loading.op_runner import tamed
 from headrace.weights.floats import Floats
 
 _PROBE_TOKENS = 1024

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.core import resources
 from headrace.core.weight import Weight, WeightSource
-from headrace.engine.probe import Probe, evaluate
+from headrace.loading.op_runner import Probe, evaluate
 from headrace.program import ops
 from headrace.program.patterns import readers
 from headrace.program.program import Program

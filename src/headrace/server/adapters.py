@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.engine.adapters import Adapter, AdapterCatalog
+from headrace.loading.adapter_catalog import Adapter, AdapterCatalog
 from headrace.server import limits
 from headrace.server.errors import ApiError
 

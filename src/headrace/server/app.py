@@ -18,12 +18,12 @@ from headrace import __version__
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
 from headrace.server.errors import ApiError
-from headrace.server.exchange import Exchange, error_response, json_response
-from headrace.server.intake import Intake
 from headrace.server.options import ServerOptions
+from headrace.server.post_handler import PostHandler, error_response, json_response
 from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
 from headrace.server.protocols.tokens import tokenizer_info
-from headrace.server.service import Service
+from headrace.server.request_body import BodyReader
+from headrace.server.served_model import ServedModel
 
 _NUM_WAITING = 512
 _PAGE_FILES = {
@@ -37,15 +37,15 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: Service, options: ServerOptions, max_num_seqs: int) -> FastAPI:
+def create_app(service: ServedModel, options: ServerOptions, max_num_seqs: int) -> FastAPI:
     # Without its own document, FastAPI has no documentation pages, which would load scripts from elsewhere.
     app = FastAPI(title="Headrace", version=__version__, openapi_url=None, redirect_slashes=False)
-    intake, queued = Intake(options.max_body_bytes), options.max_num_queued_reqs
+    bodies, queued = BodyReader(options.max_body_bytes), options.max_num_queued_reqs
     max_sequences, interval = max_num_seqs + _NUM_WAITING if queued is None else queued, options.sse_keep_alive_interval
 
     def post(route: Route) -> Callable[[], Awaitable[Response]]:
         async def endpoint() -> Response:
-            return Exchange(route, service, intake, max_sequences=max_sequences, keep_alive_seconds=interval)
+            return PostHandler(route, service, bodies, max_sequences=max_sequences, keep_alive_seconds=interval)
 
         return endpoint
 
@@ -73,7 +73,7 @@ def create_app(service: Service, options: ServerOptions, max_num_seqs: int) -> F
     return app
 
 
-def _add_status_routes(app: FastAPI, service: Service) -> None:
+def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
     facts = {
         "object": "model",
         "created": int(time.time()),

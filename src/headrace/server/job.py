@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.core.request import Update
-from headrace.engine.generation import Generation
+from headrace.frontend.outputs import Generation
 from headrace.server.errors import ApiError
 from headrace.text.reply_parser import Fragment, ReplyParser
 

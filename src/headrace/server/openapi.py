@@ -6,12 +6,12 @@ from headrace.server import shapes
 from headrace.server.options import ServerOptions
 from headrace.server.protocols.common import Body, Json
 from headrace.server.protocols.routes import Route
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 _JSON = "application/json"
 
 
-def describe(outline: Json, routes: Mapping[str, Route], service: Service, options: ServerOptions) -> Json:
+def describe(outline: Json, routes: Mapping[str, Route], service: ServedModel, options: ServerOptions) -> Json:
     """`outline` is FastAPI's own document, which has the paths and knows nothing of their bodies."""
     models = shapes.words(*service.model_names, *service.adapters.by_name)
     paths = {

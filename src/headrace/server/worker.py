@@ -14,10 +14,10 @@ from headrace.core.children import LENGTH_BYTES
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Constraint, Request, Update
-from headrace.engine.engine import Engine
-from headrace.engine.loading import load_engine
-from headrace.engine.model import Model
-from headrace.engine.text_side import TextSide, load_text_side
+from headrace.engine.build import load_engine
+from headrace.engine.core import Engine
+from headrace.loading.model import Model
+from headrace.loading.tokenization import TextSide, load_text_side
 from headrace.server import wire
 
 _CHECK_SECONDS = 1.0

@@ -9,7 +9,7 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.server import limits
 from headrace.server.protocols.common import Body, Json
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 from headrace.weights.adapters.folder import CONFIG_NAME, WEIGHT_NAMES
 
 _PARTS = ("", CONFIG_NAME, *WEIGHT_NAMES)
@@ -24,7 +24,7 @@ class LoadBody(UnloadBody):
     load_inplace: bool = False
 
 
-def load(service: Service, body: LoadBody) -> Json:
+def load(service: ServedModel, body: LoadBody) -> Json:
     root, given = Path(os.path.realpath(service.adapters.root)), body.lora_path
     folder = root / given
     # Links count as what they lead to. The message is the same whether or not something is there.
@@ -34,7 +34,7 @@ def load(service: Service, body: LoadBody) -> Json:
     return {"lora_name": body.lora_name, "loaded": True}
 
 
-def unload(service: Service, body: UnloadBody) -> Json:
+def unload(service: ServedModel, body: UnloadBody) -> Json:
     service.adapters.unload(body.lora_name)
     return {"lora_name": body.lora_name, "loaded": False}
 

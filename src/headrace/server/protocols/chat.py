@@ -3,11 +3,11 @@
 from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob
-from headrace.server.conversation import Conversation
+from headrace.frontend.conversation import Conversation
 from headrace.server.job import Block, Choice, Job, Progress
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, check, finite, thinking_variables
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 
 class ChatBody(ChoicesBody):
@@ -36,7 +36,7 @@ class ChatBody(ChoicesBody):
     continue_final_message: bool = False
 
 
-def prepare(service: Service, body: ChatBody) -> "ChatReply":
+def prepare(service: ServedModel, body: ChatBody) -> "ChatReply":
     if body.modalities and body.modalities != ["text"]:
         check.refuse("modalities", body.modalities, '["text"]')
     params = body.sampling_params(
@@ -86,7 +86,7 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, service: Service, body: ChatBody) -> None:
+    def __init__(self, job: Job, service: ServedModel, body: ChatBody) -> None:
         super().__init__(job, service, body)
         self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 else None
         self._shows_reasoning = body.include_reasoning

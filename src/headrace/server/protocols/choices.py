@@ -8,7 +8,7 @@ from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.server.errors import ApiError
 from headrace.server.job import Choice, Job, Progress, new_id
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -34,7 +34,7 @@ class ChoicesReply(StreamableReply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job, service: Service, body: ChoicesBody) -> None:
+    def __init__(self, job: Job, service: ServedModel, body: ChoicesBody) -> None:
         super().__init__(job, service.model_name(body.model), stream=body.stream)
         self.body = body
         self._tokenizer = service.frontend.text_side.tokenizer

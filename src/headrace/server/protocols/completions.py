@@ -7,7 +7,7 @@ from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.server.job import Choice, Job, Progress
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, finite, prompts_of
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 
 class CompletionBody(ChoicesBody):
@@ -19,7 +19,7 @@ class CompletionBody(ChoicesBody):
     add_special_tokens: bool = True
 
 
-def prepare(service: Service, body: CompletionBody) -> "CompletionReply":
+def prepare(service: ServedModel, body: CompletionBody) -> "CompletionReply":
     echoed = body.logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,
@@ -49,7 +49,7 @@ class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: Job, service: Service, body: CompletionBody) -> None:
+    def __init__(self, job: Job, service: ServedModel, body: CompletionBody) -> None:
         super().__init__(job, service, body)
         self._echo = body.echo
         self._offsets = [_Offsets() for _ in job.choices]

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from headrace.frontend.conversation import Conversation
 from headrace.server import limits
-from headrace.server.conversation import Conversation
 from headrace.server.errors import ApiError
 from headrace.server.job import Block, Job, new_id
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.common import GenerationBody, Json, check
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 from headrace.text.messages import text_of
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -35,14 +35,14 @@ class MessagesBody(CountBody):
     output_format: Json | None = None
 
 
-def prepare(service: Service, body: MessagesBody) -> "MessagesReply":
+def prepare(service: ServedModel, body: MessagesBody) -> "MessagesReply":
     response_format = (body.output_config or {}).get("format") or body.output_format
     params = body.sampling_params(response_format, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
     job = service.chat_job(_conversation(body), params, body.cache_salt)
     return MessagesReply(job, service.model_name(body.model), stream=body.stream)
 
 
-def count_tokens(service: Service, body: CountBody) -> Json:
+def count_tokens(service: ServedModel, body: CountBody) -> Json:
     return {"input_tokens": len(service.chat_prompt(_conversation(body)).token_ids)}
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pydantic
 
 from headrace.core.pooling import PoolingParams
-from headrace.engine.pooler import Pooler, PoolingBatch
+from headrace.frontend.pooling import Pooler, PoolingBatch
 from headrace.server import limits
 from headrace.server.job import Job, new_id
 from headrace.server.protocols.common import Body, Json, Reply, check, prompts_of
-from headrace.server.service import Service, num_bytes_of
+from headrace.server.served_model import ServedModel, num_bytes_of
 
 
 class PoolingBody(Body):
@@ -23,7 +23,7 @@ class PoolingBody(Body):
     normalize: bool | None = None
     use_activation: bool | None = None
 
-    def pooler(self, service: Service) -> Pooler:
+    def pooler(self, service: ServedModel) -> Pooler:
         params = PoolingParams(dimensions=self.dimensions, normalize=self.normalize, use_activation=self.use_activation)
         return Pooler(service.frontend, params, add_special_tokens=self.add_special_tokens)
 
@@ -34,7 +34,7 @@ class InputBody(PoolingBody):
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
 
-    def prompts(self, service: Service) -> list[Any]:
+    def prompts(self, service: ServedModel) -> list[Any]:
         prompts = prompts_of(self.input)
         service.check_prompts(prompts)
         return prompts
@@ -85,7 +85,7 @@ class PoolingReply(Reply):
         }
 
 
-def _listing(service: Service, body: Body, batch: PoolingBatch[Any], entry: Callable[[Any], Json]) -> PoolingReply:
+def _listing(service: ServedModel, body: Body, batch: PoolingBatch[Any], entry: Callable[[Any], Json]) -> PoolingReply:
     def show(outputs: list[Any]) -> Json:
         return {"data": [{"index": index, **entry(output)} for index, output in enumerate(outputs)]}
 
@@ -97,14 +97,14 @@ def _encoded(values: Any, body: InputBody) -> Any:
     return base64.b64encode(array.tobytes()).decode() if body.encoding_format == "base64" else array.tolist()
 
 
-def embed(service: Service, body: InputBody) -> PoolingReply:
+def embed(service: ServedModel, body: InputBody) -> PoolingReply:
     batch = body.pooler(service).embed(body.prompts(service))
     return _listing(
         service, body, batch, lambda one: {"object": "embedding", "embedding": _encoded(one.embedding, body)}
     )
 
 
-def pool(service: Service, body: TaskBody) -> PoolingReply:
+def pool(service: ServedModel, body: TaskBody) -> PoolingReply:
     """Without a task, the model's own."""
     pooler, head = body.pooler(service), service.frontend.text_side.model.task.head
     own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
@@ -120,7 +120,7 @@ def pool(service: Service, body: TaskBody) -> PoolingReply:
     )
 
 
-def classify(service: Service, body: InputBody) -> PoolingReply:
+def classify(service: ServedModel, body: InputBody) -> PoolingReply:
     pooler = body.pooler(service)
 
     def entry(one: Any) -> Json:
@@ -130,7 +130,7 @@ def classify(service: Service, body: InputBody) -> PoolingReply:
 
 
 def _scores(
-    service: Service, body: ScoreBody | RerankBody, queries: str | list[Any], documents: str | list[Any]
+    service: ServedModel, body: ScoreBody | RerankBody, queries: str | list[Any], documents: str | list[Any]
 ) -> PoolingBatch[Any]:
     queries, documents = ([given] if isinstance(given, str) else given for given in (queries, documents))
     limits.at_most("queries or documents", max(len(queries), len(documents)), limits.MAX_SEQUENCES)
@@ -142,12 +142,12 @@ def _scores(
     return body.pooler(service).score(queries, documents, body.instruction)
 
 
-def score(service: Service, body: ScoreBody) -> PoolingReply:
+def score(service: ServedModel, body: ScoreBody) -> PoolingReply:
     batch = _scores(service, body, body.text_1, body.text_2)
     return _listing(service, body, batch, lambda one: {"object": "score", "score": one.score})
 
 
-def rerank(service: Service, body: RerankBody) -> PoolingReply:
+def rerank(service: ServedModel, body: RerankBody) -> PoolingReply:
     count = check.integer("top_n", body.top_n, 0) or None
     texts = [document.get("text") if isinstance(document, dict) else document for document in body.documents]
 

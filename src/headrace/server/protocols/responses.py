@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
+from headrace.frontend.conversation import Conversation
 from headrace.server import limits
-from headrace.server.conversation import Conversation
 from headrace.server.errors import ApiError
 from headrace.server.job import Block, Job, new_id
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.chat import choose_tools
 from headrace.server.protocols.common import GenerationBody, Json, check, thinking_variables
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 from headrace.text.messages import text_of
 
 
@@ -38,7 +38,7 @@ class ResponsesBody(GenerationBody):
     chat_template_kwargs: Json | None = None
 
 
-def prepare(service: Service, body: ResponsesBody) -> "ResponsesReply":
+def prepare(service: ServedModel, body: ResponsesBody) -> "ResponsesReply":
     limit = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
     params = body.sampling_params((body.text or {}).get("format"), max_tokens=limit)
     conversation = Conversation(

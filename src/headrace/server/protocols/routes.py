@@ -6,16 +6,16 @@ from typing import Any
 
 from headrace.server.protocols import adapters, chat, completions, messages, pooling, responses, tokens
 from headrace.server.protocols.common import Body, Json, Reply
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 
 @dataclass(frozen=True)
 class Route:
     body_type: type[Body]
-    handler: Callable[[Service, Any], Reply | Json]
+    handler: Callable[[ServedModel, Any], Reply | Json]
     uses_engine: bool = True
 
-    def prepare(self, service: Service, data: Json) -> Reply | Json:
+    def prepare(self, service: ServedModel, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
         body = self.body_type.read(data)
         return self.handler(service.for_model(body.model), body)

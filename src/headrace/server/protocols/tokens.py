@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from headrace.core.errors import RequestError
+from headrace.frontend.conversation import Conversation
 from headrace.server import limits
-from headrace.server.conversation import Conversation
 from headrace.server.protocols.common import Body, Json
-from headrace.server.service import Service
+from headrace.server.served_model import ServedModel
 
 
 class TokenizeBody(Body):
@@ -26,7 +26,7 @@ class DetokenizeBody(Body):
     tokens: list[Any]
 
 
-def tokenize(service: Service, body: TokenizeBody) -> Json:
+def tokenize(service: ServedModel, body: TokenizeBody) -> Json:
     tokenizer = service.frontend.tokenizer
     if body.messages is not None:
         conversation = Conversation(
@@ -51,12 +51,12 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
     }
 
 
-def detokenize(service: Service, body: DetokenizeBody) -> Json:
+def detokenize(service: ServedModel, body: DetokenizeBody) -> Json:
     limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, service.frontend.max_model_len))
     return {"prompt": service.frontend.tokenizer.decode(service.frontend.token_ids(body.tokens, "tokens"))}
 
 
-def tokenizer_info(service: Service) -> Json:
+def tokenizer_info(service: ServedModel) -> Json:
     tokenizer = service.frontend.tokenizer
     named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.special_tokens_map}
     return {**named, "chat_template": tokenizer.chat_template, "model_max_length": service.frontend.max_model_len}

@@ -1,0 +1,229 @@
+"""From a model's files to an engine that fits this machine, or the ranks' machines."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from headrace.backends.choice import choose_backend
+from headrace.backends.protocol import Backend, Capacity, Factory, Remote
+from headrace.core import resources
+from headrace.core.batch import BLOCK_TOKENS
+from headrace.core.errors import ModelError, OptionError
+from headrace.core.log import logger
+from headrace.core.options import EngineOptions
+from headrace.core.progress import progress_bar
+from headrace.core.resources import format_bytes
+from headrace.core.weight import Weight
+from headrace.engine.core import Engine
+from headrace.engine.draft_model import DraftModel
+from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
+from headrace.engine.memory import DRAFT_STATES, Tenancy
+from headrace.loading.model import Model
+from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
+from headrace.parallel.layout import Layout
+from headrace.scheduler.adapter_slots import AdapterSlots
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.speculation import Speculator
+
+if TYPE_CHECKING:
+    from headrace.parallel.worker_pool import WorkerPool
+
+
+def load_engine(model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None) -> Engine:
+    """`meanwhile` is called once, when the weights have begun to be read by other threads or processes."""
+    layout = Layout.of(model.options, model.program)
+    draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    factory = choose_backend(model.options)
+    with ExitStack() as on_failure:
+        if workers := _start_workers(model.options, layout, factory):
+            on_failure.callback(workers.close)
+        try:
+            engine = _Loader(model, draft, factory, layout, workers, show_progress).load(meanwhile)
+        except MemoryError:
+            raise ModelError(
+                f"The system refused the memory for {model.options.model}. "
+                f"Lower {'gpu_memory_utilization, ' * (model.options.backend != 'cpu')}kv_cache_tokens or "
+                "max_num_batched_tokens, or use quantization='int4'."
+            ) from None
+        on_failure.pop_all()
+    return engine
+
+
+def _start_workers(options: EngineOptions, layout: Layout, factory: Factory) -> "WorkerPool | None":
+    if options.distributed_executor_backend == "ray":
+        from headrace.parallel.ray_pool import RayPool
+
+        return RayPool(layout, options.num_threads, options.ray_address, uses_gpus=factory.uses_gpus)
+    if layout.num_ranks > 1:
+        from headrace.parallel.local_pool import LocalPool
+
+        return LocalPool(layout, options.num_threads)
+    return None
+
+
+class _Loader:
+    """A draft model is never split: it runs in this process."""
+
+    def __init__(
+        self,
+        model: Model,
+        draft: Model | None,
+        factory: Factory,
+        layout: Layout,
+        workers: "WorkerPool | None",
+        show_progress: bool,
+    ) -> None:
+        self._model, self._draft, self._layout, self._workers = model, draft, layout, workers
+        self._show_progress = show_progress
+        self._factory = factory
+        self._limits = workers.limits(factory) if workers else [factory.limits(0)]
+        self._program, self._source = prepare(model, show_progress=show_progress)
+        self._drafting = prepare(draft, show_progress=show_progress) if draft else None
+        self._shares = [self._program]
+        if workers:
+            from headrace.parallel.shares import split
+
+            self._shares = split(self._program, layout)
+        self._capacity = self._fit()
+        self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
+
+    def load(self, meanwhile: Callable[[], object] | None) -> Engine:
+        options, weight_bytes, chores = self._model.options, self._factory.weight_bytes, [meanwhile]
+        own = [
+            *([] if self._workers else self._program.weights),
+            *(self._drafting[0].weights if self._drafting else []),
+        ]
+        with progress_bar(
+            "Loading", sum(map(weight_bytes, own)), enabled=self._show_progress and bool(own), delay=0.5
+        ) as advance:
+
+            def on_loaded(weight: Weight | None) -> None:
+                if chores and (chore := chores.pop()):
+                    chore()
+                advance(weight_bytes(weight) if weight else 0)
+
+            backend = self._load_backend(on_loaded)
+            speculator = self._load_speculator(backend, on_loaded)
+        capacity = self._capacity
+        scheduler = Scheduler(
+            num_blocks=capacity.num_blocks,
+            max_model_len=self._model.max_model_len,
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=min(options.max_num_batched_tokens, capacity.max_rows),
+            num_states=capacity.num_states,
+            whole_prompts=not self._program.is_causal,
+            prefix_caching=options.enable_prefix_caching,
+            speculator=speculator,
+            max_steps_in_flight=self._layout.num_stages,
+            overlaps=options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator),
+            adapters=self._adapter_slots(backend),
+        )
+        return Engine(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
+
+    def _fit(self) -> Capacity:
+        model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes
+        draft = self._drafting[0] if self._drafting else None
+        tenancies = [
+            Tenancy(
+                host.available_memory, [self._shares[rank] for rank in host.ranks], weight_bytes, host_name=host.name
+            )
+            for host in (self._workers.hosts if self._workers else ())
+        ] or [Tenancy(resources.available_memory(), self._shares, weight_bytes)]
+        tenancies = [
+            Tenancy(limits.device_bytes, [share], weight_bytes, host_name=f"device {index}", is_device=True)
+            for index, (limits, share) in enumerate(zip(self._limits, self._shares, strict=True))
+            if limits.device_bytes is not None
+        ] or tenancies
+        tenancies[0] = replace(tenancies[0], draft=draft)
+        num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
+        context, limits = min(model.max_model_len, num_blocks * BLOCK_TOKENS), self._limits[0]
+        for most in (limits.max_context, None if self._program.is_causal else limits.max_rows):
+            if most and context > most:
+                raise OptionError(
+                    f"The back end {options.backend!r} takes up to {most} tokens. Set max_model_len={most}."
+                )
+        rows = max(options.max_num_batched_tokens, 0 if self._program.is_causal else context)
+        return Capacity(
+            max_rows=min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows),
+            max_context=context,
+            num_states=num_states,
+            num_blocks=num_blocks,
+            num_adapters=options.max_loras * options.enable_lora,
+            num_threads=own_threads(options),
+            may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
+            weight_cache=weight_cache(options),
+        )
+
+    def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Backend:
+        if not self._workers:
+            return self._factory(self._program, self._source, self._capacity, on_loaded)
+        from headrace.parallel.backend import SplitBackend
+
+        backend, opener = SplitBackend(self._workers, self._layout), source_opener(self._model, self._source)
+        finish = backend.begin_loading(self._factory, self._shares, self._source, opener, self._capacity)
+        logger.info("Loading on %d ranks.", len(self._shares))
+        on_loaded(None)
+        finish()
+        return backend
+
+    def _load_speculator(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> Speculator | None:
+        if not (speculation := self._model.options.speculation):
+            return None
+        drafter, num_threads = None, sum(self._num_threads[: self._layout.tensor_size])
+        if self._draft and self._drafting:
+            program, source = self._drafting
+            own = replace(
+                self._capacity, num_states=DRAFT_STATES if program.state_bytes else 0, num_adapters=0, beside=backend
+            )
+            drafter = DraftModel(
+                self._draft,
+                self._factory(program, source, own, on_loaded),
+                own,
+                speculation.num_speculative_tokens,
+                draft_cost(program, self._program, num_threads),
+                self._model.shape.vocab.size,
+            )
+        return new_speculator(speculation, drafter, self._program, num_threads)
+
+    def _adapter_slots(self, backend: Backend) -> AdapterSlots | None:
+        if not self._capacity.num_adapters:
+            return None
+        from headrace.loading.adapter_loader import AdapterLoader
+
+        return AdapterSlots(
+            self._capacity.num_adapters, AdapterLoader(self._model, self._program, self._source, backend)
+        )
+
+    def _facts(self, backend: Backend) -> dict[str, Any]:
+        name, num_threads = self._model.options.backend, self._num_threads[0]
+        rank_bytes = [sum(map(self._factory.weight_bytes, share.weights)) for share in self._shares]
+        cache_tokens = self._capacity.num_blocks * BLOCK_TOKENS
+        token_bytes = sum(share.cache_bytes_per_token for share in self._shares)
+        logger.info(
+            "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s%s).",
+            format_bytes(sum(rank_bytes)),
+            f"{len(rank_bytes)} ranks of " if self._workers else "",
+            num_threads,
+            "" if num_threads == 1 else "s",
+            backend.isa,
+            cache_tokens,
+            format_bytes(cache_tokens * token_bytes),
+            ", committed as it is used" * (self._limits[0].device_bytes is None),
+        )
+        return {
+            "backend": name,
+            "isa": backend.isa,
+            "num_threads": num_threads,
+            "num_ranks": len(self._shares),
+            "fingerprint": fingerprint(
+                self._program, self._source, name if name in ("cpu", "reference") else backend.isa
+            ),
+            "max_model_len": self._model.max_model_len,
+            "vocab_size": self._model.shape.vocab.size,
+            "weight_bytes": sum(rank_bytes),
+            "weight_bytes_by_rank": rank_bytes,
+            "num_recurrent_states": self._capacity.num_states,
+            "kv_cache_tokens": cache_tokens,
+            "kv_cache_bytes_per_token": token_bytes,
+        }

@@ -1,0 +1,1 @@
+"""Text in, text out: prompts become requests, and the engine's updates become results."""

@@ -1,0 +1,180 @@
+"""The requests and results of embedding, classifying, scoring and rewarding."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.checks import Checker
+from headrace.core.errors import RequestError
+from headrace.core.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    RewardOutput,
+    ScoringOutput,
+)
+from headrace.core.request import Pooling
+from headrace.core.sampling_params import SamplingParams
+from headrace.frontend.inputs import Frontend, Prompt
+from headrace.frontend.outputs import Generation
+
+Output = TypeVar("Output")
+Vector = NDArray[np.float64]
+
+_check = Checker(RequestError)
+
+# The prompt that Qwen3-Reranker was trained on.
+_JUDGE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+
+class PoolingBatch(Generic[Output]):
+    """Run `generations` to their end, and then ask for `results`. Each result is made from one group of them."""
+
+    def __init__(self, groups: Sequence[Sequence[Generation]], finish: Callable[..., Output]) -> None:
+        self._groups = groups
+        self._finish = finish
+        self.generations = list(dict.fromkeys(generation for group in groups for generation in group))
+
+    def results(self) -> list[PoolingRequestOutput[Output]]:
+        return [
+            PoolingRequestOutput(
+                group[-1].result.request_id,
+                self._finish(*(np.frombuffer(one.pooled, np.float32).astype(np.float64) for one in group)),
+                [token for one in group for token in one.result.prompt_token_ids],
+                sum(one.result.num_cached_tokens for one in group),
+            )
+            for group in self._groups
+        ]
+
+
+class Pooler:
+    def __init__(self, frontend: Frontend, params: PoolingParams | None, *, add_special_tokens: bool = True) -> None:
+        if not isinstance(params, PoolingParams | None):
+            _check.refuse("pooling_params", params, "a headrace.PoolingParams")
+        self._frontend = frontend
+        self._model = frontend.text_side.model
+        self._task = self._model.task
+        self._params = params or PoolingParams()
+        self._add_special_tokens = add_special_tokens
+        self._width = self._model.program.output.width
+
+    @property
+    def labels(self) -> list[str]:
+        names = self._model.fields.section("id2label")
+        return list(self._task.label_tokens) or [str(names.get(str(i), f"LABEL_{i}")) for i in range(self._width)]
+
+    def embed(self, prompts: Sequence[Any]) -> PoolingBatch[EmbeddingOutput]:
+        self._task.require("embed")
+        return PoolingBatch(
+            [[self._start(one)] for one in prompts], lambda row: EmbeddingOutput(_floats(self._embedding(row)))
+        )
+
+    def classify(self, prompts: Sequence[Any]) -> PoolingBatch[ClassificationOutput]:
+        self._task.require("classify")
+        return PoolingBatch(
+            [[self._start(one)] for one in prompts], lambda row: ClassificationOutput(_floats(self._probs(row)))
+        )
+
+    def reward(self, prompts: Sequence[Any]) -> PoolingBatch[RewardOutput]:
+        """A raw score for each token, or for a process reward model the probabilities at each step's marker."""
+        self._task.require("reward")
+
+        def finish(values: Vector) -> RewardOutput:
+            rows = values.reshape(-1, self._width)
+            return RewardOutput(
+                np.array(rows if self._task.head == "reward" else list(map(self._probs, rows)), np.float32)
+            )
+
+        return PoolingBatch([[self._start(one, every_row=True)] for one in prompts], finish)
+
+    def score(self, queries: Any, documents: Any, instruction: str | None = None) -> PoolingBatch[ScoringOutput]:
+        """One query against each document, or each against its own."""
+        self._task.require("score")
+        queries, documents = _texts("the queries", queries), _texts("the documents", documents)
+        if len(queries) not in (1, len(documents)):
+            raise RequestError(
+                f"There are {len(queries)} queries and {len(documents)} documents. Give one query, or one for each."
+            )
+        pairs = list(zip(queries * (len(documents) if len(queries) == 1 else 1), documents, strict=True))
+        if self._task.head == "embed":
+            started = {text: self._start(text) for text in dict.fromkeys((*queries, *documents))}
+            return PoolingBatch([[started[text] for text in pair] for pair in pairs], self._cosine)
+        if self._width > 2:
+            raise RequestError(f"This model cannot score, since it has {self._width} labels: it can classify.")
+        groups = [[self._start(self._pair(*pair, instruction))] for pair in pairs]
+        return PoolingBatch(groups, lambda row: ScoringOutput(_floats(self._probs(row))[-1]))
+
+    def _pair(self, query: str, document: str, instruction: str | None) -> Any:
+        if self._task.wraps_pairs and not query.startswith("<|im_start|>"):
+            return _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=document)
+        if instruction:
+            _check.refuse("instruction", instruction, "left out for this model and query")
+        return query + document
+
+    def _start(self, given: Any, *, every_row: bool = False) -> Generation:
+        prompt = self._frontend.prompt(given, add_special_tokens=self._add_special_tokens)
+        if self._params.dimensions is not None:
+            if self._task.head != "embed":
+                _check.refuse("dimensions", self._params.dimensions, "left out, since this model does not embed")
+            _check.integer("dimensions", self._params.dimensions, 1, self._width * len(self._task.modes))
+        request = self._frontend.request(prompt, pooling=self._pooling(prompt, every_row))
+        return Generation([request], prompt.text, SamplingParams(), None)
+
+    def _pooling(self, prompt: Prompt, every_row: bool) -> Pooling:
+        tokens, model, head = prompt.token_ids, self._model, self._task.head
+        last = len(tokens) - 1
+        if head == "embed":
+            return Pooling((last,) if self._task.modes == ("lasttoken",) else (), self._task.modes)
+        if head == "step_reward" and tokens:
+            marker = model.fields.get("step_tag_id")
+            marker = model.token_id("<extra_0>") if marker is None else marker
+            if not (steps := tuple(index for index, token in enumerate(tokens) if token == marker)):
+                raise RequestError(f"The prompt has no step to judge. End each step with <extra_0>, token {marker}.")
+            return Pooling(steps if every_row else steps[-1:])
+        padding = model.fields.get("pad_token_id") if head != "yes_no" and prompt.has_token_ids else None
+        while last > 0 and tokens[last] == padding:
+            last -= 1
+        return Pooling(() if every_row else (last,))
+
+    def _embedding(self, row: Vector) -> Vector:
+        row = row[: self._params.dimensions]
+        return (
+            _unit(row) if (self._task.normalize if self._params.normalize is None else self._params.normalize) else row
+        )
+
+    def _cosine(self, a: Vector, b: Vector) -> ScoringOutput:
+        return ScoringOutput(float(np.float32(math.fsum(_unit(self._embedding(a)) * _unit(self._embedding(b))))))
+
+    def _probs(self, row: Vector) -> Vector:
+        problem, wanted = self._model.fields.get("problem_type"), self._params.use_activation
+        if wanted is False or (wanted is None and problem == "regression"):
+            return row
+        if len(row) == 1 or problem == "multi_label_classification":
+            return np.exp(-np.logaddexp(0, -row))
+        weights = np.exp(row - row.max())
+        return np.asarray(weights / math.fsum(weights))
+
+
+def _unit(row: Vector) -> Vector:
+    return row / max(math.sqrt(math.fsum(row * row)), 1e-12)
+
+
+def _floats(row: Vector) -> list[float]:
+    return list(row.astype(np.float32).tolist())
+
+
+def _texts(name: str, given: Any) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, list | tuple) or not texts:
+        _check.refuse(name, given, "a string or a list of strings")
+    return [_check.text(f"each of {name}", text) for text in texts]

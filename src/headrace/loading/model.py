@@ -1,0 +1,142 @@
+"""All that is known of a model without reading its weights."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError, OptionError
+from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
+from headrace.loading.model_task import choose_task
+from headrace.loading.readers import Folder, open_origin
+from headrace.models.registry import build_program, language_fields
+from headrace.text.tokenizer import Tokenizer
+from headrace.weights.checkpoint import Checkpoint
+from headrace.weights.files import ModelFiles
+from headrace.weights.tensor import Tensor
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
+_ROPE_FIELDS = {
+    **dict.fromkeys(("rope_theta", "rotary_emb_base"), "rope_theta"),
+    **dict.fromkeys(("partial_rotary_factor", "rotary_pct"), "partial_rotary_factor"),
+}
+_WINDOW_FIELDS = {"use_sliding_window", "max_window_layers", "full_attention_interval"}
+
+
+class Model:
+    """A checkpoint's files, config and program. `module` is a transformers model that stands in for the files."""
+
+    def __init__(self, options: EngineOptions, module: Any = None) -> None:
+        self.options = options
+        if module is None:
+            self.origin = open_origin(options.model, revision=options.revision, download_dir=options.download_dir)
+        elif options.num_ranks > 1 or options.distributed_executor_backend == "ray":
+            raise OptionError(
+                "Ranks cannot read a model that is in this process's memory. Save it, and name its folder."
+            )
+        else:
+            self.origin = Folder(ModelFiles(options.model), module)
+        original = self.origin.config()
+        config = _override(original, json.loads(options.hf_overrides or "{}"))
+        self.fields = language_fields(config, self.described("config.json"))
+        self.task = choose_task(options, self.fields, self.origin.find)
+        # A language model that hf_overrides have made a classifier gets its head from each request's adapter.
+        was_classifier = "SequenceClassification" in str(original.get("architectures"))
+        self.lacks_head = options.enable_lora and self.task.head == "classify" and not was_classifier
+        self.program, trunk = build_program(
+            self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
+        )
+        self.shape, self.rotary = trunk.shape, trunk.rotary
+        self.max_model_len = options.max_model_len or self.rotary.context_length
+        if self.max_model_len > (MAX_TOKENS if self.rotary.extends else self.rotary.context_length):
+            raise OptionError(
+                f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
+                f"{self.rotary.context_length} tokens. Lower it, or add a rope scaling with hf_overrides."
+            )
+
+    def described(self, filename: str) -> str:
+        """Where settings that such a file holds have come from."""
+        return f"{filename if isinstance(self.origin, Folder) else 'the metadata'} of {self.options.model}"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not (name := self.options.tokenizer):
+            return self.origin.tokenizer()
+        origin = open_origin(name, download_dir=self.options.download_dir, markers=_TOKENIZER_FILES)
+        if (tokenizer := origin.tokenizer()) is not None:
+            return tokenizer
+        if isinstance(origin, Folder):
+            origin.files.refuse_missing("tokenizer.json")
+        raise ModelError(f"{name} holds no tokenizer. Name another.")
+
+    def token_id(self, token: str) -> int:
+        token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
+        if token_id is None or token_id >= self.fields.size("vocab_size", MAX_TOKENS):
+            raise ModelError(
+                f"{self.options.model} needs the token {show(token)}, which its tokenizer lacks. Name another."
+            )
+        return int(token_id)
+
+    def check_token_ids(self, sequences: Iterable[Sequence[int]]) -> None:
+        if (largest := max(map(max, sequences))) >= self.shape.vocab.size:
+            raise ModelError(
+                f"The tokenizer gives the id {largest}, but {self.options.model} has {self.shape.vocab.size} tokens. "
+                "Use the model's own tokenizer."
+            )
+
+    def open_checkpoint(self) -> Checkpoint:
+        options = self.options
+        checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format)
+        if self.lacks_head:
+            shape = self.program.output.width, self.shape.hidden.size
+            zeros = Tensor("float32", shape, lambda _, count: np.zeros((count, shape[1]), np.float32))
+            checkpoint.tensors.setdefault("score.weight", zeros)
+        found = checkpoint.scheme.method
+        if QUANTIZATION_METHODS.get(options.quantization or "", found) != found:
+            remedy = (
+                "Leave it out" if found else "Use 'int8' or 'int4', or make such a checkpoint with `headrace quantize`"
+            )
+            raise OptionError(
+                f"quantization is {show(options.quantization)}, but {options.model} is "
+                f"{f'a {found} checkpoint' if found else 'not quantised'}. {remedy}."
+            )
+        return checkpoint
+
+
+def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override wins over both spellings of its field, and reaches into a multimodal model's text_config."""
+    result = {**config, **overrides}
+    moved = {new: overrides[old] for old, new in _ROPE_FIELDS.items() if old in overrides}
+    if (moved or _ROPE_SECTIONS & overrides.keys()) and all(
+        isinstance(source.get(name) or {}, dict) for source in (config, overrides) for name in _ROPE_SECTIONS
+    ):
+        unscaled = {"rope_type": "default"} if overrides.get("rope_scaling", True) is None else {}
+        layers = [
+            config.get("rope_parameters"),
+            config.get("rope_scaling"),
+            unscaled,
+            moved,
+            *map(overrides.get, sorted(_ROPE_SECTIONS)),
+        ]
+        merged = {
+            "rope_type" if name == "type" else name: value for layer in layers for name, value in (layer or {}).items()
+        }
+        result |= {"rope_parameters": merged, "rope_scaling": None}
+    if overrides.get("use_sliding_window") and "text_config" not in config and not result.get("sliding_window", True):
+        raise OptionError(
+            "hf_overrides turns use_sliding_window on, but the config has no size. Override sliding_window too."
+        )
+    if _WINDOW_FIELDS & overrides.keys() and "layer_types" not in overrides:
+        result["layer_types"] = None
+    if "num_experts" in overrides:
+        result["num_local_experts"] = overrides["num_experts"]
+    if isinstance(text := config.get("text_config"), dict) and isinstance(
+        nested := overrides.get("text_config", {}), dict
+    ):
+        shared = {name: value for name, value in overrides.items() if name not in ("text_config", "model_type")}
+        result["text_config"] = _override(text, shared | nested)
+    return result

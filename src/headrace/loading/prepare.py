@@ -1,0 +1,80 @@
+"""From a model's files to the program that a back end gets, and the source of its weights."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from headrace.core import resources
+from headrace.core.options import EngineOptions
+from headrace.core.weight import FloatFormat, WeightSource
+from headrace.loading.int4_rescale import Balanced, balance
+from headrace.loading.match_tensors import bind, bind_ties
+from headrace.loading.model import Model
+from headrace.loading.precision import apply_precision
+from headrace.program.passes import take_rows_early
+from headrace.program.patterns import Junction
+from headrace.program.program import Program
+from headrace.weights.cache import WeightCache, default_folder
+from headrace.weights.dummy import DummyWeights
+from headrace.weights.floats import Floats
+
+_NUMERICS_REVISION = 2  # raise it with any change to a kernel's, a quantiser's or the sampler's results
+
+
+def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, WeightSource]:
+    options = model.options
+    source: WeightSource
+    if options.load_format == "dummy":
+        source, program = DummyWeights(declared_dtype(model)), bind_ties(model.program)
+    else:
+        source = model.open_checkpoint()
+        program = bind(model.program, source)
+    program = apply_precision(program, source, options)
+    if options.quantization == "int4" and options.load_format != "dummy":
+        program, source = balance(
+            program, source, weight_cache(options), own_threads(options), show_progress=show_progress
+        )
+    return take_rows_early(program), source
+
+
+def source_opener(model: Model, source: WeightSource) -> Callable[[], WeightSource]:
+    """Gives another process the `source` that `prepare` made, without its work. It can be pickled."""
+    if isinstance(source, DummyWeights):
+        return partial(DummyWeights, declared_dtype(model))
+    name = os.path.expanduser(model.options.model)
+    options = replace(model.options, model=os.path.abspath(name)) if os.path.exists(name) else model.options
+    return partial(_open_source, options, source.scaling.factors if isinstance(source, Balanced) else {})
+
+
+def _open_source(options: EngineOptions, factors: Mapping[Junction, Floats]) -> WeightSource:
+    checkpoint = Model(options).open_checkpoint()
+    return Balanced(checkpoint, factors) if factors else checkpoint
+
+
+def declared_dtype(model: Model) -> FloatFormat:
+    named = model.fields.get("dtype", model.fields.get("torch_dtype"))
+    stored: FloatFormat = named if named in ("float32", "float16") else "bfloat16"
+    return stored
+
+
+def own_threads(options: EngineOptions) -> int:
+    """For work in this process, while any ranks on its host are idle."""
+    if options.num_threads is None:
+        return resources.usable_cores()
+    return max(options.num_threads, min(options.num_threads * options.num_ranks, resources.usable_cores()))
+
+
+def weight_cache(options: EngineOptions) -> WeightCache | None:
+    folder = Path(os.path.expanduser(options.weight_cache_dir or default_folder())).absolute()
+    return WeightCache(folder, int(options.weight_cache_gb * 1e9)) if options.weight_cache_gb else None
+
+
+def fingerprint(program: Program, source: WeightSource, backend: str) -> str:
+    """Changes with whatever can change a logprob. Of each weight it reads only a sample."""
+    digest = hashlib.blake2b(repr((_NUMERICS_REVISION, backend, program.ops)).encode(), digest_size=6)
+    for weight in program.weights:
+        digest.update(source.sample(weight))
+    return digest.hexdigest()

@@ -1,0 +1,121 @@
+"""A model's tokenizer, chat template, end tokens and sampling defaults."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headrace.core.checks import show
+from headrace.core.errors import ModelError, OptionError, RequestError
+from headrace.core.request import Constraint, Request
+from headrace.core.sampling_params import SamplingParams
+from headrace.loading.model import Model
+from headrace.models.config import Fields
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer_files import read_template
+
+if TYPE_CHECKING:
+    from headrace.text.constraint import GrammarCompiler
+
+INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_FIRST_QWEN_SYSTEM = (
+    "{% if messages[0].role != 'system' %}"
+    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' }}{% endif %}"
+)
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+@dataclass
+class TextSide:
+    """What turns a user's request into the engine's."""
+
+    model: Model
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    end_ids: frozenset[int]
+    chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
+    sampling_defaults: dict[str, Any]
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                "This model has no tokenizer.json, so it can take and give only token ids. "
+                "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
+            )
+        return self.tokenizer
+
+    def constraint(self, request: Request) -> Constraint | None:
+        return self._grammars.start(request.grammar) if request.grammar else None
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from headrace.text.constraint import GrammarCompiler
+
+        return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
+
+
+def load_text_side(model: Model) -> TextSide:
+    options = model.options
+    tokenizer = model.tokenizer
+    chat_end_ids: list[int | None] = []
+    if tokenizer is not None:
+        family = model.fields.get("model_type")
+        untemplated_qwen = family.startswith("qwen") and not tokenizer.chat_template
+        if untemplated_qwen or family == "qwen":
+            chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+        if options.chat_template:
+            tokenizer.use_chat_template(_read_template(options.chat_template))
+        elif untemplated_qwen:
+            tokenizer.use_chat_template(_FIRST_QWEN_SYSTEM * (family == "qwen") + _CHATML)
+
+    generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
+    end_ids = [
+        *_end_ids(model.fields),
+        *_end_ids(generation),
+        tokenizer.eos_token_id if tokenizer is not None else None,
+    ]
+    vocab = range(model.shape.vocab.size)
+    return TextSide(
+        model=model,
+        tokenizer=tokenizer,
+        vocab_size=len(vocab),
+        end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),
+        chat_end_ids=frozenset(token for token in chat_end_ids if token is not None and token in vocab),
+        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+    )
+
+
+def _read_template(given: str) -> str:
+    from headrace.text.chat_template import compile_template
+
+    if os.path.isfile(path := os.path.expanduser(given)):
+        given = read_template(Path(path), OptionError)
+    elif "{" not in given:
+        raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
+    try:
+        compile_template(given)
+    except RequestError as error:
+        raise OptionError(str(error)) from None
+    return given
+
+
+def _end_ids(fields: Fields) -> list[int]:
+    given = fields.get("eos_token_id", [])
+    return [
+        fields.check.integer("eos_token_id", token, -1) for token in (given if isinstance(given, list) else [given])
+    ]
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Any]:
+    defaults = {name: generation.get(name) for name in INHERITED_PARAMETERS if generation.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ModelError(f"In {generation.origin}, {error} Correct it, or pass generation_config='none'.") from None
+    return defaults

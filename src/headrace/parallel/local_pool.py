@@ -1,0 +1,142 @@
+"""Workers on this host. They meet in files that have no name, so nothing can be left behind."""
+
+import contextlib
+import json
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO, Any, NoReturn
+
+from headrace.core import resources
+from headrace.core.children import LENGTH_BYTES, framed, how_it_ended, reserve_standard_streams, start_child
+from headrace.core.errors import OptionError
+from headrace.parallel.layout import Layout
+from headrace.parallel.rank import Failure
+from headrace.parallel.worker_pool import TICK_SECONDS, Host, WorkerPool, share_cores
+
+_READ_BYTES = 1 << 18
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core in every rank
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
+}
+
+
+@dataclass
+class _Worker:
+    rank: int
+    process: subprocess.Popen[bytes]
+    calls: socket.socket
+    pings: socket.socket
+    # Neither side may block: a rank can be busy sending an answer while its next call is due.
+    unsent: bytearray = field(default_factory=bytearray)
+    unread: bytearray = field(default_factory=bytearray)
+
+
+class LocalPool(WorkerPool):
+    def __init__(self, layout: Layout, num_threads: int | None) -> None:
+        self._workers: list[_Worker] = []
+        self._selector = selectors.PollSelector()
+        super().__init__(layout.num_ranks, partial(_end, self._workers))
+        shares = share_cores(layout.num_ranks, num_threads)
+        self.hosts = [Host(range(layout.num_ranks), resources.available_memory())]
+        self.num_threads = [count for _, count in shares]
+        self.devices = list(range(layout.num_ranks))
+        reserve_standard_streams()
+        files: dict[range, IO[bytes]] = {}
+        try:
+            for rank, (cpus, _) in enumerate(shares):
+                for members in set(layout.groups(rank).values()) - files.keys():
+                    files[members] = _nameless_file()
+                groups = {
+                    role: (len(members), members.index(rank), files[members].fileno())
+                    for role, members in layout.groups(rank).items()
+                }
+                self._start(rank, groups, cpus)
+        except OSError as error:
+            self.close()
+            raise OptionError(f"Cannot start {layout.num_ranks} ranks ({error}). Lower the parallel sizes.") from None
+        finally:
+            for file in files.values():
+                file.close()
+
+    def _start(self, rank: int, groups: dict[str, tuple[int, int, int]], cpus: list[int]) -> None:
+        (calls, their_calls), (pings, their_pings) = socket.socketpair(), socket.socketpair()
+        with their_calls, their_pings:
+            sockets = {"calls": their_calls.fileno(), "pings": their_pings.fileno()}
+            argument = json.dumps({"rank": rank, "parent": os.getpid(), "cpus": cpus, "groups": groups, **sockets})
+            descriptors = [*sockets.values(), *(file for *_, file in groups.values())]
+            process = start_child("headrace.parallel.local_worker", argument, descriptors, _ENVIRONMENT)
+        self._workers.append(worker := _Worker(rank, process, calls, pings))
+        for connection in (calls, pings):
+            connection.setblocking(False)
+            self._selector.register(connection, selectors.EVENT_READ, worker)
+
+    def _send(self, calls: Sequence[bytes]) -> None:
+        for worker, message in zip(self._workers, calls, strict=True):
+            worker.unsent += framed(message)
+            self._flush(worker)
+
+    def _ping(self) -> None:
+        for worker in self._workers:
+            with contextlib.suppress(OSError):  # which `_receive` finds out about
+                worker.pings.send(b"?")
+
+    def _receive(self, seconds: float) -> Iterator[tuple[int, bytes | None]]:
+        for key, events in self._selector.select(seconds):
+            worker: _Worker = key.data
+            if events & selectors.EVENT_WRITE:
+                self._flush(worker)
+            if not events & selectors.EVENT_READ:
+                continue
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data = os.read(key.fd, _READ_BYTES)
+            if not data:
+                self._bury(worker)
+            yield worker.rank, None
+            unread = worker.unread
+            unread += data if key.fileobj is worker.calls else b""
+            while (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")) <= len(unread):
+                message, unread[:end] = bytes(unread[LENGTH_BYTES:end]), b""
+                yield worker.rank, message
+
+    def _accept(self, rank: int, answer: Any) -> None:
+        if isinstance(answer, Failure) and answer.kind is ConnectionError:  # the fault is probably another rank's
+            time.sleep(TICK_SECONDS)
+            for worker in (worker for worker in self._workers if worker.process.poll() is not None):
+                self._bury(worker)
+        super()._accept(rank, answer)
+
+    def _flush(self, worker: _Worker) -> None:
+        try:
+            del worker.unsent[: worker.calls.send(worker.unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._bury(worker)
+        self._selector.modify(worker.calls, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(worker.unsent), worker)
+
+    def _bury(self, worker: _Worker) -> NoReturn:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.process.wait(TICK_SECONDS)
+        self._lose(worker.rank, f"has ended {how_it_ended(worker.process.returncode or 0)}")
+
+
+def _nameless_file() -> IO[bytes]:
+    return open(os.memfd_create("headrace"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
+def _end(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.process.kill()  # it holds nothing that needs saving
+    for worker in workers:
+        worker.process.wait()
+        worker.calls.close()
+        worker.pings.close()

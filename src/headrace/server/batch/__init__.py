@@ -1,0 +1,1 @@
+"""`headrace run-batch`: a file of requests in, a file of replies out."""

@@ -1,0 +1,127 @@
+"""The server's life: bind, load, serve, drain."""
+
+import asyncio
+import contextlib
+import ipaddress
+import signal
+import socket
+import ssl
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+
+from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.log import logger
+from headrace.core.options import EngineOptions
+from headrace.server.app import create_app
+from headrace.server.errors import ApiError
+from headrace.server.heap import keep_trimmed
+from headrace.server.options import ServerOptions
+from headrace.server.served_model import ServedModel
+
+_UNHEALTHY_SECONDS = 5.0  # for which /health says 503 after the engine's death, so that a monitor can see why
+_FAREWELL_SECONDS = 2.0  # for the last error events to be sent
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are ours: uvicorn would raise one again after draining, and so exit with a failure."""
+        yield
+
+
+def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
+    _check_tls(options)
+    with _bind(options) as listener:  # before loading, so that a port in use is known at once
+        asyncio.run(_serve(engine_options, options, listener))
+
+
+async def _serve(engine_options: EngineOptions, options: ServerOptions, listener: socket.socket) -> None:
+    async with ServedModel.open(engine_options, options) as service:
+        config = uvicorn.Config(
+            create_app(service, options, engine_options.max_num_seqs),
+            log_level=options.uvicorn_log_level,
+            access_log=not options.disable_uvicorn_access_log,
+            root_path=options.root_path,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # above the clients' own, or they would reuse a connection just as it closes
+            ssl_certfile=options.ssl_certfile,
+            ssl_keyfile=options.ssl_keyfile,
+            ssl_ca_certs=options.ssl_ca_certs,
+            ssl_cert_reqs=options.ssl_cert_reqs,
+        )
+        server = _Server(config)
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        listener.listen(config.backlog)
+        _announce(service, options, listener)
+        stopping = asyncio.create_task(_stop_when_due(server, service, signals, options.shutdown_timeout))
+        trimming = asyncio.create_task(keep_trimmed())
+        await server.serve([listener])
+        trimming.cancel()
+        stopping.cancel()
+        if service.engine.death.done():
+            raise HeadraceError(service.engine.death.result())
+
+
+async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float) -> None:
+    async def next_signal(seconds: float) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(signals.get(), seconds)
+
+    signalled = asyncio.create_task(signals.get())
+    causes: list[asyncio.Future[Any]] = [signalled, service.engine.death]
+    await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
+    signalled.cancel()
+    if service.engine.death.done():
+        logger.error("%s", service.engine.death.result())
+        await next_signal(_UNHEALTHY_SECONDS)
+        server.should_exit = True
+    else:
+        logger.info("Finishing %d sequences. Another signal stops them.", service.engine.num_sequences)
+        server.should_exit = True
+        await next_signal(timeout)
+        service.engine.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
+    await asyncio.sleep(_FAREWELL_SECONDS)
+    server.force_exit = True
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(
+            options.host or None, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])  # IPv4 if there is a choice
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(
+            f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --host or --port."
+        ) from None
+    return listener
+
+
+def _check_tls(options: ServerOptions) -> None:
+    if options.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+            if options.ssl_ca_certs:
+                context.load_verify_locations(options.ssl_ca_certs)
+        except OSError as error:
+            files = ", ".join(filter(None, (options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)))
+            raise OptionError(f"Cannot use {files} for TLS ({error}). Name PEM files that belong together.") from None
+
+
+def _announce(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    logger.info("Serving %s at %s, with a chat page there and the API under /v1.", service.model_names[0], url)
+    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach %s may use this server. --api-key guards it.", url)

@@ -1,0 +1,128 @@
+"""One POST, from its body to its last byte."""
+
+import asyncio
+import math
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from headrace.core.errors import HeadraceError
+from headrace.server.errors import ApiError, overloaded
+from headrace.server.job import Progress
+from headrace.server.json_body import parse_object
+from headrace.server.protocols.common import Reply, StreamableReply
+from headrace.server.protocols.routes import Route
+from headrace.server.request_body import BodyReader
+from headrace.server.run import Run
+from headrace.server.served_model import ServedModel
+
+_MIN_KEEP_ALIVE_SECONDS = 0.01
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(data), status, headers, "application/json")
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    return json_response(error.body_for(path), error.status, error.headers)
+
+
+class PostHandler(Response):
+    """Everything is checked before the status is sent, and a client that leaves takes its work with it."""
+
+    def __init__(
+        self, route: Route, service: ServedModel, bodies: BodyReader, *, max_sequences: int, keep_alive_seconds: float
+    ) -> None:
+        super().__init__()
+        self._route = route
+        self._service = service
+        self._bodies = bodies
+        self._max_sequences = max_sequences
+        self._keep_alive_seconds = max(keep_alive_seconds, _MIN_KEEP_ALIVE_SECONDS) if keep_alive_seconds else math.inf
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            data = await self._bodies.read(Request(scope, receive))
+            answering = asyncio.create_task(self._answer(data, scope["path"], send))
+            leaving = asyncio.create_task(_disconnect(receive))
+            try:
+                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+                response = answering.result() if answering.done() else None
+            finally:
+                answering.cancel()
+                leaving.cancel()
+                self._bodies.release(data)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            response = error_response(ApiError.of(error), scope["path"])
+        if response:
+            await response(scope, receive, send)
+
+    async def _answer(self, data: bytearray, path: str, send: Send) -> Response | None:
+        self._check_room()
+        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, path))
+        if not isinstance(reply, Reply):
+            return reply
+        self._check_room()
+        run = self._service.start(reply.job)
+        if isinstance(reply, StreamableReply) and reply.stream:
+            await self._stream(reply, run, send)
+            return None
+        with run:
+            await run.finish()
+        return await asyncio.to_thread(lambda: json_response(reply.whole()))
+
+    def _prepare(self, data: bytes, path: str) -> Reply | Response:
+        try:
+            reply = self._route.prepare(self._service, parse_object(data))
+        except HeadraceError as error:  # raised through a future, its frames would keep the body until a collection
+            return error_response(ApiError.of(error), path)
+        return reply if isinstance(reply, Reply) else json_response(reply)
+
+    def _check_room(self) -> None:
+        engine = self._service.engine
+        if self._route.uses_engine:
+            engine.check_health()
+            if engine.num_sequences >= self._max_sequences:
+                raise overloaded(f"{engine.num_sequences} sequences are running or waiting.")
+
+    async def _stream(self, reply: StreamableReply, run: Run, send: Send) -> None:
+        loop, interval = asyncio.get_running_loop(), self._keep_alive_seconds
+        try:
+            with run:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                due = loop.time() + interval
+                while not run.finished:
+                    timer = loop.call_at(due, run.nudge)
+                    try:
+                        events = b"".join([await _events(reply, progress) async for progress in run.progress()])
+                    finally:
+                        timer.cancel()
+                    if events or loop.time() >= due:
+                        await send({"type": "http.response.body", "body": events or b": ping\n\n", "more_body": True})
+                        due = loop.time() + interval
+            ending = b"".join(reply.closing_events())
+        except Exception as error:
+            ending = b"".join(reply.error_events(ApiError.of(error)))
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def _events(reply: StreamableReply, progress: Progress) -> bytes:
+    def encode() -> bytes:
+        return b"".join(reply.events(progress))
+
+    return await asyncio.to_thread(encode) if progress.scores_prompt else encode()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,186 @@
+"""A model behind any API: it makes jobs of checked requests, and runs them."""
+
+import copy
+import functools
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from headrace.core.checks import Checker, show
+from headrace.core.errors import OptionError, RequestError
+from headrace.core.log import logger
+from headrace.core.options import EngineOptions
+from headrace.core.sampling_params import SamplingParams
+from headrace.frontend.conversation import Conversation, call_grammars
+from headrace.frontend.inputs import Frontend, Prompt
+from headrace.frontend.outputs import Generation
+from headrace.loading.adapter_catalog import AdapterCatalog
+from headrace.loading.model import Model
+from headrace.loading.tokenization import load_text_side
+from headrace.server import limits
+from headrace.server.adapters import ServedAdapters
+from headrace.server.engine_client import EngineClient
+from headrace.server.errors import ApiError
+from headrace.server.job import Job
+from headrace.server.metrics import Metrics
+from headrace.server.options import ServiceOptions
+from headrace.server.run import Run
+from headrace.text.reply_parser import ReplyParser
+
+_check = Checker(RequestError)
+
+
+class ServedModel:
+    """Making a job takes time and may happen on any thread; running it belongs to the event loop."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        engine: EngineClient,
+        model_names: list[str],
+        adapters: ServedAdapters,
+        options: ServiceOptions,
+    ) -> None:
+        self.frontend = frontend
+        self.engine = engine
+        self.options = options
+        self.model_names = model_names
+        self.adapters = adapters
+        self.fingerprint = f"fp_{engine.stats['fingerprint']}"
+        self.metrics = Metrics(self.model_names[0], engine)
+        self._warn = functools.cache(logger.warning)  # each message once
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, engine_options: EngineOptions, options: ServiceOptions) -> AsyncIterator["ServedModel"]:
+        model = Model(engine_options)
+        text_side = load_text_side(model)
+        names, root = options.served_model_name or [engine_options.model], getattr(options, "lora_root", None)
+        if (options.adapter_paths or root) and not engine_options.enable_lora:
+            raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
+        adapters = ServedAdapters(AdapterCatalog(model), names, root)
+        for name, path in options.adapter_paths:
+            adapters.load(name, path)
+        engine = EngineClient(engine_options)
+        try:
+            await engine.wait_until_loaded()
+            sizes = {"max_model_len": model.max_model_len, "kv_cache_tokens": engine.stats["kv_cache_tokens"]}
+            yield cls(Frontend(text_side, seed=engine_options.seed, **sizes), engine, names, adapters, options)
+        finally:
+            engine.close()
+
+    def for_model(self, asked: str | None) -> "ServedModel":
+        """If that is an adapter, a service whose only model it is."""
+        if (adapter := self.adapters.by_name.get(asked or "")) is None:
+            self.model_name(asked)
+            return self
+        service = copy.copy(self)
+        service.frontend, service.model_names = self.frontend.adapted(adapter), [adapter.ref.name]
+        return service
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self.model_names:
+            message = (
+                f"The model {show(asked)} is not served here. Use {self.model_names[0]!r} or another in /v1/models."
+            )
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return asked or self.model_names[0]
+
+    def check_text(self, num_bytes: int, num_longest_bytes: int = 0) -> None:
+        """Before tokenising: all of a request's text, and its longest prompt."""
+        context = self.frontend.max_model_len
+        for what, count, least in (
+            ("text", num_bytes, limits.MAX_TEXT_BYTES),
+            ("text in one prompt", num_longest_bytes, limits.MAX_PROMPT_BYTES),
+        ):
+            if count > (limit := max(least, limits.BYTES_PER_CONTEXT_TOKEN * context)):
+                raise RequestError(
+                    f"The request has {count} bytes of {what}, but the limit is {limit} for this model's maximum "
+                    f"context length of {context} tokens. Send less."
+                )
+
+    def check_prompts(self, prompts: list[Any]) -> None:
+        sizes = list(map(num_bytes_of, prompts))
+        self.check_text(sum(sizes), max(sizes, default=0))
+        if len(sizes) > 1 and sum(sizes) > limits.LARGE_BODY_BYTES:  # the likeliest refusal, before the others' work
+            self.frontend.request(self.frontend.prompt(max(prompts, key=num_bytes_of), add_special_tokens=False))
+
+    def chat_prompt(self, conversation: Conversation) -> Prompt:
+        limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
+        limits.at_most("tools", len(conversation.tools), limits.MAX_TOOLS)
+        limits.at_most("bytes of tools", len(msgspec.json.encode(conversation.tools)), limits.MAX_TOOL_BYTES)
+        contents = [message.get("content") for message in conversation.messages if isinstance(message, dict)]
+        self.check_text(len(msgspec.json.encode(conversation)), len(msgspec.json.encode(contents)))
+        return self.frontend.chat_prompt(
+            conversation.messages,
+            tools=conversation.tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            chat_template_kwargs={**self.options.template_defaults, **conversation.template_variables},
+        )
+
+    def chat_job(self, conversation: Conversation, params: SamplingParams, cache_salt: str = "") -> Job:
+        self.frontend.text_side.model.task.require("generate")
+        prompt = self.chat_prompt(conversation)
+        template = self.frontend.tokenizer.template_for(tools=True) or ""
+        if (toolbox := conversation.toolbox(template)) and "tools" not in template:
+            self._warn("The chat template does not show tools to the model, so it calls them only when forced to.")
+        params = self._within_limits([prompt], params)
+        grammars = call_grammars(toolbox, params) if toolbox else None
+        generation = self.frontend.start(prompt, params, tool_grammar=grammars, cache_salt=cache_salt)
+        self._check_settings(generation, 1)
+        return Job([generation], lambda: ReplyParser(prompt.thinking, toolbox))
+
+    def text_job(self, given: list[Any], params: SamplingParams, cache_salt: str, *, add_special_tokens: bool) -> Job:
+        """`given` has strings and mappings with token ids."""
+        limits.at_most("sequences (prompts times n)", len(given) * params.n, limits.MAX_SEQUENCES)
+        self.check_prompts(given)
+        prompts = [self.frontend.prompt(one, add_special_tokens=add_special_tokens) for one in given]
+        params = self._within_limits(prompts, params)
+        generations = (self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts)
+        first = next(generations)
+        self._check_settings(first, len(prompts))  # before the other prompts make their copies
+        return Job([first, *generations])
+
+    def start(self, job: Job) -> Run:
+        return Run(job, self.engine, self.metrics)
+
+    def _within_limits(self, prompts: list[Prompt], params: SamplingParams) -> SamplingParams:
+        """An output that has no max_tokens ends where its logprobs would pass their limit."""
+        num_prompt_tokens = params.n * sum(len(prompt.token_ids) for prompt in prompts)
+        limits.at_most("prompt tokens over all its sequences", num_prompt_tokens, limits.MAX_PROMPT_TOKENS)
+        num_copied = len(params.logit_bias or ()) + sum(map(len, params.bad_words or ()))
+        num_listed = len(prompts) * (params.n * num_copied + len(params.allowed_token_ids or ()))
+        limits.at_most(f"{limits.LISTED_TOKENS} over all its sequences", num_listed, limits.MAX_LISTED_TOKENS)
+        of_prompts = num_prompt_tokens * self._num_entries("prompt_logprobs", params.prompt_logprobs)
+        each_step = params.n * len(prompts) * self._num_entries("logprobs", params.logprobs)
+        if each_step and params.max_tokens is None:
+            params = replace(
+                params, max_tokens=max(1, params.min_tokens, (limits.MAX_LOGPROBS - of_prompts) // each_step)
+            )
+        total = of_prompts + each_step * min(params.max_tokens or 0, self.frontend.max_length)
+        limits.at_most("logprobs in its reply (tokens times alternatives)", total, limits.MAX_LOGPROBS)
+        return params
+
+    def _num_entries(self, name: str, num_alternatives: int | None) -> int:
+        """At one token. Both in the request and in the option, -1 is the whole vocabulary."""
+        if num_alternatives is None:
+            return 0
+        if self.options.max_logprobs >= 0:
+            _check.integer(name, num_alternatives, 0, self.options.max_logprobs)
+        vocab_size = self.frontend.text_side.vocab_size
+        return 1 + num_alternatives if 0 <= num_alternatives < vocab_size else vocab_size
+
+    def _check_settings(self, generation: Generation, num_prompts: int) -> None:
+        first = generation.requests[0]
+        each = len(first.grammar.text if first.grammar else "") + len(first.allowed_mask)
+        total = each * num_prompts * len(generation.requests)
+        limits.at_most("bytes of grammar and token mask over all its sequences", total, limits.MAX_COPIED_BYTES)
+        self.frontend.text_side.constraint(first)  # so that a bad grammar is refused before any event
+
+
+def num_bytes_of(prompt: Any) -> int:
+    return len(prompt.encode()) if isinstance(prompt, str) else 0

@@ -1,0 +1,1 @@
+"""What the commands `conformance`, `quality` and `plan` compute."""
