@@ -21,7 +21,7 @@ from peers import Run, Work
 
 from headrace import LLM
 
-Engine = Callable[[Work], AbstractContextManager[list[Run]]]
+EngineCore = Callable[[Work], AbstractContextManager[list[Run]]]
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Row:
         return f"{median:.{int(median < 20)}f}" + (f" ({self.ratio(engine):.2f}×)" if engine != "Headrace" else "")
 
 
-def alternate(engines: dict[str, Engine], work: Work, num_rounds: int) -> list[Row]:
+def alternate(engines: dict[str, EngineCore], work: Work, num_rounds: int) -> list[Row]:
     """A first round tries all of each peer's settings, and later ones only those that were best for a row."""
     with ExitStack() as stack:
         runs = {name: stack.enter_context(engine(work)) for name, engine in engines.items()}

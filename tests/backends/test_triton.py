@@ -20,9 +20,7 @@ from headrace.weights.records import to_records
 from headrace.weights.tensor import Tensor
 
 pytest.importorskip("triton")
-interpreted = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="tests/backends/test_gpu.py runs the kernels themselves"
-)
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs the kernels themselves")
 
 
 def check(s, output, *steps, tolerance=2e-5, adapters=()):

@@ -10,7 +10,7 @@ from headrace.backends.cpu.backend import CpuBackend
 from headrace.core.errors import OptionError
 from headrace.core.options import MAX_TOKENS
 from headrace.core.request import Request
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 
 _PRODUCT_KINDS = ("float", "8-bit", "4-bit")
 
@@ -21,7 +21,7 @@ class Peaks:
     products_per_second: dict[str, float]  # multiply-adds, by the kind of weight
 
     @classmethod
-    def of(cls, engine: Engine) -> "Peaks":
+    def of(cls, engine: EngineCore) -> "Peaks":
         peaks = _backend(engine).measure_peaks()
         return cls(peaks.bytes, dict(zip(_PRODUCT_KINDS, peaks.products, strict=True)))
 
@@ -34,7 +34,7 @@ class Peaks:
         return f"Peaks: {self.bytes_per_second / 1e9:.1f} GB/s of memory; G multiply-adds a second: {products}."
 
 
-def profile(engine: Engine, peaks: Peaks, requests: list[Request], num_steps: int) -> dict[str, dict[str, float]]:
+def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps: int) -> dict[str, dict[str, float]]:
     """By kind of op, for the mean step: of the prompts, or of `num_steps` after all are read."""
     backend, scheduler = _backend(engine), engine.scheduler
     for request in requests:
@@ -73,7 +73,7 @@ def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         yield line
 
 
-def _backend(engine: Engine) -> CpuBackend:
+def _backend(engine: EngineCore) -> CpuBackend:
     if not isinstance(engine.backend, CpuBackend):
         raise OptionError(
             "--profile needs the cpu back end in one process. Leave --backend and the parallel sizes out."

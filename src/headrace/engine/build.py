@@ -15,7 +15,7 @@ from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 from headrace.engine.draft_model import DraftModel
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
 from headrace.engine.memory import DRAFT_STATES, Tenancy
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from headrace.parallel.worker_pool import WorkerPool
 
 
-def load_engine(model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None) -> Engine:
+def load_engine(
+    model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None
+) -> EngineCore:
     """`meanwhile` is called once, when the weights have begun to be read by other threads or processes."""
     layout = Layout.of(model.options, model.program)
     draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
@@ -88,7 +90,7 @@ class _Loader:
         self._capacity = self._fit()
         self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
 
-    def load(self, meanwhile: Callable[[], object] | None) -> Engine:
+    def load(self, meanwhile: Callable[[], object] | None) -> EngineCore:
         options, weight_bytes, chores = self._model.options, self._factory.weight_bytes, [meanwhile]
         own = [
             *([] if self._workers else self._program.weights),
@@ -119,7 +121,7 @@ class _Loader:
             overlaps=options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator),
             adapters=self._adapter_slots(backend),
         )
-        return Engine(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
+        return EngineCore(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
 
     def _fit(self) -> Capacity:
         model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes

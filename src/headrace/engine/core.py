@@ -7,12 +7,12 @@ from typing import Any
 
 from headrace.backends.protocol import Backend, Remote
 from headrace.core.batch import BLOCK_TOKENS, Batch
-from headrace.core.request import Update
+from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.scheduler import Results, Scheduler
 
 
-class Engine:
-    """For one thread at a time. Requests are added to and removed from `scheduler` between steps."""
+class EngineCore:
+    """For one thread at a time. Requests are added and aborted between steps."""
 
     def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
         self._pools = pools
@@ -22,6 +22,20 @@ class Engine:
         self._facts = facts
         self._num_steps = 0
         self._in_flight: deque[Callable[[], Results]] = deque()
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.scheduler.sequences)
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.scheduler.add(request, constraint)
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request and frees its blocks. One that has ended already is passed over."""
+        self.scheduler.remove(request_id)
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.forget_prefixes()
 
     def step(self) -> list[Update]:
         """Begins a step for each stage of the pipeline that has none, and finishes the oldest."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from headrace.core.errors import HeadraceError
 from headrace.core.outputs import CompletionOutput
 from headrace.core.request import Constraint, Request
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 from headrace.frontend.outputs import Generation
 
 T = TypeVar("T")
@@ -19,9 +19,9 @@ Event = tuple[Generation, CompletionOutput]
 class Driver:
     """Any number of threads and open streams share the engine: each step serves them all."""
 
-    def __init__(self, engine: Engine, constrain: Callable[[Request], Constraint | None]) -> None:
+    def __init__(self, engine: EngineCore, constrain: Callable[[Request], Constraint | None]) -> None:
         self._constrain = constrain
-        self._engine: Engine | None = engine
+        self._engine: EngineCore | None = engine
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
         self._inboxes: dict[int, tuple[Generation, deque[Event]]] = {}  # by request id
@@ -34,7 +34,7 @@ class Driver:
         constraints = [self._constrain(request) for request, _ in requests]
         num_unfinished = len(requests)
 
-        def add(engine: Engine) -> None:
+        def add(engine: EngineCore) -> None:
             for (request, generation), constraint in zip(requests, constraints, strict=True):
                 self._inboxes[request.id] = (generation, inbox)
                 engine.scheduler.add(request, constraint)
@@ -53,7 +53,7 @@ class Driver:
             if num_unfinished:
                 self._abandoned.extend(request.id for request, _ in requests)
 
-    def run(self, action: Callable[[Engine], T]) -> T:
+    def run(self, action: Callable[[EngineCore], T]) -> T:
         """Between steps. Only a bare `with` is sure to release a lock when a signal handler raises."""
         self._queue_up()
         with self._lock:
@@ -72,14 +72,14 @@ class Driver:
         with self._turnstile, self._lock:
             pass
 
-    def _tidy_engine(self) -> Engine:
+    def _tidy_engine(self) -> EngineCore:
         if self._engine is None:
             raise HeadraceError("This LLM has been closed. Make a new one.")
         while self._abandoned:
             self._forget(self._engine, self._abandoned.popleft())
         return self._engine
 
-    def _step(self, engine: Engine) -> None:
+    def _step(self, engine: EngineCore) -> None:
         for update in engine.step():
             if update.request_id not in self._inboxes:
                 continue  # a stop string has ended it, before its other accepted drafts
@@ -89,7 +89,7 @@ class Driver:
                 if delta.finished():
                     self._forget(engine, update.request_id)
 
-    def _forget(self, engine: Engine, request_id: int) -> None:
+    def _forget(self, engine: EngineCore, request_id: int) -> None:
         self._inboxes.pop(request_id, None)
         engine.scheduler.remove(request_id)
 

@@ -15,7 +15,7 @@ from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Constraint, Request, Update
 from headrace.engine.build import load_engine
-from headrace.engine.core import Engine
+from headrace.engine.core import EngineCore
 from headrace.loading.model import Model
 from headrace.loading.tokenization import TextSide, load_text_side
 from headrace.server import wire
@@ -51,7 +51,7 @@ class Worker:
             traceback.print_exc()
         os._exit(1)
 
-    def _serve(self, engine: Engine) -> NoReturn:
+    def _serve(self, engine: EngineCore) -> NoReturn:
         updates: list[Update] = []
         while True:
             self._connection.sendall(wire.frame(wire.Report(updates, engine.stats())))
@@ -71,7 +71,7 @@ class Worker:
             if engine.scheduler.sequences:
                 updates += engine.step()
 
-    def _pending_commands(self, engine: Engine) -> Iterator[Command]:
+    def _pending_commands(self, engine: EngineCore) -> Iterator[Command]:
         while not engine.scheduler.sequences:
             try:
                 yield self._commands.get(timeout=_CHECK_SECONDS)
