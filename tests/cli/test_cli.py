@@ -58,13 +58,13 @@ def test_generate_takes_a_seed_and_n(tiny, qwen):
 
 
 def test_chat_remembers_until_cleared_and_survives_a_long_message(tiny):
-    def replies(*lines):
-        status, output, errors = headrace("chat", tiny("qwen2"), *GREEDY, stdin="\n".join(lines).encode())
+    def replies(*lines, encoding="utf-8"):
+        status, output, errors = headrace("chat", tiny("qwen2"), *GREEDY, stdin="\n".join(lines).encode(encoding))
         assert status == 0
         return output, errors
 
     once, _ = replies("Hi")
-    output, errors = replies("Hi", "", "x" * 2000, "/clear", "Hi", "/exit", "Hi")
+    output, errors = replies("Hi", "", "x" * 2000, "/clear", "Hi", "/exit", "Hi", encoding="utf-16")
     assert (output, "maximum context length" in errors) == (once * 2, True)
     assert replies("Hi", "Hi")[0] != once * 2
 

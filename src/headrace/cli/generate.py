@@ -1,9 +1,10 @@
 """`headrace generate` and `headrace chat`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -13,7 +14,7 @@ from headrace.core.errors import GenerationError, RequestError
 from headrace.core.lora_request import LoRARequest
 from headrace.core.outputs import CompletionOutput
 from headrace.core.sampling_params import SamplingParams
-from headrace.core.text_files import decode_text
+from headrace.core.text_files import decode_text, open_text, text_lines
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message to begin the conversation with.")]
 LoraOption = Annotated[str | None, typer.Option(help="The folder or hub name of a PEFT adapter to use.")]
@@ -98,22 +99,22 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 
 
 def _user_lines() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() editing and history)
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise RequestError(
-                "Standard input is not UTF-8 text. Convert it, or check the terminal's encoding."
-            ) from None
-        if line in ("/exit", "/quit"):
-            return
-        if line:
-            yield line
+    try:
+        lines = _typed_lines() if sys.stdin.isatty() else open_text(cast(io.BufferedReader, sys.stdin.buffer))
+        for _, line in text_lines(lines):
+            if line.strip() in ("/exit", "/quit"):
+                return
+            yield line.strip()
+    except UnicodeDecodeError:
+        raise RequestError("Standard input is not UTF-8 text. Convert it, or check the terminal's encoding.") from None
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
 
 
 def _print_reply(deltas: Iterable[CompletionOutput]) -> str:

@@ -1,6 +1,8 @@
 """Reads text as people save it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ending."""
 
+import io
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,27 @@ def lfs_message(path: Path) -> str:
     return f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
 
 
+def open_text(file: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """The one place where bytes become text. The opening byte-order mark is dropped, and every line ends in "\\n"."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
+
+
+def text_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered from 1, without their endings.
+
+    Files that were joined with `cat` each bring their own byte-order mark, so any line may begin with one.
+    """
+    for number, line in enumerate(lines, 1):
+        line = line.removesuffix("\n").lstrip("\N{BYTE ORDER MARK}")
+        if line.strip():
+            yield number, line
+
+
 def decode_text(data: bytes, origin: object, error: type[Exception]) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))
+        return open_text(io.BufferedReader(io.BytesIO(data))).read()
     except UnicodeDecodeError as failure:
         raise error(f"{origin} is not Unicode text (see byte {failure.start}). Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, error: type[Exception], max_bytes: int = _MAX_BYTES) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
-from headrace.core.text_files import MAX_CORPUS_BYTES, read_text
+from headrace.core.text_files import MAX_CORPUS_BYTES, read_text, text_lines
 from headrace.loading.op_runner import random_sequences
 from headrace.text.tokenizer import Tokenizer
 
@@ -52,7 +52,7 @@ def with_random_tokens(sample: list[list[int]], vocab_size: int, seed: int) -> l
 
 def _documents(path: Path, tokenizer: Tokenizer) -> list[str]:
     text = read_text(path.expanduser(), OptionError, MAX_CORPUS_BYTES).strip()
-    lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = list(text_lines(text.split("\n")))
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if is_json and text.startswith("[") and isinstance(listed := _parse(text), list):
         rows = ((f"Item {number}", row, row) for number, row in enumerate(listed, 1))

@@ -1,6 +1,5 @@
 """Reads a request's JSON, having first measured it: decoding holds the GIL, and makes 25 bytes of objects from one."""
 
-import codecs
 from typing import Any
 
 import msgspec
@@ -15,11 +14,10 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 def parse_object(data: bytes) -> dict[str, Any]:
     """Strict JSON: no NaN and no lone surrogate, neither of which could be written in a reply."""
-    data = data.removeprefix(codecs.BOM_UTF8)
     if len(data) > limits.MAX_CONTAINERS or data.count(b"[") + data.count(b"{") > limits.MAX_NESTING:
         _check_structure(data)
     try:
-        value = msgspec.json.decode(data)
+        value = msgspec.json.decode(data.decode("utf-8-sig"))
     except (msgspec.DecodeError, ValueError) as error:
         raise RequestError(f"The request is not valid JSON in UTF-8 ({error}). Correct it.") from None
     if not isinstance(value, dict):
