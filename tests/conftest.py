@@ -1,3 +1,5 @@
+"""torch, transformers and the API clients take seconds to import, so only the fixtures that need them do."""
+
 import functools
 import os
 from pathlib import Path
@@ -10,15 +12,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"
 
-import torch
 from huggingface_hub import constants as hub_constants
-from support import checkpoints, templates
-from support.servers import Server
+from support import templates
 
 from headrace import LLM, ModelError
 from headrace.weights.files import ModelFiles
 
-os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -33,11 +32,15 @@ def _weight_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in checkpoints.CONFIGS. Do not alter it."""
+    from support import checkpoints
+
     return functools.cache(lambda name: checkpoints.write_tiny(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture
 def qwen_copy(tiny, tmp_path):
+    from support import checkpoints
+
     return checkpoints.copy_checkpoint(tiny("qwen2"), tmp_path / "a model é")
 
 
@@ -67,13 +70,17 @@ def real():
 
 @pytest.fixture(scope="session")
 def smol(real):
-    with LLM(real(checkpoints.SMOL), kv_cache_tokens=16384) as llm:
+    from support.checkpoints import SMOL
+
+    with LLM(real(SMOL), kv_cache_tokens=16384) as llm:
         yield llm
 
 
 @pytest.fixture(scope="session", params=["cpu", "torch"])
 def server(tiny, request):
     """A tiny Qwen whose template has JSON tool calls and reasoning."""
+    from support.servers import Server
+
     with Server(
         tiny("qwen2"), "--chat-template", templates.JSON_CALLS, "--api-key", "k", "--backend", request.param, key="k"
     ) as running:
@@ -82,13 +89,18 @@ def server(tiny, request):
 
 @pytest.fixture(scope="session")
 def smol_server(real):
-    with Server(real(checkpoints.SMOL), "--quantization", "int8", "--kv-cache-tokens", 16384) as running:
+    from support.checkpoints import SMOL
+    from support.servers import Server
+
+    with Server(real(SMOL), "--quantization", "int8", "--kv-cache-tokens", 16384) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def slow_model(tmp_path_factory):
     """Flags for a model that needs no download, and is slow enough to be caught in the middle of a request."""
+    from support import checkpoints
+
     folder = checkpoints.write_tiny(tmp_path_factory.mktemp("slow"), "qwen2", max_position_embeddings=100_000)
     checkpoints.edit_json(
         folder / "config.json", hidden_size=384, intermediate_size=2048, num_hidden_layers=4, layer_types=None

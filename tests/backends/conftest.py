@@ -1,0 +1,5 @@
+import os
+
+import torch
+
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
