@@ -4,8 +4,6 @@
 #include <chrono>
 #include <utility>
 
-#include "executor/exchange_stages.h"
-
 namespace headrace {
 
 Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
@@ -29,20 +27,11 @@ Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan,
   states_ = {state_memory_.data<float>(), plan_->state_floats_};
 }
 
-// The head is the last stage, or the last before its columns are gathered.
 void Executor::find_screen() {
-  const Plan::Stages& tail = plan_->tail_;
-  if (tail.size() < 2) return;
-  const auto* last = dynamic_cast<const ColumnGatherStage*>(tail.back().get());
-  const ColumnGather* gather = last && last->makes_output ? &last->gather : nullptr;
-  const auto* head = dynamic_cast<const MatmulStage*>(tail[tail.size() - (gather ? 2 : 1)].get());
-  if (!head || head->products().size() != 1) return;
-  const Product& product = head->products()[0];
-  const int first_token = gather ? gather->deal.first() : 0;
-  if (product.out == (gather ? gather->from : plan_->output_) && HeadScreen::suits(product, first_token)) {
-    screen_.emplace(product, first_token, plan_->max_tail_rows());
-    screened_stage_ = head;
-  }
+  const auto [head, first_token] = plan_->head_;
+  if (!head || !HeadScreen::suits(head->products()[0], first_token)) return;
+  screen_.emplace(head->products()[0], first_token, plan_->max_tail_rows());
+  screened_stage_ = head;
 }
 
 void Executor::check(const Chunk& chunk) const {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "executor/exchange_stages.h"
 #include "executor/recurrent_stages.h"
 #include "executor/scalar_math.h"
 
@@ -17,6 +16,7 @@ int Plan::buffer(int width, Rounding rounding) {
 void Plan::begin_tail() {
   require(!in_tail_, "one tail");
   in_tail_ = true;
+  last_ = {};
   num_body_buffers_ = static_cast<int>(buffers_.size());
 }
 
@@ -25,8 +25,17 @@ void Plan::finish(std::optional<int> output) {
           "one output, in the tail");
   output_ = output ? &floats(*output) : nullptr;
   is_finished_ = true;
-  auto* last = tail_.empty() ? nullptr : dynamic_cast<ColumnGatherStage*>(tail_.back().get());
-  if (last && &last->gather.to == output_) last->makes_output = true;
+  if (last_.gather && &last_.gather->gather.to == output_) {
+    last_.gather->makes_output = true;
+    note_head(last_.before_gather, last_.gather->gather.from, last_.gather->gather.deal.first());
+  } else {
+    note_head(last_.products, output_, 0);
+  }
+  last_ = {};
+}
+
+void Plan::note_head(const MatmulStage* stage, const Buffer* logits, int first_token) {
+  if (stage && stage->products().size() == 1 && stage->products()[0].out == logits) head_ = {stage, first_token};
 }
 
 const Buffer& Plan::any(int id) const {
@@ -56,19 +65,18 @@ Plan::Stages& Plan::stages() {
   return in_tail_ ? tail_ : body_;
 }
 
-void Plan::begin(std::unique_ptr<Stage> stage) {
+template <class Kind>
+Kind* Plan::begin(std::unique_ptr<Kind> stage) {
+  Kind* begun = stage.get();
   stage->name = name_;
   stages().push_back(std::move(stage));
-}
-
-template <class Kind>
-static Kind* last_stage(const Plan::Stages& stages) {
-  return stages.empty() ? nullptr : dynamic_cast<Kind*>(stages.back().get());
+  last_ = {};
+  return begun;
 }
 
 void Plan::append(RowStage::Op op) {
-  if (!last_stage<RowStage>(stages())) begin(std::make_unique<RowStage>());
-  last_stage<RowStage>(stages())->append(std::move(op));
+  if (!last_.rows) last_.rows = begin(std::make_unique<RowStage>());
+  last_.rows->append(std::move(op));
 }
 
 static void read_embedding(const Kernels& kernels, const Matrix& base, const Delta* delta, int token, float* out) {
@@ -244,9 +252,8 @@ void Plan::linear(int x, Projection main, std::optional<Activation> activation, 
                   std::optional<int> residual, int out) {
   Product product{&any(x),  std::move(main), activation, std::move(up), residual ? &floats(*residual) : nullptr,
                   &any(out)};
-  const MatmulStage* last = last_stage<MatmulStage>(stages());
-  if (!last || !last->accepts(product)) begin(std::make_unique<MatmulStage>());
-  MatmulStage& stage = *last_stage<MatmulStage>(stages());
+  if (!last_.products || !last_.products->accepts(product)) last_.products = begin(std::make_unique<MatmulStage>());
+  MatmulStage& stage = *last_.products;
   stage.append(staged(std::move(product), 2 * static_cast<int>(stage.products().size()), 1));
 }
 
@@ -269,7 +276,7 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   const AttentionShape shape{
       {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
   block_bytes_ = shape.head_offset(shape.num_kv_heads);
-  if (context_) begin(std::make_unique<RowStage>(true));
+  if (context_) last_.rows = begin(std::make_unique<RowStage>(true));
   append([=, &keys, &values](const Step& step, int row) {
     const int position = step.rows[row].position(), block_id = step.rows[row].chunk->block_ids[position / kBlockTokens];
     for (int head = 0; head < shape.num_kv_heads; ++head) {
@@ -321,7 +328,10 @@ void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, in
 }
 
 void Plan::gather_columns(std::optional<int> x, const Bounds& bounds, int out) {
-  begin(std::make_unique<ColumnGatherStage>(ColumnGather({tensor_, bounds}, x ? &any(*x) : nullptr, any(out))));
+  const MatmulStage* before = last_.products;
+  ColumnGather gather({tensor_, bounds}, x ? &any(*x) : nullptr, any(out));
+  last_.gather = begin(std::make_unique<ColumnGatherStage>(std::move(gather)));
+  last_.before_gather = before;
 }
 
 void Plan::gather_rows(int x, int out) {

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "executor/attention_stage.h"
+#include "executor/exchange_stages.h"
 #include "executor/experts_stage.h"
 #include "executor/matmul_stage.h"
 #include "executor/row_stage.h"
@@ -82,6 +83,19 @@ class Plan {
  private:
   friend class Executor;
 
+  // The stage that was begun last, under its own type if later ops need it. The other fields are null.
+  struct LastStage {
+    RowStage* rows;         // which further row ops join
+    MatmulStage* products;  // which further products join, unless they must wait for it
+    ColumnGatherStage* gather;
+    const MatmulStage* before_gather;
+  };
+  // A stage whose one product makes the output, or this rank's columns of it from `first_token` on.
+  struct Head {
+    const MatmulStage* stage;
+    int first_token;
+  };
+
   const Buffer& any(int id) const;
   const Buffer& floats(int id) const;
   const Buffer& floats(int id, int width) const;
@@ -91,7 +105,9 @@ class Plan {
   void note_slots(const Deltas* deltas);
   std::optional<Deal> deal(const Bounds& bounds) const;
   Stages& stages();
-  void begin(std::unique_ptr<Stage> stage);
+  template <class Kind>
+  Kind* begin(std::unique_ptr<Kind> stage);
+  void note_head(const MatmulStage* stage, const Buffer* logits, int first_token);
   void append(RowStage::Op op);
   void elementwise(int a, int b, int out, decltype(&Kernels::add) kernel);
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
@@ -101,6 +117,8 @@ class Plan {
   std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
+  LastStage last_{};
+  Head head_{};
   std::string name_;
   bool in_tail_ = false, is_finished_ = false, has_executor_ = false;
   int num_body_buffers_ = 0;
