@@ -25,7 +25,7 @@ test: .venv/.built .venv/.with-test
 # Threads and exchanges under ThreadSanitizer; then tests on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 # Linux and GCC only. Without address randomisation, older sanitisers start on newer kernels too.
 sanitize: .venv/.built .venv/.with-test
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DHEADRACE_SANITIZE=ON -DHEADRACE_VNNI_KERNELS=OFF \
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DHEADRACE_SANITIZE=ON -DHEADRACE_ISAS='avx2|neon' \
 		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	$(BIN)/cmake --build build/sanitize

@@ -3,45 +3,42 @@
 #include <stdexcept>
 #include <utility>
 
+// HAS(feature) asks whether the processor and the operating system allow a feature.
 #if defined(__x86_64__)
 #include <cpuid.h>
+#define HAS(feature) __builtin_cpu_supports(#feature)
+
+// Older compilers do not know this feature by name.
+[[maybe_unused]] static bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+}
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#define HAS(feature) (getauxval(AT_HWCAP) & HWCAP_##feature)
+#elif defined(__aarch64__) && defined(__APPLE__)
+#define HAS(feature) HAS_##feature
+#define HAS_ASIMDDP true
+#else
+#define HAS(feature) false
 #endif
 
 namespace headrace {
 
-#define HEADRACE_DECLARE(isa)    \
-  namespace isa {                \
-  extern const Kernels kKernels; \
+// The build writes instruction_sets.inc, with a line for each row of simd/instruction_sets.cmake that it compiled.
+#define HEADRACE_INSTRUCTION_SET(isa, is_usable) \
+  namespace isa {                                \
+  extern const Kernels kKernels;                 \
   }
-HEADRACE_DECLARE(portable)
-HEADRACE_DECLARE(avx2)
-HEADRACE_DECLARE(avxvnni)
-HEADRACE_DECLARE(avx512)
-HEADRACE_DECLARE(neon)
+#include "instruction_sets.inc"
+#undef HEADRACE_INSTRUCTION_SET
 
 static std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
-#if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C. Older compilers cannot ask about that, or about AVX-VNNI.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-#ifdef HEADRACE_HAS_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni"))
-      usable.emplace_back("avx512", &avx512::kKernels);
-#endif
-#ifdef HEADRACE_HAS_AVXVNNI
-    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1)
-      usable.emplace_back("avxvnni", &avxvnni::kKernels);
-#endif
-    usable.emplace_back("avx2", &avx2::kKernels);
-  }
-#elif defined(__aarch64__) && defined(__APPLE__)
-  usable.emplace_back("neon", &neon::kKernels);
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.emplace_back("neon", &neon::kKernels);
-#endif
-  usable.emplace_back("portable", &portable::kKernels);
+#define HEADRACE_INSTRUCTION_SET(isa, is_usable) \
+  if (is_usable) usable.emplace_back(#isa, &isa::kKernels);
+#include "instruction_sets.inc"
+#undef HEADRACE_INSTRUCTION_SET
   return usable;
 }
 

@@ -1,7 +1,14 @@
 // The vector layer on AVX-512 with VNNI: a vector is one register. portable.h defines each operation.
 #pragma once
 
+// GCC 12 warns of the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #include "simd/common.h"
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,30 +12,26 @@ import pytest
 from support.programs import ISAS
 
 ROOT = Path(__file__).parents[2]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_NATIVE_FLAGS = {
-    "portable": [],
-    "avx2": _AVX2,
-    "avxvnni": [*_AVX2, "-mavxvnni"],
-    "avx512": [*_AVX2, "-mavx512f", "-mavx512vnni"],
-    "neon": ["-march=armv8.2-a+dotprod"],
-}
+_TABLE = (ROOT / "csrc/simd/instruction_sets.cmake").read_text()
+_ROWS = re.findall(r'^instruction_set\((\w+)\s+(\w+)\s+"(.*?)"', _TABLE, re.MULTILINE)
+_ARCHITECTURES = {isa: architecture for isa, architecture, _ in _ROWS}
+_FLAGS = {isa: flags.split() for isa, _, flags in _ROWS}
 
 
 def toolchain(isa):
     """The compiler with its flags and the emulator, or what is missing."""
     if isa in ISAS:
-        return ["c++", *_NATIVE_FLAGS[isa]], []
-    if isa == "neon":
+        return ["c++", *_FLAGS[isa]], []
+    if _ARCHITECTURES[isa] == "aarch64":
         if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
             return "install g++-aarch64-linux-gnu and qemu-user"
-        return ["aarch64-linux-gnu-g++", "-static", *_NATIVE_FLAGS[isa]], ["qemu-aarch64", "-cpu", "max"]
+        return ["aarch64-linux-gnu-g++", "-static", *_FLAGS[isa]], ["qemu-aarch64", "-cpu", "max"]
     if "avx2" not in ISAS:
         return f"this {platform.machine()} processor lacks AVX2"
     if subprocess.run(["c++", "-E", "-"], input=b"#include <simde/x86/avx512.h>", capture_output=True).returncode:
         return "install libsimde-dev"
     # Optimised, the emulated AVX-512 takes minutes to compile.
-    return ["c++", *_AVX2, "-O0", "-include", ROOT / "tests/native/simde_gaps.h", "-Wno-psabi"], []
+    return ["c++", *_FLAGS["avx2"], "-O0", "-include", ROOT / "tests/native/simde_gaps.h", "-Wno-psabi"], []
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +60,15 @@ def digests(tmp_path_factory):
         return subprocess.run([*emulator, folder / isa], check=True, capture_output=True, text=True).stdout.splitlines()
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return dict(zip(_NATIVE_FLAGS, threads.map(run, _NATIVE_FLAGS), strict=True))
+        return dict(zip(_FLAGS, threads.map(run, _FLAGS), strict=True))
 
 
-@pytest.mark.parametrize("isa", list(_NATIVE_FLAGS)[1:])
+def test_the_table_has_a_row_for_each_vector_layer():
+    assert set(_FLAGS) == {path.stem for path in (ROOT / "csrc/simd").glob("*.h")} - {"common"}
+    assert [isa for isa in _FLAGS if isa in ISAS] == ISAS
+
+
+@pytest.mark.parametrize("isa", [isa for isa in _FLAGS if isa != "portable"])
 def test_every_kernel_gives_the_portable_bits(digests, isa):
     if isinstance(digests[isa], str):
         pytest.skip(f"cannot run {isa}: {digests[isa]}")
