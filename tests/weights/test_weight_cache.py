@@ -1,15 +1,34 @@
 """The cache of packed weights saves work, and never changes a result."""
 
+import hashlib
 import os
 import random
+from functools import partial
 
 import pytest
+from support import pinned
 from support.checkpoints import edit_tensors
 from support.scoring import our_logprobs, random_tokens
 
 from headrace import LLM
 from headrace.backends.cpu import packing
-from headrace.loading import int4_rescale
+from headrace.loading import int4_rescale, prepare
+from headrace.weights import cache
+
+# What the entries hold for some of the pinned cases, by format revision and numerics revision.
+ENTRY_DIGESTS = {
+    (1, 2): {
+        "int8": "ff426810bc9a",
+        "int4": "7870780a5969",
+        "int4-qwen3_next": "35ae633ae03d",
+        "gguf-IQ2_XS": "efa0b17fc1cc",
+        "gptq-4-reordered": "7750c9892c71",
+        "gptq-experts": "1c9defc051e4",
+        "awq": "178d36b0f58f",
+        "fp8-blocks": "a3b3a7656cfc",
+        "compressed-int4-zero-points": "151d48f5a3b2",
+    }
+}
 
 
 @pytest.fixture
@@ -38,7 +57,7 @@ def test_the_work_is_done_once_unless_the_cache_is_off(load, folder):
     assert [load(), load(), load(weight_cache_gb=0)] == [(logprobs, count), (logprobs, 0), (logprobs, count)]
 
 
-def test_the_key_has_the_source_the_options_and_the_build(load, qwen_copy, monkeypatch):
+def test_the_key_has_the_source_the_options_the_build_and_the_revisions(load, qwen_copy, monkeypatch):
     _, count = load()
     assert load(quantization="int8") == load(quantization="int8", weight_cache_gb=0)
     before = (qwen_copy / "model.safetensors").stat()
@@ -48,6 +67,27 @@ def test_the_key_has_the_source_the_options_and_the_build(load, qwen_copy, monke
     monkeypatch.setattr(int4_rescale, "build_id", lambda: "another")
     monkeypatch.setattr(packing, "build_id", lambda: "another")
     assert load()[1] == count
+    monkeypatch.setattr(cache, "FORMAT_REVISION", -1)
+    assert load()[1] == count
+    monkeypatch.setattr(prepare, "_NUMERICS_REVISION", -1)
+    assert load()[1] == count
+
+
+def test_entries_change_only_with_a_revision(tmp_path, folder, monkeypatch):
+    """If this fails, an entry that an earlier commit wrote would be misread. Raise cache.FORMAT_REVISION."""
+    kept = []
+    monkeypatch.setattr(cache.Entry, "keep", lambda _, buffers: kept.extend(map(bytes, buffers)))
+    monkeypatch.setattr(pinned, "load", partial(LLM, kv_cache_tokens=1024, num_threads=1, weight_cache_dir=folder))
+
+    def digest(name):
+        kept.clear()
+        (tmp_path / name).mkdir()
+        pinned.CASES[name](tmp_path / name)
+        assert kept
+        return hashlib.sha256(b"".join(kept)).hexdigest()[:12]
+
+    expected = ENTRY_DIGESTS[cache.FORMAT_REVISION, prepare._NUMERICS_REVISION]
+    assert {name: digest(name) for name in expected} == expected
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["factors", "matrices"])

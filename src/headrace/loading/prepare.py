@@ -69,7 +69,8 @@ def own_threads(options: EngineOptions) -> int:
 
 def weight_cache(options: EngineOptions) -> WeightCache | None:
     folder = Path(os.path.expanduser(options.weight_cache_dir or default_folder())).absolute()
-    return WeightCache(folder, int(options.weight_cache_gb * 1e9)) if options.weight_cache_gb else None
+    max_bytes = int(options.weight_cache_gb * 1e9)
+    return WeightCache(folder, max_bytes, _NUMERICS_REVISION) if options.weight_cache_gb else None
 
 
 def fingerprint(program: Program, source: WeightSource, backend: str) -> str:

@@ -20,6 +20,9 @@ from headrace.core.log import logger
 
 Buffer = NDArray[np.uint8]
 
+# Raise it when Python code changes what an entry holds and no result changes. tests/weights/test_weight_cache.py pins
+# the entries' bytes for each pair of revisions.
+FORMAT_REVISION = 1
 _OUR_FILES = re.compile(r"[0-9a-f]{32}\.(?:packed|\w+\.partial)")
 _HASH_BYTES = 16
 _ABANDONED_SECONDS = 600  # since a partial file was last written to
@@ -33,9 +36,12 @@ def default_folder() -> Path:
 class WeightCache:
     folder: Path
     max_bytes: int
+    numerics_revision: int
 
     def entry(self, key: str) -> "Entry":
-        return Entry(self, xxhash.xxh3_128_hexdigest(key.encode(errors="replace")))
+        """`key` names the source, the formats and the native build. The revisions stand for the Python code."""
+        versioned = f"{FORMAT_REVISION} {self.numerics_revision} {key}"
+        return Entry(self, xxhash.xxh3_128_hexdigest(versioned.encode(errors="replace")))
 
     def make_room(self, num_bytes: int) -> None:
         """Removes what dead processes left half written, and then the entries that were used longest ago."""

@@ -98,11 +98,8 @@ def _is_slow_to_pack(weight: Weight) -> bool:
 
 @cache
 def build_id() -> str:
-    """Changes with any code that a packed byte depends on."""
-    digest = xxhash.xxh3_128(Path(_native.__file__).read_bytes())
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """Changes with the native module, which decides the packed layout."""
+    return xxhash.xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
 
 
 def _new_matrix(arena: _native.Arena, source: WeightSource, weight: Weight) -> _native.Matrix:
