@@ -1,5 +1,6 @@
 """Embeddings, classifiers, reward heads and rerankers, in Python and over HTTP."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -134,6 +135,13 @@ def test_a_reranker_compares_yes_with_no(reranker):
         LLM(reranker, dtype="float32", hf_overrides=as_in_vllm).score(prompt[:40], prompt[40:])[0].outputs
         == result.outputs
     )
+
+
+@pytest.mark.parametrize(("name", "scores"), [("Tiny-Reranker", True), ("Tiny", False)])
+def test_a_folder_in_the_hub_cache_goes_by_its_repository_s_name(reranker, tmp_path, name, scores):
+    folder = copy_checkpoint(reranker, tmp_path / "rerankers" / f"models--ours--{name}" / "snapshots" / ("a" * 40))
+    with contextlib.nullcontext() if scores else pytest.raises(RequestError, match="cannot score"):
+        assert LLM(folder).score("q", "d")[0].outputs == LLM(reranker).score("q", "d")[0].outputs
 
 
 def test_a_model_says_what_it_can_do(qwen, qwen_copy):

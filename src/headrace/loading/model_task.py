@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
@@ -12,6 +12,7 @@ from headrace.models.config import Fields
 from headrace.models.heads import Head
 from headrace.models.registry import declared_head
 from headrace.text.tokenizer_files import FindFile
+from headrace.weights.hub import repository_of
 
 _ABILITIES: dict[Head, tuple[str, ...]] = {
     "generate": ("generate",),
@@ -78,8 +79,10 @@ def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
 
 def _is_named_reranker(model: str) -> bool:
     """Nothing in Qwen3-Reranker's config tells it from Qwen3."""
-    path = PurePosixPath((os.path.abspath(model) if os.path.isdir(model) else model).lower())
-    return "reranker" in (path.parents[1] if path.parent.name == "snapshots" else path).name
+    path = Path(os.path.abspath(model) if os.path.isdir(model) else model)
+    if "reranker" not in str(path).lower():  # which spares other models a scan of the hub's cache
+        return False
+    return "reranker" in Path(repository_of(path) or path).name.lower()
 
 
 def sentence_transformers_task(find: FindFile) -> Task | None:

@@ -191,17 +191,27 @@ class Tokenizer:
         return (render_unfinished if unfinished else render)(source, messages, known)
 
     @cached_property
-    def _decoder_description(self) -> str:
-        return repr(self.backend_tokenizer.decoder)
+    def _is_byte_level(self) -> bool:
+        return self._decodes_to_e_acute(["Ã©"])
+
+    @cached_property
+    def _has_byte_tokens(self) -> bool:
+        return self._decodes_to_e_acute(["<0xC3>", "<0xA9>"])
+
+    def _decodes_to_e_acute(self, tokens: list[str]) -> bool:
+        """Asks the decoder whether it takes `tokens` for the two bytes of é."""
+        decoder = self.backend_tokenizer.decoder
+        with library_errors(_failure):
+            return decoder is not None and "é" in decoder.decode(tokens)
 
     def _spell(self, token_id: int) -> bytes:
         token = self.backend_tokenizer.id_to_token(token_id)
         if token is None:
             return b""
-        if "ByteLevel" in self._decoder_description:
+        if self._is_byte_level:
             spelled = token_id not in self._added and all(character in BYTE_OF for character in token)
             return bytes(BYTE_OF[character] for character in token) if spelled else str(token).encode()
-        if "ByteFallback" in self._decoder_description and (match := _BYTE_TOKEN.fullmatch(token)):
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         # Other decoders treat a text's first token apart, so take what a second copy adds.
         return self.decode([token_id, token_id])[len(self.decode(token_id)) :].encode()

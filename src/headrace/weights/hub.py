@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -21,7 +22,6 @@ class Repository:
 
         self._name, self._revision = name, revision
         self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
-        self._folder = self._cache / f"models--{name.replace('/', '--')}"
         self._state: Literal["unreachable", "unchanged", "reachable"] | None = None
 
     def find(self, filename: str) -> Path | None:
@@ -68,7 +68,7 @@ class Repository:
         with contextlib.suppress(Exception):  # as in `find`
             if self._state != "unreachable":
                 return list_repo_files(self._name, revision=self._revision)
-        snapshot = self._cached_snapshot()
+        snapshot = self._cached_snapshot(self._revision)
         return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
 
     def refuse_missing(self, what: str) -> NoReturn:
@@ -80,26 +80,57 @@ class Repository:
         at = f" at revision {self._revision}" if self._revision else ""
         raise ModelError(f"The hub has no {what} for {self._name}{at}. Check the name, or name a folder that exists.")
 
-    def _cached_snapshot(self) -> Path | None:
-        commit = self._revision or "main"
+    def _cached_snapshot(self, revision: str | None) -> Path | None:
+        from huggingface_hub import snapshot_download
+
         with contextlib.suppress(OSError, ValueError):
-            commit = (self._folder / "refs" / commit).read_text()
-        return snapshot if commit and os.path.isdir(snapshot := self._folder / "snapshots" / commit) else None
+            return Path(
+                snapshot_download(
+                    self._name, revision=revision, cache_dir=self._cache, local_files_only=True, allow_patterns=[]
+                )
+            )
+        return None
+
+    def _cached_place(self, filename: str, revision: str | None) -> Path | None:
+        """A path that two revisions share only if they are the same commit. None if the cache lacks the revision.
+
+        The file is tried first because importing `snapshot_download` would add 0.1 s to every start.
+        """
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self._name, filename, self._cache, revision)
+        return Path(cached) if isinstance(cached, str) else self._cached_snapshot(revision)
 
     def _ask(self, filename: str) -> Literal["unreachable", "unchanged", "reachable"]:
         from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
-        url, snapshot = hf_hub_url(self._name, filename, revision=self._revision), self._cached_snapshot()
+        url = hf_hub_url(self._name, filename, revision=self._revision)
         if constants.HF_HUB_OFFLINE:
             return "unreachable"
+        cached = self._cached_place(filename, self._revision)
         try:
-            timeout = _PATIENCE_SECONDS if snapshot else constants.HF_HUB_ETAG_TIMEOUT
+            timeout = _PATIENCE_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
             commit = get_hf_file_metadata(url, timeout=timeout).commit_hash
         except Exception as error:  # as in `find`
             response = getattr(error, "response", None)
-            if response is None or (snapshot and (response.status_code == 429 or response.status_code >= 500)):
-                if snapshot:
+            if response is None or (cached and (response.status_code == 429 or response.status_code >= 500)):
+                if cached:
                     logger.info("The hub does not answer, so %s is read from the cache.", self._name)
                 return "unreachable"
             commit = response.headers.get("X-Repo-Commit")
-        return "unchanged" if snapshot and snapshot.name == commit else "reachable"
+        return "unchanged" if cached and commit and cached == self._cached_place(filename, commit) else "reachable"
+
+
+def repository_of(folder: Path) -> str | None:
+    """The hub name of the model that `folder` holds, if it is a commit's folder in a hub cache."""
+    if not re.fullmatch("[0-9a-f]{40}", folder.name):
+        return None
+    from huggingface_hub import scan_cache_dir
+
+    folder = folder.resolve()
+    for parent in folder.parents:
+        with contextlib.suppress(OSError):
+            for repository in scan_cache_dir(parent).repos:
+                if any(revision.snapshot_path == folder for revision in repository.revisions):
+                    return repository.repo_id
+    return None
