@@ -67,7 +67,7 @@ def quality(
     for one in models:
         one.options.kv_cache_tokens, one.options.max_num_batched_tokens = len(windows[0]), STEP_TOKENS
     result = measure(*models, windows)
-    if not reference and options.load_format != "dummy" and models[1].origin.is_quantized:
+    if not reference and options.load_format != "dummy" and models[1].open_checkpoint().scheme.method:
         logger.warning(
             "%s is compared with its own weights. Name the original as --reference to see their cost.", model
         )

@@ -29,7 +29,6 @@ class Folder:
         self.files = files
         self.find = files.find
         self._module = module
-        self.is_quantized = False  # known once the checkpoint has been opened
 
     @cached_property
     def _stored_config(self) -> dict[str, Any]:
@@ -65,7 +64,6 @@ class Folder:
         tensors, paths = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
         if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
             scheme = read_scheme(self._separate_settings(), name)
-        self.is_quantized = bool(scheme.method)
         return Checkpoint(name, tensors, hidden_size, scheme, paths)
 
     def _separate_settings(self) -> Mapping[str, Any]:
@@ -78,8 +76,6 @@ class Folder:
 
 
 class GgufFiles:
-    is_quantized = True
-
     def __init__(self, name: str, paths: Sequence[Path]) -> None:
         self._name = name
         self._contents = read_contents(paths)

@@ -34,17 +34,18 @@ class _Siblings:
 
 
 class Quantizer:
-    """Calls `write(matrix, grid, levels)` for each of `matrices_of(program)`, and collects `vectors` that change."""
+    """Calls `write(matrix, grid, levels)` for each of `matrices`, and collects `vectors` that change."""
 
     def __init__(
         self,
         program: Program,
+        matrices: Sequence[Matrix],
         source: WeightSource,
         options: QuantizeOptions,
         write: Callable[[Matrix, Grid, Floats], None],
     ) -> None:
         self._program, self._source, self._options, self._write = program, source, options, write
-        self._matrices = matrices_of(program)
+        self._matrices = matrices
         self._wanted = {matrix.weight for matrix in self._matrices}
         self.levels = Levels(options.bits or 8, bool(options.symmetric), options.method == "fp8")
         self.scale_type: np.dtype[Any] = dtype_of(str(source.stored_format(self._matrices[0].weight.name)))

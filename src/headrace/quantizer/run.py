@@ -54,7 +54,7 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
                 output.add(matrix, grid, levels, quantizer.scale_type)
                 advance(levels.size, matrix.weight.name)
 
-            quantizer = Quantizer(program, checkpoint, options, write)
+            quantizer = Quantizer(program, matrices, checkpoint, options, write)
             quantizer.run(sequences)
         output.finish(origin.config(), quantizer.vectors, quantizer.levels)
 
