@@ -219,7 +219,7 @@ class _Loader:
             "num_threads": num_threads,
             "num_ranks": len(self._shares),
             "fingerprint": fingerprint(
-                self._program, self._source, name if name in ("cpu", "reference") else backend.isa
+                self._model, self._program, self._source, name if name in ("cpu", "reference") else backend.isa
             ),
             "max_model_len": self._model.max_model_len,
             "vocab_size": self._model.shape.vocab.size,

@@ -1,19 +1,23 @@
 """From a model's files to the program that a back end gets, and the source of its weights."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import xxhash
+
 from headrace.core import resources
 from headrace.core.options import EngineOptions
-from headrace.core.weight import FloatFormat, WeightSource
+from headrace.core.weight import FloatFormat, Format, Quantized, WeightSource
 from headrace.loading.int4_rescale import Balanced, balance
 from headrace.loading.match_tensors import bind, bind_ties
 from headrace.loading.model import Model
 from headrace.loading.precision import apply_precision
+from headrace.program import ops
 from headrace.program.passes import take_rows_early
 from headrace.program.patterns import Junction
 from headrace.program.program import Program
@@ -21,7 +25,8 @@ from headrace.weights.cache import WeightCache, default_folder
 from headrace.weights.dummy import DummyWeights
 from headrace.weights.floats import Floats
 
-_NUMERICS_REVISION = 2  # raise it with any change to a kernel's, a quantiser's or the sampler's results
+_NUMERICS_REVISION = 2  # raise it with any change to the results of a family, a kernel, a quantiser or the sampler
+_PROVENANCE_FIELDS = ("_name_or_path", "transformers_version")  # of a config
 
 
 def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, WeightSource]:
@@ -73,9 +78,28 @@ def weight_cache(options: EngineOptions) -> WeightCache | None:
     return WeightCache(folder, max_bytes, _NUMERICS_REVISION) if options.weight_cache_gb else None
 
 
-def fingerprint(program: Program, source: WeightSource, backend: str) -> str:
-    """Changes with whatever can change a logprob. Of each weight it reads only a sample."""
-    digest = hashlib.blake2b(repr((_NUMERICS_REVISION, backend, program.ops)).encode(), digest_size=6)
-    for weight in program.weights:
-        digest.update(source.sample(weight))
-    return digest.hexdigest()
+def fingerprint(model: Model, program: Program, source: WeightSource, backend: str) -> str:
+    """Changes with whatever can change a logprob. Of each weight it reads only a sample.
+
+    Stored work is keyed by it, so it describes what the program was made from and not the ops, whose form may change.
+    Leave a new entry out where it has its usual value, so that existing fingerprints stay as they are.
+    """
+    attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
+    samples = {weight.name: xxhash.xxh3_64_hexdigest(source.sample(weight)) for weight in program.weights}
+    described = {
+        "numerics": _NUMERICS_REVISION,
+        "backend": backend,
+        "config": {name: value for name, value in model.fields.values.items() if name not in _PROVENANCE_FIELDS},
+        "head": [model.task.head, *map(model.token_id, model.task.label_tokens)],
+        "float32_activations": model.options.dtype == "float32",
+        "caches": [[cache.number, cache.scale] for op in attentions for cache in (op.keys, op.values)],
+        "formats": sorted({(weight.name, _spelled(weight.format)) for weight in program.weights}),
+        "samples": samples,
+    }
+    return hashlib.blake2b(json.dumps(described, sort_keys=True).encode(), digest_size=6).hexdigest()
+
+
+def _spelled(format: Format) -> str:
+    if isinstance(format, Quantized):
+        return f"{format.values} {format.scales} {format.span} {format.offsets}"
+    return format

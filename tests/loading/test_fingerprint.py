@@ -1,0 +1,59 @@
+"""The fingerprint changes with whatever changes a logprob, and with nothing in the code but the numerics revision."""
+
+import numpy as np
+import pytest
+from support import pinned, seeded
+
+from headrace.loading import prepare
+
+CONFIG = pinned.QWEN2
+
+
+def fingerprint(path, **options):
+    with pinned.load(path, **options) as llm:
+        return llm.stats()["fingerprint"]
+
+
+def write(folder, fields=None, tensors=None):
+    return seeded.write_checkpoint(folder, CONFIG | (fields or {}), seeded.tensors_of(CONFIG) | (tensors or {}))
+
+
+def test_these_stay_as_they_are_while_the_numerics_do(tmp_path, monkeypatch):
+    """Any other value would orphan the journals that users have."""
+    monkeypatch.setattr(prepare, "_NUMERICS_REVISION", 2)
+    hybrid = seeded.write_checkpoint(tmp_path / "hybrid", pinned.QWEN3_NEXT, seeded.tensors_of(pinned.QWEN3_NEXT))
+    assert [
+        fingerprint(write(tmp_path / "window", pinned.WINDOW)),
+        fingerprint(hybrid, quantization="int4", kv_cache_dtype="int8"),
+        fingerprint(seeded.write_gguf(tmp_path, pinned.LLAMA | seeded.WIDE, "Q4_K")),
+    ] == ["fe525036de3f", "8f7d9e3b1559", "d8d57b16dd24"]
+
+
+def test_whatever_changes_a_logprob_changes_it(tmp_path, monkeypatch):
+    plain = write(tmp_path / "plain")
+    scaled = write(tmp_path / "scaled", tensors={"model.layers.1.self_attn.k_scale": np.float32([0.02])})
+    norm = seeded.tensor("another.weight", (CONFIG["hidden_size"],))
+    all_of_them = [
+        fingerprint(plain),
+        fingerprint(write(tmp_path / "config", {"rms_norm_eps": 1e-5})),
+        fingerprint(write(tmp_path / "weight", tensors={"model.norm.weight": norm})),
+        fingerprint(plain, hf_overrides={"rope_scaling": {"rope_type": "linear", "factor": 2}}),
+        fingerprint(plain, runner="pooling"),
+        fingerprint(plain, backend="reference"),
+        *(fingerprint(plain, dtype=dtype) for dtype in ("float32", "float16", "bfloat16")),
+        *(fingerprint(plain, quantization=kind) for kind in ("int8", "int4")),
+        *(fingerprint(plain, quantization="int8", kv_cache_dtype="float32", dtype=one) for one in ("auto", "float32")),
+        *(fingerprint(plain, kv_cache_dtype=dtype) for dtype in ("float32", "int8", "fp8")),
+        fingerprint(scaled, kv_cache_dtype="fp8"),
+    ]
+    monkeypatch.setattr(prepare, "_NUMERICS_REVISION", prepare._NUMERICS_REVISION + 1)
+    all_of_them.append(fingerprint(plain))
+    assert len(set(all_of_them)) == len(all_of_them)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_num_seqs": 3}, {"max_model_len": 99}, {"enable_lora": True}, {"kv_cache_dtype": "float16"}]
+)
+def test_a_copy_with_options_that_change_no_bit_has_the_same(tmp_path, options):
+    copy = write(tmp_path / "copy", {"transformers_version": "4.0", "_name_or_path": "elsewhere"})
+    assert fingerprint(copy, **options) == fingerprint(write(tmp_path / "original"))
