@@ -64,11 +64,11 @@ def test_it_resumes_after_a_kill(slow_model, tmp_path):
     (tmp_path / "in").write_bytes(b"\n".join(lines))
     flags, journal = [*slow_model, "--max-num-seqs", 2], tmp_path / "out.partial"
     with subprocess.Popen(command(tmp_path, *flags)) as process:
-        wait_for(lambda: journal.exists() and journal.read_bytes().count(b"\n") >= 3)
+        wait_for(lambda: journal.exists() and journal.read_bytes().count(b"\n") >= 4)
         process.kill()
     assert not (tmp_path / "out").exists()
     journal.write_bytes(journal.read_bytes()[:-20])  # as if killed in the middle of a row
-    finished = [json.loads(record.partition(b" ")[2]) for record in journal.read_bytes().split(b"\n")[:-1]]
+    finished = [json.loads(record.partition(b" ")[2]) for record in journal.read_bytes().split(b"\n")[1:-1]]
     changed = finished.pop()
     lines[int(changed["custom_id"])] = request(changed["custom_id"], prompt="x", max_tokens=1)
     (tmp_path / "in").write_bytes(b"\n".join(lines))
@@ -104,6 +104,13 @@ def test_marks_encodings_and_line_endings(tmp_path, encoding, ending):
         assert list(batch.lines()) == [(1, "café".encode()), (4, "世\u2028界".encode())]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_joined_files_have_a_mark_each(tmp_path, encoding):
+    (tmp_path / "in").write_bytes(b"".join(text.encode(encoding) for text in ("é\r\n", "\n", "b\n")))
+    with closing(BatchFile(tmp_path / "in", {}, chat=False)) as batch:
+        assert list(batch.lines()) == [(1, "é".encode()), (3, b"b")]
+
+
 def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
     (tmp_path / "in").write_text("a\n" * 30)
     flags = [tiny("qwen2"), "--max-tokens", 2]
@@ -111,7 +118,7 @@ def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
     result = subprocess.run(limited, capture_output=True, text=True)
     assert (result.returncode, "Make room" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
     assert not (tmp_path / "out").exists()
-    first = json.loads((tmp_path / "out.partial").read_bytes().splitlines()[0].partition(b" ")[2])
+    first = json.loads((tmp_path / "out.partial").read_bytes().splitlines()[1].partition(b" ")[2])
     rows = run(tmp_path, *flags)
     assert (len(rows), first in rows) == (30, True)
 

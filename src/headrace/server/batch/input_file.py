@@ -1,18 +1,18 @@
 """The input of `run-batch`: requests in OpenAI's batch format, or plain prompts."""
 
-import codecs
 import contextlib
 import hashlib
-import io
-import json
 import random
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
+
+import msgspec
 
 from headrace.core.checks import show
 from headrace.core.errors import OptionError, RequestError
+from headrace.core.text_files import open_text, text_lines
 from headrace.server import limits
 from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Json, Reply, check
@@ -32,8 +32,9 @@ class BatchFile:
         self.path = path
         self.num_lines = 0
         self.named_model: str | None = None
-        self._defaults = defaults
-        self._chat = chat
+        self.defaults = defaults
+        self.chat = chat
+        self.repeats: dict[int, int] = {}  # for a line whose custom_id is taken, the line that took it
         self._first_uses: dict[bytes, int] = {}
         # The lines are read several times, and the input may be a pipe or change meanwhile.
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
@@ -50,7 +51,7 @@ class BatchFile:
                 self._note_names(line)
         if not self.num_lines:
             raise OptionError(f"{path} has no requests. Put one on each line.")
-        self._is_json = has_batch_keys or 2 * num_objects > self.num_lines  # though some may be broken
+        self.is_json = has_batch_keys or 2 * num_objects > self.num_lines  # though some may be broken
 
     def close(self) -> None:
         self._copy.close()
@@ -62,63 +63,65 @@ class BatchFile:
             number, _, data = record[:-1].partition(b" ")
             yield Line(int(number), data)
 
-    def key(self, line: Line, setting: object) -> bytes:
-        """Names a line's row. Whatever could change the row is part of it, so a stale one is never reused."""
-        return _digest((line, setting, self._defaults, self._chat, self._is_json)).hex().encode()
-
     def request(self, line: Line) -> Json:
-        if self._is_json:
+        if self.is_json:
             return parse_object(line.data)
         try:
             text = line.data.decode()
         except UnicodeDecodeError as error:
             raise RequestError(f"Byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
-        if self._chat:
+        if self.chat:
             return {"url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": text}]}}
-        return {"url": "/v1/completions", "body": {"prompt": text, "max_tokens": self._defaults.get("max_tokens", 256)}}
+        return {"url": "/v1/completions", "body": {"prompt": text, "max_tokens": self.defaults.get("max_tokens", 256)}}
 
     def prepare(self, service: ServedModel, line: Line, request: Json) -> Reply | Json:
-        custom_id = request.get("custom_id")
-        if (first := self._first_uses.get(_digest(custom_id), line.number)) != line.number:
-            raise RequestError(f"custom_id {show(custom_id)} is already used on line {first}. Make it unique.")
+        if self.is_json and (first := self.repeats.get(line.number)):
+            raise RequestError(
+                f"custom_id {show(request['custom_id'])} is already used on line {first}. Make it unique."
+            )
         check.choice("method", request.get("method", "POST"), ["POST"])
         route = ROUTES[check.choice("url", request.get("url"), ROUTES)]
+        return route.prepare(service, self.body(line, request))
+
+    def body(self, line: Line, request: Json) -> Json:
+        """With the defaults filled in."""
         if not isinstance(body := request.get("body"), dict):
             check.refuse("body", body, "an object")
         given = {name: value for name, value in body.items() if value is not None}
-        defaults = dict(self._defaults)
+        defaults = dict(self.defaults)
         if "seed" in defaults:  # its own for each line, and the same again after a resume
             defaults["seed"] = random.Random(f"{defaults['seed']} {line.number}").getrandbits(63)
-        return route.prepare(service, defaults | given | {"stream": False})
+        return defaults | given | {"stream": False}
 
     def _note_names(self, line: Line) -> None:
         with contextlib.suppress(RequestError):
             request = parse_object(line.data)
             if request.get("custom_id") is not None:
-                self._first_uses.setdefault(_digest(request["custom_id"]), line.number)
+                digest = hashlib.blake2b(msgspec.json.encode(request["custom_id"]), digest_size=16).digest()
+                if (first := self._first_uses.setdefault(digest, line.number)) != line.number:
+                    self.repeats[line.number] = first
             if isinstance(body := request.get("body"), dict) and isinstance(body.get("model"), str):
                 self.named_model = self.named_model or body["model"]
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
 
 
 def _read_lines(path: Path) -> Iterator[Line]:
     """Those that are not blank. One that is not UTF-8 is kept, to get an error row of its own."""
     try:
         with path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(limits.MAX_BODY_BYTES + 1), ""), 1):
-                data = line.removesuffix("\n").encode(errors="surrogateescape")
-                if len(data) > limits.MAX_BODY_BYTES:
-                    raise OptionError(
-                        f"Line {number} of {path} is longer than the limit of {limits.MAX_BODY_BYTES} bytes. "
-                        "Put one request on each line."
-                    )
-                if line.replace("\ufeff", "").strip():
-                    yield Line(number, data.removeprefix(codecs.BOM_UTF8))  # joined files have a mark each
+            for number, line in text_lines(_bounded_lines(open_text(file, "surrogateescape"), path)):
+                yield Line(number, line.encode(errors="surrogateescape"))
     except UnicodeError as error:
         raise OptionError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check --input-file.") from None
+
+
+def _bounded_lines(text: TextIO, path: Path) -> Iterator[str]:
+    """A line that is too long is refused before all of it is in memory."""
+    for number, line in enumerate(iter(lambda: text.readline(limits.MAX_BODY_BYTES + 1), ""), 1):
+        if len(line.removesuffix("\n").encode(errors="surrogateescape")) > limits.MAX_BODY_BYTES:
+            raise OptionError(
+                f"Line {number} of {path} is longer than the limit of {limits.MAX_BODY_BYTES} bytes. "
+                "Put one request on each line."
+            )
+        yield line

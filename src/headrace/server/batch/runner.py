@@ -1,8 +1,8 @@
 """Runs a file of requests in OpenAI's batch format, or of plain prompts."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from headrace.core.errors import OptionError
@@ -11,6 +11,8 @@ from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.server.batch.input_file import BatchFile, Line
 from headrace.server.batch.journal import Journal
+from headrace.server.batch.migration import Migration
+from headrace.server.batch.row_keys import RowKeys
 from headrace.server.errors import ApiError
 from headrace.server.job import new_id
 from headrace.server.options import ServiceOptions
@@ -23,31 +25,26 @@ def run_batch(batch: BatchFile, output: Path, engine_options: EngineOptions, opt
         raise OptionError(f"{output} is the input file. Name another --output-file.")
     with Journal(output) as journal:
         try:
-            setting = asyncio.run(_fill(batch, journal, engine_options, options))
+            keys = asyncio.run(_fill(batch, journal, engine_options, options))
         except KeyboardInterrupt:
             logger.info("Stopped. The same command goes on from %s.", journal.path)
             raise
-        num_errors = journal.publish(batch.key(line, setting) for line in batch.lines())
+        num_errors = journal.publish(map(keys.of, batch.lines()))
     logger.info("Wrote %d rows to %s, of which %d are errors.", batch.num_lines, output, num_errors)
 
 
-async def _fill(batch: BatchFile, journal: Journal, engine_options: EngineOptions, options: ServiceOptions) -> bytes:
-    """Returns the setting that the rows' keys were made with."""
+async def _fill(batch: BatchFile, journal: Journal, engine_options: EngineOptions, options: ServiceOptions) -> RowKeys:
     async with ServedModel.open(engine_options, options) as service:
-        text_side = service.frontend.text_side
-        template = text_side.tokenizer.chat_template if text_side.tokenizer is not None else None
-        described = (service.fingerprint, service.model_names, service.frontend.max_length, options, template)
-        adapters = {name: adapter.ref.digest for name, adapter in service.adapters.by_name.items()}
-        setting = hashlib.blake2b(
-            repr((described, adapters, text_side.sampling_defaults, engine_options.seed)).encode()
-        ).digest()
-        if num_finished := sum(batch.key(line, setting) in journal for line in batch.lines()):
+        keys = RowKeys(batch, service, engine_options)
+        if journal.old_keys:
+            await Migration(journal, batch, keys, service, engine_options).run(partial(_row, service, batch))
+        if num_finished := sum(keys.of(line) in journal for line in batch.lines()):
             logger.info("Going on from %d finished rows of %d.", num_finished, batch.num_lines)
         lines = batch.lines()
 
         async def work(advance: Callable[..., None]) -> None:
             for line in lines:
-                if (key := batch.key(line, setting)) not in journal:
+                if (key := keys.of(line)) not in journal:
                     journal.append(key, await _row(service, batch, line))
                 advance(1)
 
@@ -58,7 +55,7 @@ async def _fill(batch: BatchFile, journal: Journal, engine_options: EngineOption
             finally:
                 for worker in workers:
                     worker.cancel()
-    return setting
+    return keys
 
 
 async def _row(service: ServedModel, batch: BatchFile, line: Line) -> Json:
