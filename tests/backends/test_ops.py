@@ -104,7 +104,8 @@ def attention_sketch(rows, kv_heads, group, head_dim, wide, **visibility):
     s = Sketch(normal(rows, kv_heads * group * head_dim))
     k, v = (s.g.embed(s.weight(normal(rows, kv_heads * head_dim, seed=seed))) for seed in (1, 2))
     queries = [s.x, s.g.act(s.x, "relu"), s.g.act(s.x, "gelu")] if "chunk_length" in visibility else [s.x]
-    return s, s.g.attention(queries, k, v, head_dim=head_dim, visibility=Visibility(**visibility), wide_cache=wide)
+    g = replace(s.g, cache_type="float32" if wide else "float16")
+    return s, g.attention(queries, k, v, head_dim=head_dim, visibility=Visibility(**visibility))
 
 
 @pytest.mark.parametrize("wide", [False, True])

@@ -112,4 +112,5 @@ def test_published_indexes_leave_no_name_unclaimed(published, name):
     model = Model(EngineOptions(model=str(folder)))
     shapes = {weight.name: weight.stored_shape for weight in model.program.weights}
     tensors = {n: Tensor("float16", shapes.get(n.removeprefix("language_model."), ()), None) for n in names}
-    assert bind(model.program, Checkpoint(name, tensors, model.shape.hidden.size)).weights == model.program.weights
+    checkpoint = Checkpoint(name, tensors, model.shape.hidden.size)
+    assert bind(model.program, checkpoint, model.family.other_tensor_names).weights == model.program.weights

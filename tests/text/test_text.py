@@ -11,6 +11,7 @@ from support import templates
 from support.checkpoints import IM_START, PYTHIA, SMOL, edit_json
 
 from headrace import LLM, RequestError
+from headrace.models.registry import BARE_VOCABULARIES
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
@@ -36,7 +37,7 @@ def pieces_of(tokens, *arguments, **options):
 
 @pytest.mark.parametrize("name", [SMOL, PYTHIA])
 def test_real_tokenizers_agree_with_transformers(real, name):
-    ours = load_tokenizer(ModelFiles(str(real(name))).find)
+    ours = load_tokenizer(ModelFiles(str(real(name))).find, BARE_VOCABULARIES)
     unnamed = {"pad_token": None} if name == PYTHIA else {}  # its files have none, where transformers has a default
     theirs = transformers.AutoTokenizer.from_pretrained(real(name), **unnamed)
     tokens = ours.encode(MIXED)

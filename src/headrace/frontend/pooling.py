@@ -115,7 +115,7 @@ class Pooler:
         return PoolingBatch(groups, lambda row: ScoringOutput(_floats(self._probs(row))[-1]))
 
     def _pair(self, query: str, document: str, instruction: str | None) -> Any:
-        if self._task.wraps_pairs and not query.startswith("<|im_start|>"):
+        if self._task.reranker and not query.startswith("<|im_start|>"):
             return _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=document)
         if instruction:
             _check.refuse("instruction", instruction, "left out for this model and query")

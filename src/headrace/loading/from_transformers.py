@@ -13,6 +13,7 @@ from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.loading.model import Model
 from headrace.loading.model_task import sentence_transformers_task
+from headrace.models.registry import BARE_VOCABULARIES
 from headrace.text.tokenizer_files import load_tokenizer
 from headrace.weights.files import ModelFiles
 
@@ -58,5 +59,5 @@ def copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) 
         return path
 
     if with_tokenizer:
-        load_tokenizer(find)
+        load_tokenizer(find, BARE_VOCABULARIES)
     sentence_transformers_task(find)

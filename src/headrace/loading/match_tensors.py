@@ -1,6 +1,6 @@
 """Matches a program's weights with a checkpoint's tensors, leaving none over on either side."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -12,13 +12,11 @@ from headrace.program.program import Program
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.floats import read_pieces
 
-# transformers 5 calls GPT-NeoX's head this, and may save it so.
-_OTHER_NAMES = {"embed_out.weight": "lm_head.weight"}
 
-
-def bind(program: Program, checkpoint: Checkpoint) -> Program:
+def bind(program: Program, checkpoint: Checkpoint, other_names: Mapping[str, str]) -> Program:
+    """`other_names` are those under which a weight may have been saved instead."""
     stored = checkpoint.tensors
-    names = {weight.name: _stored_name(weight.name, stored) for weight in program.weights}
+    names = {weight.name: _stored_name(weight.name, stored, other_names) for weight in program.weights}
     for a, b in program.ties:
         if names[b] not in stored:
             names[b] = names[a]
@@ -49,9 +47,9 @@ def _rename(program: Program, names: dict[str, str]) -> Program:
     return map_weights(program, lambda weight: replace(weight, name=names.get(weight.name, weight.name)))
 
 
-def _stored_name(name: str, stored: Collection[str]) -> str:
+def _stored_name(name: str, stored: Collection[str], other_names: Mapping[str, str]) -> str:
     """A model that was saved without its head has no `model.` before its names."""
-    candidates = (name, _OTHER_NAMES.get(name, name), name.partition(".")[2] if name.count(".") > 1 else name)
+    candidates = (name, other_names.get(name, name), name.partition(".")[2] if name.count(".") > 1 else name)
     return next((candidate for candidate in candidates if candidate in stored), name)
 
 

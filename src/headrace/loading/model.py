@@ -12,7 +12,7 @@ from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
-from headrace.models.registry import build_program, language_fields
+from headrace.models.registry import build_program, family_of, language_fields
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
@@ -43,6 +43,7 @@ class Model:
         original = self.origin.config()
         config = _override(original, json.loads(options.hf_overrides or "{}"))
         self.fields = language_fields(config, self.described("config.json"))
+        self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)
         # A language model that hf_overrides have made a classifier gets its head from each request's adapter.
         was_classifier = "SequenceClassification" in str(original.get("architectures"))

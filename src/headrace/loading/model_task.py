@@ -9,8 +9,9 @@ from headrace.core.errors import ModelError, OptionError, RequestError
 from headrace.core.options import EngineOptions
 from headrace.core.text_files import read_json, read_json_object
 from headrace.models.config import Fields
+from headrace.models.family import Reranker
 from headrace.models.heads import Head
-from headrace.models.registry import declared_head
+from headrace.models.registry import DEFAULT_RERANKER, declared_head, family_of
 from headrace.text.tokenizer_files import FindFile
 from headrace.weights.hub import repository_of
 
@@ -39,7 +40,7 @@ class Task:
     modes: tuple[str, ...] = ("lasttoken",)  # how an embedding is pooled
     normalize: bool = True
     label_tokens: tuple[str, ...] = ()  # of a yes_no head
-    wraps_pairs: bool = False  # in Qwen3-Reranker's prompt
+    reranker: Reranker | None = None  # whose prompt wraps each query and document
 
     def require(self, ability: str) -> None:
         if ability not in (abilities := _ABILITIES[self.head]):
@@ -66,10 +67,11 @@ def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
             return Task("yes_no", label_tokens=tuple(tokens))
         if head not in ("generate", "embed"):
             return Task(head)
-        if options.convert == "classify" or (
-            head == "generate" and fields.get("model_type") == "qwen3" and _is_named_reranker(options.model)
-        ):
-            return Task("yes_no", label_tokens=("no", "yes"), wraps_pairs=True)
+        reranker = family_of(fields).reranker
+        is_named_so = head == "generate" and reranker is not None and _has_in_name(options.model, reranker.name_part)
+        if options.convert == "classify" or is_named_so:
+            reranker = reranker or DEFAULT_RERANKER
+            return Task("yes_no", label_tokens=reranker.label_tokens, reranker=reranker)
     if embedding := sentence_transformers_task(find):
         return embedding
     if mode := fields.get("pooling_mode"):
@@ -77,12 +79,12 @@ def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
     return Task("embed" if options.runner == "pooling" or options.convert == "embed" or not causal else head)
 
 
-def _is_named_reranker(model: str) -> bool:
-    """Nothing in Qwen3-Reranker's config tells it from Qwen3."""
+def _has_in_name(model: str, part: str) -> bool:
+    """Whether `part` is in the model's own name, as against its owner's or that of a folder above it."""
     path = Path(os.path.abspath(model) if os.path.isdir(model) else model)
-    if "reranker" not in str(path).lower():  # which spares other models a scan of the hub's cache
+    if part not in str(path).lower():  # which spares other models a scan of the hub's cache
         return False
-    return "reranker" in Path(repository_of(path) or path).name.lower()
+    return part in Path(repository_of(path) or path).name.lower()
 
 
 def sentence_transformers_task(find: FindFile) -> Task | None:

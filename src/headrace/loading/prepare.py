@@ -36,7 +36,7 @@ def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, Weig
         source, program = DummyWeights(declared_dtype(model)), bind_ties(model.program)
     else:
         source = model.open_checkpoint()
-        program = bind(model.program, source)
+        program = bind(model.program, source, model.family.other_tensor_names)
     program = apply_precision(program, source, options)
     if options.quantization == "int4" and options.load_format != "dummy":
         program, source = balance(

@@ -9,6 +9,7 @@ from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object
 from headrace.models.config import Fields, Shape
+from headrace.models.registry import BARE_VOCABULARIES, GGUF_ARCHITECTURES, TENSORRT_VARIANTS, family_of
 from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
@@ -16,7 +17,8 @@ from headrace.weights import pytorch, tensorrt
 from headrace.weights.checkpoint import Checkpoint, read_files
 from headrace.weights.files import ModelFiles
 from headrace.weights.gguf import locate
-from headrace.weights.gguf.config import original_config, sampling_defaults
+from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults
 from headrace.weights.gguf.container import read_contents
 from headrace.weights.gguf.layout import original_tensors
 from headrace.weights.quantized.scheme import Scheme, read_scheme
@@ -39,10 +41,11 @@ class Folder:
         return tensorrt.is_tensorrt(self._stored_config)
 
     def config(self) -> dict[str, Any]:
-        return tensorrt.original_config(self._stored_config) if self.is_tensorrt else self._stored_config
+        stored = self._stored_config
+        return tensorrt.original_config(stored, TENSORRT_VARIANTS) if self.is_tensorrt else stored
 
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.find)
+        return load_tokenizer(self.find, BARE_VOCABULARIES)
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         return self.files.json("generation_config.json")
@@ -57,9 +60,9 @@ class Folder:
         if self.is_tensorrt:
             sizes = {"vocab_size": shape.vocab.size, "hidden_size": hidden_size}
             heads = {"num_attention_heads": shape.num_heads, "num_key_value_heads": shape.num_kv_heads}
-            return Checkpoint(
-                name, tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}).tensors(), hidden_size
-            )
+            variant = family_of(fields).tensorrt or tensorrt.Variant()
+            ranks = tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}, variant)
+            return Checkpoint(name, ranks.tensors(), hidden_size)
         stem = settings.get("model_file_base_name")
         tensors, paths = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
         if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
@@ -84,8 +87,13 @@ class GgufFiles:
         """What lies beside the file may belong to any model."""
         return None
 
+    @cached_property
+    def _architecture(self) -> Architecture:
+        """Asked for late, since a file of any architecture can lend its tokenizer."""
+        return architecture_of(self._contents, GGUF_ARCHITECTURES)
+
     def config(self) -> dict[str, Any]:
-        return original_config(self._contents)
+        return original_config(self._contents, self._architecture)
 
     def tokenizer(self) -> Tokenizer | None:
         return load_gguf_tokenizer(self._contents.metadata, str(self._contents.paths[0]))
@@ -100,7 +108,7 @@ class GgufFiles:
                 "%s has no kernel, so its %d tensors are widened to %s. No value changes, but they take more memory.",
                 *(kind.name, count, kind.format.values),
             )
-        tensors = original_tensors(contents, self.config())
+        tensors = original_tensors(contents, self._architecture, self.config())
         return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), contents.paths)
 
 

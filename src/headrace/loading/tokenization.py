@@ -19,16 +19,6 @@ if TYPE_CHECKING:
     from headrace.text.constraint import GrammarCompiler
 
 INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_FIRST_QWEN_SYSTEM = (
-    "{% if messages[0].role != 'system' %}"
-    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' }}{% endif %}"
-)
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 
 
 @dataclass
@@ -65,14 +55,13 @@ def load_text_side(model: Model) -> TextSide:
     tokenizer = model.tokenizer
     chat_end_ids: list[int | None] = []
     if tokenizer is not None:
-        family = model.fields.get("model_type")
-        untemplated_qwen = family.startswith("qwen") and not tokenizer.chat_template
-        if untemplated_qwen or family == "qwen":
-            chat_end_ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+        plain = model.family.plain_chat
+        if plain and (plain.ends_any_template or not tokenizer.chat_template):
+            chat_end_ids = tokenizer.convert_tokens_to_ids(plain.end_tokens)
         if options.chat_template:
             tokenizer.use_chat_template(_read_template(options.chat_template))
-        elif untemplated_qwen:
-            tokenizer.use_chat_template(_FIRST_QWEN_SYSTEM * (family == "qwen") + _CHATML)
+        elif plain and not tokenizer.chat_template:
+            tokenizer.use_chat_template(plain.template)
 
     generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
     end_ids = [

@@ -1,1 +1,1 @@
-"""The model families, each a function that builds a program."""
+"""The model families. Each file declares its own in FAMILIES, and nothing outside this package names one."""

@@ -2,9 +2,11 @@
 
 from headrace.models.blocks import Trunk, interleaved_rows, layer_norm, linear, linear_rows
 from headrace.models.config import Fields, read_shape
+from headrace.models.family import Family
 from headrace.models.rope import read_rotary
 from headrace.program.builder import Builder
 from headrace.program.ops import Value, Visibility
+from headrace.weights.gguf.architecture import DECODER_NAMES, Architecture
 
 
 class GptNeox:
@@ -44,6 +46,33 @@ class GptNeox:
         shape, bias = self.shape, self.fields.flag("attention_bias", True)
         parts = interleaved_rows(shape.num_heads, [shape.head_dim] * 3)
         q, k, v = linear_rows(g.at("query_key_value"), x, parts, shape.hidden, bias=bias)
-        # A float16 cache moves Pythia-70m's logprobs by up to 0.69.
-        mixed = self.rotary.attend(g, q, k, v, Visibility(self.fields.flag("is_causal", True)), wide_cache=True)
+        mixed = self.rotary.attend(g, q, k, v, Visibility(self.fields.flag("is_causal", True)))
         return linear(g.at("dense"), mixed, shape.hidden, shape.q_heads, bias=bias)
+
+
+_GGUF = Architecture(
+    "gptneox",
+    "gpt_neox",
+    fields={"use_parallel_residual": "use_parallel_residual"},
+    tensor_names={
+        **DECODER_NAMES,
+        "token_embd": "gpt_neox.embed_in",
+        "output_norm": "gpt_neox.final_layer_norm",
+        "output": "embed_out",
+        "blk": "gpt_neox.layers",
+        "attn_qkv": "attention.query_key_value",
+        "attn_output": "attention.dense",
+        "ffn_up": "mlp.dense_h_to_4h",
+        "ffn_down": "mlp.dense_4h_to_h",
+    },
+    restore=lambda layer: layer.shuffle("attn_qkv", 3, layer.num_heads, layer.head_dim),  # back to head by head
+)
+FAMILIES = [
+    Family(
+        model_types=("gpt_neox",),
+        network=GptNeox,
+        cache_type="float32",  # a float16 cache moves Pythia-70m's logprobs by up to 0.69
+        other_tensor_names={"embed_out.weight": "lm_head.weight"},  # as transformers 5 calls it
+        gguf=(_GGUF,),
+    )
+]

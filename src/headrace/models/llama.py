@@ -1,6 +1,10 @@
 """Llama."""
 
 from headrace.models.decoder import Decoder
+from headrace.models.family import Family
+from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.gguf.layer import Layer
+from headrace.weights.tensorrt import DECODER_FIELDS, Variant
 
 
 class Llama(Decoder):
@@ -13,3 +17,20 @@ class Llama(Decoder):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
     }
+
+
+def restore_rotary_halves(layer: Layer) -> None:
+    """Conversion to GGUF makes neighbours of the two dimensions that rotate together."""
+    layer.split_qkv()
+    for stem, num_heads in (("attn_q", layer.num_heads), ("attn_k", layer.num_kv_heads)):
+        layer.shuffle(stem, num_heads, layer.head_dim // 2, 2, 1)
+
+
+FAMILIES = [
+    Family(
+        model_types=("llama",),
+        network=Llama,
+        gguf=(Architecture("llama", "llama", restore=restore_rotary_halves),),
+        tensorrt=Variant(class_prefix="llama", fields=DECODER_FIELDS | {"attn_bias": "attention_bias"}),
+    )
+]

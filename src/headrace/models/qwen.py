@@ -6,9 +6,15 @@ from dataclasses import replace
 from headrace.core.weight import Axis
 from headrace.models.blocks import Trunk, interleaved_rows, linear, linear_rows
 from headrace.models.config import Fields, read_shape
+from headrace.models.family import Family
+from headrace.models.qwen2 import CHATML
 from headrace.models.rope import Rotary, read_rotary, stretched
 from headrace.program.builder import Builder
 from headrace.program.ops import Value, Visibility
+from headrace.text.gguf_tokenizer import QWEN_SPLIT
+from headrace.text.tokenizer_files import BareVocabulary
+from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.tensorrt import Variant
 
 # The first release's names for the sizes.
 _OLD_NAMES = {
@@ -69,3 +75,58 @@ class Qwen:
 
         rotary = replace(rotary, context_length=max(rotary.context_length, trained))
         return replace(rotary, dynamic=dynamic) if fields.flag("use_dynamic_ntk", True) else rotary
+
+
+# Converted checkpoints do not say where these scalings would begin.
+_UNSCALED = {"use_logn_attn": False, "use_dynamic_ntk": False}
+_GGUF = Architecture(
+    "qwen",
+    "qwen",
+    fields={"attention.layer_norm_rms_epsilon": "layer_norm_epsilon"},
+    config=lambda settings: _UNSCALED,
+    tensor_names={
+        "token_embd": "transformer.wte",
+        "output_norm": "transformer.ln_f",
+        "output": "lm_head",
+        "blk": "transformer.h",
+        "attn_norm": "ln_1",
+        "ffn_norm": "ln_2",
+        "attn_qkv": "attn.c_attn",
+        "attn_output": "attn.c_proj",
+        "ffn_gate": "mlp.w2",
+        "ffn_up": "mlp.w1",
+        "ffn_down": "mlp.c_proj",
+    },
+    restore=lambda layer: None,
+)
+_TENSORRT = Variant(
+    fields={"head_size": "kv_channels", "norm_epsilon": "layer_norm_epsilon", "rotary_base": "rotary_emb_base"},
+    defaults=_UNSCALED,
+    renamed_modules={
+        "model.embed_tokens": "transformer.wte",
+        "model.norm": "transformer.ln_f",
+        "model.layers": "transformer.h",
+        "input_layernorm": "ln_1",
+        "post_attention_layernorm": "ln_2",
+        "self_attn.o_proj": "attn.c_proj",
+        "mlp.gate_proj": "mlp.w2",
+        "mlp.up_proj": "mlp.w1",
+        "mlp.down_proj": "mlp.c_proj",
+    },
+    fused_qkv="attn.c_attn",
+)
+_SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
+_DEFAULT_SYSTEM = (
+    "{% if messages[0].role != 'system' %}"
+    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' }}{% endif %}"
+)
+FAMILIES = [
+    Family(
+        model_types=("qwen",),
+        network=Qwen,
+        gguf=(_GGUF,),
+        tensorrt=_TENSORRT,
+        vocabulary=BareVocabulary(filename="qwen.tiktoken", split=QWEN_SPLIT, special_tokens=_SPECIAL_TOKENS),
+        plain_chat=replace(CHATML, template=_DEFAULT_SYSTEM + CHATML.template, ends_any_template=True),
+    )
+]

@@ -2,6 +2,21 @@
 
 from headrace.models.config import Fields
 from headrace.models.decoder import Decoder
+from headrace.models.family import Family, PlainChat
+from headrace.text.gguf_tokenizer import QWEN_SPLIT
+from headrace.text.tokenizer_files import BareVocabulary
+from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.tensorrt import Variant
+
+CHATML = PlainChat(
+    template=(
+        "{% for message in messages %}"
+        "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    end_tokens=("<|im_start|>", "<|im_end|>"),
+)
 
 
 class Qwen2(Decoder):
@@ -24,3 +39,16 @@ class Qwen2(Decoder):
 
     def slides(self, index: int) -> bool:
         return index >= self.fields.count("max_window_layers")
+
+
+FAMILIES = [
+    Family(
+        model_types=("qwen2",),
+        network=Qwen2,
+        wrappers=("llava_onevision", "qwen2_audio"),
+        gguf=(Architecture("qwen2", "qwen2"),),
+        tensorrt=Variant(class_prefix="qwen2for"),
+        vocabulary=BareVocabulary(filename="merges.txt", split=QWEN_SPLIT, class_prefix="Qwen"),
+        plain_chat=CHATML,
+    )
+]

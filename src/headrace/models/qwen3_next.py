@@ -1,15 +1,23 @@
 """Qwen3-Next and Qwen3.5: gated delta layers, with a layer of gated attention after every few."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from headrace.core.weight import Axis
 from headrace.models.blocks import interleaved_rows, linear, linear_rows
 from headrace.models.config import MAX_HEAD_DIM, MAX_HEADS
+from headrace.models.family import Family
+from headrace.models.qwen2 import CHATML
 from headrace.models.qwen3 import Qwen3
 from headrace.models.qwen_moe import Sparse
 from headrace.models.rope import Rotary, read_rotary
 from headrace.program.builder import Builder
 from headrace.program.ops import Value
+from headrace.weights.gguf.architecture import DECODER_NAMES, EXPERT_FIELDS, Architecture, Settings
+from headrace.weights.gguf.layer import Layer
 
 
 class Qwen35(Qwen3):
@@ -111,3 +119,88 @@ class Qwen3Next(Qwen35Moe):
             *linear_rows(g.at("in_proj_qkvz"), x, qkvz, self.shape.hidden, bias=False),
             *linear_rows(g.at("in_proj_ba"), x, ba, self.shape.hidden, bias=False, axis="gates"),
         ]
+
+
+def _gguf_config(settings: Settings) -> dict[str, Any]:
+    num_values, recurrent = settings.size("ssm.time_step_rank"), settings.array("attention.recurrent_layers")
+    return {
+        "full_attention_interval": settings.values.get("full_attention_interval"),
+        "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
+        "linear_key_head_dim": settings.size("ssm.state_size"),
+        "linear_num_key_heads": settings.size("ssm.group_count"),
+        "linear_num_value_heads": num_values,
+        "linear_value_head_dim": settings.size("ssm.inner_size") // num_values,
+        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent],
+    }
+
+
+def _gguf_config_of_next(settings: Settings) -> dict[str, Any]:
+    """Conversion takes Qwen3-Next's packed projections apart, which leaves Qwen3.5's layout. Older files keep them."""
+    is_packed = "blk.0.ssm_in.weight" in settings.tensors
+    return _gguf_config(settings) | ({"model_type": "qwen3_next"} if is_packed else {})
+
+
+def _delta_sizes(layer: Layer) -> tuple[int, int, int, int]:
+    """The counts of key heads and value heads, a value head's size, and the rows of Q and K together."""
+    config, num_keys = layer.config, layer.config["linear_num_key_heads"]
+    qk_rows = 2 * num_keys * config["linear_key_head_dim"]
+    return num_keys, config["linear_num_value_heads"], config["linear_value_head_dim"], qk_rows
+
+
+def _restore_hybrid(layer: Layer) -> None:
+    tensors = layer.tensors
+    for name in [name for name in tensors if name.endswith("norm.weight") and name != "ssm_norm.weight"]:
+        layer.change(name, lambda values: values - 1)  # conversion has added norm_offset
+    if "ssm_a" not in tensors:
+        layer.split_qkv(parts_per_query=2)
+        return
+    _, num_values, value_dim, qk_rows = _delta_sizes(layer)
+    layer.split("attn_qkv_gate", attn_qkv=qk_rows + num_values * value_dim, attn_gate=num_values * value_dim)
+    layer.split("ssm_beta_alpha", ssm_beta=num_values, ssm_alpha=num_values)
+    layer.change("ssm_a", lambda rates: np.log(-rates.astype(float)).astype(np.float32))
+    if (kernel := tensors.get("ssm_conv1d.weight")) and len(kernel.shape) == 2:
+        tensors["ssm_conv1d.weight"] = kernel.each_row((1, kernel.shape[1]), lambda rows: rows[:, None])
+
+
+def _restore_next(layer: Layer) -> None:
+    _restore_hybrid(layer)
+    if "ssm_a" in layer.tensors and "ssm_in.weight" not in layer.tensors:
+        num_keys, num_values, _, _ = _delta_sizes(layer)
+        layer.shuffle("ssm_ba", num_keys, 2, num_values // num_keys)
+        layer.split("ssm_ba", ssm_beta=num_values, ssm_alpha=num_values)
+
+
+def _restore_qwen35(layer: Layer) -> None:
+    """Conversion deals the value heads out to the key heads in turn, where each key head had a run of them."""
+    _restore_hybrid(layer)
+    num_keys, num_values, value_dim, qk_rows = _delta_sizes(layer)
+    if "ssm_a" in layer.tensors and (share := num_values // num_keys) > 1:
+        for stem in ("attn_qkv", "ssm_conv1d"):
+            layer.shuffle(stem, share, num_keys, value_dim, first=qk_rows)
+        for stem in ("ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt"):
+            layer.shuffle(stem, share, num_keys, 1)
+        layer.shuffle("attn_gate", share, num_keys, value_dim)
+        layer.shuffle_columns("ssm_out.weight", share, num_keys, value_dim)
+
+
+_GGUF_NAMES = DECODER_NAMES | {
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
+_GGUF = Architecture("qwen35", "qwen3_5", config=_gguf_config, tensor_names=_GGUF_NAMES, restore=_restore_qwen35)
+_GGUF_MOE = replace(_GGUF, name="qwen35moe", model_type="qwen3_5_moe", fields=EXPERT_FIELDS)
+_GGUF_NEXT = replace(_GGUF_MOE, name="qwen3next", config=_gguf_config_of_next, restore=_restore_next)
+FAMILIES = [
+    Family(model_types=("qwen3_next",), network=Qwen3Next, gguf=(_GGUF_NEXT,), plain_chat=CHATML),
+    Family(model_types=("qwen3_5",), network=Qwen35, gguf=(_GGUF,), plain_chat=CHATML),
+    Family(model_types=("qwen3_5_moe",), network=Qwen35Moe, gguf=(_GGUF_MOE,), plain_chat=CHATML),
+]

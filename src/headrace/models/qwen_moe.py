@@ -1,15 +1,18 @@
 """Qwen2-MoE and Qwen3-MoE."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from headrace.core.weight import Axis
 from headrace.models.blocks import gated_mlp, linear
 from headrace.models.config import MAX_LAYERS
 from headrace.models.decoder import Decoder
-from headrace.models.qwen2 import Qwen2
+from headrace.models.family import Family
+from headrace.models.qwen2 import CHATML, Qwen2
 from headrace.models.qwen3 import Qwen3
 from headrace.program.builder import Builder
 from headrace.program.ops import Value
+from headrace.weights.gguf.architecture import EXPERT_FIELDS, Architecture, Settings
+from headrace.weights.tensorrt import Variant
 
 
 class Sparse(Decoder):
@@ -77,3 +80,25 @@ class Qwen3Moe(Sparse, Qwen3):
 
     def slides(self, index: int) -> bool:
         return True
+
+
+def _unnormalized_by_default(settings: Settings) -> dict[str, Any]:
+    return {"norm_topk_prob": settings.values.get("expert_weights_norm", False)}
+
+
+FAMILIES = [
+    Family(
+        model_types=("qwen2_moe",),
+        network=Qwen2Moe,
+        gguf=(Architecture("qwen2moe", "qwen2_moe", fields=EXPERT_FIELDS, config=_unnormalized_by_default),),
+        tensorrt=Variant(),
+        plain_chat=CHATML,
+    ),
+    Family(
+        model_types=("qwen3_moe",),
+        network=Qwen3Moe,
+        gguf=(Architecture("qwen3moe", "qwen3_moe", fields=EXPERT_FIELDS),),
+        tensorrt=Variant(),
+        plain_chat=CHATML,
+    ),
+]

@@ -1,47 +1,35 @@
-"""From a config to a program."""
+"""Finds the families, and goes from a config to a program."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+import importlib
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
+from headrace import models
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.models.blocks import Trunk
 from headrace.models.config import Fields
-from headrace.models.gpt_neox import GptNeox
+from headrace.models.family import Family
 from headrace.models.heads import Head, add_head
-from headrace.models.llama import Llama
-from headrace.models.qwen import Qwen
-from headrace.models.qwen2 import Qwen2
-from headrace.models.qwen3 import Qwen3
-from headrace.models.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
-from headrace.models.qwen_moe import Qwen2Moe, Qwen3Moe
-from headrace.models.qwen_vl import Qwen2Vl, Qwen3Vl, Qwen3VlMoe
+from headrace.models.qwen3 import RERANKER
 from headrace.program.builder import Builder
 from headrace.program.program import Program
 
 
-class Family(Protocol):
-    def build(self, g: Builder) -> Trunk: ...
+def _declared_families() -> list[Family]:
+    """Those in the FAMILIES of each file beside this one."""
+    names = (module.name for module in pkgutil.iter_modules(models.__path__, f"{models.__name__}."))
+    return [family for name in names for family in getattr(importlib.import_module(name), "FAMILIES", ())]
 
 
-# By model_type.
-FAMILIES: dict[str, Callable[[Fields], Family]] = {
-    "gpt_neox": GptNeox,
-    "llama": Llama,
-    "qwen": Qwen,
-    "qwen2": Qwen2,
-    "qwen2_moe": Qwen2Moe,
-    "qwen2_vl": Qwen2Vl,
-    "qwen2_5_vl": Qwen2Vl,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "qwen3_vl": Qwen3Vl,
-    "qwen3_vl_moe": Qwen3VlMoe,
-    "qwen3_next": Qwen3Next,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35Moe,
-}
-_WRAPPERS = ("llava_onevision", "qwen2_audio")  # whose text_config names the family
+_DECLARED = _declared_families()
+BY_MODEL_TYPE = {model_type: family for family in _DECLARED for model_type in family.model_types}
+GGUF_ARCHITECTURES = {architecture.name: architecture for family in _DECLARED for architecture in family.gguf}
+TENSORRT_VARIANTS = {family.model_types[0]: family.tensorrt for family in _DECLARED if family.tensorrt}
+BARE_VOCABULARIES = [family.vocabulary for family in _DECLARED if family.vocabulary]
+DEFAULT_RERANKER = RERANKER  # for a model that is told to classify, if its family has none
+_WRAPPERS = {wrapper: family.model_types[0] for family in _DECLARED for wrapper in family.wrappers}
 _OTHER_PARTS = ("visual.*", "vision_tower.*", "audio_tower.*", "multi_modal_projector.*", "image_newline", "mtp.*")
 # By the end of a class name under `architectures`, the longest first.
 _HEADS: dict[str, Head] = {
@@ -56,17 +44,23 @@ _HEADS: dict[str, Head] = {
 
 
 def language_fields(config: Mapping[str, Any], origin: str) -> Fields:
-    """The language model's fields, wherever the config nests them, with `model_type` one of FAMILIES."""
+    """The language model's fields, wherever the config nests them, with `model_type` a key of BY_MODEL_TYPE."""
     outer = Fields(config, origin)
     text = outer.section("text_config")
     named = config.get("model_type") or _type_of_class(outer)
-    family = str(text.get("model_type", "qwen2") if named in _WRAPPERS else named).removesuffix("_text")
-    if family not in FAMILIES:
+    if str(named) in _WRAPPERS:
+        named = text.get("model_type", _WRAPPERS[str(named)])
+    if (model_type := str(named).removesuffix("_text")) not in BY_MODEL_TYPE:
         _refuse(outer)
     tied = outer.flag("tie_word_embeddings", False) or text.get("tie_word_embeddings")
-    shared = {"model_type": family, "tie_word_embeddings": tied, "architectures": config.get("architectures")}
+    shared = {"model_type": model_type, "tie_word_embeddings": tied, "architectures": config.get("architectures")}
     labels = {name: config[name] for name in ("id2label", "num_labels", "problem_type") if config.get(name)}
     return Fields({**config, **text, **labels, **shared}, origin)
+
+
+def family_of(fields: Fields) -> Family:
+    """`fields` come from `language_fields`."""
+    return BY_MODEL_TYPE[fields.get("model_type")]
 
 
 def declared_head(fields: Fields) -> Head:
@@ -80,9 +74,10 @@ def declared_head(fields: Fields) -> Head:
 def build_program(fields: Fields, head: Head = "generate", label_ids: Sequence[int] = ()) -> tuple[Program, Trunk]:
     if fields.get("rope_interleaved"):
         fields.unsupported("rope_interleaved", "rotating neighbouring dimensions")
-    g = Builder()
+    family = family_of(fields)
+    g = Builder(cache_type=family.cache_type)
     g.skip(*_OTHER_PARTS, *(f"model.{pattern}" for pattern in _OTHER_PARTS))
-    trunk = FAMILIES[fields.get("model_type")](fields).build(g)
+    trunk = family.network(fields).build(g)
     return g.finish(add_head(g, trunk, fields, head, label_ids)), trunk
 
 
@@ -94,13 +89,13 @@ def _class_names(fields: Fields) -> list[str]:
 
 def _type_of_class(fields: Fields) -> str | None:
     stems = {name.partition("For")[0].lower().replace("_", "") for name in _class_names(fields)}
-    return next((family for family in FAMILIES if family.replace("_", "") in stems), None)
+    return next((model_type for model_type in BY_MODEL_TYPE if model_type.replace("_", "") in stems), None)
 
 
 def _refuse(fields: Fields) -> NoReturn:
     raise ModelError(
         f"{fields.origin} has model_type {show(fields.get('model_type'))} and architectures "
         f"{show(fields.get('architectures'))}, which Headrace does not run. It runs "
-        f"{', '.join([*FAMILIES, *_WRAPPERS])}, as language models (such as Qwen2ForCausalLM), "
+        f"{', '.join([*BY_MODEL_TYPE, *_WRAPPERS])}, as language models (such as Qwen2ForCausalLM), "
         "embedders, sequence classifiers and reward models."
     )

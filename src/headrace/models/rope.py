@@ -45,9 +45,7 @@ class Rotary:
         scaled = self.dual_chunk and 0 < self.dual_chunk.trained_length < length
         return frequencies, f"{frequencies} {length if scaled else 0}" if frequencies or scaled else ""
 
-    def attend(
-        self, g: Builder, q: Value, k: Value, v: Value, visibility: Visibility, *, wide_cache: bool = False
-    ) -> Value:
+    def attend(self, g: Builder, q: Value, k: Value, v: Value, visibility: Visibility) -> Value:
         rotations = [self.rotation]
         if dual := self.dual_chunk:
             length = dual.chunk_size - dual.local_size
@@ -58,7 +56,7 @@ class Rotary:
                 q, k = (g.length_scale(heads, dual.trained_length, dual_chunk=True) for heads in (q, k))
         queries = [g.rope(q, self.head_dim, rotation) for rotation in rotations]
         keys = g.rope(k, self.head_dim, rotations[0])
-        return g.attention(queries, keys, v, head_dim=self.head_dim, visibility=visibility, wide_cache=wide_cache)
+        return g.attention(queries, keys, v, head_dim=self.head_dim, visibility=visibility)
 
 
 def frequencies_of(base: float, width: int) -> Floats:

@@ -24,10 +24,11 @@ class Builder:
     """A scope of checkpoint names. All scopes of one builder append to one program."""
 
     scope: str = ""
+    cache_type: ops.CacheNumber = "float16"  # of attention's keys and values, unless an option overrules it
     _tape: _Tape = field(default_factory=_Tape)
 
     def at(self, name: str) -> "Builder":
-        return Builder(self._qualify(name), self._tape)
+        return Builder(self._qualify(name), self.cache_type, self._tape)
 
     def layers(self, count: int, name: str = "layers") -> Iterator["Builder"]:
         """A pipeline may be cut between any two."""
@@ -98,12 +99,11 @@ class Builder:
         *,
         head_dim: int,
         visibility: ops.Visibility,
-        wide_cache: bool = False,
     ) -> Value:
-        """One query, or three under dual chunks. `wide_cache` says that float16 would change this family's results."""
+        """One query, or three under dual chunks."""
         q, *others = queries
         out, scale = self._value("attention", q.width), head_dim**-0.5
-        cache = ops.CacheFormat("float32" if wide_cache else "float16")
+        cache = ops.CacheFormat(self.cache_type)
         return self._emit(ops.Attention(out, q, k, v, head_dim, scale, cache, cache, visibility, *others))
 
     def experts(

@@ -44,7 +44,7 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
                 shutil.copyfile(path, folder / filename)
 
         options = options.suited_to(has_experts=any(isinstance(op, Experts) for op in model.program.ops))
-        program = bind(model.program, checkpoint)
+        program = bind(model.program, checkpoint, model.family.other_tensor_names)
         matrices = matrices_of(program)
         output = Output(folder, checkpoint.as_stored, matrices, options)
         total = sum(matrix.weight.shape[-2] * matrix.num_inputs for matrix in matrices)

@@ -12,10 +12,13 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from headrace.core.checks import Checker
 from headrace.core.errors import ModelError
 from headrace.text.tokenizer import Tokenizer, library_errors
-from headrace.text.tokenizer_files import QWEN_SPLIT, splits_of, wrap_texts
+from headrace.text.tokenizer_files import splits_of, wrap_texts
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # types of token
 _ADDED = {_UNKNOWN, _CONTROL, _USER_DEFINED}
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
 _SPLITS = {

@@ -2,7 +2,8 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,23 @@ _ENDS = ("bos", "eos")
 _MAX_ID = (1 << 32) - 1
 _MAX_TOKEN_CHARACTERS = 1024  # where each of a token's splits is looked up
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_TIKTOKEN_SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205))]
-# Qwen's pre-tokenizer, for checkpoints that bring only a vocabulary.
-QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
-def load_tokenizer(find: FindFile) -> Tokenizer | None:
+@dataclass(frozen=True, kw_only=True)
+class BareVocabulary:
+    """A byte-level vocabulary that comes without tokenizer.json, and what its tokenizer's code would add to it."""
+
+    filename: str  # merges.txt, which needs vocab.json beside it, or a file of tiktoken's ranks
+    split: str  # the pre-tokenizer's pattern
+    class_prefix: str = ""  # how tokenizer_class begins, where the file's name does not tell the family
+    special_tokens: Sequence[str] = ()  # they follow the vocabulary, and the first ends a text
+
+
+def load_tokenizer(find: FindFile, vocabularies: Iterable[BareVocabulary]) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer that can be read without running its code."""
     config = {**_json(find, "special_tokens_map.json"), **_json(find, "tokenizer_config.json")}
-    is_qwen = str(config.get("tokenizer_class")).startswith("Qwen")
-    if not (path := find("tokenizer.json") or (is_qwen and find("merges.txt")) or find("qwen.tiktoken")):
+    path, bare = _find_vocabulary(find, str(config.get("tokenizer_class")), vocabularies)
+    if path is None:
         return None
     check = Checker(ModelError, f"In the tokenizer_config.json of {path.parent}, ")
     special_tokens = {
@@ -40,23 +46,33 @@ def load_tokenizer(find: FindFile) -> Tokenizer | None:
         if name.endswith("_token") and (content := _content(token)) and isinstance(content, str)
     }
     with library_errors(lambda reason: _damaged(path, reason)):
-        if path.name == "tokenizer.json":
+        if bare is None:
             backend = tokenizers.Tokenizer.from_str(read_text(path, ModelError))
-        elif path.name == "merges.txt":
-            backend = _qwen_backend(_merged_model(path, _json(find, "vocab.json")))
         else:
-            backend = _qwen_backend(_tiktoken_model(path))
-            backend.add_special_tokens(_TIKTOKEN_SPECIALS)
-            special_tokens.setdefault("eos_token", _TIKTOKEN_SPECIALS[0])
+            backend = _bare_backend(find, path, bare)
+            if bare.special_tokens:
+                special_tokens.setdefault("eos_token", bare.special_tokens[0])
         backend.no_truncation()  # a saved setting would cut prompts
         backend.no_padding()
         extra = _extra_special_tokens(check, config)
         _add_configured_tokens(backend, check, config, [*special_tokens.values(), *extra])
-        if path.name != "tokenizer.json":  # which would say this itself
+        if bare is not None:  # tokenizer.json would say this itself
             added = {end: check.flag(f"add_{end}_token", config.get(f"add_{end}_token") or False) for end in _ENDS}
             wrap_texts(backend, *(special_tokens.get(f"{end}_token") if added[end] else None for end in _ENDS))
         backend.encode("")
         return Tokenizer(backend, special_tokens, _chat_templates(find, check, config), extra)
+
+
+def _find_vocabulary(
+    find: FindFile, tokenizer_class: str, vocabularies: Iterable[BareVocabulary]
+) -> tuple[Path | None, BareVocabulary | None]:
+    """tokenizer.json comes first, and then the vocabulary that fits the class most closely."""
+    if path := find("tokenizer.json"):
+        return path, None
+    for bare in sorted(vocabularies, key=lambda one: -len(one.class_prefix)):
+        if tokenizer_class.startswith(bare.class_prefix) and (path := find(bare.filename)):
+            return path, bare
+    return None, None
 
 
 def _damaged(path: Path, reason: str) -> ModelError:
@@ -119,16 +135,18 @@ def splits_of(vocab: Mapping[str, int], origin: str) -> list[tuple[str, str]]:
     ]
 
 
-def _qwen_backend(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+def _bare_backend(find: FindFile, path: Path, bare: BareVocabulary) -> tokenizers.Tokenizer:
+    model = _merged_model(path, _json(find, "vocab.json")) if bare.filename == "merges.txt" else _tiktoken_model(path)
     backend = tokenizers.Tokenizer(model)
     backend.normalizer = tokenizers.normalizers.NFC()
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
         [
-            tokenizers.pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated"),
+            tokenizers.pre_tokenizers.Split(tokenizers.Regex(bare.split), "isolated"),
             tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(list(bare.special_tokens))
     return backend
 
 

@@ -18,6 +18,7 @@ from headrace.core.options import EngineOptions
 from headrace.core.weight import Quantized, StoredFormat, Weight
 from headrace.loading.precision import apply_precision
 from headrace.models.registry import build_program, language_fields
+from headrace.models.samples import DENSE, SAMPLES, SPARSE, THREE_AXES
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
 from headrace.program.program import Program
@@ -36,21 +37,6 @@ _SIZES = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
 }
-_QWEN = {"model_type": "qwen2", "num_key_value_heads": 2}
-_EXPERTS = {
-    "num_experts": 5,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 48,
-}
-_MOE = _QWEN | _EXPERTS | {"model_type": "qwen2_moe"}
-_LINEAR = {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 24,
-}
-_DUAL = {"chunk_size": 24, "local_size": 4, "original_max_position_embeddings": 30}
 
 
 @dataclass(frozen=True)
@@ -64,26 +50,16 @@ class Case:
 
 
 CASES = {
-    "qwen2": Case(_QWEN),
-    "qwen3": Case(_QWEN | {"model_type": "qwen3", "head_dim": 40}),
-    "llama": Case({"model_type": "llama", "num_key_value_heads": 1, "mlp_bias": True, "hidden_act": "gelu_fast"}),
-    "gpt-neox": Case({"model_type": "gpt_neox"}),
-    "experts": Case(_MOE),
-    "hybrid": Case(_QWEN | _LINEAR | {"model_type": "qwen3_5", "head_dim": 32, "full_attention_interval": 2}),
-    "sliding window": Case(_QWEN | {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 0}),
-    "dual chunks": Case(_QWEN | {"dual_chunk_attention_config": _DUAL}),
-    "bidirectional": Case(_QWEN | {"is_causal": False}),
-    "images": Case(
-        _QWEN | {"model_type": "qwen2_vl", "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}, injects=True
-    ),
-    "int4": Case(_MOE, {"quantization": "int4"}),
-    "int8": Case(_QWEN, {"quantization": "int8"}),
-    "zero points": Case(_MOE, stored=Quantized("int4", offsets="zero_points")),
-    "6 bits": Case(_QWEN, stored=Quantized("int6", "float32", 16)),
-    "float8": Case(_QWEN, stored=Quantized("float8", "float32", 96)),
-    "float16 cache": Case(_QWEN, {"kv_cache_dtype": "float16"}, is_rough=True),
-    "int8 cache": Case(_QWEN, {"kv_cache_dtype": "int8"}, is_rough=True),
-    "adapters": Case(_MOE, adapts=True),
+    **{name: Case(config) for name, config in SAMPLES.items()},
+    "images": Case(THREE_AXES, injects=True),
+    "int4": Case(SPARSE, {"quantization": "int4"}),
+    "int8": Case(DENSE, {"quantization": "int8"}),
+    "zero points": Case(SPARSE, stored=Quantized("int4", offsets="zero_points")),
+    "6 bits": Case(DENSE, stored=Quantized("int6", "float32", 16)),
+    "float8": Case(DENSE, stored=Quantized("float8", "float32", 96)),
+    "float16 cache": Case(DENSE, {"kv_cache_dtype": "float16"}, is_rough=True),
+    "int8 cache": Case(DENSE, {"kv_cache_dtype": "int8"}, is_rough=True),
+    "adapters": Case(SPARSE, adapts=True),
 }
 
 

@@ -104,7 +104,8 @@ class _Declared(DummyWeights):
 def _estimated_program(model: Model) -> Program:
     if not isinstance(model.origin, Folder):  # a GGUF file's header has every format
         checkpoint = model.open_checkpoint()
-        return take_rows_early(apply_precision(bind(model.program, checkpoint), checkpoint, model.options))
+        program = bind(model.program, checkpoint, model.family.other_tensor_names)
+        return take_rows_early(apply_precision(program, checkpoint, model.options))
     source = _Declared(declared_dtype(model), model.fields.section("quantization_config"), model.program)
     return take_rows_early(apply_precision(bind_ties(model.program), source, model.options))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.core.checks import Checker, show
@@ -13,14 +14,13 @@ from headrace.weights.tensor import Tensor, Tensors, concatenate
 
 _check = Checker(ModelError, "In this TensorRT-LLM checkpoint, ")
 
-_FIELDS = {
+DECODER_FIELDS = {
     "head_size": "head_dim",
     "norm_epsilon": "rms_norm_eps",
     "rotary_base": "rope_theta",
     "rotary_scaling": "rope_scaling",
     "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
 }
-_QWEN_FIELDS = {"head_size": "kv_channels", "norm_epsilon": "layer_norm_epsilon", "rotary_base": "rotary_emb_base"}
 # A module's original name, and the axis along which the ranks share its weight. `gate` is the up projection.
 _MODULES: dict[str, tuple[str, int | None]] = {
     "input_layernorm": ("input_layernorm", None),
@@ -35,25 +35,26 @@ _MODULES: dict[str, tuple[str, int | None]] = {
     "mlp.shared_expert.proj": ("mlp.shared_expert.down_proj", 1),
     "mlp.shared_expert_gate": ("mlp.shared_expert_gate", None),
 }
-_QWEN_NAMES = {
-    "model.embed_tokens": "transformer.wte",
-    "model.norm": "transformer.ln_f",
-    "model.layers": "transformer.h",
-    "input_layernorm": "ln_1",
-    "post_attention_layernorm": "ln_2",
-    "self_attn.o_proj": "attn.c_proj",
-    "mlp.gate_proj": "mlp.w2",
-    "mlp.up_proj": "mlp.w1",
-    "mlp.down_proj": "mlp.c_proj",
-}
 _LAYER = re.compile(r"transformer\.layers\.(\d{1,6})\.(.+)\.(weight|bias)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """What a family says of its TensorRT-LLM checkpoints."""
+
+    class_prefix: str = ""  # how `architecture` begins, in lower case, in a config that names no model type
+    fields: Mapping[str, str] = field(default_factory=DECODER_FIELDS.copy)  # to the original config's names
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    renamed_modules: Mapping[str, str] = field(default_factory=dict)  # from the usual names to the family's own
+    fused_qkv: str = ""  # the module that holds all three projections, if the original has one
 
 
 def is_tensorrt(config: Mapping[str, Any]) -> bool:
     return isinstance(config.get("architecture"), str) and not config.get("architectures")
 
 
-def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def original_config(config: Mapping[str, Any], variants: Mapping[str, Variant]) -> dict[str, Any]:
+    """`variants` are by model type."""
     quantization, moe = _section(config, "quantization"), _section(config, "moe")
     if algorithm := quantization.get("quant_algo") or quantization.get("kv_cache_quant_algo"):
         raise ModelError(f"This TensorRT-LLM checkpoint is quantised with {show(algorithm)}. Use an unquantised one.")
@@ -61,18 +62,16 @@ def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
         "position_embedding_type", config.get("position_embedding_type") or "rope_gpt_neox", ("rope_gpt_neox", "yarn")
     )
     architecture = config["architecture"]
-    starts = {"llama": "llama", "qwen2for": "qwen2"}
-    guess = next((family for start, family in starts.items() if architecture.lower().startswith(start)), None)
-    families = ("llama", "qwen", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-    family = _check.choice(f"the qwen_type of {show(architecture)}", config.get("qwen_type") or guess, families)
-    names = _QWEN_FIELDS if family == "qwen" else _FIELDS
+    prefixes = {one.class_prefix: model_type for model_type, one in variants.items() if one.class_prefix}
+    guess = next((prefixes[prefix] for prefix in prefixes if architecture.lower().startswith(prefix)), None)
+    model_type = _check.choice(f"the qwen_type of {show(architecture)}", config.get("qwen_type") or guess, variants)
+    variant = variants[model_type]
     return {
-        **({"use_dynamic_ntk": False, "use_logn_attn": False} if family == "qwen" else {}),
-        **{names.get(name, name): value for name, value in config.items() if value is not None},
-        "model_type": family,
+        **variant.defaults,
+        **{variant.fields.get(name, name): value for name, value in config.items() if value is not None},
+        "model_type": model_type,
         "hidden_act": "silu" if config.get("hidden_act") == "swiglu" else config.get("hidden_act"),
         "architectures": [architecture] if architecture.endswith("ForSequenceClassification") else [],
-        "attention_bias": config.get("attn_bias") if family == "llama" else None,
         "num_experts": moe.get("num_experts"),
         "num_experts_per_tok": moe.get("top_k"),
         "norm_topk_prob": moe.get("normalization_mode") in (1, "RENORMALIZE"),
@@ -83,13 +82,13 @@ def original_config(config: Mapping[str, Any]) -> dict[str, Any]:
 class Ranks:
     """`config` is the original one."""
 
-    def __init__(self, files: ModelFiles, config: Mapping[str, Any]) -> None:
+    def __init__(self, files: ModelFiles, config: Mapping[str, Any], variant: Variant) -> None:
         mapping = _section(config, "mapping")
         self._tp, pp = (
             _check.integer(f"mapping.{key}", mapping.get(key, 1), 1, 4096) for key in ("tp_size", "pp_size")
         )
         _check.integer("mapping.world_size", mapping.get("world_size", self._tp * pp), self._tp * pp, self._tp * pp)
-        self._config = config
+        self._config, self._variant = config, variant
         self._num_experts = _check.integer("moe.num_experts", config["num_experts"] or 0, 0)
         self._num_labels = _check.integer("num_labels", config.get("num_labels", 1), 1)
         self._ranks = [safetensors.read_file(files.require(f"rank{rank}.safetensors")) for rank in range(self._tp * pp)]
@@ -112,7 +111,7 @@ class Ranks:
                 else:
                     tensors.update([self._join_global(name, parts)])
             first_layer += num_layers
-        for ours, theirs in _QWEN_NAMES.items() if self._config["model_type"] == "qwen" else ():
+        for ours, theirs in self._variant.renamed_modules.items():
             tensors = {name.replace(ours, theirs): tensor for name, tensor in tensors.items()}
         return tensors
 
@@ -154,8 +153,8 @@ class Ranks:
             concatenate(name, [part.rows(first * size, count * size) for part in ranks])
             for first, count, ranks in ((0, own, parts), (own, own_kv, distinct), (own + own_kv, own_kv, distinct))
         ]
-        if self._config["model_type"] == "qwen":
-            yield "attn.c_attn", concatenate(name, joined)
+        if self._variant.fused_qkv:
+            yield self._variant.fused_qkv, concatenate(name, joined)
         else:
             yield from zip(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), joined, strict=True)
 

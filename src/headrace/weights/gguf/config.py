@@ -1,37 +1,20 @@
 """A GGUF file's metadata as the config.json and generation_config.json that it came from."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.weights.floats import as_floats
+from headrace.weights.gguf.architecture import Architecture, Settings
 from headrace.weights.gguf.container import Contents
 
-_FAMILIES = {
-    **{name: name for name in ("llama", "qwen", "qwen2", "qwen3")},
-    "gptneox": "gpt_neox",
-    "qwen2moe": "qwen2_moe",
-    "qwen3moe": "qwen3_moe",
-    "qwen2vl": "qwen2_vl",
-    "qwen3vl": "qwen3_vl",
-    "qwen3vlmoe": "qwen3_vl_moe",
-    # Conversion takes Qwen3-Next's projections apart, which leaves Qwen3.5's layout.
-    "qwen3next": "qwen3_5_moe",
-    "qwen35": "qwen3_5",
-    "qwen35moe": "qwen3_5_moe",
-}
 _FIELDS = {
     "context_length": "max_position_embeddings",
     "feed_forward_length": "intermediate_size",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_eps",
     "attention.causal": "is_causal",
-    "use_parallel_residual": "use_parallel_residual",
-    "expert_count": "num_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "full_attention_interval": "full_attention_interval",
 }
 _ROPE_FIELDS = {
     "freq_base": "rope_theta",
@@ -43,8 +26,9 @@ _ROPE_FIELDS = {
     "scaling.yarn_truncate": "truncate",
     "scaling.yarn_attn_factor": "attention_factor",
 }
-# What would change the results, and the values at which it does not.
+# What would change the results, and the values at which it does not. An architecture may honour one in its `fields`.
 _NEUTRAL = {
+    "expert_count": (0,),
     **dict.fromkeys(("attention.scale", "attention.clamp_kqv", "attention.max_alibi_bias"), (0,)),
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_gating_func"), (1,)),
@@ -58,38 +42,19 @@ _SAMPLING = {
 }
 
 
-class _Settings:
-    """The values under the architecture's name."""
-
-    def __init__(self, contents: Contents) -> None:
-        self.check = Checker(ModelError, f"In {contents.paths[0]}, ")
-        metadata = contents.metadata
-        self.check.choice("general.type", metadata.get("general.type", "model"), ("model",))
-        self.name = self.check.choice("general.architecture", metadata.get("general.architecture"), _FAMILIES)
-        prefix = f"{self.name}."
-        self.values = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-
-    def size(self, key: str, default: int | None = None, low: int = 1) -> int:
-        return self.check.integer(f"{self.name}.{key}", self.values.get(key, default), low, 1 << 24)
-
-    def array(self, key: str) -> list[Any]:
-        if not isinstance(values := self.values.get(key, []), list):
-            self.check.refuse(f"{self.name}.{key}", values, "an array")
-        return values
-
-    def renamed(self, names: dict[str, str], prefix: str = "") -> dict[str, Any]:
-        return {new: self.values[prefix + old] for old, new in names.items() if prefix + old in self.values}
+def architecture_of(contents: Contents, known: Mapping[str, Architecture]) -> Architecture:
+    check, metadata = Checker(ModelError, f"In {contents.paths[0]}, "), contents.metadata
+    check.choice("general.type", metadata.get("general.type", "model"), ("model",))
+    return known[check.choice("general.architecture", metadata.get("general.architecture"), known)]
 
 
-def original_config(contents: Contents) -> dict[str, Any]:
-    settings, tensors = _Settings(contents), contents.tensors
-    _refuse_unimplemented(contents, settings)
+def original_config(contents: Contents, architecture: Architecture) -> dict[str, Any]:
+    settings, tensors = Settings(contents, architecture.name), contents.tensors
+    _refuse_unimplemented(contents, settings, architecture)
     hidden, num_heads = settings.size("embedding_length"), settings.size("attention.head_count")
     head_dim = settings.size("attention.key_length", hidden // num_heads)
-    config = settings.renamed(_FIELDS) | {
-        "model_type": "qwen3_next"
-        if settings.name == "qwen3next" and "blk.0.ssm_in.weight" in tensors
-        else _FAMILIES[settings.name],
+    config = settings.renamed({**_FIELDS, **architecture.fields}) | {
+        "model_type": architecture.model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
         "num_hidden_layers": settings.size("block_count") - settings.size("nextn_predict_layers", 0, low=0),
@@ -100,15 +65,12 @@ def original_config(contents: Contents) -> dict[str, Any]:
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "qkv_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
-        "norm_topk_prob": settings.values.get("expert_weights_norm", settings.name != "qwen2moe"),
+        "norm_topk_prob": settings.values.get("expert_weights_norm", True),
         "rope_parameters": _rope(contents, settings, head_dim),
     }
     if "num_experts" in config:
         config |= _expert_sizes(contents)
-    if _FAMILIES[settings.name].startswith("qwen3_5"):
-        config |= _recurrent_sizes(settings)
-    if settings.name == "qwen":  # the file does not say where these scalings would begin
-        config |= {"use_logn_attn": False, "use_dynamic_ntk": False, "layer_norm_epsilon": config.get("rms_norm_eps")}
+    config |= architecture.config(settings)
     if pooling := settings.size("pooling_type", 0, low=0):
         if pooling not in _POOLING:
             settings.check.refuse("pooling_type", pooling, "1, 2 or 3 (load a reranker from its original checkpoint)")
@@ -121,8 +83,8 @@ def sampling_defaults(contents: Contents) -> dict[str, Any]:
     return {new: contents.metadata[key] for key, new in keys.items() if key in contents.metadata}
 
 
-def _refuse_unimplemented(contents: Contents, settings: _Settings) -> None:
-    neutral = _NEUTRAL | ({} if _FAMILIES[settings.name].endswith("moe") else {"expert_count": (0,)})
+def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: Architecture) -> None:
+    neutral = {key: usual for key, usual in _NEUTRAL.items() if key not in architecture.fields}
     unusual = [
         f"{settings.name}.{key}" for key, usual in neutral.items() if settings.values.get(key, usual[0]) not in usual
     ]
@@ -137,7 +99,7 @@ def _refuse_unimplemented(contents: Contents, settings: _Settings) -> None:
         )
 
 
-def _rope(contents: Contents, settings: _Settings, head_dim: int) -> dict[str, Any]:
+def _rope(contents: Contents, settings: Settings, head_dim: int) -> dict[str, Any]:
     rope = {"rope_theta": 1e4} | settings.renamed(_ROPE_FIELDS, "rope.")
     kind = settings.values.get("rope.scaling.type", "linear")
     rope["rope_type"] = "default" if kind == "none" or not rope.get("factor") else kind
@@ -162,15 +124,3 @@ def _expert_sizes(contents: Contents) -> dict[str, Any]:
             case ["blk", _, "ffn_down_shexp", "weight"]:
                 sizes["shared_expert_intermediate_size"] = tensor.shape[-1]
     return sizes
-
-
-def _recurrent_sizes(settings: _Settings) -> dict[str, Any]:
-    num_values, recurrent = settings.size("ssm.time_step_rank"), settings.array("attention.recurrent_layers")
-    return {
-        "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
-        "linear_key_head_dim": settings.size("ssm.state_size"),
-        "linear_num_key_heads": settings.size("ssm.group_count"),
-        "linear_num_value_heads": num_values,
-        "linear_value_head_dim": settings.size("ssm.inner_size") // num_values,
-        "layer_types": ["linear_attention" if flag else "full_attention" for flag in recurrent],
-    }

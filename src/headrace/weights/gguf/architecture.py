@@ -1,0 +1,74 @@
+"""What a family says of its GGUF files: their settings, their tensors' names, and what conversion did to them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from headrace.core.checks import Checker
+from headrace.core.errors import ModelError
+from headrace.weights.gguf.container import Contents
+from headrace.weights.gguf.layer import Layer
+
+_PROJECTIONS = ("gate", "up", "down")
+# The names that most decoders have in transformers.
+DECODER_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **dict.fromkeys(("ffn_norm", "post_attention_norm"), "post_attention_layernorm"),
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    "attn_output": "self_attn.o_proj",
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in _PROJECTIONS},
+    **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in _PROJECTIONS},
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+EXPERT_FIELDS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+
+
+class Settings:
+    """A file's metadata under its architecture's name."""
+
+    def __init__(self, contents: Contents, name: str) -> None:
+        self.check = Checker(ModelError, f"In {contents.paths[0]}, ")
+        self.name = name
+        self.tensors = contents.tensors
+        prefix = f"{name}."
+        self.values = {
+            key.removeprefix(prefix): value for key, value in contents.metadata.items() if key.startswith(prefix)
+        }
+
+    def size(self, key: str, default: int | None = None, low: int = 1) -> int:
+        return self.check.integer(f"{self.name}.{key}", self.values.get(key, default), low, 1 << 24)
+
+    def array(self, key: str) -> list[Any]:
+        if not isinstance(values := self.values.get(key, []), list):
+            self.check.refuse(f"{self.name}.{key}", values, "an array")
+        return values
+
+    def renamed(self, names: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
+        return {new: self.values[prefix + old] for old, new in names.items() if prefix + old in self.values}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # the file's general.architecture
+    model_type: str
+    _: KW_ONLY
+    # From the keys of settings to the fields of config.json, beyond those that every architecture has.
+    fields: Mapping[str, str] = field(default_factory=dict)
+    # Fields that take more than a new name. They overrule all others.
+    config: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
+    # From a tensor's name or stem to the original one. "blk" is the scope of the layers.
+    tensor_names: Mapping[str, str] = field(default_factory=DECODER_NAMES.copy)
+    # Undoes the conversion of one layer. It is called for the tensors outside the layers too.
+    restore: Callable[[Layer], None] = Layer.split_qkv
