@@ -40,7 +40,7 @@ class RowKeys:
             "template_variables": json.dumps(service.options.template_defaults),  # a template can see their order
             "end_ids": [sorted(text_side.end_ids), sorted(text_side.chat_end_ids)],
             "model_defaults": text_side.sampling_defaults,
-            "pooling": [task.modes, task.normalize, task.wraps_pairs],
+            "pooling": [task.modes, task.normalize, task.reranker is not None],
             "body_defaults": batch.defaults,
             "lines": "requests" if batch.is_json else "messages" if batch.chat else "prompts",
         }
