@@ -38,7 +38,7 @@ def main() -> None:
     rest = peak - stats["weight_bytes"] - cache
     print(f"peak {peak / 1e6:.0f} MB: weights, {cache / 1e6:.0f} MB of cache, and {rest / 1e6:.0f} MB more")
 
-    engine = llm._driver._engine
+    engine = llm._engine.client.core
     timed = engine.backend._executor = Timed(engine.backend._executor)
     started = time.perf_counter()
     llm.generate([1], SamplingParams(temperature=0, max_tokens=256, ignore_eos=True), use_tqdm=False)

@@ -20,6 +20,7 @@ from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = (pooling.EmbeddingOutput, pooling.ClassificationOutput, pooling.ScoringOutput, pooling.RewardOutput)
+SERVERS_OWN = ("AsyncLLM.submit", "AsyncLLM.fail_all", "AsyncLLM.num_sequences")
 # Those that are transformers'. Its other members are the engine's own.
 TOKENIZER_NAMES = """
     __call__ __len__ apply_chat_template batch_decode convert_ids_to_tokens convert_tokens_to_ids decode encode
@@ -44,6 +45,8 @@ def members(kind, *, constructed=True):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     yield from (f"{name}.{field}" for field in fields if not constructed)
     for member, value in vars(kind).items():
+        if member == "from_engine_args":
+            yield from signature(f"{name}.{member}", value.__func__)
         if member[0] != "_" and member not in fields and not isinstance(value, classmethod):
             yield from signature(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
 
@@ -52,7 +55,9 @@ def python_interface(llm):
     for module in (headrace, plugins):
         for name in module.__all__:
             yield f"from {module.__name__} import {name}"
-            yield from members(getattr(module, name), constructed=module is headrace or name == "TorchPlugin")
+            if inspect.isclass(kind := getattr(module, name)):
+                lines = members(kind, constructed=module is headrace or name == "TorchPlugin")
+                yield from (line for line in lines if not line.startswith(SERVERS_OWN))
     for result in RESULTS:
         yield from members(result, constructed=False)
     yield from (f"LLM(*, {field.name}={field.default!r})" for field in dataclasses.fields(EngineOptions)[1:])

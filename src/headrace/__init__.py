@@ -1,43 +1,75 @@
-"""Run Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
+"""Run and serve language models straight from their published checkpoints."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RequestError
+from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError, ModelError, OptionError, RequestError
 from headrace.core.lora_request import LoRARequest
+from headrace.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
-from headrace.core.pooling import PoolingParams, PoolingRequestOutput
-from headrace.core.sampling_params import SamplingParams
+from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
+from headrace.core.prompts import PromptType, TextPrompt, TokensPrompt
+from headrace.core.sampling_params import RequestOutputKind, SamplingParams
 from headrace.core.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from headrace.api.async_llm import AsyncLLM, AsyncLLMEngine
+    from headrace.api.engine_args import AsyncEngineArgs, EngineArgs
     from headrace.api.llm import LLM
-else:  # the engine is imported on first use, so that `headrace --help` does not wait for it
+    from headrace.api.llm_engine import LLMEngine
+else:  # these are imported on first use, so that `headrace --help` does not wait for the engine
+    _MODULES = {
+        "AsyncEngineArgs": "engine_args",
+        "AsyncLLM": "async_llm",
+        "AsyncLLMEngine": "async_llm",
+        "EngineArgs": "engine_args",
+        "LLM": "llm",
+        "LLMEngine": "llm_engine",
+    }
 
     def __getattr__(name: str) -> type:
-        if name != "LLM":
+        if name not in _MODULES:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-        from headrace.api.llm import LLM
-
-        return LLM
+        return getattr(importlib.import_module(f"headrace.api.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*globals(), "LLM"]
+        return [*globals(), *_MODULES]
 
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
+    "Counter",
+    "EngineArgs",
+    "EngineDeadError",
+    "Gauge",
     "GenerationError",
     "HeadraceError",
+    "Histogram",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "Metric",
     "ModelError",
     "OptionError",
+    "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
+    "PromptType",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "Vector",
 ]

@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -24,6 +25,7 @@ from support.checkpoints import (
     edit_tensors,
 )
 from support.scoring import complete, random_tokens
+from support.servers import wait_for
 
 from headrace import LLM, GenerationError, HeadraceError, SamplingParams
 
@@ -85,6 +87,30 @@ def test_streams_interleave_and_cancel_when_dropped(qwen):
     first.close()
     del second
     assert (qwen.stats()["num_running"], qwen.stats()["kv_cache_tokens_in_use"]) == (0, 0)
+
+
+def test_another_thread_can_close_a_stream_while_it_runs(slow_model):
+    llm = LLM(slow_model[0], load_format="dummy", num_threads=1, max_num_batched_tokens=16)
+    stream = llm.stream("a" * 90_000)
+    with ThreadPoolExecutor(1) as reader:
+        deltas = reader.submit(list, stream)
+        wait_for(lambda: llm.stats()["num_running"])
+        stream.close()
+        assert deltas.result(60) == []
+    assert (llm.stats()["num_running"], llm.stats()["kv_cache_tokens_in_use"]) == (0, 0)
+
+
+def test_prompts_that_share_parameters_share_their_bans(qwen, monkeypatch):
+    tokenizer, texts = qwen.get_tokenizer(), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, *others: texts.append(text) or encode(text, *others))
+    qwen.generate([[1], [2], [3]], SamplingParams(bad_words=["ab"], max_tokens=1))
+    assert texts == [" ab", "ab"]
+
+
+def test_only_prompts_with_one_salt_share_a_prefix(qwen):
+    prompts = [{"prompt_token_ids": random_tokens(40, 77), "cache_salt": salt} for salt in "aba"]
+    assert [qwen.generate(prompt)[0].num_cached_tokens for prompt in prompts] == [0, 0, 32]
 
 
 def test_n_samples_differ_and_repeat_only_with_a_seed(qwen):
@@ -203,7 +229,7 @@ def test_the_llm_works_after_an_interrupted_step(tiny, failure, monkeypatch):
     prompt = random_tokens(100)
     bystander = llm.stream("a", params)
     tokens = next(bystander).token_ids
-    engine = llm._driver._engine
+    engine = llm._engine.client.core
     step = engine.backend.step
 
     def failing(batch):
@@ -237,7 +263,7 @@ def test_a_signal_handlers_exception_leaves_no_lock_held_and_ctrl_c_working(qwen
     try:
         with pytest.raises(TimeoutError) as caught:  # which keeps the frames alive
             ask_twice()
-        assert not qwen._driver._lock.locked(), caught.traceback
+        assert not qwen._engine._lock.locked(), caught.traceback
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
     finally:

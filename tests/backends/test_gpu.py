@@ -32,7 +32,7 @@ def test_with_and_without_graphs(tmp_path, name, format, enforce_eager):
     load = loader(tmp_path, name, format)
     with load(device="cuda", enforce_eager=enforce_eager, **EXACT) as llm:
         assert_close(outcomes(llm), outcomes(load(**EXACT)))
-        engine = llm._driver._engine
+        engine = llm._engine.client.core
         assert bool(engine.backend._replays) != enforce_eager
 
 

@@ -58,7 +58,7 @@ def test_on_real_weights(real, smol, kind, bound):
 )
 def test_a_checkpoints_scales_are_used_under_any_name(qwen, qwen_copy, names):
     add_scales(qwen_copy, dict.fromkeys(names, 0.02))
-    cache = LLM(qwen_copy, kv_cache_dtype="fp8", backend="reference")._driver._engine.backend.program
+    cache = LLM(qwen_copy, kv_cache_dtype="fp8", backend="reference")._engine.client.core.backend.program
     assert str(cache).count(f"scale={np.float32(0.02).item()}") == 4
     assert drift(qwen_copy, "fp8") < BOUNDS["fp8"]
     assert our_logprobs(LLM(qwen_copy), TOKENS).tolist() == our_logprobs(qwen, TOKENS).tolist()

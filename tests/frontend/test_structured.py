@@ -107,14 +107,19 @@ def test_reasoning_comes_first_and_leaves_room_for_the_answer(qwen, enable_think
     assert (len(thought) > 20, json.loads(answer), output.finish_reason) == (True, 7, "stop")
 
 
+def forced_calls(llm, toolbox, params):
+    inputs = llm._inputs
+    generation = inputs.generation(
+        inputs.prompts.read("x"), inputs.settings(params), tool_grammar=tool_grammar(toolbox)
+    )
+    llm._finish([generation], "", False)
+    return generation
+
+
 @pytest.mark.parametrize("form", ["json", "tags", "llama"])
 def test_forced_calls_parse_and_validate(qwen, form):
     toolbox = Toolbox({"f": Function("f", SCHEMA), "g": Function("g", {})}, form, required=True)
-    frontend = qwen._frontend
-    generation = frontend.start(
-        frontend.prompt("x"), SamplingParams(n=12, seed=0, max_tokens=1000), tool_grammar=tool_grammar(toolbox)
-    )
-    list(qwen._driver.events([generation]))
+    generation = forced_calls(qwen, toolbox, SamplingParams(n=12, seed=0, max_tokens=1000))
     names = set()
     for output in (output for output in generation.result.outputs if output.finish_reason == "stop"):
         fragments = ReplyParser("none", toolbox).feed(output.text, last=True)
@@ -178,9 +183,7 @@ def test_the_deepest_and_widest_that_the_limits_allow(qwen, constraint):
 )
 def test_the_tag_form_enforces_unions_formats_and_references(qwen, parameters):
     toolbox = Toolbox({"f": Function("f", parameters, strict=True)}, "tags", required=True, parallel=False)
-    frontend, params = qwen._frontend, SamplingParams(n=4, seed=0, max_tokens=500)
-    generation = frontend.start(frontend.prompt("x"), params, tool_grammar=tool_grammar(toolbox))
-    list(qwen._driver.events([generation]))
+    generation = forced_calls(qwen, toolbox, SamplingParams(n=4, seed=0, max_tokens=500))
     for output in generation.result.outputs:
         _, (_, arguments) = ReplyParser("none", toolbox).feed(output.text, last=True)
         jsonschema.validate(json.loads(arguments), parameters, format_checker=jsonschema.FormatChecker())

@@ -171,12 +171,12 @@ def test_int4s_rescaled_channels(tiny, tmp_path, name, settings):
     request, model = write_adapter(tiny(name), tmp_path, size=1, **settings)
     llm = LLM(tiny(name), quantization="int4", **EXACT)
     merged = LLM(model.merge_and_unload(), dtype="float32")
-    engine = llm._driver._engine
+    engine = llm._engine.client.core
     load = engine.scheduler.adapters._load
     assert load._scaling.factors
     errors = [abs(our_logprobs(llm, TOKENS, lora_request=request) - our_logprobs(merged, TOKENS)).mean()]
     load._scaling = type(load._scaling)({})
-    engine = llm._driver._engine
+    engine = llm._engine.client.core
     engine.scheduler.restart()
     errors.append(abs(our_logprobs(llm, TOKENS, lora_request=request) - our_logprobs(merged, TOKENS)).mean())
     assert errors[0] < 0.8 * errors[1], errors

@@ -134,7 +134,7 @@ def test_published_configs_have_their_published_sizes(published, name, num_param
 
 def test_the_reference_back_end_shows_every_named_value(tiny):
     llm, seen = LLM(tiny("qwen2"), backend="reference"), {}
-    engine = llm._driver._engine
+    engine = llm._engine.client.core
     engine.backend.tap, listing = seen.__setitem__, str(engine.backend.program)
     complete(llm, [1, 2, 3], max_tokens=1)
     assert seen["model.layers.1.self_attn:attention"].shape == (3, 72)

@@ -16,7 +16,7 @@ import pytest
 from support.scoring import complete, random_tokens
 from support.servers import HI, Server, wait_for
 
-from headrace.server.watchdog import STALLED_TICKS, Watchdog
+from headrace.engine.watchdog import STALLED_TICKS, Watchdog
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "logit_bias": {"97": 100}}

@@ -1,40 +1,50 @@
-"""The Python interface."""
+"""vLLM's `LLM`: the blocking interface, to an engine in this process."""
 
 import numbers
 import os
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from headrace.api.beam_search import BeamSearch
+from headrace.api.engine_args import EngineArgs, keywords_of
+from headrace.api.local_engine import LocalEngine
+from headrace.api.named_request import note_priority
+from headrace.api.stream import Stream
+from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.lora_request import LoRARequest
+from headrace.core.metrics import Metric
 from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.core.pooling import (
     ClassificationOutput,
     EmbeddingOutput,
+    PoolingOutput,
     PoolingParams,
     PoolingRequestOutput,
     RewardOutput,
     ScoringOutput,
 )
 from headrace.core.progress import progress_bar
+from headrace.core.prompts import PromptType
 from headrace.core.sampling_params import SamplingParams
-from headrace.engine.build import load_engine
-from headrace.engine.local_client import Driver
-from headrace.frontend.inputs import Frontend, Prompt
+from headrace.core.tokenize_params import TokenizeParams
+from headrace.frontend.inputs import InputProcessor, tokenize_params
 from headrace.frontend.outputs import Generation
 from headrace.frontend.pooling import Output, Pooler, PoolingBatch
-from headrace.loading.from_transformers import describe
-from headrace.loading.tokenization import TextSide, load_text_side
+from headrace.frontend.prompts import Prompt, PromptReader
 from headrace.text.tokenizer import Tokenizer, is_batch
 
-PromptInput = str | Mapping[str, Any] | Sequence[int]
+T = TypeVar("T")
+Prompts = PromptType | Sequence[PromptType]
 Conversation = Sequence[Mapping[str, Any]]
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
+PoolingParamsInput = PoolingParams | Sequence[PoolingParams] | None
+Keywords = Mapping[str, Any] | None
+Reading = Callable[[PromptReader, Any, TokenizeParams], Prompt]
 
 _check = Checker(RequestError)
 
@@ -46,28 +56,28 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | Any, **options: Any) -> None:
-        text_sides: list[TextSide] = []
-        with describe(model, options) as described:
-            engine = load_engine(described, meanwhile=lambda: text_sides.append(load_text_side(described)))
-        (text_side,) = text_sides
-        self._driver = Driver(engine, text_side.constraint)
-        self._frontend = Frontend(
-            text_side,
-            max_model_len=described.max_model_len,
-            kv_cache_tokens=engine.stats()["kv_cache_tokens"],
-            seed=described.options.seed,
-        )
+        self._engine = LocalEngine(model, options)
+        self._inputs = self._engine.inputs
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(**keywords_of(engine_args))
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: Prompts,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Keywords = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
-        return self._run(self._frontend.prompt, _as_list(prompts), sampling_params, use_tqdm, lora_request)
+        note_priority(priority)
+        listed = _as_list(prompts)
+        generations = self._generations(PromptReader.read, listed, sampling_params, lora_request, tokenization_kwargs)
+        return self._finish(generations, "Generating", use_tqdm)
 
     def chat(
         self,
@@ -80,29 +90,32 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Keywords = None,
+        tokenization_kwargs: Keywords = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
-        self._frontend.text_side.model.task.require("generate")
         read = partial(
-            self._frontend.chat_prompt,
+            PromptReader.read_chat,
             tools=tools,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._run(read, messages if is_batch(messages) else [messages], sampling_params, use_tqdm, lora_request)
+        listed = messages if is_batch(messages) else [messages]
+        generations = self._generations(read, listed, sampling_params, lora_request, tokenization_kwargs)
+        return self._finish(generations, "Generating", use_tqdm)
 
     def stream(
         self,
-        prompt: PromptInput,
+        prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
     ) -> Generator[CompletionOutput, None, None]:
-        """Yields what each step adds to a completion. Closing or dropping the iterator cancels the request."""
-        return self._deltas(_start(self._adapted(lora_request), self._frontend.prompt(prompt), sampling_params))
+        """Yields what each step adds to a completion. Dropping the iterator, or `close` on any thread, cancels it."""
+        (generation,) = self._generations(PromptReader.read, [prompt], [sampling_params], [lora_request], None)
+        return Stream(self._engine, generation)
 
     def stream_chat(
         self,
@@ -113,30 +126,94 @@ class LLM:
         **template_options: Any,
     ) -> Generator[CompletionOutput, None, None]:
         """`stream` for a conversation. It takes the template keywords of `chat`."""
-        prompt = self._frontend.chat_prompt(messages, **template_options)
-        return self._deltas(_start(self._adapted(lora_request), prompt, sampling_params))
+        read = partial(PromptReader.read_chat, **template_options)
+        (generation,) = self._generations(read, [messages], [sampling_params], [lora_request], None)
+        return Stream(self._engine, generation)
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The best `beam_width` sequences for each prompt. At most `concurrency_limit` prompts are searched at once."""
+        if not isinstance(params, BeamSearchParams):
+            _check.refuse("params", params, "a headrace.BeamSearchParams")
+        if concurrency_limit is None:  # the beams of further prompts would only push these out of the cache
+            concurrency_limit = max(1, self._inputs.model.options.max_num_seqs // params.beam_width)
+        _check.integer("concurrency_limit", concurrency_limit, 1)
+        listed = _as_list(prompts)
+        adapted = self._adapted(lora_request, len(listed))
+        searches = _for_prompts(listed, lambda i: BeamSearch(adapted[i], adapted[i].prompts.read(listed[i]), params))
+        with progress_bar("Searching", len(searches), enabled=bool(use_tqdm and searches)) as advance:
+            for first in range(0, len(searches), concurrency_limit):
+                group = searches[first : first + concurrency_limit]
+                while steps := [(search, step) for search in group if (step := search.generations())]:
+                    self._finish([generation for _, step in steps for generation in step], "", False)
+                    for search, step in steps:
+                        search.advance(step)
+                advance(len(group))
+        return [search.result() for search in searches]
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParamsInput = None,
+        *,
+        pooling_task: str | None = None,
+        lora_request: Adapters = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Keywords = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Each result has the array `outputs.data`, for that task or else the model's own."""
+        keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
+        encode = partial(Pooler.encode, task=pooling_task)
+        return self._pool_each(encode, prompts, pooling_params, lora_request, keywords, use_tqdm)
 
     def embed(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: Prompts,
         *,
-        pooling_params: PoolingParams | None = None,
+        pooling_params: PoolingParamsInput = None,
         lora_request: Adapters = None,
         use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Keywords = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Each result has `outputs.embedding`."""
-        return self._pool_each(Pooler.embed, prompts, pooling_params, lora_request, use_tqdm)
+        keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_each(Pooler.embed, prompts, pooling_params, lora_request, keywords, use_tqdm)
 
     def classify(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: Prompts,
         *,
-        pooling_params: PoolingParams | None = None,
+        pooling_params: PoolingParamsInput = None,
         lora_request: Adapters = None,
         use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Keywords = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Each result has `outputs.probs`, one for each label."""
-        return self._pool_each(Pooler.classify, prompts, pooling_params, lora_request, use_tqdm)
+        keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_each(Pooler.classify, prompts, pooling_params, lora_request, keywords, use_tqdm)
+
+    def reward(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParamsInput = None,
+        lora_request: Adapters = None,
+        use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Keywords = None,
+    ) -> list[PoolingRequestOutput[RewardOutput]]:
+        """Each result has `outputs.data`, with a row for each token, or for each step of a process reward model."""
+        keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool_each(Pooler.reward, prompts, pooling_params, lora_request, keywords, use_tqdm)
 
     def score(
         self,
@@ -148,39 +225,37 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         lora_request: LoRARequest | None = None,
         use_tqdm: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Keywords = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """`outputs.score` for one query and each document, or for each pair. `instruction` is Qwen3-Reranker's."""
-        pooler = Pooler(self._adapted(lora_request), pooling_params)
+        """`outputs.score` for one query and each document, or for each pair. `instruction` is for yes/no rerankers."""
+        keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
+        pooler = Pooler(self._inputs.for_lora_request(lora_request), pooling_params, keywords)
         return self._pool([pooler.score(queries, documents, instruction)], use_tqdm)
 
-    def reward(
-        self,
-        prompts: PromptInput | Sequence[PromptInput],
-        *,
-        pooling_params: PoolingParams | None = None,
-        lora_request: Adapters = None,
-        use_tqdm: bool = True,
-    ) -> list[PoolingRequestOutput[RewardOutput]]:
-        """Each result has `outputs.data`, with a row for each token, or for each step of a process reward model."""
-        return self._pool_each(Pooler.reward, prompts, pooling_params, lora_request, use_tqdm)
-
     def get_tokenizer(self) -> Tokenizer:
-        return self._frontend.tokenizer
+        return self._inputs.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values that this model's generation config sets."""
-        return SamplingParams(**self._frontend.text_side.sampling_defaults)
+        return SamplingParams(**self._inputs.text_side.sampling_defaults)
 
-    def reset_prefix_cache(self) -> None:
-        self._driver.run(lambda engine: engine.scheduler.forget_prefixes())
+    def get_metrics(self) -> list[Metric]:
+        """What a server shows at /metrics."""
+        return self._engine.metrics()
+
+    def reset_prefix_cache(self, *, reset_running_requests: bool = False) -> bool:
+        """It always succeeds. Running requests keep their blocks either way: computing them again changes nothing."""
+        self._engine.call("reset_prefix_cache")
+        return True
 
     def stats(self) -> dict[str, Any]:
         """What the engine chose, and what it has counted since it started."""
-        return self._driver.run(lambda engine: engine.stats())
+        return dict(self._engine.call("stats"))
 
     def close(self) -> None:
         """Frees the weights, cache and threads now, as dropping the last reference would."""
-        self._driver.close()
+        self._engine.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -188,66 +263,55 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _adapted(self, request: LoRARequest | None) -> Frontend:
-        if request is None:
-            return self._frontend
-        if not isinstance(request, LoRARequest):
-            _check.refuse("lora_request", request, "a headrace.LoRARequest")
-        return self._frontend.adapted(self._frontend.adapters.open(request.lora_name, os.fspath(request.lora_path)))
+    def _adapted(self, adapters: Adapters, count: int) -> list[InputProcessor]:
+        return list(map(_once_each(self._inputs.for_lora_request), _for_each("lora_requests", adapters, count)))
 
-    def _frontends(self, adapters: Adapters, count: int) -> list[Frontend]:
-        each = _for_each("lora_requests", adapters, count)
-        distinct = {id(one): self._adapted(one) for one in {id(one): one for one in each}.values()}
-        return [distinct[id(one)] for one in each]
+    def _generations(
+        self, read: Reading, prompts: Sequence[Any], params: object, adapters: Adapters, keywords: Keywords
+    ) -> list[Generation]:
+        self._inputs.model.task.require("generate")
+        each, adapted = _for_each("sampling_params", params, len(prompts)), self._adapted(adapters, len(prompts))
+        settings_of = _once_each(lambda given: self._inputs.settings(SamplingParams() if given is None else given))
 
-    def _deltas(self, generation: Generation) -> Generator[CompletionOutput, None, None]:
-        with closing(self._driver.events([generation])) as events:
-            for _, delta in events:
-                if generation.error:
-                    raise GenerationError(generation.error, [generation.result])
-                yield delta
+        def generation(index: int) -> Generation:
+            inputs, settings = adapted[index], settings_of(each[index])
+            return inputs.generation(
+                read(inputs.prompts, prompts[index], tokenize_params(settings, keywords)), settings
+            )
 
-    def _run(
-        self,
-        read: Callable[[Any], Prompt],
-        prompts: Sequence[Any],
-        params: Params,
-        show_progress: bool,
-        adapters: Adapters,
-    ) -> list[RequestOutput]:
-        each, generations = _for_each("sampling_params", params, len(prompts)), []
-        for index, frontend in enumerate(self._frontends(adapters, len(prompts))):
-            try:
-                generations.append(_start(frontend, read(prompts[index]), each[index]))
-            except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
-        return self._finish(generations, "Generating", show_progress)
+        return _for_prompts(prompts, generation)
 
     def _pool_each(
         self,
         ability: Callable[[Pooler, Sequence[Any]], PoolingBatch[Output]],
-        prompts: Any,
-        params: PoolingParams | None,
+        prompts: Prompts,
+        params: PoolingParamsInput,
         adapters: Adapters,
+        keywords: Keywords,
         show_progress: bool,
     ) -> list[PoolingRequestOutput[Output]]:
         listed = _as_list(prompts)
-        pairs = zip(self._frontends(adapters, len(listed)), listed, strict=True)
-        return self._pool([ability(Pooler(frontend, params), [prompt]) for frontend, prompt in pairs], show_progress)
+        each, adapted = _for_each("pooling_params", params, len(listed)), self._adapted(adapters, len(listed))
+        batches = _for_prompts(listed, lambda i: ability(Pooler(adapted[i], each[i], keywords), [listed[i]]))
+        return self._pool(batches, show_progress)
 
     def _pool(self, batches: list[PoolingBatch[Output]], show_progress: bool) -> list[PoolingRequestOutput[Output]]:
         self._finish([generation for batch in batches for generation in batch.generations], "Reading", show_progress)
         return [result for batch in batches for result in batch.results()]
 
     def _finish(self, generations: list[Generation], activity: str, show_progress: bool) -> list[RequestOutput]:
-        total = sum(len(generation.requests) for generation in generations)
-        started, num_tokens = time.perf_counter(), 0
-        bar = progress_bar(activity, total, enabled=bool(show_progress and total))
-        with bar as advance, closing(self._driver.events(generations)) as events:
-            for generation, delta in events:
-                num_tokens += len(generation.result.prompt_token_ids if generation.pooled else delta.token_ids)
-                if delta.finished() or num_tokens % 16 == 0:
-                    advance(delta.finished(), f"{num_tokens / (time.perf_counter() - started):.0f} tokens/s")
+        submission = self._engine.submission(generations)
+        total, started, num_tokens = len(submission.outputs.requests), time.perf_counter(), 0
+        try:
+            submission.begin()
+            with progress_bar(activity, total, enabled=bool(show_progress and total)) as advance:
+                while progress := self._engine.next_progress(submission):
+                    generation, delta = progress.generation, progress.delta
+                    num_tokens += len(generation.result.prompt_token_ids if generation.pooled else delta.token_ids)
+                    if delta.finished() or num_tokens % 16 == 0:
+                        advance(delta.finished(), f"{num_tokens / (time.perf_counter() - started):.0f} tokens/s")
+        finally:
+            submission.cancel()
         results = [generation.result for generation in generations]
         for index, generation in enumerate(generations):
             if generation.error:
@@ -255,8 +319,35 @@ class LLM:
         return results
 
 
-def _start(frontend: Frontend, prompt: Prompt, params: SamplingParams | None) -> Generation:
-    return frontend.start(prompt, SamplingParams() if params is None else params)
+def _for_prompts(prompts: Sequence[Any], make: Callable[[int], T]) -> list[T]:
+    """`make` of each index. Where there are several prompts, a refusal says which one it is about."""
+    made = []
+    for index in range(len(prompts)):
+        try:
+            made.append(make(index))
+        except RequestError as error:
+            raise RequestError(
+                f"Prompt {index}: {error}" if len(prompts) > 1 else str(error), code=error.code
+            ) from None
+    return made
+
+
+def _once_each(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Caches by identity, so the caller must keep the arguments alive."""
+    results: dict[int, T] = {}
+
+    def cached(argument: Any) -> T:
+        if id(argument) not in results:
+            results[id(argument)] = function(argument)
+        return results[id(argument)]
+
+    return cached
+
+
+def _with_limit(keywords: Keywords, truncate_prompt_tokens: int | None) -> Keywords:
+    if truncate_prompt_tokens is None or not isinstance(keywords, Mapping | None):
+        return keywords
+    return {**(keywords or {}), "truncate_prompt_tokens": truncate_prompt_tokens}
 
 
 def _for_each(name: str, given: Any, count: int) -> Sequence[Any]:

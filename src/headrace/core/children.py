@@ -1,11 +1,13 @@
-"""Starts a function of this package in another process, and frames what the two say to each other."""
+"""Starts a function of this package in another process, and sends it messages."""
 
+import contextlib
 import os
+import queue
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-
-LENGTH_BYTES = 8
+from multiprocessing.connection import Connection
 
 
 def reserve_standard_streams() -> None:
@@ -37,5 +39,22 @@ def how_it_ended(status: int) -> str:
     return f"by signal {-status}" if status < 0 else f"with status {status}"
 
 
-def framed(message: bytes) -> bytes:
-    return len(message).to_bytes(LENGTH_BYTES, "little") + message
+class Outbox:
+    """Sends messages in order from a thread of its own, so that a child that is busy or stopped blocks no caller.
+
+    `put` is safe in a finalizer. The outbox has a descriptor of its own, so the reading side may close first.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.put = self._messages.put
+        own = Connection(os.dup(connection.fileno()))
+        threading.Thread(target=self._send_all, args=(own,), daemon=True).start()
+
+    def close(self) -> None:
+        self.put(None)
+
+    def _send_all(self, connection: Connection) -> None:
+        with connection, contextlib.suppress(OSError):  # the side that reads reports the child's end
+            for message in iter(self._messages.get, None):
+                connection.send_bytes(message)

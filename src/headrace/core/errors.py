@@ -6,7 +6,11 @@ from headrace.core.outputs import RequestOutput
 
 
 class HeadraceError(Exception):
-    """The base of all the errors below."""
+    """The base of all the errors below. `code` names the cause, where a program may want to act on it."""
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class OptionError(HeadraceError, ValueError):
@@ -28,5 +32,12 @@ class GenerationError(HeadraceError, RuntimeError):
     """
 
     def __init__(self, message: str, outputs: Sequence[RequestOutput] = ()) -> None:
-        super().__init__(message)
+        super().__init__(message, code="generation_failed")
         self.outputs = list(outputs)
+
+
+class EngineDeadError(HeadraceError, RuntimeError):
+    """The engine's process has ended or has been shut down, so no request can run."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="engine_stopped")

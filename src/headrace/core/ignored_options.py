@@ -5,6 +5,8 @@ from headrace.core.log import logger
 # With the reason.
 IGNORED_OPTIONS = {
     "trust_remote_code": "code from a checkpoint is never run",
+    "enable_log_requests": "prompts are never logged",
+    "disable_log_requests": "prompts are never logged",
     "swap_space": "preempted requests are recomputed",
     "enable_chunked_prefill": "prompts are always chunked",
     "disable_log_stats": "no statistics are logged",

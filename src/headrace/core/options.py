@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast
 
@@ -109,18 +109,15 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
         """None stands for an option's default."""
-        known = [declared.name for declared in fields(cls)]
-        for name in keywords:
+        check_option_names(keywords)
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for name, value in list(given.items()):
             if name in IGNORED_OPTIONS:
                 note_ignored(name, IGNORED_OPTIONS[name])
-            elif name in NEUTRAL_OPTIONS:
-                if keywords[name] not in NEUTRAL_OPTIONS[name]:
-                    raise OptionError(f"{name}={show(keywords[name])} is not supported. Leave it out.")
-            elif name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-                raise OptionError(f"There is no option {name!r}. {remedy}")
-        given = {name: value for name, value in keywords.items() if name in known and value is not None}
+            elif name in NEUTRAL_OPTIONS and value not in NEUTRAL_OPTIONS[name]:
+                raise OptionError(f"{name}={show(value)} is not supported. Leave it out.")
+            if name in IGNORED_OPTIONS or name in NEUTRAL_OPTIONS:
+                del given[name]
         if keywords.get("task") not in (None, "auto"):
             given.setdefault("runner", "generate" if keywords["task"] == "generate" else "pooling")
         if given.get("max_model_len") in (-1, "auto"):
@@ -217,6 +214,15 @@ class EngineOptions:
                 expected = f"a count of layers for each of the {self.pipeline_parallel_size} stages, between commas"
                 check.refuse("pipeline_layer_partition", given, expected)
             self.pipeline_layer_partition = text
+
+
+def check_option_names(names: Iterable[str]) -> None:
+    known = [declared.name for declared in fields(EngineOptions)]
+    for name in names:
+        if name not in known and name not in IGNORED_OPTIONS and name not in NEUTRAL_OPTIONS:
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise OptionError(f"There is no option {name!r}. {remedy}")
 
 
 def _object_as_json(name: str, given: object) -> str | None:

@@ -21,7 +21,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None  # the chosen token first, then the alternatives
-    finish_reason: str | None = None  # "stop", "length" or "error"
+    finish_reason: str | None = None  # "stop", "length", "error" or "abort"
     stop_reason: int | str | None = None  # the stop string or stop token id; None for the model's own end tokens
 
     def finished(self) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.core.tokenize_params import check_truncation
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,15 +13,22 @@ if TYPE_CHECKING:
 
 Output = TypeVar("Output")
 
+POOLING_TASKS = ("embed", "classify", "token_embed", "token_classify")
+
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
     dimensions: int | None = None  # keeps an embedding's leading values, before it is normalised
     normalize: bool | None = None  # an embedding, to length 1. None leaves it to the model
     use_activation: bool | None = None  # False gives raw scores in place of probabilities
+    truncate_prompt_tokens: int | None = None
+    task: str | None = None  # for `encode`: one of POOLING_TASKS. None is the model's own
 
     def __post_init__(self) -> None:
         check = Checker(RequestError)
+        check_truncation(self.truncate_prompt_tokens)
+        if self.task is not None:
+            check.choice("the pooling task", self.task, POOLING_TASKS)
         if self.dimensions is not None:
             check.integer("dimensions", self.dimensions, 1)
         for name in ("normalize", "use_activation"):
@@ -46,6 +54,11 @@ class ScoringOutput:
 @dataclass
 class RewardOutput:
     data: "NDArray[np.float32]"  # [tokens or steps, labels]
+
+
+@dataclass
+class PoolingOutput:
+    data: "NDArray[np.float32]"  # one vector, or a row for each token
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """What the engine is asked and what it answers, all in token ids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from headrace.core.adapters import AdapterRef
 from headrace.core.batch import Sample, Sampling
@@ -55,6 +56,7 @@ class Request:
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    logits_processors: tuple[Callable[..., Any] | str, ...] = ()  # as the user gave them
     cache_salt: str = ""  # only requests with the same salt share prefixes
     pooling: Pooling | None = None
     frequencies: tuple[float, ...] = ()  # its own rotary frequencies, if they depend on the prompt's length
@@ -76,7 +78,7 @@ class Update:
     num_cached_tokens: int
     admitted_at: float  # by time.monotonic, which all processes share
     prompt_scores: list[Sample] | None = None  # once, for every prompt token but the first
-    finish_reason: str | None = None  # "stop", "length" or "error"
+    finish_reason: str | None = None  # "stop", "length", "error" or "abort"
     error: str | None = None
     is_models_fault: bool = False  # and not the request's, as when a grammar leaves no token
     pooled: bytes = b""  # float32

@@ -1,18 +1,29 @@
 """How one request chooses its tokens and when it ends."""
 
 import copy
+import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.options import option
 from headrace.core.structured import StructuredOutputsParams
+from headrace.core.tokenize_params import check_truncation
 
 MAX_SAMPLES = 4096
 _MAX_BAD_WORDS, _MAX_WORD_CHARACTERS = 256, 256
 _MAX_ID = (1 << 31) - 1
+
+
+class RequestOutputKind(enum.Enum):
+    """What `AsyncLLM.generate` and `LLMEngine.step` return while a request runs."""
+
+    CUMULATIVE = 0  # the whole output so far
+    DELTA = 1  # only what is new
+    FINAL_ONLY = 2  # nothing until the end
 
 
 @dataclass(kw_only=True)
@@ -46,10 +57,21 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    logits_processors: Sequence[Callable[..., Any] | str] | None = None  # callables, or their import paths
+    truncate_prompt_tokens: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    best_of: int | None = None  # accepted only where it asks for nothing
+    spaces_between_special_tokens: bool = True  # as with vLLM's fast tokenizers, it changes nothing
 
     def __post_init__(self) -> None:
         check = Checker(RequestError)
         self.n = check.integer("n", self.n, 1, MAX_SAMPLES)
+        if self.best_of not in (None, 1, self.n):
+            check.refuse("best_of", self.best_of, "equal to n, or left out")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            check.refuse("output_kind", self.output_kind, "a headrace.RequestOutputKind")
+        check_truncation(self.truncate_prompt_tokens)
+        check_logits_processors(check, self.logits_processors)
         self._check_distribution(check)
         self._check_bans(check)
         self._check_ending(check)
@@ -62,7 +84,8 @@ class SamplingParams:
             check.flag(name, getattr(self, name))
 
     def clone(self) -> "SamplingParams":
-        return copy.deepcopy(self)
+        """A deep copy, which shares the logits processors themselves."""
+        return copy.deepcopy(self, {id(processor): processor for processor in self.logits_processors or ()})
 
     def _check_distribution(self, check: Checker) -> None:
         if self.temperature is not None:
@@ -110,6 +133,14 @@ class SamplingParams:
             check.refuse("detokenize", self.detokenize, "true when there are stop strings")
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = _token_ids(check, "stop_token_ids", stop_ids)
+
+
+def check_logits_processors(check: Checker, given: object) -> None:
+    if not isinstance(given, list | tuple | None):
+        check.refuse("logits_processors", given, "a list")
+    for processor in given or ():
+        if not (callable(processor) or isinstance(processor, str)):
+            check.refuse("each of logits_processors", processor, "a callable or its import path, 'module:name'")
 
 
 def _token_ids(check: Checker, name: str, given: object) -> list[int]:

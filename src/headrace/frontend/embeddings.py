@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from headrace.core.errors import RequestError
 from headrace.core.options import MAX_TOKENS
-from headrace.loading.model import Model
+from headrace.loading.model_facts import ModelFacts
 
 
-def read_embeddings(given: Any, model: Model) -> NDArray[np.float32]:
+def read_embeddings(given: Any, model: ModelFacts) -> NDArray[np.float32]:
     if model.fields.get("model_type").startswith("qwen3_vl"):
         raise RequestError(
             "Qwen3-VL adds image features inside its layers, so prompt_embeds are not enough. Send text."
@@ -26,7 +26,7 @@ def read_embeddings(given: Any, model: Model) -> NDArray[np.float32]:
     return embeddings
 
 
-def read_coordinates(given: Any, num_tokens: int, model: Model) -> tuple[int, ...]:
+def read_coordinates(given: Any, num_tokens: int, model: ModelFacts) -> tuple[int, ...]:
     """From transformers' [3, tokens] or [3, 1, tokens] to three for each token."""
     if not model.rotary.rotation.axes:
         raise RequestError("This model has one position for each token, not three. Leave position_ids out.")

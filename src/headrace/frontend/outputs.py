@@ -1,25 +1,37 @@
-"""Gathers the engine's updates for one prompt into text and results."""
+"""Turns the engine's updates into results. Detokenising, stop strings and reply parsing happen only here."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from headrace.core.batch import Sample
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.core.request import Request, Update
-from headrace.core.sampling_params import SamplingParams
+from headrace.core.sampling_params import RequestOutputKind, SamplingParams
+from headrace.frontend.reply import Choice, Edit
 from headrace.text.detokenizer import Detokenizer
+from headrace.text.reply_parser import ReplyParser
 from headrace.text.tokenizer import Tokenizer
 
 
 class Generation:
-    """One prompt's `n` requests. Without a tokenizer there is no text."""
+    """One prompt's `n` requests, and their result. Without a tokenizer there is no text."""
 
     def __init__(
-        self, requests: list[Request], prompt: str | None, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        requests: list[Request],
+        prompt: str | None,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        new_parser: Callable[[], ReplyParser] | None = None,
     ) -> None:
         self.requests = requests
         self.params = params
         self.error: str | None = None
+        self.is_models_fault = False
         self.pooled = b""  # the result of a pooling request
         self._tokenizer = tokenizer
-        self._indices = {request.id: index for index, request in enumerate(requests)}
         self._detokenizers = [
             Detokenizer(params.stop or (), include_stop=params.include_stop_str_in_output) for _ in requests
         ]
@@ -31,18 +43,18 @@ class Generation:
                 output.logprobs, output.cumulative_logprob = [], 0.0
         shown = requests[0].prompt_token_ids[requests[0].num_virtual_tokens :]
         self.result = RequestOutput(str(requests[0].id), prompt, shown, None, outputs)
+        self.choices = [Choice(self.result, output, new_parser and new_parser()) for output in outputs]
 
-    def apply(self, update: Update) -> CompletionOutput | None:
-        """Returns what is new, or None after the completion's end. A stop string ends it before the engine does."""
-        index = self._indices[update.request_id]
-        output = self.result.outputs[index]
-        if output.finished():
-            return None
-        if index == 0:
+    def apply(self, output: CompletionOutput, update: Update) -> CompletionOutput:
+        """Returns what is new in that completion. A stop string ends it before the engine does."""
+        index = output.index
+        if index == 0 and update.finish_reason != "abort":
             self.result.num_cached_tokens = update.num_cached_tokens
         if update.prompt_scores is not None:
             self.result.prompt_logprobs = [None, *map(self._logprobs, update.prompt_scores)]
-        self.error, self.pooled = self.error or update.error, update.pooled
+        if update.error and not self.error:
+            self.error, self.is_models_fault = update.error, update.is_models_fault
+        self.pooled = update.pooled
 
         delta = CompletionOutput(index, logprobs=None if output.logprobs is None else [])
         for sample in update.samples:
@@ -58,6 +70,19 @@ class Generation:
         delta.cumulative_logprob = output.cumulative_logprob
         delta.finish_reason, delta.stop_reason = output.finish_reason, output.stop_reason
         return delta
+
+    def snapshot(self, news: Sequence["Progress"]) -> RequestOutput | None:
+        """What its `output_kind` shows after the progress `news`, if anything. Later progress does not alter it."""
+        kind, result = self.params.output_kind, self.result
+        if kind is RequestOutputKind.DELTA:
+            scores = result.prompt_logprobs if any(progress.scores_prompt for progress in news) else None
+            return replace(result, outputs=_joined([progress.delta for progress in news]), prompt_logprobs=scores)
+        if result.finished:
+            return result
+        if kind is RequestOutputKind.FINAL_ONLY:
+            return None
+        outputs = [_copy(output, "".join(self._pieces[output.index])) for output in result.outputs]
+        return replace(result, outputs=outputs)
 
     def _append(self, sample: Sample, output: CompletionOutput, delta: CompletionOutput) -> None:
         params, token = self.params, sample.token_id
@@ -87,3 +112,64 @@ class Generation:
             for token, entry in entries.items():
                 entry.decoded_token = self._tokenizer.token_bytes(token).decode(errors="replace")
         return entries
+
+
+class Progress(NamedTuple):
+    """What one update added to one completion."""
+
+    generation: Generation
+    choice: Choice
+    delta: CompletionOutput
+    edits: list[Edit]
+    scores_prompt: bool  # and so can take seconds to show
+
+
+class OutputProcessor:
+    """Follows the requests of one call. Its choices are numbered by prompt, and within a prompt by sample."""
+
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self.generations = generations
+        self.arrived = time.monotonic()
+        self.requests = [request for generation in generations for request in generation.requests]
+        self.choices = [choice for generation in generations for choice in generation.choices]
+        self.num_prompt_tokens = sum(len(generation.result.prompt_token_ids) for generation in generations)
+        self.num_output_tokens = 0
+        self._owners = {
+            request.id: (generation, choice)
+            for generation in generations
+            for request, choice in zip(generation.requests, generation.choices, strict=True)
+        }
+        for index, choice in enumerate(self.choices):
+            choice.index = index
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(generation.result.num_cached_tokens for generation in self.generations)
+
+    def process(self, update: Update) -> Progress:
+        """For a completion that has not ended."""
+        generation, choice = self._owners[update.request_id]
+        delta = generation.apply(choice.output, update)
+        self.num_output_tokens += len(delta.token_ids)
+        return Progress(generation, choice, delta, choice.parse(delta), update.prompt_scores is not None)
+
+
+def _copy(output: CompletionOutput, text: str) -> CompletionOutput:
+    logprobs = None if output.logprobs is None else list(output.logprobs)
+    return replace(output, text=text, token_ids=list(output.token_ids), logprobs=logprobs)
+
+
+def _joined(deltas: Sequence[CompletionOutput]) -> list[CompletionOutput]:
+    """One for each completion that has any."""
+    by_index: dict[int, list[CompletionOutput]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        replace(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            logprobs=None if parts[0].logprobs is None else [step for part in parts for step in part.logprobs or ()],
+        )
+        for _, parts in sorted(by_index.items())
+    ]

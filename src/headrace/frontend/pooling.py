@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.checks import Checker
-from headrace.core.errors import RequestError
+from headrace.core.errors import ModelError, RequestError
 from headrace.core.pooling import (
+    POOLING_TASKS,
     ClassificationOutput,
     EmbeddingOutput,
+    PoolingOutput,
     PoolingParams,
     PoolingRequestOutput,
     RewardOutput,
@@ -19,10 +21,13 @@ from headrace.core.pooling import (
 )
 from headrace.core.request import Pooling
 from headrace.core.sampling_params import SamplingParams
-from headrace.frontend.inputs import Frontend, Prompt
+from headrace.core.tokenize_params import TokenizeParams
+from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.outputs import Generation
+from headrace.frontend.prompts import Prompt
 
 Output = TypeVar("Output")
+Other = TypeVar("Other")
 Vector = NDArray[np.float64]
 
 _check = Checker(RequestError)
@@ -45,6 +50,9 @@ class PoolingBatch(Generic[Output]):
         self._finish = finish
         self.generations = list(dict.fromkeys(generation for group in groups for generation in group))
 
+    def converted(self, convert: Callable[[Output], Other]) -> "PoolingBatch[Other]":
+        return PoolingBatch(self._groups, lambda *rows: convert(self._finish(*rows)))
+
     def results(self) -> list[PoolingRequestOutput[Output]]:
         return [
             PoolingRequestOutput(
@@ -58,15 +66,15 @@ class PoolingBatch(Generic[Output]):
 
 
 class Pooler:
-    def __init__(self, frontend: Frontend, params: PoolingParams | None, *, add_special_tokens: bool = True) -> None:
+    def __init__(self, inputs: InputProcessor, params: object, tokenization_kwargs: object = None) -> None:
         if not isinstance(params, PoolingParams | None):
             _check.refuse("pooling_params", params, "a headrace.PoolingParams")
-        self._frontend = frontend
-        self._model = frontend.text_side.model
+        self._inputs = inputs
+        self._model = inputs.model
         self._task = self._model.task
         self._params = params or PoolingParams()
-        self._add_special_tokens = add_special_tokens
-        self._width = self._model.program.output.width
+        self._tokenize_params = TokenizeParams.of(tokenization_kwargs, self._params.truncate_prompt_tokens)
+        self._width = self._model.output_width
 
     @property
     def labels(self) -> list[str]:
@@ -97,6 +105,23 @@ class Pooler:
 
         return PoolingBatch([[self._start(one, every_row=True)] for one in prompts], finish)
 
+    def encode(self, prompts: Sequence[Any], task: str | None = None) -> PoolingBatch[PoolingOutput]:
+        """Any task's result as an array. Without a task, the parameters' or else the model's own."""
+        head = self._task.head
+        own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
+        if task and self._params.task not in (None, task):
+            _check.refuse("pooling_task", task, f"that of pooling_params, {self._params.task!r}")
+        match _check.choice("pooling_task", task or self._params.task or own, POOLING_TASKS):
+            case "embed":
+                return self.embed(prompts).converted(lambda output: _array(output.embedding))
+            case "classify":
+                return self.classify(prompts).converted(lambda output: _array(output.probs))
+            case "token_classify":
+                return self.reward(prompts).converted(lambda output: _array(output.data))
+        self._task.require("embed")
+        groups = [[self._start(prompt, every_row=True)] for prompt in prompts]
+        return PoolingBatch(groups, lambda rows: _array(list(map(self._embedding, rows.reshape(-1, self._width)))))
+
     def score(self, queries: Any, documents: Any, instruction: str | None = None) -> PoolingBatch[ScoringOutput]:
         """One query against each document, or each against its own."""
         self._task.require("score")
@@ -111,33 +136,38 @@ class Pooler:
             return PoolingBatch([[started[text] for text in pair] for pair in pairs], self._cosine)
         if self._width > 2:
             raise RequestError(f"This model cannot score, since it has {self._width} labels: it can classify.")
-        groups = [[self._start(self._pair(*pair, instruction))] for pair in pairs]
+        groups = [[self._start_pair(*pair, instruction)] for pair in pairs]
         return PoolingBatch(groups, lambda row: ScoringOutput(_floats(self._probs(row))[-1]))
 
-    def _pair(self, query: str, document: str, instruction: str | None) -> Any:
+    def _start_pair(self, query: str, document: str, instruction: str | None) -> Generation:
         if self._task.reranker and not query.startswith("<|im_start|>"):
-            return _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=document)
+            text = _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=document)
+            return self._start(text, ending=_JUDGE.partition("{document}")[2])
         if instruction:
             _check.refuse("instruction", instruction, "left out for this model and query")
-        return query + document
+        return self._start(query + document)
 
-    def _start(self, given: Any, *, every_row: bool = False) -> Generation:
-        prompt = self._frontend.prompt(given, add_special_tokens=self._add_special_tokens)
+    def _start(self, given: Any, *, every_row: bool = False, ending: str = "") -> Generation:
+        prompt = self._inputs.prompts.read(given, self._tokenize_params, ending=ending)
         if self._params.dimensions is not None:
             if self._task.head != "embed":
                 _check.refuse("dimensions", self._params.dimensions, "left out, since this model does not embed")
             _check.integer("dimensions", self._params.dimensions, 1, self._width * len(self._task.modes))
-        request = self._frontend.request(prompt, pooling=self._pooling(prompt, every_row))
+        request = self._inputs.request(prompt, pooling=self._pooling(prompt, every_row))
         return Generation([request], prompt.text, SamplingParams(), None)
 
     def _pooling(self, prompt: Prompt, every_row: bool) -> Pooling:
         tokens, model, head = prompt.token_ids, self._model, self._task.head
         last = len(tokens) - 1
+        if head == "embed" and every_row:
+            return Pooling()
         if head == "embed":
             return Pooling((last,) if self._task.modes == ("lasttoken",) else (), self._task.modes)
         if head == "step_reward" and tokens:
             marker = model.fields.get("step_tag_id")
-            marker = model.token_id("<extra_0>") if marker is None else marker
+            marker = self._inputs.tokenizer.convert_tokens_to_ids("<extra_0>") if marker is None else marker
+            if marker is None:
+                raise ModelError("This model needs the token <extra_0>, which its tokenizer lacks. Name another.")
             if not (steps := tuple(index for index, token in enumerate(tokens) if token == marker)):
                 raise RequestError(f"The prompt has no step to judge. End each step with <extra_0>, token {marker}.")
             return Pooling(steps if every_row else steps[-1:])
@@ -167,6 +197,10 @@ class Pooler:
 
 def _unit(row: Vector) -> Vector:
     return row / max(math.sqrt(math.fsum(row * row)), 1e-12)
+
+
+def _array(values: Any) -> PoolingOutput:
+    return PoolingOutput(np.asarray(values, np.float32))
 
 
 def _floats(row: Vector) -> list[float]:

@@ -6,13 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from headrace.core.adapters import AdapterRef
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, RequestError
-from headrace.loading.model import Model
-from headrace.program import ops
+from headrace.loading.model_facts import ModelFacts
 from headrace.weights.adapters.folder import AdapterFiles
 from headrace.weights.adapters.modules import Targets
 
@@ -25,17 +23,6 @@ class Adapter:
     has_deltas: bool  # and so needs a slot
     virtual_tokens: bytes  # float32 rows
     num_virtual_tokens: int
-
-
-def targets_of(model: Model) -> Targets:
-    program = model.program
-    return Targets(
-        {module: weight.stored_shape for op in program.ops for module, weight in op.modules.items()},
-        next(op.module for op in program.ops if isinstance(op, ops.Embed)),
-        frozenset(op.module for op in program.ops if isinstance(op, ops.Linear) and op.bias),
-        program.skipped,
-        model.options.max_lora_rank,
-    )
 
 
 @contextmanager
@@ -55,13 +42,13 @@ def blaming(name: str) -> Iterator[None]:
 class AdapterCatalog:
     """For any number of threads. A folder is read again when its files change, and a hub name is looked up once."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelFacts) -> None:
         self._model = model
         self._known: OrderedDict[str, Adapter] = OrderedDict()
         self._lock = threading.Lock()
 
     def open(self, name: str, path: str) -> Adapter:
-        if not self._model.options.enable_lora:
+        if (targets := self._model.adapter_targets) is None:
             raise RequestError(
                 f"The adapter {show(name)} needs an engine with enable_lora=True. Load the model with it."
             )
@@ -73,7 +60,7 @@ class AdapterCatalog:
             if not adapter or os.path.exists(path):  # one whose folder has gone may still be in its slot
                 files = AdapterFiles.find(path, self._model.options.download_dir)
                 if not adapter or adapter.ref.identity != files.identity():
-                    adapter = self._read(name, files)
+                    adapter = self._read(name, files, targets)
         with self._lock:
             self._known[key] = adapter
             self._known.move_to_end(key)
@@ -81,12 +68,8 @@ class AdapterCatalog:
                 self._known.popitem(last=False)
         return replace(adapter, ref=replace(adapter.ref, name=name))
 
-    @cached_property
-    def _targets(self) -> Targets:
-        return targets_of(self._model)
-
-    def _read(self, name: str, files: AdapterFiles) -> Adapter:
-        identity, contents, digest = files.identity(), files.read(self._targets), files.digest()
+    def _read(self, name: str, files: AdapterFiles, targets: Targets) -> Adapter:
+        identity, contents, digest = files.identity(), files.read(targets), files.digest()
         if files.identity() != identity:
             raise ModelError("Its files changed while they were read. Try again once they are whole.")
         if self._model.lacks_head and ("score" not in contents.deltas or contents.deltas["score"].weight is None):

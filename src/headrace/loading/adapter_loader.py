@@ -12,7 +12,7 @@ from headrace.backends.protocol import Backend
 from headrace.core.adapters import AdapterRef, Delta
 from headrace.core.errors import ModelError
 from headrace.core.weight import WeightSource
-from headrace.loading.adapter_catalog import blaming, targets_of
+from headrace.loading.adapter_catalog import blaming
 from headrace.loading.int4_rescale import Balanced, Scaling
 from headrace.loading.model import Model
 from headrace.loading.prepare import source_opener
@@ -26,7 +26,7 @@ from headrace.weights.tensor import dtype_of
 class AdapterLoader:
     def __init__(self, model: Model, program: Program, source: WeightSource, backend: Backend) -> None:
         """It keeps no reference to `source`."""
-        self._backend, self._targets, self._dtype = backend, targets_of(model), model.options.lora_dtype
+        self._backend, self._targets, self._dtype = backend, model.adapter_targets, model.options.lora_dtype
         self._weights = {module: weight.take(()) for op in program.ops for module, weight in op.modules.items()}
         self._rounding = {module for op in program.ops if getattr(op, "rounds_input", False) for module in op.modules}
         self._scaling = source.scaling if isinstance(source, Balanced) else Scaling({})

@@ -3,20 +3,25 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
+from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
 from headrace.models.registry import build_program, family_of, language_fields
+from headrace.program import ops
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
 from headrace.weights.tensor import Tensor
+
+if TYPE_CHECKING:
+    from headrace.weights.adapters.modules import Targets
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
@@ -58,6 +63,33 @@ class Model:
                 f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
                 f"{self.rotary.context_length} tokens. Lower it, or add a rope scaling with hf_overrides."
             )
+
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts(
+            options=self.options,
+            fields=self.fields,
+            task=self.task,
+            shape=self.shape,
+            rotary=self.rotary,
+            max_model_len=self.max_model_len,
+            output_width=self.program.output.width,
+            lacks_head=self.lacks_head,
+            adapter_targets=self.adapter_targets if self.options.enable_lora else None,
+        )
+
+    @cached_property
+    def adapter_targets(self) -> "Targets":
+        from headrace.weights.adapters.modules import Targets
+
+        program = self.program
+        return Targets(
+            {module: weight.stored_shape for op in program.ops for module, weight in op.modules.items()},
+            next(op.module for op in program.ops if isinstance(op, ops.Embed)),
+            frozenset(op.module for op in program.ops if isinstance(op, ops.Linear) and op.bias),
+            program.skipped,
+            self.options.max_lora_rank,
+        )
 
     def described(self, filename: str) -> str:
         """Where settings that such a file holds have come from."""

@@ -10,12 +10,13 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
 from headrace.core.request import Constraint, Request
 from headrace.core.sampling_params import SamplingParams
-from headrace.loading.model import Model
+from headrace.loading.model_facts import ModelFacts
 from headrace.models.config import Fields
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import read_template
 
 if TYPE_CHECKING:
+    from headrace.loading.model import Model
     from headrace.text.constraint import GrammarCompiler
 
 INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -23,9 +24,9 @@ INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_pe
 
 @dataclass
 class TextSide:
-    """What turns a user's request into the engine's."""
+    """All that the front end needs of a model. The engine's process sends it to `AsyncLLM` as a pickle."""
 
-    model: Model
+    model: ModelFacts
     tokenizer: Tokenizer | None
     vocab_size: int
     end_ids: frozenset[int]
@@ -50,7 +51,7 @@ class TextSide:
         return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
 
 
-def load_text_side(model: Model) -> TextSide:
+def load_text_side(model: "Model") -> TextSide:
     options = model.options
     tokenizer = model.tokenizer
     chat_end_ids: list[int | None] = []
@@ -71,7 +72,7 @@ def load_text_side(model: Model) -> TextSide:
     ]
     vocab = range(model.shape.vocab.size)
     return TextSide(
-        model=model,
+        model=model.facts,
         tokenizer=tokenizer,
         vocab_size=len(vocab),
         end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),

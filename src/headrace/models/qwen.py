@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from headrace.core.weight import Axis
 from headrace.models.blocks import Trunk, interleaved_rows, linear, linear_rows
@@ -69,12 +70,13 @@ class Qwen:
         share = fields.positive("rotary_pct", 1.0)
         rotary = read_rotary(fields, self.shape.head_dim, theta_field="rotary_emb_base", default_share=share)
         width = 2 * len(rotary.rotation.frequencies)
-
-        def dynamic(length: int) -> tuple[float, ...]:
-            return stretched(rotary.base, width, 2 ** math.ceil(math.log2(length / trained) + 1) - 1)
-
+        dynamic = partial(_dynamic_frequencies, rotary.base, width, trained)
         rotary = replace(rotary, context_length=max(rotary.context_length, trained))
         return replace(rotary, dynamic=dynamic) if fields.flag("use_dynamic_ntk", True) else rotary
+
+
+def _dynamic_frequencies(base: float, width: int, trained: int, length: int) -> tuple[float, ...]:
+    return stretched(base, width, 2 ** math.ceil(math.log2(length / trained) + 1) - 1)
 
 
 # Converted checkpoints do not say where these scalings would begin.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,7 @@ class Rotary:
     rotation: Rotation
     context_length: int
     # The frequencies for a prompt of some length, or none if they are the usual ones. They hold for its output too.
+    # It goes to other processes, so it cannot be a closure.
     dynamic: Callable[[int], tuple[float, ...]] | None = None
     dual_chunk: DualChunk | None = None
 
@@ -106,12 +108,14 @@ def read_rotary(
         frequencies = _slowed(frequencies, factor, _yarn_shares(rope, base, width, trained))
         magnitude = _yarn_magnitude(rope, factor)
 
-    def dynamic(length: int) -> tuple[float, ...]:
-        return stretched(base, width, factor * length / trained - (factor - 1)) if length > trained else ()
-
+    dynamic = partial(_dynamic_frequencies, base, width, factor, trained)
     rotation = Rotation(tuple(frequencies.tolist()), _axes(rope, fields, width // 2), magnitude)
     reach = context if kind == "llama3" else min(MAX_TOKENS, max(context, int(trained * factor)))
     return Rotary(head_dim, base, rotation, reach, dynamic if kind == "dynamic" else None, _dual_chunk(fields))
+
+
+def _dynamic_frequencies(base: float, width: int, factor: float, trained: int, length: int) -> tuple[float, ...]:
+    return stretched(base, width, factor * length / trained - (factor - 1)) if length > trained else ()
 
 
 def _slowed(frequencies: Floats, factor: float, kept: Floats | int) -> Floats:

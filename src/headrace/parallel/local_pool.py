@@ -5,23 +5,25 @@ import json
 import os
 import selectors
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from headrace.core import resources
-from headrace.core.children import LENGTH_BYTES, framed, how_it_ended, reserve_standard_streams, start_child
+from headrace.core.children import Outbox, how_it_ended, reserve_standard_streams, start_child
 from headrace.core.errors import OptionError
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Failure
-from headrace.parallel.worker_pool import TICK_SECONDS, Host, WorkerPool, share_cores
+from headrace.parallel.worker_pool import SILENT_TICKS, TICK_SECONDS, Host, WorkerPool, share_cores
 
-_READ_BYTES = 1 << 18
+_PING_BYTES = 64
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core in every rank
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
@@ -32,11 +34,9 @@ _ENVIRONMENT = {
 class _Worker:
     rank: int
     process: subprocess.Popen[bytes]
-    calls: socket.socket
+    answers: Connection
+    calls: Outbox  # a rank can be busy sending an answer while its next call is due, so sending must not block
     pings: socket.socket
-    # Neither side may block: a rank can be busy sending an answer while its next call is due.
-    unsent: bytearray = field(default_factory=bytearray)
-    unread: bytearray = field(default_factory=bytearray)
 
 
 class LocalPool(WorkerPool):
@@ -73,15 +73,18 @@ class LocalPool(WorkerPool):
             argument = json.dumps({"rank": rank, "parent": os.getpid(), "cpus": cpus, "groups": groups, **sockets})
             descriptors = [*sockets.values(), *(file for *_, file in groups.values())]
             process = start_child("headrace.parallel.local_worker", argument, descriptors, _ENVIRONMENT)
-        self._workers.append(worker := _Worker(rank, process, calls, pings))
-        for connection in (calls, pings):
-            connection.setblocking(False)
-            self._selector.register(connection, selectors.EVENT_READ, worker)
+        # A rank that stops in the middle of an answer must not hold this process for ever.
+        calls.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENT_TICKS * TICK_SECONDS), 0))
+        calls.setblocking(True)
+        pings.setblocking(False)
+        answers = Connection(calls.detach())
+        self._workers.append(worker := _Worker(rank, process, answers, Outbox(answers), pings))
+        self._selector.register(answers, selectors.EVENT_READ, worker)
+        self._selector.register(pings, selectors.EVENT_READ, worker)
 
     def _send(self, calls: Sequence[bytes]) -> None:
         for worker, message in zip(self._workers, calls, strict=True):
-            worker.unsent += framed(message)
-            self._flush(worker)
+            worker.calls.put(message)
 
     def _ping(self) -> None:
         for worker in self._workers:
@@ -89,23 +92,18 @@ class LocalPool(WorkerPool):
                 worker.pings.send(b"?")
 
     def _receive(self, seconds: float) -> Iterator[tuple[int, bytes | None]]:
-        for key, events in self._selector.select(seconds):
+        for key, _ in self._selector.select(seconds):
             worker: _Worker = key.data
-            if events & selectors.EVENT_WRITE:
-                self._flush(worker)
-            if not events & selectors.EVENT_READ:
-                continue
-            data = b""
-            with contextlib.suppress(ConnectionError):
-                data = os.read(key.fd, _READ_BYTES)
+            is_answer = key.fileobj is worker.answers
+            try:
+                data = worker.answers.recv_bytes() if is_answer else worker.pings.recv(_PING_BYTES)
+            except BlockingIOError:
+                self._lose(worker.rank, "has stopped in the middle of an answer")
+            except (EOFError, OSError):
+                data = b""
             if not data:
                 self._bury(worker)
-            yield worker.rank, None
-            unread = worker.unread
-            unread += data if key.fileobj is worker.calls else b""
-            while (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES], "little")) <= len(unread):
-                message, unread[:end] = bytes(unread[LENGTH_BYTES:end]), b""
-                yield worker.rank, message
+            yield worker.rank, data if is_answer else None
 
     def _accept(self, rank: int, answer: Any) -> None:
         if isinstance(answer, Failure) and answer.kind is ConnectionError:  # the fault is probably another rank's
@@ -113,15 +111,6 @@ class LocalPool(WorkerPool):
             for worker in (worker for worker in self._workers if worker.process.poll() is not None):
                 self._bury(worker)
         super()._accept(rank, answer)
-
-    def _flush(self, worker: _Worker) -> None:
-        try:
-            del worker.unsent[: worker.calls.send(worker.unsent)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._bury(worker)
-        self._selector.modify(worker.calls, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(worker.unsent), worker)
 
     def _bury(self, worker: _Worker) -> NoReturn:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -139,4 +128,5 @@ def _end(workers: list[_Worker]) -> None:
     for worker in workers:
         worker.process.wait()
         worker.calls.close()
+        worker.answers.close()
         worker.pings.close()

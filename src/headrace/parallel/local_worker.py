@@ -4,10 +4,10 @@ import json
 import os
 import socket
 import threading
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from headrace.backends.protocol import Group, Links
-from headrace.core.children import LENGTH_BYTES, framed
 from headrace.parallel.rank import Rank, bind_to
 
 _PARENT_SECONDS = 2.0
@@ -19,9 +19,9 @@ def main(argument: str) -> NoReturn:
     threading.Thread(target=_watch, args=(socket.socket(fileno=given["pings"]), given["parent"]), daemon=True).start()
     rank = Rank(Links(**{role: Group(*fields) for role, fields in given["groups"].items()}))
     try:
-        with socket.socket(fileno=given["calls"]) as connection, connection.makefile("rb") as calls:
-            while length := int.from_bytes(calls.read(LENGTH_BYTES), "little"):
-                connection.sendall(framed(rank.answer(calls.read(length))))
+        calls = Connection(given["calls"])
+        while True:
+            calls.send_bytes(rank.answer(calls.recv_bytes()))
     finally:
         os._exit(0)
 

@@ -18,6 +18,7 @@ from headrace import __version__
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
 from headrace.server.errors import ApiError
+from headrace.server.metrics import render
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import PostHandler, error_response, json_response
 from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
@@ -78,7 +79,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "headrace",
-        "max_model_len": service.frontend.max_model_len,
+        "max_model_len": service.inputs.max_model_len,
     }
 
     def card(name: str) -> dict[str, Any]:
@@ -86,7 +87,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
 
     @app.get("/health")
     async def health() -> Response:
-        service.engine.check_health()
+        await service.llm.check_health()
         return Response()
 
     @app.get("/version")
@@ -95,7 +96,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(render(service.metrics()), media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/models")
     async def models() -> Response:

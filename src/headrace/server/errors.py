@@ -17,18 +17,18 @@ _TYPES = {
 
 class ApiError(HeadraceError):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
         self.status, self.param = status, param
         self.kind = _TYPES.get(status, "invalid_request_error")
-        self.code = code or self.kind
+        super().__init__(message, code=code or self.kind)
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            too_long = "maximum context length" in str(error)
-            return cls(400, str(error), code="context_length_exceeded" if too_long else None)
+            return cls(400, str(error), code=error.code)
+        if isinstance(error, HeadraceError) and error.code in ("engine_stopped", "engine_stalled"):
+            return cls(503, str(error), code=error.code)
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed on this request. Its log has the cause; please report it.")
 

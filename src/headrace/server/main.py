@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.server.app import create_app
@@ -33,38 +33,37 @@ class _Server(uvicorn.Server):
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     _check_tls(options)
-    with _bind(options) as listener:  # before loading, so that a port in use is known at once
-        asyncio.run(_serve(engine_options, options, listener))
+    # The address is bound before the load, so that a port in use is known at once.
+    with _bind(options) as listener, ServedModel.open(engine_options, options) as service:
+        asyncio.run(_serve(service, options, listener))
 
 
-async def _serve(engine_options: EngineOptions, options: ServerOptions, listener: socket.socket) -> None:
-    async with ServedModel.open(engine_options, options) as service:
-        config = uvicorn.Config(
-            create_app(service, options, engine_options.max_num_seqs),
-            log_level=options.uvicorn_log_level,
-            access_log=not options.disable_uvicorn_access_log,
-            root_path=options.root_path,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=75,  # above the clients' own, or they would reuse a connection just as it closes
-            ssl_certfile=options.ssl_certfile,
-            ssl_keyfile=options.ssl_keyfile,
-            ssl_ca_certs=options.ssl_ca_certs,
-            ssl_cert_reqs=options.ssl_cert_reqs,
-        )
-        server = _Server(config)
-        signals: asyncio.Queue[int] = asyncio.Queue()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-        listener.listen(config.backlog)
-        _announce(service, options, listener)
-        stopping = asyncio.create_task(_stop_when_due(server, service, signals, options.shutdown_timeout))
-        trimming = asyncio.create_task(keep_trimmed())
-        await server.serve([listener])
-        trimming.cancel()
-        stopping.cancel()
-        if service.engine.death.done():
-            raise HeadraceError(service.engine.death.result())
+async def _serve(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        create_app(service, options, service.inputs.model.options.max_num_seqs),
+        log_level=options.uvicorn_log_level,
+        access_log=not options.disable_uvicorn_access_log,
+        root_path=options.root_path,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,  # above the clients' own, or they would reuse a connection just as it closes
+        ssl_certfile=options.ssl_certfile,
+        ssl_keyfile=options.ssl_keyfile,
+        ssl_ca_certs=options.ssl_ca_certs,
+        ssl_cert_reqs=options.ssl_cert_reqs,
+    )
+    server = _Server(config)
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    listener.listen(config.backlog)
+    _announce(service, options, listener)
+    stopping = asyncio.create_task(_stop_when_due(server, service, signals, options.shutdown_timeout))
+    trimming = asyncio.create_task(keep_trimmed())
+    await server.serve([listener])
+    trimming.cancel()
+    stopping.cancel()
+    service.llm.client.check_alive()
 
 
 async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float) -> None:
@@ -72,19 +71,19 @@ async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(signals.get(), seconds)
 
-    signalled = asyncio.create_task(signals.get())
-    causes: list[asyncio.Future[Any]] = [signalled, service.engine.death]
+    signalled, death = asyncio.create_task(signals.get()), asyncio.wrap_future(service.llm.client.ended)
+    causes: list[asyncio.Future[Any]] = [signalled, death]
     await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
     signalled.cancel()
-    if service.engine.death.done():
-        logger.error("%s", service.engine.death.result())
+    if death.done():
+        logger.error("%s", death.result())
         await next_signal(_UNHEALTHY_SECONDS)
         server.should_exit = True
     else:
-        logger.info("Finishing %d sequences. Another signal stops them.", service.engine.num_sequences)
+        logger.info("Finishing %d sequences. Another signal stops them.", service.llm.num_sequences)
         server.should_exit = True
         await next_signal(timeout)
-        service.engine.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
+        service.llm.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
     await asyncio.sleep(_FAREWELL_SECONDS)
     server.force_exit = True
     for connection in list(server.server_state.connections):

@@ -23,8 +23,6 @@ IGNORED_SERVER_OPTIONS = {
     "chat_template_content_format": "text parts are always joined",
     "enable_prompt_tokens_details": "usage always reports cached tokens",
     "enable_tokenizer_info_endpoint": "/tokenizer_info is always served",
-    "enable_log_requests": "prompts are never logged",
-    "disable_log_requests": "prompts are never logged",
     "max_log_len": "prompts are never logged",
     "disable_fastapi_docs": "there are no documentation pages",
     "disable_frontend_multiprocessing": "the engine always has its own process",

@@ -9,14 +9,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from headrace.api.async_submission import AsyncSubmission
 from headrace.core.errors import HeadraceError
+from headrace.frontend.outputs import Progress
 from headrace.server.errors import ApiError, overloaded
-from headrace.server.job import Progress
+from headrace.server.job import check_progress
 from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Reply, StreamableReply
 from headrace.server.protocols.routes import Route
 from headrace.server.request_body import BodyReader
-from headrace.server.run import Run
 from headrace.server.served_model import ServedModel
 
 _MIN_KEEP_ALIVE_SECONDS = 0.01
@@ -73,12 +74,10 @@ class PostHandler(Response):
         if not isinstance(reply, Reply):
             return reply
         self._check_room()
-        run = self._service.start(reply.job)
         if isinstance(reply, StreamableReply) and reply.stream:
-            await self._stream(reply, run, send)
+            await self._stream(reply, self._service.llm.submit(reply.job), send)
             return None
-        with run:
-            await run.finish()
+        await self._service.finish(reply.job)
         return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
     def _prepare(self, data: bytes, path: str) -> Reply | Response:
@@ -89,22 +88,22 @@ class PostHandler(Response):
         return reply if isinstance(reply, Reply) else json_response(reply)
 
     def _check_room(self) -> None:
-        engine = self._service.engine
+        llm = self._service.llm
         if self._route.uses_engine:
-            engine.check_health()
-            if engine.num_sequences >= self._max_sequences:
-                raise overloaded(f"{engine.num_sequences} sequences are running or waiting.")
+            llm.client.check_health()
+            if llm.num_sequences >= self._max_sequences:
+                raise overloaded(f"{llm.num_sequences} sequences are running or waiting.")
 
-    async def _stream(self, reply: StreamableReply, run: Run, send: Send) -> None:
+    async def _stream(self, reply: StreamableReply, submission: AsyncSubmission, send: Send) -> None:
         loop, interval = asyncio.get_running_loop(), self._keep_alive_seconds
         try:
-            with run:
+            with submission:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 due = loop.time() + interval
-                while not run.finished:
-                    timer = loop.call_at(due, run.nudge)
+                while not submission.finished:
+                    timer = loop.call_at(due, submission.nudge)
                     try:
-                        events = b"".join([await _events(reply, progress) async for progress in run.progress()])
+                        events = b"".join([await _events(reply, progress) async for progress in submission.progress()])
                     finally:
                         timer.cancel()
                     if events or loop.time() >= due:
@@ -117,6 +116,8 @@ class PostHandler(Response):
 
 
 async def _events(reply: StreamableReply, progress: Progress) -> bytes:
+    check_progress(progress)
+
     def encode() -> bytes:
         return b"".join(reply.events(progress))
 

@@ -2,33 +2,33 @@
 
 import copy
 import functools
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from headrace.api.async_llm import AsyncLLM
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
+from headrace.core.metrics import Metric
 from headrace.core.options import EngineOptions
 from headrace.core.sampling_params import SamplingParams
+from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.conversation import Conversation, call_grammars
-from headrace.frontend.inputs import Frontend, Prompt
 from headrace.frontend.outputs import Generation
-from headrace.loading.adapter_catalog import AdapterCatalog
-from headrace.loading.model import Model
-from headrace.loading.tokenization import load_text_side
+from headrace.frontend.prompts import Prompt, refuse_length
 from headrace.server import limits
 from headrace.server.adapters import ServedAdapters
-from headrace.server.engine_client import EngineClient
 from headrace.server.errors import ApiError
-from headrace.server.job import Job
-from headrace.server.metrics import Metrics
+from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
-from headrace.server.run import Run
 from headrace.text.reply_parser import ReplyParser
+
+if TYPE_CHECKING:
+    from headrace.server.protocols.common import GenerationBody
 
 _check = Checker(RequestError)
 
@@ -36,41 +36,28 @@ _check = Checker(RequestError)
 class ServedModel:
     """Making a job takes time and may happen on any thread; running it belongs to the event loop."""
 
-    def __init__(
-        self,
-        frontend: Frontend,
-        engine: EngineClient,
-        model_names: list[str],
-        adapters: ServedAdapters,
-        options: ServiceOptions,
-    ) -> None:
-        self.frontend = frontend
-        self.engine = engine
+    def __init__(self, llm: AsyncLLM, options: ServiceOptions) -> None:
+        self.llm = llm
+        self.inputs = llm.inputs
         self.options = options
-        self.model_names = model_names
-        self.adapters = adapters
-        self.fingerprint = f"fp_{engine.stats['fingerprint']}"
-        self.metrics = Metrics(self.model_names[0], engine)
+        self.model_names = options.served_model_name or [llm.inputs.model.options.model]
+        self.adapters = ServedAdapters(llm.inputs.adapters, self.model_names, getattr(options, "lora_root", None))
+        self.fingerprint = f"fp_{llm.client.stats['fingerprint']}"
         self._warn = functools.cache(logger.warning)  # each message once
+        for name, path in options.adapter_paths:
+            self.adapters.load(name, path)
 
     @classmethod
-    @asynccontextmanager
-    async def open(cls, engine_options: EngineOptions, options: ServiceOptions) -> AsyncIterator["ServedModel"]:
-        model = Model(engine_options)
-        text_side = load_text_side(model)
-        names, root = options.served_model_name or [engine_options.model], getattr(options, "lora_root", None)
-        if (options.adapter_paths or root) and not engine_options.enable_lora:
+    @contextmanager
+    def open(cls, engine_options: EngineOptions, options: ServiceOptions) -> Iterator["ServedModel"]:
+        """Outside the event loop, so that Ctrl-C stops the load."""
+        if (options.adapter_paths or getattr(options, "lora_root", None)) and not engine_options.enable_lora:
             raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
-        adapters = ServedAdapters(AdapterCatalog(model), names, root)
-        for name, path in options.adapter_paths:
-            adapters.load(name, path)
-        engine = EngineClient(engine_options)
+        llm = AsyncLLM(engine_options)
         try:
-            await engine.wait_until_loaded()
-            sizes = {"max_model_len": model.max_model_len, "kv_cache_tokens": engine.stats["kv_cache_tokens"]}
-            yield cls(Frontend(text_side, seed=engine_options.seed, **sizes), engine, names, adapters, options)
+            yield cls(llm, options)
         finally:
-            engine.close()
+            llm.shutdown()
 
     def for_model(self, asked: str | None) -> "ServedModel":
         """If that is an adapter, a service whose only model it is."""
@@ -78,7 +65,7 @@ class ServedModel:
             self.model_name(asked)
             return self
         service = copy.copy(self)
-        service.frontend, service.model_names = self.frontend.adapted(adapter), [adapter.ref.name]
+        service.inputs, service.model_names = self.inputs.adapted(adapter), [adapter.ref.name]
         return service
 
     def model_name(self, asked: str | None) -> str:
@@ -91,62 +78,76 @@ class ServedModel:
 
     def check_text(self, num_bytes: int, num_longest_bytes: int = 0) -> None:
         """Before tokenising: all of a request's text, and its longest prompt."""
-        context = self.frontend.max_model_len
+        context = self.inputs.max_model_len
         for what, count, least in (
             ("text", num_bytes, limits.MAX_TEXT_BYTES),
             ("text in one prompt", num_longest_bytes, limits.MAX_PROMPT_BYTES),
         ):
             if count > (limit := max(least, limits.BYTES_PER_CONTEXT_TOKEN * context)):
-                raise RequestError(
+                refuse_length(
                     f"The request has {count} bytes of {what}, but the limit is {limit} for this model's maximum "
                     f"context length of {context} tokens. Send less."
                 )
 
-    def check_prompts(self, prompts: list[Any]) -> None:
+    def check_prompts(self, prompts: list[Any], *, may_truncate: bool) -> None:
         sizes = list(map(num_bytes_of, prompts))
         self.check_text(sum(sizes), max(sizes, default=0))
-        if len(sizes) > 1 and sum(sizes) > limits.LARGE_BODY_BYTES:  # the likeliest refusal, before the others' work
-            self.frontend.request(self.frontend.prompt(max(prompts, key=num_bytes_of), add_special_tokens=False))
+        if len(sizes) > 1 and sum(sizes) > limits.LARGE_BODY_BYTES and not may_truncate:
+            longest = max(prompts, key=num_bytes_of)  # the likeliest to be refused, before any work on the others
+            self.inputs.request(self.inputs.prompts.read(longest, TokenizeParams(add_special_tokens=False)))
 
-    def chat_prompt(self, conversation: Conversation) -> Prompt:
+    def chat_prompt(self, conversation: Conversation, tokenizing: TokenizeParams | None = None) -> Prompt:
         limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
         limits.at_most("tools", len(conversation.tools), limits.MAX_TOOLS)
         limits.at_most("bytes of tools", len(msgspec.json.encode(conversation.tools)), limits.MAX_TOOL_BYTES)
         contents = [message.get("content") for message in conversation.messages if isinstance(message, dict)]
         self.check_text(len(msgspec.json.encode(conversation)), len(msgspec.json.encode(contents)))
-        return self.frontend.chat_prompt(
+        return self.inputs.prompts.read_chat(
             conversation.messages,
+            tokenizing or TokenizeParams(),
             tools=conversation.tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             chat_template_kwargs={**self.options.template_defaults, **conversation.template_variables},
         )
 
-    def chat_job(self, conversation: Conversation, params: SamplingParams, cache_salt: str = "") -> Job:
-        self.frontend.text_side.model.task.require("generate")
-        prompt = self.chat_prompt(conversation)
-        template = self.frontend.tokenizer.template_for(tools=True) or ""
+    def chat_job(self, conversation: Conversation, params: SamplingParams, body: "GenerationBody") -> Job:
+        self.inputs.model.task.require("generate")
+        prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
+        template = self.inputs.tokenizer.template_for(tools=True) or ""
         if (toolbox := conversation.toolbox(template)) and "tools" not in template:
             self._warn("The chat template does not show tools to the model, so it calls them only when forced to.")
         params = self._within_limits([prompt], params)
-        grammars = call_grammars(toolbox, params) if toolbox else None
-        generation = self.frontend.start(prompt, params, tool_grammar=grammars, cache_salt=cache_salt)
+        generation = self.inputs.generation(
+            prompt,
+            self.inputs.settings(params),
+            tool_grammar=call_grammars(toolbox, params) if toolbox else None,
+            new_parser=lambda: ReplyParser(prompt.thinking, toolbox),
+        )
         self._check_settings(generation, 1)
-        return Job([generation], lambda: ReplyParser(prompt.thinking, toolbox))
+        return Job([generation])
 
-    def text_job(self, given: list[Any], params: SamplingParams, cache_salt: str, *, add_special_tokens: bool) -> Job:
+    def text_job(self, given: list[Any], params: SamplingParams, tokenizing: TokenizeParams, cache_salt: str) -> Job:
         """`given` has strings and mappings with token ids."""
         limits.at_most("sequences (prompts times n)", len(given) * params.n, limits.MAX_SEQUENCES)
-        self.check_prompts(given)
-        prompts = [self.frontend.prompt(one, add_special_tokens=add_special_tokens) for one in given]
-        params = self._within_limits(prompts, params)
-        generations = (self.frontend.start(prompt, params, cache_salt=cache_salt) for prompt in prompts)
+        self.check_prompts(given, may_truncate=tokenizing.truncate_prompt_tokens is not None)
+        prompts = [replace(self.inputs.prompts.read(one, tokenizing), cache_salt=cache_salt) for one in given]
+        settings = self.inputs.settings(self._within_limits(prompts, params))
+        generations = (self.inputs.generation(prompt, settings) for prompt in prompts)
         first = next(generations)
         self._check_settings(first, len(prompts))  # before the other prompts make their copies
         return Job([first, *generations])
 
-    def start(self, job: Job) -> Run:
-        return Run(job, self.engine, self.metrics)
+    async def finish(self, job: Job) -> None:
+        with self.llm.submit(job) as submission:
+            while not submission.finished:
+                async for progress in submission.progress():
+                    check_progress(progress)
+
+    def metrics(self) -> list[Metric]:
+        """Under the name that this model is served by."""
+        named = {"model_name": self.model_names[0]}
+        return [replace(metric, labels=metric.labels | named) for metric in self.llm.get_metrics()]
 
     def _within_limits(self, prompts: list[Prompt], params: SamplingParams) -> SamplingParams:
         """An output that has no max_tokens ends where its logprobs would pass their limit."""
@@ -161,7 +162,7 @@ class ServedModel:
             params = replace(
                 params, max_tokens=max(1, params.min_tokens, (limits.MAX_LOGPROBS - of_prompts) // each_step)
             )
-        total = of_prompts + each_step * min(params.max_tokens or 0, self.frontend.max_length)
+        total = of_prompts + each_step * min(params.max_tokens or 0, self.inputs.max_length)
         limits.at_most("logprobs in its reply (tokens times alternatives)", total, limits.MAX_LOGPROBS)
         return params
 
@@ -171,7 +172,7 @@ class ServedModel:
             return 0
         if self.options.max_logprobs >= 0:
             _check.integer(name, num_alternatives, 0, self.options.max_logprobs)
-        vocab_size = self.frontend.text_side.vocab_size
+        vocab_size = self.inputs.text_side.vocab_size
         return 1 + num_alternatives if 0 <= num_alternatives < vocab_size else vocab_size
 
     def _check_settings(self, generation: Generation, num_prompts: int) -> None:
@@ -179,7 +180,7 @@ class ServedModel:
         each = len(first.grammar.text if first.grammar else "") + len(first.allowed_mask)
         total = each * num_prompts * len(generation.requests)
         limits.at_most("bytes of grammar and token mask over all its sequences", total, limits.MAX_COPIED_BYTES)
-        self.frontend.text_side.constraint(first)  # so that a bad grammar is refused before any event
+        self.inputs.text_side.constraint(first)  # so that a bad grammar is refused before any event
 
 
 def num_bytes_of(prompt: Any) -> int:

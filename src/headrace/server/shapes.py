@@ -84,6 +84,7 @@ FIELDS: dict[str, Schema] = {
     "repetition_penalty": {"type": "number", "exclusiveMinimum": 0},
     "seed": integer(-(1 << 63), (1 << 64) - 1),
     "dimensions": integer(1),
+    "truncate_prompt_tokens": either({"const": -1}, integer(1)),
     "logit_bias": mapping(number(-1e30, 1e30))
     | {"propertyNames": {"pattern": "^[0-9]{1,10}$"}, "maxProperties": limits.MAX_LISTED_TOKENS},
     "allowed_token_ids": listed(TOKEN, 1, limits.MAX_LISTED_TOKENS),

@@ -99,14 +99,14 @@ class Migration:
         service, options = self._service, self._service.options
         matches = (_FINGERPRINT.search(self._journal.read(key)) for key in self._journal.old_keys)
         fingerprints = {match[1].decode() for match in matches if match}
-        max_lengths = {service.frontend.max_length, length_limit(service, self._engine_options)}
+        max_lengths = {service.inputs.max_length, length_limit(service, self._engine_options)}
         spelled_options = (
             f"ServiceOptions(served_model_name={options.served_model_name!r}, max_logprobs={options.max_logprobs}, "
             f"default_chat_template_kwargs={options.default_chat_template_kwargs!r}, "
             f"lora_modules={options.lora_modules!r})"
         )
         adapters = {name: adapter.ref.digest for name, adapter in service.adapters.by_name.items()}
-        text_side = service.frontend.text_side
+        text_side = service.inputs.text_side
         template = None if text_side.tokenizer is None else text_side.tokenizer.chat_template
         defaults = _in_old_order(text_side.sampling_defaults)
         for fingerprint, max_length in product(sorted(fingerprints), sorted(max_lengths)):
@@ -115,7 +115,7 @@ class Migration:
             yield hashlib.blake2b(f"(({served}, {template!r}), {rest})".encode()).digest()
 
     def _is_repeatable(self, line: Line) -> bool:
-        body = self._service.frontend.text_side.sampling_defaults | self._batch.body(line, self._batch.request(line))
+        body = self._service.inputs.text_side.sampling_defaults | self._batch.body(line, self._batch.request(line))
         return body.get("temperature") == 0 or body.get("seed", -1) != -1
 
 

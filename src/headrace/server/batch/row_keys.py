@@ -20,13 +20,13 @@ def changed_result_options(options: EngineOptions) -> Json:
 
 def length_limit(service: ServedModel, options: EngineOptions) -> int:
     """Where the options cut an output. The default size of the cache is no part of it: that varies with free memory."""
-    max_model_len = service.frontend.max_model_len
+    max_model_len = service.inputs.max_model_len
     return min(max_model_len, options.kv_cache_tokens or max_model_len)
 
 
 class RowKeys:
     def __init__(self, batch: BatchFile, service: ServedModel, engine_options: EngineOptions) -> None:
-        text_side = service.frontend.text_side
+        text_side = service.inputs.text_side
         task, tokenizer = text_side.model.task, text_side.tokenizer
         templates = [] if tokenizer is None else [tokenizer.chat_template, tokenizer.template_for(tools=True)]
         setting = {

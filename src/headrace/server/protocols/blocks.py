@@ -3,7 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
-from headrace.server.job import Block, Job, Progress
+from headrace.frontend.outputs import Progress
+from headrace.frontend.reply import Block
+from headrace.server.job import Job
 from headrace.server.protocols.common import Json, StreamableReply, event
 
 

@@ -4,7 +4,9 @@ from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob
 from headrace.frontend.conversation import Conversation
-from headrace.server.job import Block, Choice, Job, Progress
+from headrace.frontend.outputs import Progress
+from headrace.frontend.reply import Block, Choice
+from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, check, finite, thinking_variables
 from headrace.server.served_model import ServedModel
@@ -56,7 +58,7 @@ def prepare(service: ServedModel, body: ChatBody) -> "ChatReply":
         continue_final_message=body.continue_final_message,
     )
     choose_tools(conversation, body.tool_choice)
-    return ChatReply(service.chat_job(conversation, params, body.cache_salt), service, body)
+    return ChatReply(service.chat_job(conversation, params, body), service, body)
 
 
 def choose_tools(conversation: Conversation, tool_choice: Any) -> None:

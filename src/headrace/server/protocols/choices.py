@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from headrace.core.outputs import CompletionOutput, RequestOutput
+from headrace.frontend.outputs import Progress
+from headrace.frontend.reply import Choice, new_id
 from headrace.server.errors import ApiError
-from headrace.server.job import Choice, Job, Progress, new_id
+from headrace.server.job import Job
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
 from headrace.server.served_model import ServedModel
 
@@ -37,7 +39,7 @@ class ChoicesReply(StreamableReply):
     def __init__(self, job: Job, service: ServedModel, body: ChoicesBody) -> None:
         super().__init__(job, service.model_name(body.model), stream=body.stream)
         self.body = body
-        self._tokenizer = service.frontend.text_side.tokenizer
+        self._tokenizer = service.inputs.text_side.tokenizer
         self._begun: set[int] = set()
         self._held: dict[str, list[Progress]] = {}
         self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 import pydantic
@@ -12,9 +12,11 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import StructuredOutputsParams
+from headrace.core.tokenize_params import TokenizeParams
+from headrace.frontend.outputs import Progress
 from headrace.server import limits
 from headrace.server.errors import ApiError
-from headrace.server.job import Job, Progress
+from headrace.server.job import Job
 from headrace.text.grammar import check_size
 
 Json = dict[str, Any]
@@ -54,7 +56,6 @@ class GenerationBody(Body):
         "logits_processors",
         "prompt_embeds",
         "thinking_token_budget",
-        "truncate_prompt_tokens",
         "use_beam_search",
     )
 
@@ -83,6 +84,16 @@ class GenerationBody(Body):
     guided_grammar: str | None = None
     cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
     max_tokens: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    def tokenize_params(self, params: SamplingParams, *, add_special_tokens: bool = True) -> TokenizeParams:
+        return TokenizeParams(
+            add_special_tokens=add_special_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            max_tokens=params.max_tokens,
+        )
 
     def sampling_params(self, response_format: Any = None, **others: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

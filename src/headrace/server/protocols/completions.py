@@ -4,7 +4,9 @@ import codecs
 from typing import Any, ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
-from headrace.server.job import Choice, Job, Progress
+from headrace.frontend.outputs import Progress
+from headrace.frontend.reply import Choice
+from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, finite, prompts_of
 from headrace.server.served_model import ServedModel
@@ -28,7 +30,8 @@ def prepare(service: ServedModel, body: CompletionBody) -> "CompletionReply":
         logprobs=body.logprobs,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
     )
-    job = service.text_job(prompts_of(body.prompt), params, body.cache_salt, add_special_tokens=body.add_special_tokens)
+    tokenizing = body.tokenize_params(params, add_special_tokens=body.add_special_tokens)
+    job = service.text_job(prompts_of(body.prompt), params, tokenizing, body.cache_salt)
     return CompletionReply(job, service, body)
 
 

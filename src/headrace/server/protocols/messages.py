@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.frontend.conversation import Conversation
+from headrace.frontend.reply import Block, new_id
 from headrace.server import limits
 from headrace.server.errors import ApiError
-from headrace.server.job import Block, Job, new_id
+from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.common import GenerationBody, Json, check
 from headrace.server.served_model import ServedModel
@@ -38,7 +39,7 @@ class MessagesBody(CountBody):
 def prepare(service: ServedModel, body: MessagesBody) -> "MessagesReply":
     response_format = (body.output_config or {}).get("format") or body.output_format
     params = body.sampling_params(response_format, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
-    job = service.chat_job(_conversation(body), params, body.cache_salt)
+    job = service.chat_job(_conversation(body), params, body)
     return MessagesReply(job, service.model_name(body.model), stream=body.stream)
 
 

@@ -9,23 +9,28 @@ import pydantic
 
 from headrace.core.pooling import PoolingParams
 from headrace.frontend.pooling import Pooler, PoolingBatch
+from headrace.frontend.reply import new_id
 from headrace.server import limits
-from headrace.server.job import Job, new_id
+from headrace.server.job import Job
 from headrace.server.protocols.common import Body, Json, Reply, check, prompts_of
 from headrace.server.served_model import ServedModel, num_bytes_of
 
+_TOKENIZATION_FIELDS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+
 
 class PoolingBody(Body):
-    unsupported: ClassVar[tuple[str, ...]] = ("truncate_prompt_tokens", "messages")
+    unsupported: ClassVar[tuple[str, ...]] = ("messages",)
 
     add_special_tokens: bool = True
     dimensions: int | None = None
     normalize: bool | None = None
     use_activation: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
     def pooler(self, service: ServedModel) -> Pooler:
         params = PoolingParams(dimensions=self.dimensions, normalize=self.normalize, use_activation=self.use_activation)
-        return Pooler(service.frontend, params, add_special_tokens=self.add_special_tokens)
+        return Pooler(service.inputs, params, self.model_dump(include=_TOKENIZATION_FIELDS))
 
 
 class InputBody(PoolingBody):
@@ -36,12 +41,12 @@ class InputBody(PoolingBody):
 
     def prompts(self, service: ServedModel) -> list[Any]:
         prompts = prompts_of(self.input)
-        service.check_prompts(prompts)
+        service.check_prompts(prompts, may_truncate=self.truncate_prompt_tokens is not None)
         return prompts
 
 
 class TaskBody(InputBody):
-    task: Literal["embed", "classify", "token_classify"] | None = None
+    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
 
 
 class ScoreBody(PoolingBody):
@@ -106,18 +111,8 @@ def embed(service: ServedModel, body: InputBody) -> PoolingReply:
 
 def pool(service: ServedModel, body: TaskBody) -> PoolingReply:
     """Without a task, the model's own."""
-    pooler, head = body.pooler(service), service.frontend.text_side.model.task.head
-    own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
-    tasks: dict[str, tuple[Callable[[list[Any]], PoolingBatch[Any]], str]] = {
-        "embed": (pooler.embed, "embedding"),
-        "classify": (pooler.classify, "probs"),
-        "token_classify": (pooler.reward, "data"),
-    }
-    start, field = tasks[body.task or own]
-    batch = start(body.prompts(service))
-    return _listing(
-        service, body, batch, lambda one: {"object": "pooling", "data": _encoded(getattr(one, field), body)}
-    )
+    batch = body.pooler(service).encode(body.prompts(service), body.task)
+    return _listing(service, body, batch, lambda one: {"object": "pooling", "data": _encoded(one.data, body)})
 
 
 def classify(service: ServedModel, body: InputBody) -> PoolingReply:
@@ -134,9 +129,9 @@ def _scores(
 ) -> PoolingBatch[Any]:
     queries, documents = ([given] if isinstance(given, str) else given for given in (queries, documents))
     limits.at_most("queries or documents", max(len(queries), len(documents)), limits.MAX_SEQUENCES)
-    is_paired = service.frontend.text_side.model.task.head != "embed"  # and so each document is read with its query
+    is_paired = service.inputs.model.task.head != "embed"  # and so each document is read with its query
     repeats = len(documents) if is_paired and len(queries) == 1 else 1
-    service.check_prompts([*queries, *documents])
+    service.check_prompts([*queries, *documents], may_truncate=body.truncate_prompt_tokens is not None)
     instructions = len(documents) * num_bytes_of(body.instruction)
     service.check_text(repeats * sum(map(num_bytes_of, queries)) + sum(map(num_bytes_of, documents)) + instructions)
     return body.pooler(service).score(queries, documents, body.instruction)

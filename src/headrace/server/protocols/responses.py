@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from headrace.frontend.conversation import Conversation
+from headrace.frontend.reply import Block, new_id
 from headrace.server import limits
 from headrace.server.errors import ApiError
-from headrace.server.job import Block, Job, new_id
+from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.chat import choose_tools
 from headrace.server.protocols.common import GenerationBody, Json, check, thinking_variables
@@ -48,7 +49,7 @@ def prepare(service: ServedModel, body: ResponsesBody) -> "ResponsesReply":
         template_variables=thinking_variables((body.reasoning or {}).get("effort")) | (body.chat_template_kwargs or {}),
     )
     choose_tools(conversation, body.tool_choice)
-    return ResponsesReply(service.chat_job(conversation, params, body.cache_salt), service.model_name(body.model), body)
+    return ResponsesReply(service.chat_job(conversation, params, body), service.model_name(body.model), body)
 
 
 def _tool(tool: Any) -> Json:

@@ -27,7 +27,7 @@ class DetokenizeBody(Body):
 
 
 def tokenize(service: ServedModel, body: TokenizeBody) -> Json:
-    tokenizer = service.frontend.tokenizer
+    tokenizer = service.inputs.tokenizer
     if body.messages is not None:
         conversation = Conversation(
             messages=body.messages,
@@ -45,18 +45,18 @@ def tokenize(service: ServedModel, body: TokenizeBody) -> Json:
     spelled = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
-        "max_model_len": service.frontend.max_model_len,
+        "max_model_len": service.inputs.max_model_len,
         "tokens": tokens,
         "token_strs": spelled,
     }
 
 
 def detokenize(service: ServedModel, body: DetokenizeBody) -> Json:
-    limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, service.frontend.max_model_len))
-    return {"prompt": service.frontend.tokenizer.decode(service.frontend.token_ids(body.tokens, "tokens"))}
+    limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, service.inputs.max_model_len))
+    return {"prompt": service.inputs.tokenizer.decode(service.inputs.prompts.token_ids(body.tokens, "tokens"))}
 
 
 def tokenizer_info(service: ServedModel) -> Json:
-    tokenizer = service.frontend.tokenizer
+    tokenizer = service.inputs.tokenizer
     named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.special_tokens_map}
-    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": service.frontend.max_model_len}
+    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": service.inputs.max_model_len}

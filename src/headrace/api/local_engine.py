@@ -1,0 +1,103 @@
+"""An engine in this process, shared by the threads and streams of an `LLM` or an `LLMEngine`."""
+
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from headrace.api.engine_args import split_processors
+from headrace.api.submission import Submission
+from headrace.core.metrics import Metric
+from headrace.engine.build import load_engine
+from headrace.engine.local_client import LocalClient
+from headrace.frontend.inputs import InputProcessor
+from headrace.frontend.metrics import Metrics
+from headrace.frontend.outputs import Generation, OutputProcessor, Progress
+from headrace.loading.from_transformers import describe
+from headrace.loading.tokenization import TextSide, load_text_side
+
+T = TypeVar("T")
+
+
+class LocalSubmission(Submission):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.inbox: deque[Progress] = deque()
+
+
+class LocalEngine:
+    """Whoever waits for a result takes a turn at running a step, and each step serves all the callers."""
+
+    def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
+        options, processors = split_processors(keywords)
+        text_sides: list[TextSide] = []
+        with describe(model, options) as described:
+            core = load_engine(described, meanwhile=lambda: text_sides.append(load_text_side(described)))
+        (text_side,) = text_sides
+        self.client = LocalClient(core, text_side.constraint)
+        self.inputs = InputProcessor(text_side, core.stats()["kv_cache_tokens"], processors)
+        self._metrics = Metrics()
+        self._routes: dict[int, LocalSubmission] = {}
+        self._turnstile = threading.Lock()
+        self._lock = threading.Lock()
+
+    def submission(self, generations: Sequence[Generation]) -> LocalSubmission:
+        """It has not begun."""
+        return LocalSubmission(OutputProcessor(generations), self.client, self._routes, self._metrics)
+
+    def next_progress(self, submission: LocalSubmission) -> Progress | None:
+        """Steps until there is some. None once the submission has ended or been cancelled."""
+
+        def step_if_needed() -> bool:
+            if not (submission.inbox or submission.finished):  # another thread's step may have done the work
+                self._step()
+            return submission.finished
+
+        while not submission.inbox:
+            if self.take_turn(step_if_needed) and not submission.inbox:
+                return None
+        return submission.inbox.popleft()
+
+    def step(self) -> None:
+        self.take_turn(self._step)
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        return self.take_turn(lambda: self.client.call(name, *arguments))
+
+    def metrics(self) -> list[Metric]:
+        return self._metrics.snapshot(self.inputs.model.options.model, self.call("stats"), len(self._routes))
+
+    def close(self) -> None:
+        self.take_turn(self.client.close)
+
+    def take_turn(self, action: Callable[[], T]) -> T:
+        """Between steps. Only a bare `with` is sure to release a lock when a signal handler raises."""
+        with self._turnstile, self._lock:  # a thread that has just had its turn waits here behind one that has not
+            pass
+        with self._lock:
+            return _deferring_interrupts(action)
+
+    def _step(self) -> None:
+        for update in self.client.updates():
+            submission = self._routes.get(update.request_id)
+            if submission and (progress := submission.process(update)):
+                submission.inbox.append(progress)
+
+
+def _deferring_interrupts(action: Callable[[], T]) -> T:
+    """Ctrl-C takes effect between steps, where it cannot lose another caller's token."""
+    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    if not callable(handler):
+        return action()
+    pending: list[Any] = []
+    is_running = True
+    try:
+        # It passes signals on afterwards, since another handler's exception can keep it from being removed.
+        signal.signal(signal.SIGINT, lambda *given: pending.append(given) if is_running else handler(*given))
+        return action()
+    finally:
+        is_running = False
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending[0])

@@ -1,0 +1,44 @@
+"""What a process client and the engine's process say to each other. Each message is a pickle."""
+
+from typing import Any, NamedTuple
+
+from headrace.core.errors import HeadraceError
+from headrace.core.options import EngineOptions
+from headrace.core.request import Request, Update
+
+
+class Load(NamedTuple):
+    options: EngineOptions
+
+
+class Add(NamedTuple):
+    requests: list[Request]
+
+
+class Abort(NamedTuple):
+    request_ids: list[int]
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+
+
+class Description(NamedTuple):
+    """Sent while the weights load, so that the client builds its tokenizer meanwhile."""
+
+    text_side: bytes
+
+
+class Report(NamedTuple):
+    """Sent once the model has loaded, and then after every step or command."""
+
+    updates: list[Update]
+    stats: dict[str, Any]
+    results: list[Any]  # of calls, in their order
+
+
+class Failure(NamedTuple):
+    """The last message."""
+
+    error: HeadraceError

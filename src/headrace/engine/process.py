@@ -1,0 +1,127 @@
+"""The engine's own process: a local client, driven over a socket. It ends when that socket closes."""
+
+import functools
+import os
+import pickle
+import queue
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from headrace.core.errors import HeadraceError, ModelError, RequestError
+from headrace.core.options import EngineOptions
+from headrace.core.request import Constraint, Request, Update
+from headrace.engine import messages
+from headrace.engine.build import load_engine
+from headrace.engine.local_client import LocalClient
+from headrace.loading.model import Model
+from headrace.loading.tokenization import TextSide, load_text_side
+
+_CHECK_SECONDS = 1.0
+
+
+class EngineProcess:
+    """The main thread steps, another reads the socket, and a third compiles grammars and imports logits processors."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._options: Future[EngineOptions] = Future()
+        self._client: LocalClient
+        self._pickled_text_side = b""
+        self._unprepared: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._preparing: set[int] = set()  # the ids of those that have not been aborted meanwhile
+        # For the next report. Only the main thread touches these.
+        self._refusals: list[Update] = []
+        self._results: list[Any] = []
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._receive, daemon=True).start()
+        try:
+            self._load()
+            threading.Thread(target=self._prepare, daemon=True).start()
+            self._serve()
+        except HeadraceError as error:
+            self._connection.send(messages.Failure(error))
+        except MemoryError:
+            self._connection.send(messages.Failure(ModelError("The engine ran out of memory. Lower kv_cache_tokens.")))
+        except ConnectionError:
+            pass
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def _load(self) -> None:
+        model = Model(self._options.result())
+
+        def describe() -> None:
+            self._pickled_text_side = pickle.dumps(load_text_side(model))
+            self._connection.send(messages.Description(self._pickled_text_side))
+
+        self._client = LocalClient(load_engine(model, meanwhile=describe), self._constraint)
+
+    def _serve(self) -> NoReturn:
+        client, core = self._client, self._client.core
+        updates: list[Update] = []
+        while True:
+            self._connection.send(messages.Report(self._refusals + updates, core.stats(), self._results))
+            self._refusals, self._results = [], []
+            while not client.wait(_CHECK_SECONDS):
+                core.check()
+            updates = client.updates()
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                self._dispatch(self._connection.recv())
+        finally:
+            os._exit(0)  # even in the middle of loading or of a step
+
+    def _dispatch(self, message: object) -> None:
+        match message:
+            case messages.Load(options):
+                self._options.set_result(options)
+            case messages.Add(requests) if any(one.grammar or one.logits_processors for one in requests):
+                self._preparing.update(request.id for request in requests)
+                self._unprepared.put(requests[::-1])
+            case messages.Add(requests):
+                self._client.add(requests)
+            case messages.Abort(request_ids):
+                self._preparing.difference_update(request_ids)
+                self._client.abort(request_ids)
+            case messages.Call(name, arguments):
+                self._client.defer(lambda core: self._results.append(getattr(core, name)(*arguments)))
+
+    def _prepare(self) -> None:
+        """One sequence at a time, taking turns between calls, so that a call with many holds up no other."""
+        while requests := self._unprepared.get():
+            if (request := requests.pop()).id in self._preparing:
+                self._add_slowly(request)
+            if requests:
+                self._unprepared.put(requests)
+
+    def _add_slowly(self, request: Request) -> None:
+        try:
+            self._client.add([request])
+        except BaseException as error:  # whatever it is, it must end only this request
+            reason = str(error) if isinstance(error, RequestError) else f"The request could not be set up: {error!r}"
+            refusal = Update(request.id, [], 0, time.monotonic(), finish_reason="error", error=reason)
+            self._client.defer(lambda _: self._refusals.append(refusal))
+        if request.id not in self._preparing:
+            self._client.abort([request.id])  # the first abort came before the request had been added
+        self._preparing.discard(request.id)
+
+    def _constraint(self, request: Request) -> Constraint | None:
+        return self._text_side.constraint(request) if request.grammar else None
+
+    @functools.cached_property
+    def _text_side(self) -> TextSide:
+        """A tokenizer takes memory, and only grammars need one here."""
+        text_side: TextSide = pickle.loads(self._pickled_text_side)
+        return text_side
+
+
+def main(descriptor: str) -> NoReturn:
+    EngineProcess(Connection(int(descriptor))).run()

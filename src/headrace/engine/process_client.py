@@ -1,0 +1,141 @@
+"""Runs an engine in a process of its own, where its steps never wait for this one's Python."""
+
+import pickle
+import signal
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from threading import Lock
+from typing import TYPE_CHECKING, Any
+
+from headrace.core.children import Outbox, how_it_ended, reserve_standard_streams, start_child
+from headrace.core.errors import EngineDeadError, HeadraceError, ModelError
+from headrace.core.log import logger
+from headrace.core.options import EngineOptions
+from headrace.core.request import Request, Update
+from headrace.engine import messages
+from headrace.engine.watchdog import STALLED_TICKS, TICK_SECONDS, Watchdog
+
+if TYPE_CHECKING:
+    from headrace.loading.tokenization import TextSide
+
+_SHUT_DOWN = "This engine has been shut down. Make a new one."
+_STALLED = (
+    f"The engine's process has been stopped or stuck for {STALLED_TICKS * TICK_SECONDS:g} seconds or more. "
+    "Let it continue, or start Headrace again."
+)
+
+
+class ProcessClient:
+    """An `EngineClient`. After `wait_until_loaded`, one thread must call `updates` until that raises."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.stats: dict[str, Any] = {}  # as of the latest step
+        self.ended: Future[str] = Future()  # with the reason
+        self.ended.set_running_or_notify_cancel()  # so that nobody who waits for it can cancel it
+        reserve_standard_streams()
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = start_child("headrace.engine.process", str(theirs.fileno()), [theirs.fileno()])
+        self._connection: Connection = ours
+        self._outbox = Outbox(ours)
+        self._calls: deque[Future[Any]] = deque()
+        self._call_lock = Lock()  # keeps them in the order of their messages
+        self._is_closed = False
+        self._owes_report = False
+        waits_for_ranks = options.num_ranks > 1 or options.distributed_executor_backend == "ray"
+        self._watchdog = Watchdog(self._process.pid, waits_for_ranks=waits_for_ranks)
+        self._send(messages.Load(options))
+
+    def wait_until_loaded(self) -> "TextSide":
+        """It raises what the load raised."""
+        try:
+            text_side: TextSide = pickle.loads(self._receive().text_side)
+            self.stats, self._owes_report = self._receive().stats, False
+        except BaseException as error:
+            self.close()
+            self._connection.close()
+            if isinstance(error, EngineDeadError):
+                raise ModelError(str(error)) from None
+            raise
+        return text_side
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self.check_alive()
+        self._send(messages.Add(list(requests)))
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        self._send(messages.Abort(list(request_ids)))
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        result: Future[Any] = Future()
+        with self._call_lock:
+            self.check_alive()
+            self._calls.append(result)
+            self._send(messages.Call(name, arguments))
+        return result.result()
+
+    def updates(self) -> list[Update]:
+        try:
+            while not self._connection.poll(TICK_SECONDS):
+                self._watch()
+            report: messages.Report = self._receive()
+        except Exception as error:
+            raise self._end(error) from None
+        self.stats = report.stats
+        self._owes_report = bool(report.stats["num_running"] or report.stats["num_waiting"])
+        self._watchdog.reset()
+        for result in report.results:
+            self._calls.popleft().set_result(result)
+        return report.updates
+
+    def check_alive(self) -> None:
+        if self._is_closed or self.ended.done():
+            raise EngineDeadError(self.ended.result() if self.ended.done() else _SHUT_DOWN)
+
+    def check_health(self) -> None:
+        self.check_alive()
+        if self._watchdog.is_stalled:
+            raise HeadraceError(_STALLED, code="engine_stalled")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop_process()
+
+    def _stop_process(self) -> None:
+        self._process.kill()  # it holds nothing that needs saving
+        self._process.wait()
+        self._outbox.close()
+
+    def _send(self, message: object) -> None:
+        self._owes_report = True
+        self._outbox.put(pickle.dumps(message))
+
+    def _receive(self) -> Any:
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            hint = " If memory ran out, lower --kv-cache-tokens." if status == -signal.SIGKILL else ""
+            reason = f"The engine's process ended {how_it_ended(status)}, so Headrace must be started again.{hint}"
+            raise EngineDeadError(_SHUT_DOWN if self._is_closed else reason) from None
+        if isinstance(message, messages.Failure):
+            raise message.error
+        return message
+
+    def _watch(self) -> None:
+        was_stalled = self._watchdog.is_stalled
+        self._watchdog.tick(has_work=self._owes_report)
+        if self._watchdog.is_stalled and not was_stalled:
+            logger.error("%s", _STALLED)
+
+    def _end(self, cause: Exception) -> EngineDeadError:
+        reason = str(cause) if isinstance(cause, HeadraceError) else f"The engine's messages are damaged ({cause!r})."
+        self._stop_process()
+        self._connection.close()
+        with self._call_lock:
+            self.ended.set_result(reason)
+        for result in self._calls:
+            result.set_exception(EngineDeadError(reason))
+        return EngineDeadError(reason)
