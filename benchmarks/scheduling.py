@@ -9,6 +9,7 @@ import time
 from headrace.core.batch import Sample
 from headrace.core.request import Request
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.sequence import SequenceState
 
 NUM_STEPS = 1000
 
@@ -22,9 +23,9 @@ def microseconds(num_running: int, num_queued: int) -> float:
     for _ in range(NUM_STEPS):
         while len(scheduler.sequences) < num_running + num_queued:
             prompt = rng.choices(range(50_000), k=64)
-            scheduler.add(
-                Request(id=(next_id := next_id + 1), prompt_token_ids=prompt, max_tokens=rng.randint(50, 150))
-            )
+            next_id += 1
+            request = Request(id=next_id, prompt_token_ids=prompt, max_tokens=rng.randint(50, 150))
+            scheduler.add(SequenceState(request, scheduler.max_length))
         started = time.perf_counter()
         scheduler.update([Sample(1, 0.0, 0, [])] * len(scheduler.schedule().readouts))
         total += time.perf_counter() - started

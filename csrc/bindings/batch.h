@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -64,12 +65,24 @@ inline Sampling to_sampling(nb::handle sampling) {
   };
 }
 
+inline LogprobsMode to_logprobs_mode(const std::string& name) {
+  if (name == "raw_logprobs") return {};
+  if (name == "raw_logits") return {.is_logits = true};
+  if (name == "processed_logprobs") return {.is_processed = true};
+  require(name == "processed_logits", "a logprobs_mode that core/batch.py lists");
+  return {.is_processed = true, .is_logits = true};
+}
+
 inline Readout to_readout(nb::handle readout) {
+  const int row = field<int>(readout, "row");
+  if (field<bool>(readout, "returns_row")) return {.row = row, .returns_row = true};
   const nb::object sampling = readout.attr("sampling");
   const auto mask = field<nb::bytes>(readout, "mask");
+  const auto num_logprobs = field<std::optional<int>>(readout, "num_logprobs");
   return {
-      .row = field<int>(readout, "row"),
-      .num_logprobs = field<std::optional<int>>(readout, "num_logprobs").value_or(-1),
+      .row = row,
+      .num_logprobs = num_logprobs.value_or(-1),
+      .logprobs_mode = num_logprobs ? to_logprobs_mode(field<std::string>(readout, "logprobs_mode")) : LogprobsMode(),
       .target_id = field<int>(readout, "target_id"),
       .sampling = sampling.is_none() ? std::nullopt : std::optional(to_sampling(sampling)),
       .position = field<int>(readout, "position"),

@@ -49,23 +49,32 @@ std::pair<int, int> forward(Executor& executor, const nb::list& chunk_objects) {
   return executor.forward(chunks);
 }
 
-nb::list sample(Executor& executor, const nb::list& readout_objects) {
-  const std::vector<Readout> readouts = converted(readout_objects, to_readout);
-  const std::vector<Sample> samples = [&] {
-    const nb::gil_scoped_release unlocked;
-    return executor.sample(readouts);
-  }();
-  nb::list tuples;
-  for (const Sample& one : samples) tuples.append(nb::make_tuple(one.token_id, one.logprob, one.rank, one.top));
-  return tuples;
+nb::object to_tuple(const Sample& sample) {
+  return nb::make_tuple(sample.token_id, sample.logprob, sample.rank, sample.top);
 }
 
-nb::object read_rows(Executor& executor, const std::vector<int>& rows) {
-  std::vector<float> values = [&] {
+nb::tuple read_out(Executor& executor, const nb::list& readout_objects) {
+  const std::vector<Readout> readouts = converted(readout_objects, to_readout);
+  Answers answers = [&] {
     const nb::gil_scoped_release unlocked;
-    return executor.read(rows);
+    return executor.read_out(readouts);
   }();
-  return to_array(std::move(values), executor.output_width());
+  nb::list samples;
+  for (const std::optional<Sample>& sample : answers.samples) samples.append(sample ? to_tuple(*sample) : nb::none());
+  return nb::make_tuple(samples, to_array(std::move(answers.rows), executor.output_width()));
+}
+
+nb::object sample_edited(const std::string& isa, const Vector& given_logits, const Vector& given_edited,
+                         nb::handle readout_object) {
+  const std::vector<float> logits = copy_of(given_logits), edited = copy_of(given_edited);
+  require(edited.size() == logits.size() && logits.size() <= kMaxSize, "an edited logit for each token", edited.size());
+  const int vocab_size = checked_size(static_cast<int>(logits.size()));
+  const Readout readout = to_readout(readout_object);
+  check_readout(readout, vocab_size);
+  Runtime runtime(isa, 1);
+  const Runtime::Entry entry(runtime);
+  std::vector<float> scratch(vocab_size);
+  return to_tuple(read_logits(runtime.kernels, logits.data(), vocab_size, readout, scratch.data(), edited.data()));
 }
 
 nb::object blocks_to_records(const std::string& block_type, int num_inputs, const Bytes& rows) {
@@ -225,6 +234,7 @@ NB_MODULE(_native, module) {
   // An engine that is still open when the interpreter exits is not a leak.
   nb::set_leak_warnings(false);
   module.def("blocks_to_records", &blocks_to_records);
+  module.def("sample_edited", &sample_edited);
   module.def("supported_isas", &supported_isas);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
@@ -241,6 +251,5 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int, bool>())
       .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
-      .def("sample", &sample)
-      .def("read", &read_rows);
+      .def("read_out", &read_out);
 }

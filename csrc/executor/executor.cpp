@@ -112,11 +112,13 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
   return own_rows_ = {bounds[share], bounds[share + 1]};
 }
 
-void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
-                        const std::function<void(int, const float*, int)>& consume) {
+void Executor::run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume) {
   const Runtime::Entry entry(*runtime_);
-  for (const int row : rows)
+  std::vector<int> rows;
+  for (const Readout& readout : readouts) {
+    const int row = rows.emplace_back(readout.row);
     require(plan_->output_ && row >= own_rows_.first && row < own_rows_.second, "a row of the latest step", row);
+  }
   const int total = static_cast<int>(rows.size()), stride = turn().stride;
   for (int first = 0; first < total; first += plan_->max_tail_rows()) {
     const int num_rows = std::min(plan_->max_tail_rows(), total - first);
@@ -133,7 +135,7 @@ void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> r
                     .turn = own};
     for (const auto& stage : plan_->tail_) {
       bool screened = false;
-      if (stage.get() == screened_stage_ && !readouts.empty()) {
+      if (stage.get() == screened_stage_) {
         count(
             stage->name, [&] { screened = screen_->run(*runtime_, readouts.subspan(first, num_rows), slots); },
             [&] { return screened ? screen_->work() : Work(); });
@@ -149,28 +151,27 @@ void Executor::run_tail(const std::vector<int>& rows, std::span<const Readout> r
   }
 }
 
-std::vector<Sample> Executor::sample(const std::vector<Readout>& readouts) {
-  const int vocab_size = output_width();
-  std::vector<int> rows;
-  for (const Readout& readout : readouts) {
-    check_readout(readout, vocab_size);
-    rows.push_back(readout.row);
+Answers Executor::read_out(const std::vector<Readout>& readouts) {
+  const int width = output_width();
+  for (const Readout& readout : readouts) check_readout(readout, width);
+  std::vector<size_t> offsets;  // of each answer's row, if it is one
+  size_t num_floats = 0;
+  for (size_t index = turn().first; index < readouts.size(); index += turn().stride) {
+    offsets.push_back(num_floats);
+    if (readouts[index].returns_row) num_floats += width;
   }
-  std::vector<Sample> samples(num_answers(rows.size()));
-  run_tail(rows, readouts, [&](int index, const float* logits, int thread) {
-    samples[index / turn().stride] =
-        read_logits(runtime_->kernels, logits, vocab_size, readouts[index], runtime_->scratch(thread, vocab_size));
+  Answers answers{std::vector<std::optional<Sample>>(offsets.size()), std::vector<float>(num_floats)};
+  run_tail(readouts, [&](int index, const float* output, int thread) {
+    const Readout& readout = readouts[index];
+    const int answer = index / turn().stride;
+    if (readout.returns_row) {
+      std::copy_n(output, width, &answers.rows[offsets[answer]]);
+    } else {
+      answers.samples[answer] =
+          read_logits(runtime_->kernels, output, width, readout, runtime_->scratch(thread, width));
+    }
   });
-  return samples;
-}
-
-std::vector<float> Executor::read(const std::vector<int>& rows) {
-  const size_t width = output_width();
-  std::vector<float> values(num_answers(rows.size()) * width);
-  run_tail(rows, {}, [&](int index, const float* output, int) {
-    std::copy_n(output, width, &values[index / turn().stride * width]);
-  });
-  return values;
+  return answers;
 }
 
 }  // namespace headrace

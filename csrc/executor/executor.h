@@ -9,6 +9,12 @@
 
 namespace headrace {
 
+// A rank's results, in the order of its readouts.
+struct Answers {
+  std::vector<std::optional<Sample>> samples;  // none where the row itself was asked for
+  std::vector<float> rows;                     // those rows, one after another
+};
+
 // Runs a finished plan, and owns its cache and recurrent states.
 class Executor {
  public:
@@ -17,9 +23,8 @@ class Executor {
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
   std::pair<int, int> forward(const std::vector<Chunk>& chunks);
-  // These run the tail on those rows. Of several tensor ranks, each answers for every nth.
-  std::vector<Sample> sample(const std::vector<Readout>& readouts);
-  std::vector<float> read(const std::vector<int>& rows);
+  // Runs the tail on the readouts' rows. Of several tensor ranks, each answers for every nth.
+  Answers read_out(const std::vector<Readout>& readouts);
 
   // Returns the work by stage name since the last call, and turns counting on or off.
   std::map<std::string, Work> take_profile(bool enabled);
@@ -29,13 +34,10 @@ class Executor {
  private:
   void check(const Chunk& chunk) const;
   void copy_state(int from, int to);
-  // Calls consume(index, output, thread) with the output for each of `rows` that this rank answers for.
-  // `readouts`, if they are given, are all that the output is needed for.
-  void run_tail(const std::vector<int>& rows, std::span<const Readout> readouts,
-                const std::function<void(int, const float*, int)>& consume);
+  // Calls consume(index, output, thread) with the output for each of `readouts` that this rank answers for.
+  void run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume);
   void find_screen();
   Turn turn() const { return plan_->tensor_ ? Turn{plan_->tensor_->index, plan_->tensor_->size} : Turn(); }
-  size_t num_answers(size_t num_rows) const { return (num_rows + turn().stride - 1 - turn().first) / turn().stride; }
   void run_stage(Stage& stage, const Step& step);
   // Calls run(), and if a profile is being taken, counts its time and work() under `name`.
   template <class Run, class WorkOf>

@@ -1,6 +1,7 @@
 #include "executor/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -97,13 +98,17 @@ int race(const Kernels& kernels, const float* weights, int n, float threshold, N
   return winner;
 }
 
+// The weight that a token must exceed to pass min_p and top_k.
+float weight_threshold(const Kernels& kernels, const float* weights, int n, const Sampling& sampling) {
+  const float threshold = std::max(0.0f, just_below(sampling.min_p));
+  if (sampling.top_k <= 0 || sampling.top_k >= n) return threshold;
+  return just_below(largest(kernels, weights, n, sampling.top_k, threshold).back().second);
+}
+
 int draw(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* weights) {
   const Sampling& sampling = *readout.sampling;
   kernels.exponentiate(logits, n, peak, sampling.temperature, weights);  // the best weighs exactly 1
-  float threshold = std::max(0.0f, just_below(sampling.min_p));
-  if (sampling.top_k > 0 && sampling.top_k < n) {
-    threshold = just_below(largest(kernels, weights, n, sampling.top_k, threshold).back().second);
-  }
+  const float threshold = weight_threshold(kernels, weights, n, sampling);
   const uint64_t bits = scramble(scramble(scramble(sampling.seed) + sampling.sample_index) + readout.position);
   const NoiseKey key{static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)};
   int token = race(kernels, weights, n, threshold, key);
@@ -115,14 +120,58 @@ int draw(const Kernels& kernels, const float* logits, int n, float peak, const R
   return token;
 }
 
+// The weight that a token must exceed to lie in the nucleus, by the same test as draw() makes of its winner.
+// Positive floats are ordered as their bits are, so it bisects those.
+float nucleus_threshold(const Kernels& kernels, const float* weights, int n, float threshold, float top_p) {
+  const float nucleus = top_p * kernels.sum_above(weights, n, threshold);
+  uint32_t outside = std::bit_cast<uint32_t>(threshold), inside = std::bit_cast<uint32_t>(1.0f);
+  while (outside + 1 < inside) {
+    const uint32_t middle = outside + (inside - outside) / 2;
+    (kernels.sum_above(weights, n, std::bit_cast<float>(middle)) >= nucleus ? outside : inside) = middle;
+  }
+  return std::bit_cast<float>(outside);
+}
+
+// The logits that the token is drawn from: adjusted, divided by the temperature, and -infinity where a filter applies.
+std::vector<float> processed_logits(const Kernels& kernels, const float* given, int n, const Readout& readout,
+                                    float* weights) {
+  const Sampling& sampling = *readout.sampling;
+  std::vector<float> logits(given, given + n);
+  adjust(readout, logits.data(), n);
+  if (sampling.temperature == 0) return logits;
+  kernels.exponentiate(logits.data(), n, kernels.maximum(logits.data(), n), sampling.temperature, weights);
+  float threshold = weight_threshold(kernels, weights, n, sampling);
+  if (sampling.top_p < 1) threshold = nucleus_threshold(kernels, weights, n, threshold, sampling.top_p);
+  // A weight may have vanished although no filter rules its token out. Tokens from this logit up are kept anyway.
+  float least = sampling.min_p > 0 || sampling.top_p < 1 ? kInfinity : -kLargest;
+  if (least < 0 && sampling.top_k > 0 && sampling.top_k < n) {
+    least = largest(kernels, logits.data(), n, sampling.top_k, -kInfinity).back().second;
+  }
+  for (int i = 0; i < n; ++i) {
+    const bool is_kept = weights[i] > threshold || logits[i] >= least;
+    logits[i] = is_kept ? std::clamp(logits[i] / sampling.temperature, -kLargest, kLargest) : -kInfinity;
+  }
+  return logits;
+}
+
 int choose(const Kernels& kernels, const float* logits, int n, float peak, const Readout& readout, float* scratch) {
   if (adjusted(readout, logits, n, scratch) == scratch) {
     logits = scratch;
     peak = kernels.maximum(logits, n);
-    if (!std::isfinite(peak)) return Sample::kNoCandidate;
   }
+  if (!std::isfinite(peak)) return Sample::kNoCandidate;
   if (readout.sampling->temperature == 0) return kernels.find_above(logits, 0, n, just_below(peak));
   return draw(kernels, logits, n, peak, readout, scratch);
+}
+
+Sample scored(const Kernels& kernels, int token, const float* logits, int n, float peak, const Readout& readout,
+              float* scratch) {
+  const double log_total =
+      readout.logprobs_mode.is_logits ? 0 : peak + logarithm(kernels.exponentiate(logits, n, peak, 1, scratch));
+  Sample sample{token, static_cast<float>(logits[token] - log_total), 1 + kernels.count_above(logits, n, logits[token]),
+                largest(kernels, logits, n, readout.num_logprobs, -kInfinity)};
+  for (auto& [other, value] : sample.top) value = static_cast<float>(value - log_total);
+  return sample;
 }
 
 }  // namespace
@@ -155,19 +204,21 @@ void check_readout(const Readout& readout, int vocab_size) {
   require(sampling.repetition_penalty >= 0, "a repetition_penalty of at least 0", sampling.repetition_penalty);
 }
 
-Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout,
-                   float* scratch) {
+Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout, float* scratch,
+                   const float* edited) {
   const float peak = kernels.maximum(logits, vocab_size);
   if (!std::isfinite(peak)) return {Sample::kNotFinite};
-  Sample sample{readout.sampling ? choose(kernels, logits, vocab_size, peak, readout, scratch) : readout.target_id};
-  if (sample.token_id < 0 || readout.num_logprobs < 0) return sample;
-
-  const double log_total = peak + logarithm(kernels.exponentiate(logits, vocab_size, peak, 1, scratch));
-  sample.logprob = static_cast<float>(logits[sample.token_id] - log_total);
-  sample.rank = 1 + kernels.count_above(logits, vocab_size, logits[sample.token_id]);
-  sample.top = largest(kernels, logits, vocab_size, readout.num_logprobs, -kInfinity);
-  for (auto& [token, value] : sample.top) value = static_cast<float>(value - log_total);
-  return sample;
+  const float* source = edited ? edited : logits;
+  const float source_peak = edited ? kernels.maximum(edited, vocab_size) : peak;
+  const int token =
+      readout.sampling ? choose(kernels, source, vocab_size, source_peak, readout, scratch) : readout.target_id;
+  if (token < 0 || readout.num_logprobs < 0) return {token};
+  if (!readout.sampling || !readout.logprobs_mode.is_processed) {
+    return scored(kernels, token, logits, vocab_size, peak, readout, scratch);
+  }
+  const std::vector<float> processed = processed_logits(kernels, source, vocab_size, readout, scratch);
+  const float processed_peak = kernels.maximum(processed.data(), vocab_size);
+  return scored(kernels, token, processed.data(), vocab_size, processed_peak, readout, scratch);
 }
 
 }  // namespace headrace

@@ -24,17 +24,25 @@ struct Sampling {
   int sample_index;
 };
 
-// What to take from one row: a sample, or else the score of a given token.
+// What a sample reports of its token and the alternatives.
+struct LogprobsMode {
+  bool is_processed = false;  // by the adjustments, the temperature and the filters
+  bool is_logits = false;     // which are not normalised
+};
+
+// What to take from one row: the row itself, a sample, or else the score of a given token.
 struct Readout {
   int row;
-  int num_logprobs;  // alternatives to report, or -1 for no logprobs at all
-  int target_id;     // the token to score, if there is no `sampling`
-  std::optional<Sampling> sampling;
-  int position;              // of the token being chosen
-  std::vector<int> history;  // the prompt and then the output, if a penalty needs them
-  int num_prompt_tokens;
-  std::vector<int> banned_ids;
-  std::vector<uint8_t> mask;  // if not empty, a bit for each token that is allowed
+  bool returns_row = false;
+  int num_logprobs = -1;  // alternatives to report, or -1 for no logprobs at all
+  LogprobsMode logprobs_mode{};
+  int target_id = 0;  // the token to score, if there is no `sampling`
+  std::optional<Sampling> sampling{};
+  int position = 0;            // of the token being chosen
+  std::vector<int> history{};  // the prompt and then the output, if a penalty needs them
+  int num_prompt_tokens = 0;
+  std::vector<int> banned_ids{};
+  std::vector<uint8_t> mask{};  // if not empty, a bit for each token that is allowed
 };
 
 struct Sample {
@@ -49,8 +57,10 @@ struct Sample {
 
 void check_readout(const Readout& readout, int vocab_size);
 
-// `scratch` holds vocab_size floats.
-Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout, float* scratch);
+// `scratch` holds vocab_size floats. If a logits processor has made `edited` from the logits, the token is chosen
+// from those.
+Sample read_logits(const Kernels& kernels, const float* logits, int vocab_size, const Readout& readout, float* scratch,
+                   const float* edited = nullptr);
 
 // The logits under a sampling readout's biases, penalties and bans: in `scratch`, if there are any.
 const float* adjusted(const Readout& readout, const float* logits, int vocab_size, float* scratch);

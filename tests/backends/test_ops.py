@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.programs import ISAS, NUM_BLOCKS, Sketch, normal
 
 from headrace.backends.cpu import _native
+from headrace.backends.protocol import read_outputs
 from headrace.core.batch import Batch, Chunk, Readout, Sampling
 from headrace.core.weight import Quantized
 from headrace.program.ops import CacheFormat, Rotation, Visibility
@@ -118,7 +119,7 @@ def test_attention(sizes, wide, visibility):
     whole = s.check(y)
     backend = s.backend(y, ISAS[0])
     for row in range(s.num_rows):
-        assert backend.outputs([s.chunk(row, row + 1)], [0]).tobytes() == whole[row].tobytes()
+        assert read_outputs(backend, [s.chunk(row, row + 1)], [0]).tobytes() == whole[row].tobytes()
 
 
 @pytest.mark.parametrize("sizes", [(17, 2, 7, 64), (140, 3, 1, 40)])
@@ -140,11 +141,11 @@ def test_attention_on_an_8_bit_cache(sizes, formats):
 @pytest.mark.parametrize("isa", ISAS)
 def test_attention_is_untouched_by_later_and_stale_tokens(isa):
     s, y = attention_sketch(40, 1, 2, 16, False)
-    clean = s.backend(y, isa).outputs([s.chunk()], range(20))
+    clean = read_outputs(s.backend(y, isa), [s.chunk()], range(20))
     s.arrays["w1"][20:] = s.arrays["w2"][20:] = np.nan
     backend = s.backend(y, isa)
-    assert backend.outputs([s.chunk()], range(20)).tobytes() == clean.tobytes()
-    assert backend.outputs([s.chunk(0, 20)], range(20)).tobytes() == clean.tobytes()
+    assert read_outputs(backend, [s.chunk()], range(20)).tobytes() == clean.tobytes()
+    assert read_outputs(backend, [s.chunk(0, 20)], range(20)).tobytes() == clean.tobytes()
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -153,7 +154,7 @@ def test_nan_survives_rounding_to_8_bits(isa):
     inputs[1, 7] = np.nan
     s = Sketch(inputs)
     backend = s.backend(s.g.linear(s.x, s.weight(normal(5, 40), "int4")), isa, rounds_input=True)
-    assert np.isnan(backend.outputs([s.chunk()], [0, 1])).tolist() == [[False] * 5, [True] * 5]
+    assert np.isnan(read_outputs(backend, [s.chunk()], [0, 1])).tolist() == [[False] * 5, [True] * 5]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_the_native_boundary_refuses_bad_indices(batch):
     backend = s.backend(y, ISAS[0])
     with pytest.raises(ValueError, match="CPU back end"):
         backend.step(batch)
-    assert np.isfinite(backend.outputs([s.chunk()], [19])).all()
+    assert np.isfinite(read_outputs(backend, [s.chunk()], [19])).all()
 
 
 def test_bidirectional_attention():
@@ -212,7 +213,7 @@ def test_recurrent_layers(taps, key_dim, value_dim):
     )
     whole, backend = s.check(y), s.backend(y, ISAS[0])
     for start, end in ((0, 1), (1, 3), (3, 80), (80, 150)):
-        assert backend.outputs([s.chunk(start, end)], range(end - start)).tobytes() == whole[start:end].tobytes()
+        assert read_outputs(backend, [s.chunk(start, end)], range(end - start)).tobytes() == whole[start:end].tobytes()
     with pytest.raises(ValueError, match="state slots"):
         backend.step(Batch([Chunk([1], 0, [0], state_snapshot=1)]))
 

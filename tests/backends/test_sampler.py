@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.programs import ISAS, Sketch, normal
 
-from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Batch, Readout, Sampling
+from headrace.core.batch import LOGPROBS_MODES, NO_CANDIDATE, NOT_FINITE, Batch, Readout, Sampling
 
 EVERYWHERE = pytest.mark.parametrize("isa", ["numpy", "torch", *ISAS])
 
@@ -75,6 +75,59 @@ def test_draws_follow_the_distribution(settings, weights, varied):
     )
     expected = count * np.array(weights) / sum(weights)
     assert (abs(drawn - expected) <= 4 * np.sqrt(expected)).all()
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("mode", LOGPROBS_MODES)
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"temperature": 0}, [0, 1, 3, 4, 5]),
+        ({"temperature": 0.5}, [0, 1, 3, 4, 5]),
+        ({"temperature": 0.01}, [0, 1, 3, 4, 5]),  # at which most weights vanish
+        ({"temperature": 0.01, "top_k": 4}, [0, 1, 3, 4]),
+        ({"temperature": 2, "top_k": 3}, [0, 1, 3]),
+        ({"temperature": 1, "top_p": 0.7}, [0, 1]),
+        ({"temperature": 1, "top_p": 0.85}, [0, 1, 3]),
+        ({"temperature": 1, "min_p": 0.1}, [0, 1, 3, 4]),
+    ],
+    ids=str,
+)
+def test_logprobs_modes(isa, mode, settings, kept):
+    """Token 2 is banned, and token 1 has a bias. A prompt's score is never processed."""
+    logits, sampling = np.log([40, 12.5, 20, 10, 5, 1]), Sampling(logit_bias=((1, np.log(2)),), **settings)
+    readouts = [
+        Readout(0, 6, sampling=sampling, banned_ids=[2], logprobs_mode=mode),
+        Readout(0, 6, target_id=2, logprobs_mode=mode),
+    ]
+    raw = dict(enumerate(logits))
+    processed = {token: np.log([40, 25, 0.1, 10, 5, 1][token]) / (sampling.temperature or 1) for token in kept}
+    samples = run(logits, readouts, isa)
+    for sample, values in zip(samples, (processed if "processed" in mode else raw, raw), strict=True):
+        log_total = np.logaddexp.reduce(list(values.values())) if "logprobs" in mode else 0
+        expected = {token: values[token] - log_total for token in sorted(values, key=values.get, reverse=True)}
+        assert [token for token, _ in sample.top] == list(expected)
+        assert dict(sample.top) == pytest.approx(expected, rel=1e-5, abs=1e-5)
+        assert sample.top[sample.rank - 1] == (sample.token_id, sample.logprob)
+    assert samples[0].token_id == run(logits, [replace(readouts[0], logprobs_mode="raw_logprobs")], isa)[0].token_id
+
+
+def test_processed_logprobs_cover_the_tokens_that_can_be_drawn_and_keep_their_bits():
+    logits, sampling = 2 * normal(3000), Sampling(1.3, top_k=700, top_p=0.2)
+    readouts = [Readout(0, None, sampling=sampling, position=position) for position in range(1000)]
+    readouts[0] = Readout(0, 3000, sampling=sampling, logprobs_mode="processed_logprobs")
+    first, *others = (run(logits, readouts, isa) for isa in ISAS)
+    assert all(other == first for other in others)
+    assert {sample.token_id for sample in first} == {token for token, _ in first[0].top}
+
+
+@EVERYWHERE
+def test_one_step_returns_samples_and_rows(isa):
+    logits = normal(40)
+    sampled, returned = Readout(0, 1, sampling=Sampling()), Readout(0, None, returns_row=True)
+    results = run(logits, [returned, sampled] * 150, isa)
+    assert all(row.tobytes() == logits.tobytes() for row in results[::2])
+    assert {sample.token_id for sample in results[1::2]} == {logits.argmax()}
 
 
 @EVERYWHERE

@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.programs import Sketch, normal
 
+from headrace.backends.protocol import read_outputs
 from headrace.core.adapters import Delta
 from headrace.core.batch import Chunk
 from headrace.core.weight import Axis, Quantized
@@ -31,7 +32,7 @@ def check(s, output, *steps, tolerance=2e-5, adapters=()):
     for chunks in steps or [[s.chunk()]]:
         rows = range(sum(len(chunk.token_ids) for chunk in chunks))
         np.testing.assert_allclose(
-            ours.outputs(chunks, rows), theirs.outputs(chunks, rows), atol=tolerance, rtol=tolerance
+            read_outputs(ours, chunks, rows), read_outputs(theirs, chunks, rows), atol=tolerance, rtol=tolerance
         )
 
 

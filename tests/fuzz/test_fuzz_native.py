@@ -14,7 +14,7 @@ from support.native_calls import BLOCK_FORMATS, FLOATS, ODD_FLOATS, Caller, bloc
 from support.native_plans import RandomPlan, random_readout
 
 from headrace.backends.cpu import _native
-from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Chunk
+from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Chunk, Readout
 from headrace.weights.tensor import dtype_of
 
 ISAS = _native.supported_isas()
@@ -42,7 +42,7 @@ def spoiling_callers(runtime, round, count, spoil_rate):
 
 
 def check_samples(samples, vocab_size):
-    for token_id, _, _, top in samples:
+    for token_id, _, _, top in filter(None, samples):
         assert token_id in (NOT_FINITE, NO_CANDIDATE) or 0 <= token_id < vocab_size
         assert len({token for token, _ in top}) == len(top) <= vocab_size
 
@@ -63,8 +63,11 @@ def run_plan(call):
         own = range(*call(executor.forward, chunks) or (0, 1))
         rows = call.choices(own, k=call.choice([1, 1, 3, 3, 70]) * bool(own))
         readouts = [random_readout(call, row, made.output_width, is_greedy=is_greedy) for row in rows]
-        results.append((call(executor.sample, readouts), call(executor.read, rows)))
-        check_samples(results[-1][0] or [], executor.read([]).shape[1])
+        samples, _ = call(executor.read_out, readouts) or ([], None)
+        mixed = [*readouts[:2], *(Readout(row, None, returns_row=True) for row in rows * 3)]
+        more_samples, outputs = call(executor.read_out, mixed) or ([], None)
+        results.append((samples + more_samples, outputs))
+        check_samples(results[-1][0], executor.read_out([])[1].shape[1])
     return results
 
 
@@ -102,7 +105,10 @@ def test_sampling_from_any_logits(runtime, round):
         logits = np.where(call.floats(size) > call.choice([-9, 1, 9]), odd, call.floats(size)).astype(np.float32)
         executor.forward([Chunk([0], 0, [0], embeddings=logits.tobytes())])
         for _ in range(3):
-            check_samples(call(executor.sample, [random_readout(call, 0, size)]) or [], size)
+            samples, _ = call(executor.read_out, [random_readout(call, 0, size)]) or ([], None)
+            check_samples(samples, size)
+        edited = call(_native.sample_edited, ISAS[0], call.floats(size), logits, random_readout(call, 0, size))
+        check_samples([edited], size)
 
 
 @ROUNDS

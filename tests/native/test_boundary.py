@@ -140,7 +140,7 @@ def test_a_screened_share_of_a_head_ignores_its_padding(runtime):
     executor = _native.Executor(runtime, plan, 1, 0, True)
     executor.forward([CHUNK])
     for _ in range(2):  # the first step makes no copy
-        assert executor.sample([Readout(0, None, sampling=Sampling(logit_bias=((271, 1.0),)))])[0][0] == 271
+        assert executor.read_out([Readout(0, None, sampling=Sampling(logit_bias=((271, 1.0),)))])[0][0][0] == 271
 
 
 def test_a_file_that_holds_no_rows_fails_without_waiting(runtime, tmp_path):

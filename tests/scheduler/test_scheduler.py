@@ -9,6 +9,7 @@ import pytest
 from headrace.core.batch import BLOCK_TOKENS, Sample
 from headrace.core.request import Request
 from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.sequence import SequenceState
 from headrace.scheduler.speculation import Speculator, StepCost
 
 
@@ -132,7 +133,7 @@ def test_random_workloads(seed, depth):
     arriving, outputs, scores, finished, cancelled = list(requests), {}, {}, set(), set()
     while arriving or scheduler.sequences:
         if arriving and rng.random() < 0.3:
-            scheduler.add(arriving.pop(0))
+            scheduler.add(SequenceState(arriving.pop(0), scheduler.max_length))
         if scheduler.sequences and rng.random() < 0.005:
             cancelled.add(victim := rng.choice(list(scheduler.sequences)))
             scheduler.remove(victim)
@@ -165,8 +166,8 @@ def test_random_workloads(seed, depth):
 
 def test_a_long_prompt_does_not_stall_a_stream():
     scheduler, backend = make_scheduler(), FakeBackend()
-    scheduler.add(Request(id=0, prompt_token_ids=[1], max_tokens=99))
-    scheduler.add(Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1))
+    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[1], max_tokens=99), scheduler.max_length))
+    scheduler.add(SequenceState(Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1), scheduler.max_length))
     for _ in range(12):
         assert [update.request_id for update in scheduler.update(backend.step(scheduler.schedule()))] == [0]
 
@@ -174,24 +175,24 @@ def test_a_long_prompt_does_not_stall_a_stream():
 def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():
     scheduler = make_scheduler(depth=3)
     for index in range(6):
-        scheduler.add(Request(id=index, prompt_token_ids=[index], max_tokens=9))
+        scheduler.add(SequenceState(Request(id=index, prompt_token_ids=[index], max_tokens=9), scheduler.max_length))
     assert [len(scheduler.schedule().chunks) for _ in range(4)] == [2, 2, 2, 0]
     scheduler = make_scheduler(depth=3)
-    scheduler.add(Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1))
+    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1), scheduler.max_length))
     assert [scheduler.schedule().chunks[0].start for _ in range(2)] == [0, 32]
 
 
 def test_requests_of_one_step_share_their_prefix():
     scheduler = make_scheduler(budget=500)
     for index in range(3):
-        scheduler.add(Request(id=index, prompt_token_ids=[3] * 70, max_tokens=1))
+        scheduler.add(SequenceState(Request(id=index, prompt_token_ids=[3] * 70, max_tokens=1), scheduler.max_length))
     assert [len(chunk.token_ids) for chunk in scheduler.schedule().chunks] == [70, 6, 6]
 
 
 def test_a_cancelled_prefill_keeps_what_it_finished():
     scheduler, backend = make_scheduler(), FakeBackend()
-    scheduler.add(Request(id=0, prompt_token_ids=[3] * 100, max_tokens=1))
+    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[3] * 100, max_tokens=1), scheduler.max_length))
     scheduler.update(backend.step(scheduler.schedule()))
     scheduler.remove(0)
-    scheduler.add(Request(id=1, prompt_token_ids=[3] * 100, max_tokens=1))
+    scheduler.add(SequenceState(Request(id=1, prompt_token_ids=[3] * 100, max_tokens=1), scheduler.max_length))
     assert scheduler.schedule().chunks[0].start == 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu._native import Activation, Number, Offsets, Rounding
-from headrace.core.batch import Chunk, Readout, Sampling
+from headrace.core.batch import LOGPROBS_MODES, Chunk, Readout, Sampling
 from support.native_calls import INTEGERS, number_of_panels
 
 NUM_SLOTS = 3
@@ -266,6 +266,7 @@ def random_readout(call, row, vocab_size, *, is_greedy=False):
     )
     num_logprobs, history = None if is_greedy else call.choice([None, 0, call.size(vocab_size + 1)]), tokens()
     mask = call.randbytes(-(-vocab_size // 8) * call.chance(0.3))
+    mode = call.choice(LOGPROBS_MODES)
     return Readout(
-        row, num_logprobs, 0, sampling, call.size(999), history, call.randint(0, len(history)), tokens(), mask
+        row, num_logprobs, 0, sampling, call.size(999), history, call.randint(0, len(history)), tokens(), mask, -1, mode
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.protocol import Capacity
+from headrace.backends.protocol import Capacity, read_outputs
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.torch.factory import TorchFactory
 from headrace.core.batch import Chunk
@@ -83,7 +83,7 @@ class Sketch:
     def check(self, output, tolerance=2e-5, **options):
         """Every instruction set gives the same bits, and those are close to the reference's. Returns them."""
         expected, first, *others = (
-            self.backend(output, isa, **options).outputs([self.chunk()], range(self.num_rows))
+            read_outputs(self.backend(output, isa, **options), [self.chunk()], range(self.num_rows))
             for isa in ("numpy", *ISAS)
         )
         np.testing.assert_allclose(first, expected, atol=tolerance, rtol=tolerance)

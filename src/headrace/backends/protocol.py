@@ -1,7 +1,7 @@
 """What the engine needs from a back end."""
 
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.adapters import Delta
-from headrace.core.batch import Batch, Chunk, Sample
+from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
@@ -62,17 +62,19 @@ class Backend(Protocol):
 
     isa: str
 
-    def step(self, batch: Batch) -> list[Sample]:
+    def step(self, batch: Batch) -> list[Result]:
         """One result for each readout.
 
         A chunk may attend to blocks that an earlier chunk of the same batch writes.
         """
 
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        """A step that returns the program's output for `rows`, in place of samples."""
-
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         """By module, for the steps that begin from now on. It takes the rows that it has of each."""
+
+
+def read_outputs(backend: Backend, chunks: list[Chunk], rows: Iterable[int]) -> NDArray[np.float32]:
+    """Runs a step, and returns the program's output for `rows`."""
+    return np.array(backend.step(Batch(chunks, [Readout(row, None, returns_row=True) for row in rows])), np.float32)
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,19 @@ class Factory(Protocol):
 
     def limits(self, device_index: int) -> Limits: ...
 
+    def sample(self, logits: NDArray[np.float32], edited: NDArray[np.float32], readout: Readout) -> Sample:
+        """Its back ends' sampler, for a row that a logits processor has `edited`.
+
+        It runs on the host and in the caller's process, so it waits for no step that is in flight.
+        """
+
 
 @runtime_checkable
 class Remote(Protocol):
-    """A back end whose steps go on elsewhere. Each `begin` returns a function that waits for the results."""
+    """A back end whose steps go on elsewhere."""
 
-    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]: ...
-
-    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]: ...
+    def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
+        """Returns a function that waits for the results."""
 
     def check(self) -> None:
         """About once a second while it is idle. It raises if it could not run a step."""

@@ -38,7 +38,7 @@ def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps
     """By kind of op, for the mean step: of the prompts, or of `num_steps` after all are read."""
     backend, scheduler = _backend(engine), engine.scheduler
     for request in requests:
-        scheduler.add(replace(request, max_tokens=MAX_TOKENS) if num_steps else request)
+        engine.add(replace(request, max_tokens=MAX_TOKENS) if num_steps else request)
     while num_steps and any(len(one.token_ids) == one.num_prompt_tokens for one in scheduler.sequences.values()):
         engine.step()
     backend.take_profile(enabled=True)
@@ -48,7 +48,7 @@ def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps
         count += 1
     total, works = time.perf_counter() - started, backend.take_profile(enabled=False)
     for request in requests:
-        scheduler.remove(request.id)
+        engine.abort(request.id)
 
     def row(seconds: float, *parts: _native.Work) -> dict[str, float]:
         return {

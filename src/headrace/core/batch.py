@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:  # the command's help imports this file, and must start quickly
+    import numpy as np
+    from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
 
 # In place of a sample's token id.
 NOT_FINITE = -1
 NO_CANDIDATE = -2
+
+# What a sample reports. Processed values are those that its token was drawn from: after any logits processor, biases,
+# penalties, bans, the temperature and the filters. A prompt's scores are always raw.
+LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 
 @dataclass(slots=True)
@@ -54,7 +62,7 @@ class Sampling:
 
 @dataclass(slots=True)
 class Readout:
-    """What to take from one row's logits: a sample, or without `sampling` the score of `target_id`."""
+    """What to take from one row of the output: the row itself, a sample, or else the score of `target_id`."""
 
     row: int
     num_logprobs: int | None  # alternatives to report, or None for no logprobs at all
@@ -66,6 +74,8 @@ class Readout:
     banned_ids: Sequence[int] = ()
     mask: bytes = b""  # if not empty, a bit for each token that is allowed, the lowest bit first
     token_source: int = -1  # as its chunk's: it stands for the last of `history`
+    logprobs_mode: str = "raw_logprobs"
+    returns_row: bool = False  # in which case the back end ignores all else but `row`
 
 
 @dataclass(slots=True)
@@ -80,4 +90,8 @@ class Sample(NamedTuple):
     token_id: int
     logprob: float
     rank: int
-    top: list[tuple[int, float]]  # ids and logprobs, the best first
+    top: list[tuple[int, float]]  # ids and logprobs, the best first; none that is ruled out
+
+
+# What a readout gets: a sample, or the row.
+Result: TypeAlias = "Sample | NDArray[np.float32]"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast
 
+from headrace.core.batch import LOGPROBS_MODES
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.ignored_options import DEVICE_OPTIONS, IGNORED_OPTIONS, NEUTRAL_OPTIONS, note_ignored
@@ -50,6 +51,11 @@ class EngineOptions:
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        "What logprobs hold: raw_logprobs, raw_logits, or after the sampling settings processed_logprobs or "
+        "processed_logits.",
+    )
 
     dtype: str = option(
         "auto",
@@ -165,6 +171,7 @@ class EngineOptions:
         cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
         self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
+        check.choice("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         self._check_device(check)
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.flag("enable_head_screening", self.enable_head_screening)

@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from headrace.core.adapters import AdapterRef
 from headrace.core.batch import Sample, Sampling
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# From the output's token ids so far and the next token's logits, which it may change, to the logits to sample from.
+LogitsProcessor = Callable[[list[int], "NDArray[np.float32]"], "NDArray[np.float32]"]
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class _Loader:
             overlaps=options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator),
             adapters=self._adapter_slots(backend),
         )
-        return EngineCore(backend, scheduler, self._facts(backend), pools=self._model.task.head != "generate")
+        return EngineCore(backend, self._factory, scheduler, self._facts(backend), options.logprobs_mode)
 
     def _fit(self) -> Capacity:
         model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes
@@ -213,14 +213,15 @@ class _Loader:
             format_bytes(cache_tokens * token_bytes),
             ", committed as it is used" * (self._limits[0].device_bytes is None),
         )
+        numerics = name if name in ("cpu", "reference") else backend.isa
+        if (mode := self._model.options.logprobs_mode) != "raw_logprobs":
+            numerics += f", {mode}"
         return {
             "backend": name,
             "isa": backend.isa,
             "num_threads": num_threads,
             "num_ranks": len(self._shares),
-            "fingerprint": fingerprint(
-                self._model, self._program, self._source, name if name in ("cpu", "reference") else backend.isa
-            ),
+            "fingerprint": fingerprint(self._model, self._program, self._source, numerics),
             "max_model_len": self._model.max_model_len,
             "vocab_size": self._model.shape.vocab.size,
             "weight_bytes": sum(rank_bytes),

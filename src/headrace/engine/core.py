@@ -5,30 +5,44 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from headrace.backends.protocol import Backend, Remote
-from headrace.core.batch import BLOCK_TOKENS, Batch
-from headrace.core.request import Constraint, Request, Update
-from headrace.scheduler.scheduler import Results, Scheduler
+from headrace.backends.protocol import Backend, Factory, Remote
+from headrace.core.batch import BLOCK_TOKENS, Batch, Result
+from headrace.core.request import Constraint, LogitsProcessor, Request, Update
+from headrace.scheduler.logits_processor import ProcessedSampler
+from headrace.scheduler.pooling import PoolingState
+from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.sequence import SequenceState
 
 
 class EngineCore:
     """For one thread at a time. Requests are added and aborted between steps."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, facts: dict[str, Any], *, pools: bool) -> None:
-        self._pools = pools
+    def __init__(
+        self, backend: Backend, factory: Factory, scheduler: Scheduler, facts: dict[str, Any], logprobs_mode: str
+    ) -> None:
+        self._sampler = factory.sample
+        self._logprobs_mode = logprobs_mode
         self.backend = backend
         self._remote = backend if isinstance(backend, Remote) else None
         self.scheduler = scheduler
         self._facts = facts
         self._num_steps = 0
-        self._in_flight: deque[Callable[[], Results]] = deque()
+        self._in_flight: deque[Callable[[], list[Result]]] = deque()
 
     @property
     def has_requests(self) -> bool:
         return bool(self.scheduler.sequences)
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        self.scheduler.add(request, constraint)
+    def add(
+        self, request: Request, constraint: Constraint | None = None, processor: LogitsProcessor | None = None
+    ) -> None:
+        """`processor` is called during `step`, once for each token that the request generates."""
+        if request.pooling:
+            self.scheduler.add(PoolingState(request, request.pooling))
+            return
+        processed = None if processor is None else ProcessedSampler(processor, self._sampler)
+        max_length = self.scheduler.max_length
+        self.scheduler.add(SequenceState(request, max_length, constraint, processed, self._logprobs_mode))
 
     def abort(self, request_id: int) -> None:
         """Ends a request and frees its blocks. One that has ended already is passed over."""
@@ -63,11 +77,8 @@ class EngineCore:
         if self._remote:
             self._remote.close()
 
-    def _begin(self, batch: Batch) -> Callable[[], Results]:
-        if not self._pools:
-            return self._remote.begin_step(batch) if self._remote else partial(self.backend.step, batch)
-        work = batch.chunks, [readout.row for readout in batch.readouts]
-        return self._remote.begin_outputs(*work) if self._remote else partial(self.backend.outputs, *work)
+    def _begin(self, batch: Batch) -> Callable[[], list[Result]]:
+        return self._remote.begin_step(batch) if self._remote else partial(self.backend.step, batch)
 
     def stats(self) -> dict[str, Any]:
         scheduler, speculator = self.scheduler, self.scheduler.speculator

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from headrace.backends.protocol import Backend, Capacity
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Sample
 from headrace.loading.model import Model
 from headrace.scheduler.sequence import SequenceState
 
@@ -67,7 +67,7 @@ class DraftModel:
                     readers.append(sequence)
             chunks = {}
             for sequence, sample in zip(readers, self._backend.step(batch), strict=True):
-                if 0 <= sample.token_id < self._num_target_tokens:
+                if isinstance(sample, Sample) and 0 <= sample.token_id < self._num_target_tokens:
                     (tokens := drafts[sequence]).append(sample.token_id)
                     if len(tokens) < wanted[sequence]:  # a recurrent state stays at the last certain token
                         fed = tokens[0 if self._slots else -1 :]

@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Capacity
-from headrace.core.batch import BLOCK_TOKENS, Chunk
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout
 from headrace.core.weight import WeightSource
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
@@ -50,6 +50,7 @@ class Probe:
         length = max(map(len, sequences))
         self._blocks = list(range(-(-length // BLOCK_TOKENS)))
         self._capacity = Capacity(max_rows=length, num_blocks=len(self._blocks), num_threads=num_threads, num_states=1)
+        self._readouts = [Readout(row, None, returns_row=True) for row in range(length)]
 
     def run(self, op: ops.Op, inputs: Sequence[Floats]) -> Floats:
         """Values are [tokens, width]. An op that sees only its own row may be given fewer rows."""
@@ -65,5 +66,6 @@ class Probe:
             if tokens := sequence[: len(result) - end]:
                 rows = slice(end, end := end + len(tokens))
                 columns = np.hstack([x[rows] for x in inputs]).tobytes() if inputs else b""
-                result[rows] = backend.outputs([Chunk(tokens, 0, self._blocks, embeddings=columns)], range(len(tokens)))
+                chunk = Chunk(tokens, 0, self._blocks, embeddings=columns)
+                result[rows] = backend.step(Batch([chunk], self._readouts[: len(tokens)]))
         return result

@@ -3,14 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from headrace.backends.protocol import Capacity, Factory
 from headrace.core.adapters import Delta
-from headrace.core.batch import Batch, Chunk, Sample
+from headrace.core.batch import Batch, Result
 from headrace.core.weight import WeightSource
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Assignment, call, sample_digest
@@ -59,18 +55,21 @@ class SplitBackend:
 
         return finish
 
-    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]:
-        return self._begin("step", batch)
+    def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
+        message, earlier, self._unsent = call("step", batch), self._unsent, [b""] * self._layout.num_ranks
+        ticket = self._workers.submit([unsent + message for unsent in earlier])
 
-    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]:
-        finish = self._begin("outputs", chunks, rows)
-        return lambda: np.array(finish(), np.float32)
+        def finish() -> list[Result]:
+            answers, size = self._workers.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
+            turns = (
+                turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
+            )
+            return [result for turn in turns for result in turn if result is not None]
 
-    def step(self, batch: Batch) -> list[Sample]:
+        return finish
+
+    def step(self, batch: Batch) -> list[Result]:
         return self.begin_step(batch)()
-
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        return self.begin_outputs(chunks, rows)()
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         calls = {
@@ -84,16 +83,3 @@ class SplitBackend:
 
     def close(self) -> None:
         self._workers.close()
-
-    def _begin(self, method: str, *arguments: object) -> Callable[[], list[Any]]:
-        message, earlier, self._unsent = call(method, *arguments), self._unsent, [b""] * self._layout.num_ranks
-        ticket = self._workers.submit([unsent + message for unsent in earlier])
-
-        def finish() -> list[Any]:
-            answers, size = self._workers.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
-            turns = (
-                turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
-            )
-            return [result for turn in turns for result in turn if result is not None]
-
-        return finish

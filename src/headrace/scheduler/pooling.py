@@ -13,7 +13,7 @@ from headrace.scheduler.sequence import NOT_FINITE_MESSAGE, SequenceState
 
 class PoolingState(SequenceState):
     def __init__(self, request: Request, pooling: Pooling) -> None:
-        super().__init__(request, len(request.prompt_token_ids), None)
+        super().__init__(request, len(request.prompt_token_ids))
         self._pooling = pooling
         self._positions = pooling.positions or range(request.num_virtual_tokens, self.num_prompt_tokens)
         self._num_read = 0
@@ -27,7 +27,8 @@ class PoolingState(SequenceState):
     def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         first = max(self._num_read, bisect_left(self._positions, start))
         return [
-            Readout(first_row + at - start, None) for at in self._positions[first : bisect_left(self._positions, end)]
+            Readout(first_row + at - start, None, returns_row=True)
+            for at in self._positions[first : bisect_left(self._positions, end)]
         ]
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:

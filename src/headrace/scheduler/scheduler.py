@@ -5,23 +5,18 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result
 from headrace.core.errors import RequestError
-from headrace.core.request import Constraint, Request, Update
+from headrace.core.request import Update
 from headrace.scheduler.adapter_slots import AdapterSlots
 from headrace.scheduler.block_pool import BlockPool
-from headrace.scheduler.pooling import PoolingState
 from headrace.scheduler.sequence import SequenceState
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.state_pool import StatePool
 
 _LOOKAHEAD = 64  # of the requests behind one that waits for an adapter's slot
-
-Results = list[Sample] | NDArray[np.float32]
 
 
 @dataclass(slots=True)
@@ -32,6 +27,7 @@ class _Scheduled:
     epoch: int  # the sequence's: if that has moved on, its results are not wanted
     num_readouts: int = 0  # without drafts
     drafts: list[int] | None = None  # None if none were considered
+    unsampled: tuple[int, Readout] | None = None  # the index and the readout whose row a logits processor gets
 
     @property
     def end(self) -> int:
@@ -88,11 +84,10 @@ class Scheduler:
         self.num_cached_tokens = 0
         self.num_generated_tokens = 0
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+    def add(self, sequence: SequenceState) -> None:
+        request = sequence.request
         if not 0 < len(request.prompt_token_ids) <= self.max_length or request.id in self.sequences:
             raise ValueError(f"Request {request.id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
-        pooling = request.pooling
-        sequence = PoolingState(request, pooling) if pooling else SequenceState(request, self.max_length, constraint)
         self.waiting[request.id] = self.sequences[request.id] = sequence
 
     def remove(self, request_id: int) -> None:
@@ -133,8 +128,12 @@ class Scheduler:
             self._in_flight.append(self._scheduled)
         return self._batch()
 
-    def update(self, results: Results) -> list[Update]:
+    def update(self, results: list[Result]) -> list[Update]:
         """For the oldest step in flight."""
+        for one in self._in_flight[0] if self._in_flight else ():
+            if one.unsampled and one.epoch == one.sequence.epoch:
+                index, readout = one.unsampled
+                results[index] = one.sequence.sample_processed(cast(Any, results[index]), readout)
         updates = []
         first = 0
         for scheduled in self._in_flight.popleft() if self._in_flight else ():
@@ -187,6 +186,8 @@ class Scheduler:
         for one in self._in_flight[-1] if self._overlaps and self._in_flight else ():
             sequence, num_readouts = one.sequence, num_readouts + one.num_readouts
             if one.epoch == sequence.epoch and one.end == len(sequence.token_ids) < sequence.max_length - 1:
+                if sequence.processed:
+                    continue
                 if sequence.is_constrained or (self._states and one.end + 1 == sequence.next_snapshot()):
                     return None
                 sources[sequence.request.id] = num_readouts - 1
@@ -332,6 +333,8 @@ class Scheduler:
                 scheduled.sequence.extend(scheduled.chunk, scheduled.drafts[: len(readouts) - scheduled.num_readouts])
             batch.chunks.append(scheduled.chunk)
             batch.readouts += readouts
+            if scheduled.sequence.processed and readouts and readouts[-1].returns_row:
+                scheduled.unsampled = len(batch.readouts) - 1, readouts[-1]
             num_rows += len(scheduled.chunk.token_ids)
         return batch
 

@@ -2,10 +2,14 @@
 
 from typing import Any
 
-from headrace.core.batch import BLOCK_TOKENS, NOT_FINITE, Chunk, Readout, Sample
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.core.batch import BLOCK_TOKENS, NO_CANDIDATE, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.bans import Bans
 from headrace.scheduler.block_pool import chain_hash, salt_hash
+from headrace.scheduler.logits_processor import ProcessedSampler, ProcessorError
 
 _SNAPSHOT_TOKENS = 1024
 NOT_FINITE_MESSAGE = (
@@ -21,7 +25,17 @@ _NO_CANDIDATE = (
 class SequenceState:
     """`num_computed`, the tokens whose keys and values are in `block_ids`, chases `len(token_ids)`."""
 
-    def __init__(self, request: Request, max_length: int, constraint: Constraint | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        max_length: int,
+        constraint: Constraint | None = None,
+        processed: ProcessedSampler | None = None,
+        logprobs_mode: str = "raw_logprobs",
+    ) -> None:
+        self.processed = processed
+        self._logprobs_mode = logprobs_mode
+        self._no_candidate_message = _NO_CANDIDATE
         self.request = request
         self._constraint = constraint
         self._bans = Bans(request)
@@ -110,7 +124,12 @@ class SequenceState:
         if self._prompt_scores is not None:
             for position in range(max(start, self._next_scoring), min(end, self.num_prompt_tokens - 1)):
                 readouts.append(
-                    Readout(row_of_start + position, request.num_prompt_logprobs, self.token_ids[position + 1])
+                    Readout(
+                        row_of_start + position,
+                        request.num_prompt_logprobs,
+                        self.token_ids[position + 1],
+                        logprobs_mode=self._logprobs_mode,
+                    )
                 )
         if len(self.token_ids) <= end < self.max_length:
             unknown = [0] * (end - len(self.token_ids))
@@ -120,7 +139,9 @@ class SequenceState:
     @property
     def draft_room(self) -> int:
         """The most drafts that could lead to a token."""
-        return 0 if self._prompt_scores is not None else max(0, self.max_length - len(self.token_ids) - 1)
+        if self._prompt_scores is not None or self.processed:
+            return 0
+        return max(0, self.max_length - len(self.token_ids) - 1)
 
     def draft_readouts(self, drafts: list[int], last: Readout) -> list[Readout]:
         """A sample after each draft, as far as the output could go on from them. `last` is the one before."""
@@ -152,7 +173,18 @@ class SequenceState:
             num_prompt_tokens=self.num_prompt_tokens - num_unknown,
             banned_ids=self._bans.token_ids(latest, position - self.num_prompt_tokens),
             mask=self._bans.narrow(mask),
+            logprobs_mode=self._logprobs_mode,
+            returns_row=self.processed is not None,
         )
+
+    def sample_processed(self, logits: NDArray[np.float32], readout: Readout) -> Sample:
+        """In place of the back end, for a request with a logits processor. `advance` reports any failure."""
+        assert self.processed
+        try:
+            return self.processed.sample(self.token_ids[self.num_prompt_tokens :], logits, readout)
+        except ProcessorError as error:
+            self._no_candidate_message = str(error)
+            return Sample(NO_CANDIDATE, 0.0, 0, [])
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
         """Takes the results of `readouts`. None while the prompt is still being read."""
@@ -162,7 +194,7 @@ class SequenceState:
             if result.token_id < 0:
                 update.finish_reason = "error"
                 update.is_models_fault = result.token_id == NOT_FINITE
-                update.error = NOT_FINITE_MESSAGE if update.is_models_fault else _NO_CANDIDATE
+                update.error = NOT_FINITE_MESSAGE if update.is_models_fault else self._no_candidate_message
                 return update
         caught_up = self.num_computed == len(self.token_ids)
         if caught_up and len(self.token_ids) < self.max_length:

@@ -3,17 +3,17 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.choice import choose_backend
-from headrace.backends.protocol import Backend, Capacity
+from headrace.backends.protocol import Backend, Capacity, read_outputs
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.reference.sampler import read_logits
 from headrace.core.adapters import Delta
-from headrace.core.batch import Batch, Chunk, Readout, Sampling
+from headrace.core.batch import Batch, Chunk, Readout, Sample, Sampling
 from headrace.core.options import EngineOptions
 from headrace.core.weight import Quantized, StoredFormat, Weight
 from headrace.loading.precision import apply_precision
@@ -115,7 +115,9 @@ def check(case: Case, options: EngineOptions) -> tuple[float, float]:
             backend.set_adapter(slot, _random_adapter(program, rank=3 + 5 * slot))
     errors = []
     for chunks in _steps(case, max_rows, is_causal=program.is_causal):
-        ours, theirs = (one.outputs(chunks, range(sum(len(chunk.token_ids) for chunk in chunks))) for one in backends)
+        ours, theirs = (
+            read_outputs(one, chunks, range(sum(len(chunk.token_ids) for chunk in chunks))) for one in backends
+        )
         errors += list(np.sqrt(np.square(ours - theirs).mean(1)) / theirs.std(1))
     if not (np.isfinite(errors).all() and _samples_alike(backends[0])):
         return np.inf, 0.0
@@ -164,6 +166,7 @@ def _samples_alike(backend: Backend) -> bool:
     settings = [Sampling(), Sampling(0.8, 20, 0.9, 0.01, 1.3, 0.5, 0.5, ((3, 2.0),), seed=7), Sampling(1.0, seed=8)]
     readouts = [Readout(0, 2, 0, one, 1, [5, 9, 9], 1, [7], b"\xf7" * _VOCAB) for one in settings]
     chunks = [Chunk([1], 0, [0])]
-    (logits,) = backend.outputs(chunks, [0])
-    pairs = zip(backend.step(Batch(chunks, readouts)), (read_logits(logits, one) for one in readouts), strict=True)
+    (logits,) = read_outputs(backend, chunks, [0])
+    samples = cast("list[Sample]", backend.step(Batch(chunks, readouts)))
+    pairs = zip(samples, (read_logits(logits, one) for one in readouts), strict=True)
     return all(ours.token_id == theirs.token_id and abs(ours.logprob - theirs.logprob) < 0.05 for ours, theirs in pairs)

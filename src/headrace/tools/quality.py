@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.backends.protocol import read_outputs
 from headrace.core.batch import BLOCK_TOKENS, Chunk
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.progress import progress_bar
@@ -72,7 +73,7 @@ class _Reader:
             for start in range(0, len(window) - 1, STEP_TOKENS):
                 targets = window[start + 1 : start + 1 + STEP_TOKENS]
                 chunk = Chunk(window[start : start + len(targets)], start, blocks, len(window), frequencies)
-                logits = self._backend.outputs([chunk], range(len(targets)))
+                logits = read_outputs(self._backend, [chunk], range(len(targets)))
                 if not np.isfinite(logits).all():
                     raise ModelError(
                         f"{self._model.options.model} gives logits that are not finite. Download it again."

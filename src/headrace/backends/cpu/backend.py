@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from headrace.backends.cpu.packing import packing
 from headrace.backends.protocol import Capacity, Limits
 from headrace.core import resources
 from headrace.core.adapters import Delta
-from headrace.core.batch import Batch, Chunk, Sample
+from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
 from headrace.core.weight import Weight, WeightSource
@@ -60,6 +60,10 @@ class CpuBackend:
     def weight_bytes(weight: Weight) -> int:
         return layout_of(weight).num_bytes if weight.is_matrix else 4 * math.prod(weight.shape)
 
+    @staticmethod
+    def sample(logits: NDArray[np.float32], edited: NDArray[np.float32], readout: Readout) -> Sample:
+        return Sample._make(_native.sample_edited(choose_isa(), logits, edited, readout))
+
     def take_profile(self, *, enabled: bool) -> dict[str, _native.Work]:
         """The work by kind of op since the last call, which must have enabled it."""
         return self._executor.take_profile(enabled)
@@ -68,14 +72,12 @@ class CpuBackend:
         """The most that the threads can do in a second, on more memory than any cache holds."""
         return self._runtime.measure_peaks(min(1 << 30, resources.available_memory() // 4))
 
-    def step(self, batch: Batch) -> list[Sample]:
+    def step(self, batch: Batch) -> list[Result]:
         own = self._forward(batch.chunks)
         readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
-        return list(map(Sample._make, self._executor.sample(readouts)))
-
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        own = self._forward(chunks)
-        return self._executor.read(rows if own is None else [row for row in rows if row in own])
+        samples, outputs = self._executor.read_out(readouts)
+        rows = iter(outputs)
+        return [next(rows) if sample is None else Sample._make(sample) for sample in samples]
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters.set(slot, deltas)

@@ -13,7 +13,7 @@ from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
 from headrace.backends.reference.sampler import read_logits
 from headrace.core.adapters import Delta
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result, Sample
 from headrace.core.weight import FLOAT_FORMATS, Weight, WeightSource
 from headrace.program import ops
 from headrace.program.program import Program
@@ -62,15 +62,21 @@ class ReferenceBackend:
     def weight_bytes(weight: Weight) -> int:
         return 4 * math.prod(weight.shape)
 
+    @staticmethod
+    def sample(logits: Floats, edited: Floats, readout: Readout) -> Sample:
+        return read_logits(logits, readout, edited)
+
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters[slot] = deltas
 
-    def step(self, batch: Batch) -> list[Sample]:
-        logits = self.outputs(batch.chunks, [readout.row for readout in batch.readouts])
-        with np.errstate(all="ignore"):
-            return [read_logits(row, readout) for row, readout in zip(logits, batch.readouts, strict=True)]
+    def step(self, batch: Batch) -> list[Result]:
+        outputs = self._outputs(batch.chunks, [readout.row for readout in batch.readouts])
+        return [
+            row if readout.returns_row else read_logits(row, readout)
+            for row, readout in zip(outputs, batch.readouts, strict=True)
+        ]
 
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Floats:
+    def _outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Floats:
         for chunk in chunks:
             if chunk.start == 0 or chunk.state_source >= 0:
                 self._states[chunk.state_slot] = copy.deepcopy(self._states[chunk.state_source]) if chunk.start else {}

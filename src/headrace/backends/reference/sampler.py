@@ -10,20 +10,38 @@ Array = NDArray[np.float64]
 _MASK = (1 << 64) - 1
 
 
-def read_logits(row: NDArray[np.float32], readout: Readout) -> Sample:
+@np.errstate(all="ignore")
+def read_logits(row: NDArray[np.float32], readout: Readout, edited: NDArray[np.float32] | None = None) -> Sample:
+    """If a logits processor has made `edited` from the row, the token is chosen from those."""
     logits = row.astype(np.float64)
     if not np.isfinite(logits.max()):
         return Sample(NOT_FINITE, 0.0, 0, [])
-    token = readout.target_id if readout.sampling is None else _choose(logits.copy(), readout, readout.sampling)
-    if token < 0 or readout.num_logprobs is None:
-        return Sample(token, 0.0, 0, [])
-    logprobs = logits - logits.max() - np.log(np.exp(logits - logits.max()).sum())
+    token = readout.target_id
+    if sampling := readout.sampling:
+        processed = _adjusted((row if edited is None else edited).astype(np.float64), readout, sampling)
+        if not np.isfinite(processed.max()):
+            return Sample(NO_CANDIDATE, 0.0, 0, [])
+        if sampling.temperature == 0:
+            token = int(processed.argmax())
+        else:
+            processed = _filtered(processed / sampling.temperature, sampling)
+            weights = np.exp(processed - processed.max())
+            token = int((weights / _exponential_noise(len(weights), sampling, readout.position)).argmax())
+        if readout.logprobs_mode.startswith("processed"):
+            logits = processed
+    return Sample(token, 0.0, 0, []) if readout.num_logprobs is None else _scored(token, logits, readout)
+
+
+def _scored(token: int, logits: Array, readout: Readout) -> Sample:
+    scores = logits
+    if readout.logprobs_mode.endswith("logprobs"):
+        scores = logits - logits.max() - np.log(np.exp(logits - logits.max()).sum())
     best = np.argsort(-logits, kind="stable")[: readout.num_logprobs]
-    rank = 1 + int((logits > logits[token]).sum())
-    return Sample(token, float(logprobs[token]), rank, [(int(other), float(logprobs[other])) for other in best])
+    top = [(int(other), float(scores[other])) for other in best if logits[other] > -np.inf]
+    return Sample(token, float(scores[token]), 1 + int((logits > logits[token]).sum()), top)
 
 
-def _choose(logits: Array, readout: Readout, sampling: Sampling) -> int:
+def _adjusted(logits: Array, readout: Readout, sampling: Sampling) -> Array:
     for token, bias in sampling.logit_bias:
         logits[token] += bias
     seen, penalty = list(set(readout.history)), sampling.repetition_penalty
@@ -35,20 +53,18 @@ def _choose(logits: Array, readout: Readout, sampling: Sampling) -> int:
         logits[
             np.unpackbits(np.frombuffer(readout.mask, np.uint8), count=len(logits), bitorder="little") == 0
         ] = -np.inf
-    if not np.isfinite(logits.max()):
-        return NO_CANDIDATE
-    if sampling.temperature == 0:
-        return int(logits.argmax())
+    return logits
 
-    weights = np.exp((logits - logits.max()) / sampling.temperature)
-    weights[weights < sampling.min_p] = 0
-    if 0 < sampling.top_k < len(weights):
-        weights[weights < np.sort(weights)[-sampling.top_k]] = 0
+
+def _filtered(logits: Array, sampling: Sampling) -> Array:
+    logits[np.exp(logits - logits.max()) < sampling.min_p] = -np.inf
+    if 0 < sampling.top_k < len(logits):
+        logits[logits < np.sort(logits)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:
-        descending = np.sort(weights)[::-1]
-        masses = descending.cumsum()
-        weights[weights < descending[np.searchsorted(masses, sampling.top_p * masses[-1])]] = 0
-    return int((weights / _exponential_noise(len(weights), sampling, readout.position)).argmax())
+        descending = np.sort(logits)[::-1]
+        masses = np.exp(descending - descending[0]).cumsum()
+        logits[logits < descending[np.searchsorted(masses, sampling.top_p * masses[-1])]] = -np.inf
+    return logits
 
 
 def noise_key(sampling: Sampling, position: int) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from headrace.backends.protocol import Capacity
 from headrace.backends.torch import sampler
@@ -20,7 +19,7 @@ from headrace.backends.torch.plugin import TorchPlugin
 from headrace.backends.torch.step import Arrays, Run, Step, StepMaker, StepShape, Tensors, bucket_for, upload
 from headrace.backends.torch.weights import WeightLoader
 from headrace.core.adapters import Delta
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Sample
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result
 from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.ops import Value
@@ -95,30 +94,18 @@ class TorchBackend:
             if plugin.device.type != "cpu":
                 self._warm_up()
 
-    def step(self, batch: Batch) -> list[Sample]:
+    def step(self, batch: Batch) -> list[Result]:
         return self.begin_step(batch)()
 
-    def outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> NDArray[np.float32]:
-        return self.begin_outputs(chunks, rows)()
-
-    def begin_step(self, batch: Batch) -> Callable[[], list[Sample]]:
+    def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
         with self._on_device():
             pieces = []
-            for indices, logits in self._forward(batch.chunks, [readout.row for readout in batch.readouts]):
+            for indices, outputs in self._forward(batch.chunks, [readout.row for readout in batch.readouts]):
                 readouts = [batch.readouts[index] for index in indices]
-                pieces.append((sampler.read_logits(logits, readouts, self._latest_tokens), readouts))
-            self._latest_tokens = torch.cat([results["tokens"] for results, _ in pieces]) if pieces else None
-            fetches = [(self._fetch(results), readouts) for results, readouts in pieces]
-        return lambda: [sample for fetch, readouts in fetches for sample in sampler.to_samples(fetch(), readouts)]
-
-    def begin_outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Callable[[], NDArray[np.float32]]:
-        with self._on_device():
-            fetches = [
-                self._fetch({"rows": values.to(torch.float32, copy=True)}) for _, values in self._forward(chunks, rows)
-            ]
-        return lambda: np.concatenate(
-            [np.empty((0, self._width), np.float32), *(fetch()["rows"].numpy() for fetch in fetches)]
-        )
+                pieces.append((self._read_out(outputs, readouts), readouts))
+            self._latest_tokens = torch.cat([tensors["tokens"] for tensors, _ in pieces]) if pieces else None
+            fetches = [(self._fetch(tensors), readouts) for tensors, readouts in pieces]
+        return lambda: [result for fetch, readouts in fetches for result in _to_results(fetch(), readouts)]
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         with self._on_device():
@@ -147,10 +134,7 @@ class TorchBackend:
         self._body = _Section(
             sections[0], received, [op.x for op in program.ops if isinstance(op, ops.TakeRows | ops.Send)]
         )
-        self._head, self._width = (
-            _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output]),
-            program.output.width,
-        )
+        self._head = _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output])
         self._adapter_tables = weights.adapter_tables
         embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
         pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
@@ -253,6 +237,17 @@ class TorchBackend:
             replay.given[name][:count] = values
         return replay.run()[0][:count]
 
+    def _read_out(self, outputs: torch.Tensor, readouts: Sequence[Readout]) -> Tensors:
+        """The sampler's results for every row, so that they keep their places, and the rows that are returned."""
+        returned = [index for index, readout in enumerate(readouts) if readout.returns_row]
+        if len(returned) == len(readouts):
+            tokens = outputs.new_zeros(len(readouts), dtype=torch.int64)
+            return {"tokens": tokens, "rows": outputs.to(torch.float32, copy=True)}
+        tensors = sampler.read_logits(outputs, readouts, self._latest_tokens)
+        if returned:
+            tensors["rows"] = outputs[upload({"at": np.array(returned, np.int64)}, outputs.device)["at"]].float()
+        return tensors
+
     def _fetch(self, tensors: Tensors) -> Callable[[], Tensors]:
         """On a GPU the copy is queued now, so that it does not wait behind the next step."""
         if self.plugin.device.type != "cuda":
@@ -260,3 +255,11 @@ class TorchBackend:
         copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
         done: Any = torch.cuda.current_stream().record_event()
         return lambda: done.synchronize() or copies
+
+
+def _to_results(tensors: Tensors, readouts: Sequence[Readout]) -> list[Result]:
+    rows = iter(tensors.pop("rows").numpy() if "rows" in tensors else ())
+    if all(readout.returns_row for readout in readouts):
+        return list(rows)
+    samples = sampler.to_samples(tensors, readouts)
+    return [next(rows) if readout.returns_row else sample for readout, sample in zip(readouts, samples, strict=True)]

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata, util
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from headrace.backends.protocol import Backend, Capacity, Limits
+from headrace.backends.torch import sampler
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.matrices import matrix_bytes
 from headrace.backends.torch.plugin import FUSIONS, TorchPlugin
+from headrace.core.batch import Readout, Sample
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.log import logger
@@ -56,6 +60,10 @@ class TorchFactory:
         if not (plugin.row_buckets and plugin.pads_prompts):
             return Limits(memory)
         return Limits(memory, max(plugin.row_buckets), max(plugin.context_buckets, default=None))
+
+    def sample(self, logits: NDArray[np.float32], edited: NDArray[np.float32], readout: Readout) -> Sample:
+        results = sampler.read_logits(torch.tensor(logits[None]), [readout], None, torch.tensor(edited[None]))
+        return sampler.to_samples(results, [readout])[0]
 
     @property
     def uses_gpus(self) -> bool:

@@ -17,25 +17,46 @@ _LARGEST = torch.finfo(torch.float32).max
 _SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-def read_logits(logits: torch.Tensor, readouts: Sequence[Readout], pending: torch.Tensor | None) -> Tensors:
-    """One row for each readout. `pending` are the previous step's tokens, which a history may end with."""
+def read_logits(
+    logits: torch.Tensor, readouts: Sequence[Readout], pending: torch.Tensor | None, edited: torch.Tensor | None = None
+) -> Tensors:
+    """One row for each readout. `pending` are the previous step's tokens, which a history may end with.
+
+    If a logits processor has made `edited` from the logits, the tokens are chosen from those.
+    """
     samplings = [readout.sampling or Sampling() for readout in readouts]
     given = upload(_arrays(readouts, samplings, logits.shape[1]), logits.device)
     logits, tokens = logits.float(), given["target_ids"]
+    reported = logits
     if any(readout.sampling for readout in readouts):
-        adjusted = _adjusted(logits, given, pending)
+        processed = adjusted = _adjusted(logits if edited is None else edited, given, pending)
         chosen = adjusted.argmax(1)
         if any(sampling.temperature for sampling in samplings):
             filters = any(sampling.top_k or sampling.top_p < 1 for sampling in samplings)
-            chosen = torch.where(given["temperature"][:, 0] > 0, _draw(adjusted, given, filters), chosen)
+            weights = _weights(adjusted, given, filters)
+            chosen = torch.where(given["temperature"][:, 0] > 0, _draw(weights, given), chosen)
+            if "is_processed" in given:
+                processed = _filtered(adjusted, weights, given)
         tokens = torch.where(tokens < 0, torch.where(adjusted.amax(1).isfinite(), chosen, NO_CANDIDATE), tokens)
+        if "is_processed" in given:
+            reported = torch.where(given["is_processed"] > 0, processed, logits)
     results = {"tokens": (tokens := torch.where(logits.amax(1).isfinite(), tokens, NOT_FINITE))}
     if (count := max(-1 if readout.num_logprobs is None else readout.num_logprobs for readout in readouts)) >= 0:
-        logprobs, own = logits.log_softmax(1), tokens.clamp(min=0)[:, None]
-        results |= {"logprobs": logprobs.gather(1, own)[:, 0], "ranks": 1 + (logits > logits.gather(1, own)).sum(1)}
-        best = logits.argsort(dim=1, descending=True, stable=True)[:, :count] if count else own[:, :0]
-        results |= {"top_ids": best, "top_logprobs": logprobs.gather(1, best)}
+        results |= _scores(reported, tokens, count, given)
     return results
+
+
+def _scores(logits: torch.Tensor, tokens: torch.Tensor, count: int, given: Tensors) -> Tensors:
+    scores, own = logits.log_softmax(1), tokens.clamp(min=0)[:, None]
+    if "is_logits" in given:
+        scores = torch.where(given["is_logits"] > 0, logits, scores)
+    best = logits.argsort(dim=1, descending=True, stable=True)[:, :count] if count else own[:, :0]
+    return {
+        "logprobs": scores.gather(1, own)[:, 0],
+        "ranks": 1 + (logits > logits.gather(1, own)).sum(1),
+        "top_ids": best,
+        "top_logprobs": scores.gather(1, best),
+    }
 
 
 def to_samples(results: Tensors, readouts: Sequence[Readout]) -> list[Sample]:
@@ -46,7 +67,8 @@ def to_samples(results: Tensors, readouts: Sequence[Readout]) -> list[Sample]:
         if token < 0 or (count := readout.num_logprobs) is None:
             samples.append(Sample(token, 0.0, 0, []))
         else:
-            top = list(zip(lists["top_ids"][index][:count], lists["top_logprobs"][index], strict=False))
+            best = zip(lists["top_ids"][index][:count], lists["top_logprobs"][index], strict=False)
+            top = [(other, logprob) for other, logprob in best if logprob > -torch.inf]
             samples.append(Sample(token, lists["logprobs"][index], lists["ranks"][index], top))
     return samples
 
@@ -71,6 +93,11 @@ def _arrays(readouts: Sequence[Readout], samplings: Sequence[Sampling], vocab_si
         **listed("seen", [readout.history for readout in readouts]),
         "biases": np.array([bias for one in samplings for _, bias in one.logit_bias], np.float32),
     }
+    modes = {
+        "is_processed": [bool(one.sampling) and one.logprobs_mode.startswith("processed") for one in readouts],
+        "is_logits": [one.logprobs_mode.endswith("logits") for one in readouts],
+    }
+    arrays |= {name: np.array(flags, np.int64)[:, None] for name, flags in modes.items() if any(flags)}
     if "seen_ids" in arrays:
         arrays["is_output"] = np.concatenate(
             [np.arange(len(one.history)) >= one.num_prompt_tokens for one in readouts]
@@ -108,7 +135,8 @@ def _adjusted(logits: torch.Tensor, given: Tensors, pending: torch.Tensor | None
     return logits
 
 
-def _draw(logits: torch.Tensor, given: Tensors, filters: bool) -> torch.Tensor:
+def _weights(logits: torch.Tensor, given: Tensors, filters: bool) -> torch.Tensor:
+    """In proportion to each token's chance. The best weighs 1."""
     weights = ((logits - logits.amax(1, keepdim=True)) / given["temperature"].clamp(min=1e-30)).exp()
     weights = weights.masked_fill(weights < given["min_p"], 0)
     if filters:
@@ -117,8 +145,20 @@ def _draw(logits: torch.Tensor, given: Tensors, filters: bool) -> torch.Tensor:
         masses = descending.cumsum(1)
         last = (masses < given["top_p"] * masses[:, -1:]).sum(1, keepdim=True).clamp(max=logits.shape[1] - 1)
         weights = weights.masked_fill(weights < torch.where(given["top_p"] < 1, descending.gather(1, last), least), 0)
+    return weights
+
+
+def _filtered(logits: torch.Tensor, weights: torch.Tensor, given: Tensors) -> torch.Tensor:
+    """The logits that the weights stand for. A weight may have vanished although no filter rules its token out."""
+    in_top_k = logits >= logits.sort(descending=True).values.gather(1, given["top_k"] - 1)
+    is_kept = (weights > 0) | (in_top_k & logits.isfinite() & (given["min_p"] == 0) & (given["top_p"] >= 1))
+    scaled = (logits / given["temperature"]).clamp(-_LARGEST, _LARGEST).masked_fill(~is_kept, -torch.inf)
+    return torch.where(given["temperature"] > 0, scaled, logits)
+
+
+def _draw(weights: torch.Tensor, given: Tensors) -> torch.Tensor:
     # The products may wrap, which leaves their low 32 bits as they are.
-    bits = (torch.arange(logits.shape[1], device=logits.device) + given["keys"][:, :1]) * 0x9E3779B1 & _LOW_BITS
+    bits = (torch.arange(weights.shape[1], device=weights.device) + given["keys"][:, :1]) * 0x9E3779B1 & _LOW_BITS
     bits = (bits ^ bits >> 16 ^ given["keys"][:, 1:]) * 0x7FEB352D & _LOW_BITS
     bits = (bits ^ bits >> 15) * 0x846CA68B & _LOW_BITS
     uniform = ((((bits ^ bits >> 16) >> 1) + 0.5) / 2**31).clamp(max=1 - 2**-24)
