@@ -8,6 +8,7 @@ from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError
 from headrace.core.lora_request import LoRARequest
 from headrace.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
+from headrace.core.pooler_config import PoolerConfig
 from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
 from headrace.core.prompts import PromptType, TextPrompt, TokensPrompt
 from headrace.core.sampling_params import RequestOutputKind, SamplingParams
@@ -60,6 +61,7 @@ __all__ = [
     "Metric",
     "ModelError",
     "OptionError",
+    "PoolerConfig",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",

@@ -6,13 +6,16 @@ import socket
 import ssl
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import httpx
 import openai
 import psutil
 import pytest
+from support.commands import command_line
 from support.scoring import complete, random_tokens
 from support.servers import HI, Server, wait_for
 
@@ -38,13 +41,14 @@ def slow(slow_model):
 
 def test_the_key_guards_all_but_health_and_the_page(server):
     with httpx.Client(base_url=server.url, trust_env=False) as client:
-        assert [client.get(path).status_code for path in ("/health", "/", "/chat.js")] == [200] * 3
-        for path in ("/metrics", "/v1/models", "/tokenizer_info", "/openapi.json", "/absent"):
+        assert [client.get(path).status_code for path in ("/health", "/ping", "/", "/chat.js")] == [200] * 4
+        for path in ("/metrics", "/v1/models", "/tokenizer_info", "/openapi.json", "/load", "/absent"):
             assert (
                 client.get(path).status_code
                 == client.get(path, headers={"Authorization": "Bearer é".encode()}).status_code
                 == 401
             )
+        assert [client.post(path).status_code for path in ("/ping", "/reset_prefix_cache")] == [200, 401]
         assert client.post("/tokenize", json={"prompt": "a"}).status_code == 401
         assert "access-control-allow-origin" not in client.get("/health", headers={"Origin": "http://a.test"}).headers
     with pytest.raises(anthropic.AuthenticationError):
@@ -80,6 +84,51 @@ def test_tls_cors_and_vllm_s_flags(tiny, tmp_path):
         preflight = client.options(PATH, headers={"Origin": "http://a.test", "Access-Control-Request-Method": "POST"})
         assert preflight.headers["access-control-allow-origin"] == "http://a.test"
         assert server.log.count("Ignoring ") == 3
+
+
+def test_request_ids_come_back_and_name_the_reply(server):
+    for stream in (False, True):
+        reply = server.http.post(PATH, json={"prompt": "a", "stream": stream}, headers={"X-Request-Id": 'my "id"'})
+        assert (reply.headers.get_list("x-request-id"), r'"id":"cmpl-my \"id\""' in reply.text) == (['my "id"'], True)
+    replies = [
+        server.http.post(PATH, json={"prompt": "a"}, headers={"X-Request-Id": given}) for given in ("", "a" * 999)
+    ]
+    assert [reply.json()["id"] for reply in replies] == [f"cmpl-{reply.headers['x-request-id']}" for reply in replies]
+    replies += [server.http.get("/absent"), server.http.get("/load", headers={"x-api-key": "wrong"})]
+    assert [len(request_id) for request_id in {reply.headers["x-request-id"] for reply in replies}] == [32] * 4
+
+
+def test_resetting_the_prefix_cache(server):
+    def cached():
+        return server.post(PATH, prompt=random_tokens(40, 5))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    cached()
+    assert (cached(), server.post("/reset_prefix_cache"), cached()) == (32, {"success": True}, 0)
+
+
+def test_a_unix_socket_with_overridden_defaults(tiny, qwen):
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        path, other = Path(folder, "socket"), Path(folder, "notes")
+        with socket.socket(socket.AF_UNIX) as killed:
+            killed.bind(str(path))
+        other.write_text("mine")
+        overrides = json.dumps({"temperature": 0, "max_new_tokens": 9, "presence_penalty": 2})
+        command = command_line("serve", tiny("qwen2"), "--uds", path, "--override-generation-config", overrides)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as server:
+            try:
+                assert any(b"Serving" in line for line in server.stderr)
+                for taken in (path, other):
+                    assert "Choose another --uds" in headrace("serve", tiny("qwen2"), "--uds", taken).stderr
+                client = httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), base_url="http://localhost")
+                for given, used in (({}, 2), ({"presence_penalty": -2}, -2)):
+                    reply = client.post(PATH, json={"prompt": "a", "max_tokens": 99, **given}).json()
+                    assert reply["choices"][0]["text"] == complete(qwen, "a", max_tokens=9, presence_penalty=used).text
+                client.close()
+                server.terminate()
+                assert server.wait(60) == 0
+            finally:
+                server.kill()
+        assert (path.exists(), other.read_text()) == (False, "mine")
 
 
 def test_start_up_errors_are_one_line(tiny, qwen_copy):
@@ -122,6 +171,7 @@ def test_a_full_queue_and_disconnects_while_queued_and_decoding(slow, stream):
         wait_for(lambda: slow.metric("num_requests_running") == 1)
         with slow.open_request(PATH, stream=stream, **ENDLESS):
             wait_for(lambda: slow.metric("num_requests_waiting") == 1)
+            assert slow.http.get("/load").json() == {"server_load": 2}
             refused = slow.http.post(PATH, json=ENDLESS)
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         wait_for(lambda: slow.metric("num_requests_waiting") == 0)

@@ -16,6 +16,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.commit, self.status, self.requests = folder, "a" * 40, None, []
+        self.authorizations = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -28,6 +29,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        hub.authorizations.add(self.headers.get("Authorization"))
         if self.path.startswith("/api/"):
             names = (path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*"))
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()

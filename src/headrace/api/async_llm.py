@@ -34,7 +34,7 @@ _check = Checker(RequestError)
 class AsyncLLM:
     """A loaded model. It is made outside an event loop or inside one, and any number of loops may use it.
 
-    The server also uses `inputs`, `client`, `submit`, `fail_all` and `num_sequences`, which are not public.
+    The server also uses `inputs`, `client`, `submit`, `fail_all` and the two counts, which are not public.
     """
 
     def __init__(self, engine_args: EngineArgs | EngineOptions) -> None:
@@ -129,6 +129,10 @@ class AsyncLLM:
     @property
     def num_sequences(self) -> int:
         return len(self._routes)
+
+    @property
+    def num_submissions(self) -> int:
+        return len(set(self._routes.copy().values()))
 
     def submit(self, outputs: OutputProcessor) -> AsyncSubmission:
         """Starts requests that `inputs` has made."""

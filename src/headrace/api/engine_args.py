@@ -23,7 +23,13 @@ _DEFAULTS = {
 if TYPE_CHECKING:
     _Fields = argparse.Namespace
 else:  # a dataclass, since scripts pass `dataclasses.asdict(args)` to LLM
-    _Fields = dataclasses.make_dataclass("_Fields", [(name, Any, default) for name, default in _DEFAULTS.items()])
+    _Fields = dataclasses.make_dataclass(
+        "_Fields",
+        [
+            (name, Any, dataclasses.field(default=default, repr=name != "hf_token"))
+            for name, default in _DEFAULTS.items()
+        ],
+    )
 
 
 class EngineArgs(_Fields):

@@ -237,8 +237,8 @@ class LLM:
         return self._inputs.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """With the values that this model's generation config sets."""
-        return SamplingParams(**self._inputs.text_side.sampling_defaults)
+        """With the values that this model's generation config and `override_generation_config` set."""
+        return SamplingParams(**self._inputs.text_side.sampling_defaults, **self._inputs.text_side.overrides)
 
     def get_metrics(self) -> list[Metric]:
         """What a server shows at /metrics."""
@@ -271,7 +271,9 @@ class LLM:
     ) -> list[Generation]:
         self._inputs.model.task.require("generate")
         each, adapted = _for_each("sampling_params", params, len(prompts)), self._adapted(adapters, len(prompts))
-        settings_of = _once_each(lambda given: self._inputs.settings(SamplingParams() if given is None else given))
+        settings_of = _once_each(
+            lambda one: self._inputs.settings(self.get_default_sampling_params() if one is None else one)
+        )
 
         def generation(index: int) -> Generation:
             inputs, settings = adapted[index], settings_of(each[index])

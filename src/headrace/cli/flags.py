@@ -23,7 +23,6 @@ _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
 _TWO_WAY_FLAGS = ("symmetric", "enforce_eager", "enable_lora", "enable_expert_parallel")
 _SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "fully_")
-_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
 
 
 def dataclass_flags(
@@ -58,21 +57,6 @@ def dataclass_flags(
 
 engine_flags = dataclass_flags(EngineOptions, "engine", "Engine", ignored=IGNORED_OPTIONS)
 sampling_flags = dataclass_flags(SamplingParams, "sampling", "Sampling", defaults={"max_tokens": None})
-
-
-def repeat_variadic_flags(arguments: list[str]) -> list[str]:
-    """vLLM's `--served-model-name a b` as the parser needs it, unless the last word may be the model."""
-    if len(arguments) < 2 or (arguments[1].startswith("-") and "--model" not in arguments):
-        return arguments
-    result: list[str] = []
-    flag = None
-    for argument in arguments:
-        if argument.startswith("-"):
-            flag = argument if argument.replace("_", "-") in _VARIADIC_FLAGS else None
-        elif flag and result[-1] != flag:
-            result.append(flag)
-        result.append(argument)
-    return result
 
 
 def _parameter(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:

@@ -5,8 +5,23 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from headrace.core.checks import closest
+
 
 class GroupedFlags(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would suggest any flag that shares a word with an unknown one."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export its class
+            refusal: Any = error
+            if hasattr(refusal, "possibilities"):
+                flags = [flag for one in self.get_params(ctx) for flag in (*one.opts, *one.secondary_opts)]
+                close = closest(refusal.option_name.lstrip("-"), [flag[2:] for flag in flags if flag[1] == "-"])
+                refusal.possibilities = None
+                refusal.message += f". Did you mean --{close}?" if close else ". --help lists the flags."
+            raise
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         _write(
             formatter,

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from headrace import __version__
+from headrace.cli.arguments import rewrite
 from headrace.cli.bench import bench
 from headrace.cli.conformance import conformance
-from headrace.cli.flags import repeat_variadic_flags
 from headrace.cli.generate import chat, generate
 from headrace.cli.help import GroupedCommands, GroupedFlags
 from headrace.cli.plan import plan
@@ -58,7 +58,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
-        app(repeat_variadic_flags(sys.argv[1:]), prog_name="headrace")
+        app(rewrite(sys.argv[1:]), prog_name="headrace")
     except HeadraceError as error:
         sys.exit(f"error: {error}")
     except MemoryError:

@@ -19,6 +19,16 @@ def show(value: object) -> str:
     return _short.repr(value)
 
 
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The name that `name` is probably a slip for. One that merely shares a word with it means something else."""
+    import difflib
+
+    alike = [other for other in known if abs(len(other) - len(name)) <= 3]
+    shuffled = [other for other in alike if sorted(other) == sorted(name)]  # in a short name, one swap is a lot
+    matches = difflib.get_close_matches(name, alike, 1, 0.87) or difflib.get_close_matches(name, shuffled, 1, 0.75)
+    return matches[0] if matches else None
+
+
 @dataclass(frozen=True)
 class Checker:
     """Raises `error`, with `context` before the value's name."""

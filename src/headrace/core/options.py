@@ -1,17 +1,18 @@
 """The engine's options, declared once for `LLM(...)` and the command line."""
 
-import difflib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar, cast
 
+from headrace.core.checks import Checker, closest, show
 from headrace.core.batch import LOGPROBS_MODES
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.ignored_options import DEVICE_OPTIONS, IGNORED_OPTIONS, NEUTRAL_OPTIONS, note_ignored
+from headrace.core.pooler_config import PoolerConfig
 from headrace.core.speculation import Speculation
 
 T = TypeVar("T")
@@ -27,13 +28,23 @@ QUANTIZATION_METHODS = {
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), "compressed-tensors"),
     "gguf": "gguf",
 }
-_TEXT_OPTIONS = ("model", "tokenizer", "revision", "download_dir", "weight_cache_dir", "chat_template", "ray_address")
+_TEXT_OPTIONS = (
+    "model",
+    "tokenizer",
+    "revision",
+    "tokenizer_revision",
+    "download_dir",
+    "weight_cache_dir",
+    "chat_template",
+    "ray_address",
+)
+JSON_OPTIONS = ("hf_overrides", "rope_scaling", "pooler_config", "override_generation_config", "speculative_config")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def option(default: T, description: str, *, opens: str = "") -> T:
+def option(default: T, description: str, *, opens: str = "", secret: bool = False) -> T:
     """A dataclass field that is also a command-line flag. `opens` titles a group in --help, up to the next."""
-    return field(default=default, metadata={"help": description, "opens": opens})
+    return field(default=default, repr=not secret, metadata={"help": description, "opens": opens})
 
 
 @dataclass(kw_only=True)
@@ -43,13 +54,22 @@ class EngineOptions:
         None, "Hub name, folder or GGUF file of the tokenizer, if it is not the model's.", opens="Model"
     )
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    tokenizer_revision: str | None = option(None, "The same for the tokenizer. Default: the model's, if it is its own.")
+    hf_token: str | None = option(
+        None, "The token for private hub models. Default: HF_TOKEN, or the saved login.", secret=True
+    )
     download_dir: str | None = option(None, "Where hub files are cached, in place of the Hugging Face cache.")
     load_format: str = option("auto", "auto, safetensors, pt, or dummy for random weights from the config alone.")
     hf_overrides: str | None = option(None, "A JSON object of config fields to change.")
+    rope_scaling: str | None = option(
+        None, 'A JSON object such as {"rope_type": "yarn", "factor": 4}, for hf_overrides.'
+    )
     runner: str = option("auto", "generate, or pooling to embed with a language model.")
     convert: str = option("auto", "embed, or classify to score with a language model's yes and no.")
+    pooler_config: str | None = option(None, 'A JSON object that says how to pool: {"pooling_type": "MEAN"}.')
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
+    override_generation_config: str | None = option(None, 'A JSON object of sampling defaults: {"temperature": 0.6}.')
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     logprobs_mode: str = option(
         "raw_logprobs",
@@ -140,6 +160,10 @@ class EngineOptions:
         return Speculation.of(config) if config else None
 
     @property
+    def pooler(self) -> PoolerConfig:
+        return PoolerConfig.of(json.loads(self.pooler_config or "{}"))
+
+    @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
 
@@ -165,9 +189,8 @@ class EngineOptions:
         check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "gguf", "dummy"))
         check.choice("runner", self.runner, ("auto", "generate", "pooling"))
         check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))
-        self.hf_overrides = _object_as_json("hf_overrides", self.hf_overrides)
-        self.speculative_config = _object_as_json("speculative_config", self.speculative_config)
-        _ = self.speculation  # which checks it
+        self._check_token()
+        self._check_objects()
         cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
         self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
@@ -192,6 +215,27 @@ class EngineOptions:
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, value, low, high))
         self._check_layout(check)
+
+    def _check_token(self) -> None:
+        if cast(object, self.hf_token) is True:  # vLLM's way to ask for the saved login
+            self.hf_token = None
+        if self.hf_token is not None:
+            if not (isinstance(self.hf_token, str) and re.fullmatch(r"\s*[!-~]+\s*", self.hf_token)):
+                raise OptionError("hf_token must be one word of ASCII characters. Copy it again, or leave it out.")
+            self.hf_token = self.hf_token.strip()
+
+    def _check_objects(self) -> None:
+        if isinstance(given := cast(object, self.pooler_config), PoolerConfig):
+            self.pooler_config = json.dumps(asdict(given))
+        for name in JSON_OPTIONS:
+            setattr(self, name, _object_as_json(name, getattr(self, name)))
+        if self.rope_scaling is not None:  # from here on it is one of the overrides
+            overrides = json.loads(self.hf_overrides or "{}")
+            if "rope_scaling" in overrides:
+                raise OptionError("rope_scaling is given both by itself and in hf_overrides. Keep one.")
+            self.hf_overrides = json.dumps(overrides | {"rope_scaling": json.loads(self.rope_scaling)})
+            self.rope_scaling = None
+        _ = self.speculation, self.pooler  # which checks them
 
     def _check_device(self, check: Checker) -> None:
         self.device = str(self.device)  # which may be torch's object
@@ -227,8 +271,8 @@ def check_option_names(names: Iterable[str]) -> None:
     known = [declared.name for declared in fields(EngineOptions)]
     for name in names:
         if name not in known and name not in IGNORED_OPTIONS and name not in NEUTRAL_OPTIONS:
-            close = difflib.get_close_matches(name, known, n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            close = closest(name, known)
+            remedy = f"Did you mean {close!r}?" if close else f"The options are {', '.join(known)}."
             raise OptionError(f"There is no option {name!r}. {remedy}")
 
 

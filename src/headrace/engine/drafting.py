@@ -35,6 +35,7 @@ def open_draft_model(target: Model, speculation: Speculation) -> Model | None:
             load_format="dummy" if options.load_format == "dummy" else "auto",
             runner="generate",
             tokenizer=None,
+            tokenizer_revision=None,
             hf_overrides=None,
             enable_lora=False,
             max_model_len=speculation.max_model_len,

@@ -46,7 +46,7 @@ class InputProcessor:
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
         if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
-            logger.info("Sampling defaults from the model: %s. generation_config='none' turns them off.", listed)
+            logger.info("Sampling defaults: %s. generation_config='none' turns the model's off.", listed)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.checks import Checker
-from headrace.core.errors import ModelError, RequestError
+from headrace.core.errors import RequestError
+from headrace.core.pooler_config import token_type
 from headrace.core.pooling import (
     POOLING_TASKS,
     ClassificationOutput,
@@ -72,7 +74,13 @@ class Pooler:
         self._inputs = inputs
         self._model = inputs.model
         self._task = self._model.task
-        self._params = params or PoolingParams()
+        self._config = config = self._model.pooler_config
+        given = params or PoolingParams()
+        self._params = replace(
+            given,
+            dimensions=given.dimensions or config.dimensions,
+            use_activation=config.use_activation if given.use_activation is None else given.use_activation,
+        )
         self._tokenize_params = TokenizeParams.of(tokenization_kwargs, self._params.truncate_prompt_tokens)
         self._width = self._model.output_width
 
@@ -109,9 +117,11 @@ class Pooler:
         """Any task's result as an array. Without a task, the parameters' or else the model's own."""
         head = self._task.head
         own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
+        if token_type(self._config) and head == "embed":
+            own = "token_embed"
         if task and self._params.task not in (None, task):
             _check.refuse("pooling_task", task, f"that of pooling_params, {self._params.task!r}")
-        match _check.choice("pooling_task", task or self._params.task or own, POOLING_TASKS):
+        match _check.choice("pooling_task", task or self._params.task or self._config.task or own, POOLING_TASKS):
             case "embed":
                 return self.embed(prompts).converted(lambda output: _array(output.embedding))
             case "classify":
@@ -157,24 +167,31 @@ class Pooler:
         return Generation([request], prompt.text, SamplingParams(), None)
 
     def _pooling(self, prompt: Prompt, every_row: bool) -> Pooling:
-        tokens, model, head = prompt.token_ids, self._model, self._task.head
+        tokens, head, modes = prompt.token_ids, self._task.head, self._task.modes
+        own_type = "STEP" if head == "step_reward" else "ALL"
+        if every_row:
+            return Pooling(self._steps(tokens) if (token_type(self._config) or own_type) == "STEP" else ())
+        if modes != ("lasttoken",):  # a classifier's head is linear, so pooling after it is pooling before it
+            return Pooling((), modes)
+        if head == "step_reward":
+            return Pooling(self._steps(tokens)[-1:])
         last = len(tokens) - 1
-        if head == "embed" and every_row:
-            return Pooling()
-        if head == "embed":
-            return Pooling((last,) if self._task.modes == ("lasttoken",) else (), self._task.modes)
-        if head == "step_reward" and tokens:
-            marker = model.fields.get("step_tag_id")
-            marker = self._inputs.tokenizer.convert_tokens_to_ids("<extra_0>") if marker is None else marker
-            if marker is None:
-                raise ModelError("This model needs the token <extra_0>, which its tokenizer lacks. Name another.")
-            if not (steps := tuple(index for index, token in enumerate(tokens) if token == marker)):
-                raise RequestError(f"The prompt has no step to judge. End each step with <extra_0>, token {marker}.")
-            return Pooling(steps if every_row else steps[-1:])
-        padding = model.fields.get("pad_token_id") if head != "yes_no" and prompt.has_token_ids else None
-        while last > 0 and tokens[last] == padding:
+        skips_padding = head not in ("embed", "yes_no") and prompt.has_token_ids
+        while skips_padding and last > 0 and tokens[last] == self._model.fields.get("pad_token_id"):
             last -= 1
-        return Pooling(() if every_row else (last,))
+        return Pooling((last,), modes)
+
+    def _steps(self, tokens: list[int]) -> tuple[int, ...]:
+        """The positions of the marker that ends each step of an argument."""
+        marker = self._config.step_tag_id
+        marker = self._model.fields.get("step_tag_id") if marker is None else marker
+        marker = self._inputs.tokenizer.convert_tokens_to_ids("<extra_0>") if marker is None else marker
+        if marker is None:
+            raise RequestError("The tokenizer lacks <extra_0>, which ends a step. Set step_tag_id in pooler_config.")
+        steps = tuple(index for index, token in enumerate(tokens) if token == marker)
+        if tokens and not steps:
+            raise RequestError(f"The prompt has no step to judge. End each step with <extra_0>, token {marker}.")
+        return steps
 
     def _embedding(self, row: Vector) -> Vector:
         row = row[: self._params.dimensions]
@@ -187,6 +204,7 @@ class Pooler:
 
     def _probs(self, row: Vector) -> Vector:
         problem, wanted = self._model.fields.get("problem_type"), self._params.use_activation
+        row = (row - (self._config.logit_mean or 0.0)) / (self._config.logit_sigma or 1.0)
         if wanted is False or (wanted is None and problem == "regression"):
             return row
         if len(row) == 1 or problem == "multi_label_classification":

@@ -58,7 +58,7 @@ class AdapterCatalog:
             adapter = self._known.get(key)
         with blaming(name):
             if not adapter or os.path.exists(path):  # one whose folder has gone may still be in its slot
-                files = AdapterFiles.find(path, self._model.options.download_dir)
+                files = AdapterFiles.find(path, self._model.options.download_dir, self._model.options.hf_token)
                 if not adapter or adapter.ref.identity != files.identity():
                     adapter = self._read(name, files, targets)
         with self._lock:

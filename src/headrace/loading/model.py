@@ -38,7 +38,9 @@ class Model:
     def __init__(self, options: EngineOptions, module: Any = None) -> None:
         self.options = options
         if module is None:
-            self.origin = open_origin(options.model, revision=options.revision, download_dir=options.download_dir)
+            self.origin = open_origin(
+                options.model, revision=options.revision, download_dir=options.download_dir, token=options.hf_token
+            )
         elif options.num_ranks > 1 or options.distributed_executor_backend == "ray":
             raise OptionError(
                 "Ranks cannot read a model that is in this process's memory. Save it, and name its folder."
@@ -72,6 +74,7 @@ class Model:
             task=self.task,
             shape=self.shape,
             rotary=self.rotary,
+            pooler_config=self.options.pooler,
             max_model_len=self.max_model_len,
             output_width=self.program.output.width,
             lacks_head=self.lacks_head,
@@ -97,9 +100,17 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        if not (name := self.options.tokenizer):
+        options = self.options
+        if not (options.tokenizer or options.tokenizer_revision):
             return self.origin.tokenizer()
-        origin = open_origin(name, download_dir=self.options.download_dir, markers=_TOKENIZER_FILES)
+        name = options.tokenizer or options.model
+        origin = open_origin(
+            name,
+            revision=options.tokenizer_revision or (options.revision if name == options.model else None),
+            download_dir=options.download_dir,
+            token=options.hf_token,
+            markers=_TOKENIZER_FILES,
+        )
         if (tokenizer := origin.tokenizer()) is not None:
             return tokenizer
         if isinstance(origin, Folder):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.core.options import EngineOptions
+from headrace.core.pooler_config import PoolerConfig
 from headrace.loading.model_task import Task
 from headrace.models.config import Fields, Shape
 from headrace.models.rope import Rotary
@@ -19,6 +20,7 @@ class ModelFacts:
     task: Task
     shape: Shape
     rotary: Rotary
+    pooler_config: PoolerConfig
     max_model_len: int
     output_width: int  # the vocabulary, the embedding's size or the number of labels
     lacks_head: bool  # a classifier whose head comes with each request's adapter

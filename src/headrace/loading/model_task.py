@@ -1,12 +1,13 @@
 """What a model is for: generating, or one of the tasks that pool its outputs."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
 from headrace.core.options import EngineOptions
+from headrace.core.pooler_config import PoolerConfig, sequence_mode
 from headrace.core.text_files import read_json, read_json_object
 from headrace.models.config import Fields
 from headrace.models.family import Reranker
@@ -37,7 +38,7 @@ _POOLING_FLAGS = {
 @dataclass(frozen=True)
 class Task:
     head: Head
-    modes: tuple[str, ...] = ("lasttoken",)  # how an embedding is pooled
+    modes: tuple[str, ...] = ("lasttoken",)  # how a prompt's rows are pooled
     normalize: bool = True
     label_tokens: tuple[str, ...] = ()  # of a yes_no head
     reranker: Reranker | None = None  # whose prompt wraps each query and document
@@ -53,6 +54,17 @@ class Task:
 
 
 def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
+    task, config = _models_task(options, fields, find), options.pooler
+    if config != PoolerConfig() and task.head == "generate":
+        raise OptionError(f"{options.model} generates, so pooler_config has no use. Add runner='pooling' to embed.")
+    mode = sequence_mode(config)
+    if mode == "mean" and "reward" in task.head:  # the mean would have to come before the head, which is not linear
+        raise OptionError("A reward model's outputs cannot be pooled by MEAN. Leave that out of pooler_config.")
+    normalize = next(value for value in (config.normalize, config.use_activation, task.normalize) if value is not None)
+    return replace(task, modes=(mode,) if mode else task.modes, normalize=normalize)
+
+
+def _models_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
     head, causal = declared_head(fields), fields.flag("is_causal", True)
     if options.runner == "generate":
         if head not in ("generate", "embed") or not causal:

@@ -117,11 +117,12 @@ def open_origin(
     *,
     revision: str | None = None,
     download_dir: str | None = None,
+    token: str | None = None,
     markers: Sequence[str] = ("config.json",),
 ) -> Folder | GgufFiles:
     """A folder or repository with none of the files `markers` stands for its only GGUF model, if it has one."""
-    if paths := locate.locate(name, revision=revision, download_dir=download_dir):
+    if paths := locate.locate(name, revision=revision, download_dir=download_dir, token=token):
         return GgufFiles(name, paths)
-    files = ModelFiles(name, revision=revision, download_dir=download_dir)
+    files = ModelFiles(name, revision=revision, download_dir=download_dir, token=token)
     paths = [] if any(map(files.find, markers)) else locate.choose(files)
     return GgufFiles(name, paths) if paths else Folder(files)

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template, end tokens and sampling defaults."""
 
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
     from headrace.text.constraint import GrammarCompiler
 
 INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OVERRIDABLE = {
+    **{name: name for name in (*INHERITED_PARAMETERS, "presence_penalty", "frequency_penalty", "skip_special_tokens")},
+    "max_new_tokens": "max_tokens",
+    "eos_token_id": "stop_token_ids",
+}
 
 
 @dataclass
@@ -31,7 +37,8 @@ class TextSide:
     vocab_size: int
     end_ids: frozenset[int]
     chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
-    sampling_defaults: dict[str, Any]
+    sampling_defaults: dict[str, Any]  # for the parameters that are None unless a request sets them
+    overrides: dict[str, Any]  # the other parameters that override_generation_config sets
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -65,9 +72,12 @@ def load_text_side(model: "Model") -> TextSide:
             tokenizer.use_chat_template(plain.template)
 
     generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
+    overrides = _read_overrides(options.override_generation_config)
+    defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
+    defaults |= {name: overrides.pop(name) for name in INHERITED_PARAMETERS if name in overrides}
     end_ids = [
         *_end_ids(model.fields),
-        *_end_ids(generation),
+        *overrides.pop("stop_token_ids", _end_ids(generation)),
         tokenizer.eos_token_id if tokenizer is not None else None,
     ]
     vocab = range(model.shape.vocab.size)
@@ -77,7 +87,8 @@ def load_text_side(model: "Model") -> TextSide:
         vocab_size=len(vocab),
         end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),
         chat_end_ids=frozenset(token for token in chat_end_ids if token is not None and token in vocab),
-        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+        sampling_defaults=defaults,
+        overrides=overrides,
     )
 
 
@@ -93,6 +104,21 @@ def _read_template(given: str) -> str:
     except RequestError as error:
         raise OptionError(str(error)) from None
     return given
+
+
+def _read_overrides(text: str | None) -> dict[str, Any]:
+    """Under the names that `SamplingParams` has for them."""
+    given = {name: value for name, value in json.loads(text or "{}").items() if value is not None}
+    for name in given.keys() - _OVERRIDABLE:
+        raise OptionError(f"override_generation_config cannot set {show(name)}. It takes {', '.join(_OVERRIDABLE)}.")
+    if "eos_token_id" in given and not isinstance(given["eos_token_id"], list):
+        given["eos_token_id"] = [given["eos_token_id"]]
+    overrides = {_OVERRIDABLE[name]: value for name, value in given.items()}
+    try:
+        SamplingParams(**overrides)
+    except RequestError as error:
+        raise OptionError(f"In override_generation_config, {error}") from None
+    return overrides
 
 
 def _end_ids(fields: Fields) -> list[int]:

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace import __version__
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
+from headrace.server import request_id
 from headrace.server.errors import ApiError
 from headrace.server.metrics import render
 from headrace.server.options import ServerOptions
@@ -68,9 +69,10 @@ def create_app(service: ServedModel, options: ServerOptions, max_num_seqs: int) 
     app.exception_handler(HeadraceError)(_on_error)
     if options.api_key:
         app.add_middleware(_KeyGuard, keys=options.api_key)
-    if options.cors["allow_origins"]:  # outermost, since a preflight carries no key
+    if options.cors["allow_origins"]:  # outside the guard, since a preflight carries no key
         settings: dict[str, Any] = {**options.cors, "allow_credentials": options.allow_credentials}
-        app.add_middleware(CORSMiddleware, **settings)
+        app.add_middleware(CORSMiddleware, expose_headers=[request_id.HEADER], **settings)
+    app.add_middleware(request_id.RequestIds)
     return app
 
 
@@ -86,9 +88,19 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
         return {"id": name, **facts, "parent": None if name in service.model_names else service.model_names[0]}
 
     @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         await service.llm.check_health()
         return Response()
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": service.llm.num_submissions})
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        return json_response({"success": await service.llm.reset_prefix_cache()})
 
     @app.get("/version")
     async def version() -> Response:
@@ -147,7 +159,7 @@ class _KeyGuard:
             await self._app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in ("/health", *_PAGE_FILES):
+        if scope["path"].removeprefix(scope.get("root_path", "")) in ("/health", "/ping", *_PAGE_FILES):
             return True
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from headrace.frontend.outputs import Generation, OutputProcessor, Progress
+from headrace.frontend.reply import new_id
 from headrace.server.errors import ApiError
 
 
@@ -11,6 +12,7 @@ class Job(OutputProcessor):
     def __init__(self, generations: Sequence[Generation]) -> None:
         super().__init__(generations)
         self.created = int(time.time())
+        self.request_id = new_id("")  # the HTTP request's takes its place
 
 
 def check_progress(progress: Progress) -> Progress:

@@ -5,18 +5,17 @@ import contextlib
 import ipaddress
 import signal
 import socket
-import ssl
 from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
 
-from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.server.app import create_app
 from headrace.server.errors import ApiError
 from headrace.server.heap import keep_trimmed
+from headrace.server.listener import check_tls, listening
 from headrace.server.options import ServerOptions
 from headrace.server.served_model import ServedModel
 
@@ -32,9 +31,9 @@ class _Server(uvicorn.Server):
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
-    _check_tls(options)
+    check_tls(options)
     # The address is bound before the load, so that a port in use is known at once.
-    with _bind(options) as listener, ServedModel.open(engine_options, options) as service:
+    with listening(options) as listener, ServedModel.open(engine_options, options) as service:
         asyncio.run(_serve(service, options, listener))
 
 
@@ -90,35 +89,10 @@ async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio
         connection.transport.abort()
 
 
-def _bind(options: ServerOptions) -> socket.socket:
-    try:
-        addresses = socket.getaddrinfo(
-            options.host or None, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )
-        family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])  # IPv4 if there is a choice
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise OptionError(
-            f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --host or --port."
-        ) from None
-    return listener
-
-
-def _check_tls(options: ServerOptions) -> None:
-    if options.ssl_certfile:
-        try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
-            if options.ssl_ca_certs:
-                context.load_verify_locations(options.ssl_ca_certs)
-        except OSError as error:
-            files = ", ".join(filter(None, (options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)))
-            raise OptionError(f"Cannot use {files} for TLS ({error}). Name PEM files that belong together.") from None
-
-
 def _announce(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
+    if options.uds:
+        logger.info("Serving %s on the Unix socket %s, with the API under /v1.", service.model_names[0], options.uds)
+        return
     host, port = listener.getsockname()[:2]
     url = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     logger.info("Serving %s at %s, with a chat page there and the API under /v1.", service.model_names[0], url)

@@ -23,6 +23,8 @@ IGNORED_SERVER_OPTIONS = {
     "chat_template_content_format": "text parts are always joined",
     "enable_prompt_tokens_details": "usage always reports cached tokens",
     "enable_tokenizer_info_endpoint": "/tokenizer_info is always served",
+    "enable_request_id_headers": "replies always have X-Request-Id",
+    "enable_server_load_tracking": "/load always counts",
     "max_log_len": "prompts are never logged",
     "disable_fastapi_docs": "there are no documentation pages",
     "disable_frontend_multiprocessing": "the engine always has its own process",
@@ -51,6 +53,7 @@ class ServiceOptions:
 class ServerOptions(ServiceOptions):
     host: str = option("127.0.0.1", "0.0.0.0 accepts other machines; set --api-key then.")
     port: int = option(8000, "0 takes any free one.")
+    uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")

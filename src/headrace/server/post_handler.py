@@ -52,7 +52,7 @@ class PostHandler(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             data = await self._bodies.read(Request(scope, receive))
-            answering = asyncio.create_task(self._answer(data, scope["path"], send))
+            answering = asyncio.create_task(self._answer(data, scope, send))
             leaving = asyncio.create_task(_disconnect(receive))
             try:
                 await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -68,11 +68,12 @@ class PostHandler(Response):
         if response:
             await response(scope, receive, send)
 
-    async def _answer(self, data: bytearray, path: str, send: Send) -> Response | None:
+    async def _answer(self, data: bytearray, scope: Scope, send: Send) -> Response | None:
         self._check_room()
-        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, path))
+        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, scope["path"]))
         if not isinstance(reply, Reply):
             return reply
+        reply.job.request_id = scope["request_id"]
         self._check_room()
         if isinstance(reply, StreamableReply) and reply.stream:
             await self._stream(reply, self._service.llm.submit(reply.job), send)

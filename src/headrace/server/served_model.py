@@ -113,6 +113,7 @@ class ServedModel:
 
     def chat_job(self, conversation: Conversation, params: SamplingParams, body: "GenerationBody") -> Job:
         self.inputs.model.task.require("generate")
+        params = self.with_overrides(params, body)
         prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
         template = self.inputs.tokenizer.template_for(tools=True) or ""
         if (toolbox := conversation.toolbox(template)) and "tools" not in template:
@@ -137,6 +138,15 @@ class ServedModel:
         first = next(generations)
         self._check_settings(first, len(prompts))  # before the other prompts make their copies
         return Job([first, *generations])
+
+    def with_overrides(self, params: SamplingParams, body: "GenerationBody") -> SamplingParams:
+        """Those of `override_generation_config` are defaults, but as in vLLM its max_new_tokens is also a ceiling."""
+        overrides = self.inputs.text_side.overrides
+        values = {name: value for name, value in overrides.items() if name not in body.model_fields_set}
+        if (ceiling := overrides.get("max_tokens")) is not None:
+            values["max_tokens"] = ceiling if params.max_tokens is None else min(ceiling, params.max_tokens)
+            values["min_tokens"] = min(ceiling, params.min_tokens)
+        return replace(params, **values) if values else params
 
     async def finish(self, job: Job) -> None:
         with self.llm.submit(job) as submission:

@@ -15,7 +15,9 @@ _MAX_NAME_CHARACTERS = 1024
 class ModelFiles:
     """Finds files by name, and downloads a hub model's as they are asked for."""
 
-    def __init__(self, name: str, *, revision: str | None = None, download_dir: str | None = None) -> None:
+    def __init__(
+        self, name: str, *, revision: str | None = None, download_dir: str | None = None, token: str | None = None
+    ) -> None:
         self.name = name
         self._folder = Path(os.path.expanduser(name))
         self._hub = None
@@ -27,7 +29,7 @@ class ModelFiles:
         elif name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ModelError(f"There is no folder {name}. Name a checkpoint's folder, or a hub model as owner/name.")
         else:
-            self._hub = Repository(name, revision, download_dir)
+            self._hub = Repository(name, revision, download_dir, token)
 
     def find(self, filename: str) -> Path | None:
         """The name may come from the checkpoint. Links are followed, since the hub's cache is made of them."""

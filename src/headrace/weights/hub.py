@@ -16,11 +16,11 @@ _PATIENCE_SECONDS = 3  # for the hub's answer, when the cache has the model
 class Repository:
     """Asks the hub once whether it is there. Its client would wait for each file, and for minutes for a missing one."""
 
-    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, download_dir: str | None, token: str | None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from huggingface_hub import constants
 
-        self._name, self._revision = name, revision
+        self._name, self._revision, self._token = name, revision, token
         self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
         self._state: Literal["unreachable", "unchanged", "reachable"] | None = None
 
@@ -33,7 +33,10 @@ class Repository:
                 cached = try_to_load_from_cache(self._name, filename, self._cache, self._revision)
                 if cached is not None or self._state == "unreachable":  # the cache also knows what the hub lacks
                     return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self._name, filename, revision=self._revision, cache_dir=self._cache))
+            path = hf_hub_download(
+                self._name, filename, revision=self._revision, cache_dir=self._cache, token=self._token
+            )
+            return Path(path)
         except errors.HFValidationError:
             raise ModelError(f"{show(self._name)} is neither a folder nor a hub name of the form owner/name.") from None
         except errors.RevisionNotFoundError:
@@ -67,7 +70,7 @@ class Repository:
         self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
         with contextlib.suppress(Exception):  # as in `find`
             if self._state != "unreachable":
-                return list_repo_files(self._name, revision=self._revision)
+                return list_repo_files(self._name, revision=self._revision, token=self._token)
         snapshot = self._cached_snapshot(self._revision)
         return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
 
@@ -110,7 +113,7 @@ class Repository:
         cached = self._cached_place(filename, self._revision)
         try:
             timeout = _PATIENCE_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
-            commit = get_hf_file_metadata(url, timeout=timeout).commit_hash
+            commit = get_hf_file_metadata(url, token=self._token, timeout=timeout).commit_hash
         except Exception as error:  # as in `find`
             response = getattr(error, "response", None)
             if response is None or (cached and (response.status_code == 429 or response.status_code >= 500)):

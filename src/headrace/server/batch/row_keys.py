@@ -10,7 +10,14 @@ from headrace.server.served_model import ServedModel
 
 # The engine options that can change a row, other than through the fingerprint or the facts in `RowKeys`.
 # One that has its default is left out of the key, so adding a name here orphans no journal.
-RESULT_OPTIONS = ("tokenizer", "seed", "lora_dtype")
+RESULT_OPTIONS = (
+    "tokenizer",
+    "seed",
+    "lora_dtype",
+    "tokenizer_revision",
+    "override_generation_config",
+    "pooler_config",
+)
 
 
 def changed_result_options(options: EngineOptions) -> Json:

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import ClassVar
 
 from headrace.core.outputs import CompletionOutput, RequestOutput
 from headrace.frontend.outputs import Progress
-from headrace.frontend.reply import Choice, new_id
+from headrace.frontend.reply import Choice
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
@@ -44,12 +45,16 @@ class ChoicesReply(StreamableReply):
         self._held: dict[str, list[Progress]] = {}
         self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))
         self._usage_throughout = self._usage_at_end and bool((body.stream_options or {}).get("continuous_usage_stats"))
-        self._envelope = {
-            "id": new_id(self.id_prefix),
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": job.created,
+        self._fingerprint = service.fingerprint
+
+    @cached_property
+    def _envelope(self) -> Json:
+        return {
+            "id": self.id_prefix + self.job.request_id,
+            "object": self.chunk_object if self.stream else self.whole_object,
+            "created": self.job.created,
             "model": self.model,
-            "system_fingerprint": service.fingerprint,
+            "system_fingerprint": self._fingerprint,
         }
 
     @abstractmethod

@@ -30,6 +30,7 @@ def prepare(service: ServedModel, body: CompletionBody) -> "CompletionReply":
         logprobs=body.logprobs,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
     )
+    params = service.with_overrides(params, body)
     tokenizing = body.tokenize_params(params, add_special_tokens=body.add_special_tokens)
     job = service.text_job(prompts_of(body.prompt), params, tokenizing, body.cache_salt)
     return CompletionReply(job, service, body)

@@ -20,11 +20,11 @@ class AdapterFiles:
     weights: Path
 
     @classmethod
-    def find(cls, name: str, download_dir: str | None = None) -> "AdapterFiles":
+    def find(cls, name: str, download_dir: str | None = None, token: str | None = None) -> "AdapterFiles":
         """From a folder or a hub name."""
         if Path(name).is_file():
             raise ModelError(f"{name} is a file. Name the folder that holds {CONFIG_NAME}.")
-        files = ModelFiles(name, download_dir=download_dir)
+        files = ModelFiles(name, download_dir=download_dir, token=token)
         config = files.require(CONFIG_NAME)
         weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.refuse_missing(WEIGHT_NAMES[0])
         return cls(config.absolute(), weights.absolute())

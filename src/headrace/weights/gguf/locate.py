@@ -16,7 +16,9 @@ _NOT_A_MODEL = re.compile(r"mmproj|^(?!.*(?:q\d|f16|f32)).*imatrix", re.IGNORECA
 _SUFFIX = r"(?:[-._]imat(?:rix)?)?$"  # which may follow the type
 
 
-def locate(name: str, *, revision: str | None = None, download_dir: str | None = None) -> list[Path]:
+def locate(
+    name: str, *, revision: str | None = None, download_dir: str | None = None, token: str | None = None
+) -> list[Path]:
     """For a file, `owner/name/file.gguf`, or a folder or repository with `:TYPE`. Empty for any other name."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
@@ -27,14 +29,16 @@ def locate(name: str, *, revision: str | None = None, download_dir: str | None =
         return _parts(ModelFiles(os.path.abspath(path.parent)), path.name)
     source, colon, wanted = name.rpartition(":")
     if colon and source and "/" not in wanted:
-        return choose(ModelFiles(source, revision=revision, download_dir=download_dir), wanted)
+        return choose(ModelFiles(source, revision=revision, download_dir=download_dir, token=token), wanted)
     if not name.lower().endswith(".gguf") or (name.count("/") == 1 and not os.path.isdir(path.parent)):
         return []
     owner, _, rest = name.partition("/")
     repository, _, filename = rest.partition("/")
     if not filename or name.startswith((".", "/", "~")) or os.path.isdir(path.parent):
         raise ModelError(f"There is no file {name}. Check the path, or name a hub model as owner/name:Q4_K_M.")
-    return _parts(ModelFiles(f"{owner}/{repository}", revision=revision, download_dir=download_dir), filename)
+    return _parts(
+        ModelFiles(f"{owner}/{repository}", revision=revision, download_dir=download_dir, token=token), filename
+    )
 
 
 def choose(files: ModelFiles, wanted: str = "") -> list[Path]:
