@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar, cast
 
-from headrace.core.checks import Checker, closest, show
 from headrace.core.batch import LOGPROBS_MODES
-from headrace.core.checks import Checker, show
+from headrace.core.checks import Checker, closest, show
 from headrace.core.errors import OptionError
 from headrace.core.ignored_options import DEVICE_OPTIONS, IGNORED_OPTIONS, NEUTRAL_OPTIONS, note_ignored
 from headrace.core.pooler_config import PoolerConfig

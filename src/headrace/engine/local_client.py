@@ -8,6 +8,7 @@ from typing import Any
 from headrace.core.errors import HeadraceError
 from headrace.core.request import Constraint, Request, Update
 from headrace.engine.core import EngineCore
+from headrace.engine.logits_processors import chain_of
 
 Command = Callable[[EngineCore], object]
 
@@ -31,11 +32,11 @@ class LocalClient:
 
     def add(self, requests: Sequence[Request]) -> None:
         """Grammars are compiled and processors imported on the caller's thread. If one fails, nothing is added."""
-        prepared = [(request, self._constrain(request)) for request in requests]
+        prepared = [(request, self._constrain(request), chain_of(request)) for request in requests]
 
         def add_all(core: EngineCore) -> None:
-            for request, constraint in prepared:
-                core.add(request, constraint)
+            for request, constraint, processor in prepared:
+                core.add(request, constraint, processor)
 
         self.defer(add_all)
 
