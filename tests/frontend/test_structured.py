@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -10,8 +11,7 @@ from support.scoring import complete
 from support.servers import HI
 
 from headrace import LLM, GenerationError, RequestError, SamplingParams, StructuredOutputsParams
-from headrace.text.reply_parser import ReplyParser
-from headrace.text.tool_grammar import tool_grammar
+from headrace.text.dialects.registry import DEFAULT_DIALECT, DIALECTS
 from headrace.text.tools import Function, Toolbox
 
 SCHEMA = {
@@ -107,10 +107,20 @@ def test_reasoning_comes_first_and_leaves_room_for_the_answer(qwen, enable_think
     assert (len(thought) > 20, json.loads(answer), output.finish_reason) == (True, 7, "stop")
 
 
-def forced_calls(llm, toolbox, params):
+def test_another_dialect_s_thought_is_closed_by_its_own_marker(qwen, monkeypatch):
+    thoughts = replace(DEFAULT_DIALECT.thoughts, opening="[THINK]", closing="[/THINK]", mention="THINK]")
+    dialect = replace(DEFAULT_DIALECT, matches=lambda template: "[THINK]" in template, thoughts=thoughts)
+    monkeypatch.setitem(DIALECTS, "other", dialect)
+    params = SamplingParams(seed=0, max_tokens=80, structured_outputs={"json": {"const": 7}})
+    text = qwen.chat(HI, params, chat_template="{{ messages[0].content }}[THINK]")[0].outputs[0].text
+    (kind, _), (_, answer) = dialect.new_parser("open", None).feed(text, last=True)
+    assert (kind, json.loads(answer)) == ("reasoning", 7)
+
+
+def forced_calls(llm, form, toolbox, params):
     inputs = llm._inputs
     generation = inputs.generation(
-        inputs.prompts.read("x"), inputs.settings(params), tool_grammar=tool_grammar(toolbox)
+        inputs.prompts.read("x"), inputs.settings(params), tool_grammar=templates.FORMS[form].call_grammar(toolbox)
     )
     llm._finish([generation], "", False)
     return generation
@@ -118,11 +128,11 @@ def forced_calls(llm, toolbox, params):
 
 @pytest.mark.parametrize("form", ["json", "tags", "llama"])
 def test_forced_calls_parse_and_validate(qwen, form):
-    toolbox = Toolbox({"f": Function("f", SCHEMA), "g": Function("g", {})}, form, required=True)
-    generation = forced_calls(qwen, toolbox, SamplingParams(n=12, seed=0, max_tokens=1000))
+    toolbox = Toolbox({"f": Function("f", SCHEMA), "g": Function("g", {})}, required=True)
+    generation = forced_calls(qwen, form, toolbox, SamplingParams(n=12, seed=0, max_tokens=1000))
     names = set()
     for output in (output for output in generation.result.outputs if output.finish_reason == "stop"):
-        fragments = ReplyParser("none", toolbox).feed(output.text, last=True)
+        fragments = templates.FORMS[form].new_parser("none", toolbox).feed(output.text, last=True)
         assert [kind for kind, _ in fragments] == ["call", "arguments"] * (len(fragments) // 2)
         for (_, name), (_, arguments) in zip(fragments[::2], fragments[1::2], strict=True):
             names.add(name)
@@ -182,10 +192,10 @@ def test_the_deepest_and_widest_that_the_limits_allow(qwen, constraint):
     ],
 )
 def test_the_tag_form_enforces_unions_formats_and_references(qwen, parameters):
-    toolbox = Toolbox({"f": Function("f", parameters, strict=True)}, "tags", required=True, parallel=False)
-    generation = forced_calls(qwen, toolbox, SamplingParams(n=4, seed=0, max_tokens=500))
+    toolbox = Toolbox({"f": Function("f", parameters, strict=True)}, required=True, parallel=False)
+    generation = forced_calls(qwen, "tags", toolbox, SamplingParams(n=4, seed=0, max_tokens=500))
     for output in generation.result.outputs:
-        _, (_, arguments) = ReplyParser("none", toolbox).feed(output.text, last=True)
+        _, (_, arguments) = templates.FORMS["tags"].new_parser("none", toolbox).feed(output.text, last=True)
         jsonschema.validate(json.loads(arguments), parameters, format_checker=jsonschema.FormatChecker())
 
 
@@ -202,4 +212,4 @@ def test_references_cannot_multiply_a_tool_without_bound():
         (wide, "bytes or more"),
     ):
         with pytest.raises(RequestError, match=message):
-            tool_grammar(Toolbox({"f": Function("f", parameters)}, "tags"))
+            templates.FORMS["tags"].call_grammar(Toolbox({"f": Function("f", parameters)}))

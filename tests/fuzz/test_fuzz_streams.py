@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.campaigns import campaign
+from support.templates import FORMS
 
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.reply_parser import ReplyParser
 from headrace.text.tools import Function, Toolbox
 
 TOOLS = {"f": Function("f", {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "string"]}}})}
@@ -47,7 +47,7 @@ def cut(data, whole):
 
 
 def parse(pieces, form, thinking="none", parallel=True):
-    parser, parts = ReplyParser(thinking, form and Toolbox(TOOLS, form, parallel=parallel)), []
+    parser, parts = FORMS[form].new_parser(thinking, form and Toolbox(TOOLS, parallel=parallel)), []
     for index, piece in enumerate(pieces, 1):
         for kind, text in parser.feed(piece, last=index == len(pieces)):
             if kind == "call" or not parts or parts[-1][0] != kind:

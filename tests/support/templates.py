@@ -1,5 +1,14 @@
 """Small chat templates with the marks by which each form of tool call and of reasoning is detected."""
 
+from headrace.text.dialects.registry import DIALECTS
+
+# By the form of their calls. None stands for a request that offers no tools.
+FORMS = {
+    None: DIALECTS["hermes"],
+    "json": DIALECTS["hermes"],
+    "tags": DIALECTS["function_tags"],
+    "llama": DIALECTS["bare_json"],
+}
 _TURNS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }} FORM<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"

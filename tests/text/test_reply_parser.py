@@ -5,9 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.templates import FORMS
 
-from headrace.text.reply_parser import ReplyParser, thinking_of
-from headrace.text.tools import Function, Toolbox, call_form_of
+from headrace.text.dialects.registry import dialect_of
+from headrace.text.tools import Function, Toolbox
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -21,7 +22,7 @@ ARGUMENTS = '{"a":[1,42],"s":"世\\"} </tool_call>"}'
 
 
 def parse(pieces, form="json", thinking="possible", **options):
-    parser, joined = ReplyParser(thinking, form and Toolbox(FUNCTIONS, form, **options)), []
+    parser, joined = FORMS[form].new_parser(thinking, form and Toolbox(FUNCTIONS, **options)), []
     for kind, text in [fragment for piece in pieces for fragment in parser.feed(piece)] + parser.feed("", last=True):
         if joined and joined[-1][0] == kind != "call":
             text = joined.pop()[1] + text
@@ -115,7 +116,7 @@ def test_any_text_parses_alike_whole_and_by_character(pieces, form):
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = ReplyParser("none", Toolbox(FUNCTIONS, "json"))
+    parser = FORMS["json"].new_parser("none", Toolbox(FUNCTIONS))
     assert parser.feed('<tool_call>{"name": "f", "arguments": {"a": "b') == call('{"a": "b')
 
 
@@ -141,6 +142,7 @@ def test_published_templates_are_recognised_and_their_calls_read_back(published,
         )
         for turns in (asked, answered)
     )
-    assert (call_form_of(template), thinking_of(template, prompt)) == (form, thinking)
+    dialect = dialect_of(template)
+    assert (dialect, dialect.thoughts.state_after(prompt, template)) == (FORMS[form], thinking)
     (_, function), (_, text) = parse([whole.rpartition("assistant\n")[2].removesuffix("<|im_end|>\n")], form)
     assert (function, json.loads(text)) == ("f", arguments)

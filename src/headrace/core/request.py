@@ -18,8 +18,9 @@ LogitsProcessor = Callable[[list[int], "NDArray[np.float32]"], "NDArray[np.float
 @dataclass(frozen=True)
 class Grammar:
     text: str  # in llguidance's JSON form
-    max_thought_tokens: int | None = None  # if it lets the output begin with a think block
+    max_thought_tokens: int | None = None  # if it lets the output begin with a thought
     starts_in_thought: bool = False
+    thought_markers: tuple[str, str] = ("", "")  # what opens a thought, and what closes it
 
 
 class Constraint(Protocol):

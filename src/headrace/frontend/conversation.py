@@ -7,9 +7,9 @@ from typing import Any
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
+from headrace.text.dialects.dialect import Dialect
 from headrace.text.grammar import Grammars, structured_grammar
-from headrace.text.tool_grammar import tool_grammar
-from headrace.text.tools import Expansion, Function, Toolbox, call_form_of
+from headrace.text.tools import Expansion, Function, Toolbox
 
 _check = Checker(RequestError)
 
@@ -30,7 +30,7 @@ class Conversation:
     def force_call(self, name: Any) -> None:
         self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", [name], False
 
-    def toolbox(self, template: str) -> Toolbox | None:
+    def toolbox(self) -> Toolbox | None:
         expansion = Expansion()
         functions = {function.name: function for function in (_function(tool, expansion) for tool in self.tools)}
         if self.allowed_tools is not None:
@@ -43,7 +43,7 @@ class Conversation:
             raise RequestError("tool_choice requires a call, but there are no tools. Add some, or leave it out.")
         if not functions or self.tool_choice == "none":
             return None
-        return Toolbox(functions, call_form_of(template), required, self.parallel_tool_calls)
+        return Toolbox(functions, required, self.parallel_tool_calls)
 
 
 def _function(tool: Any, expansion: Expansion) -> Function:
@@ -57,11 +57,12 @@ def _function(tool: Any, expansion: Expansion) -> Function:
     _check.refuse("a tool", tool, "a function with a name")
 
 
-def call_grammars(toolbox: Toolbox, params: SamplingParams) -> Grammars | None:
+def call_grammars(dialect: Dialect, toolbox: Toolbox, params: SamplingParams) -> Grammars | None:
     structured = params.structured_outputs
     if toolbox.required:
-        return tool_grammar(toolbox)
+        return dialect.call_grammar(toolbox)
     if structured is None:
-        return tool_grammar(toolbox) if any(function.strict for function in toolbox.functions.values()) else None
+        is_strict = any(function.strict for function in toolbox.functions.values())
+        return dialect.call_grammar(toolbox) if is_strict else None
     is_json = structured.json is not None or structured.json_object
-    return tool_grammar(toolbox, structured_grammar(structured)) if is_json else None
+    return dialect.call_grammar(toolbox, structured_grammar(structured)) if is_json else None

@@ -11,10 +11,8 @@ from headrace.loading.model_facts import ModelFacts
 
 
 def read_embeddings(given: Any, model: ModelFacts) -> NDArray[np.float32]:
-    if model.fields.get("model_type").startswith("qwen3_vl"):
-        raise RequestError(
-            "Qwen3-VL adds image features inside its layers, so prompt_embeds are not enough. Send text."
-        )
+    if refusal := model.family.prompt_embeds_refusal:
+        raise RequestError(f"{refusal}, so prompt_embeds are not enough. Send text.")
     values, width = _array("prompt_embeds", given), model.shape.hidden.size
     values = values[0] if values.ndim == 3 and len(values) == 1 else values
     with np.errstate(over="ignore"):

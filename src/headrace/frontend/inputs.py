@@ -147,20 +147,20 @@ class InputProcessor:
 
     def _grammar(self, prompt: Prompt, params: SamplingParams, grammars: grammar.Grammars | None) -> Grammar | None:
         """JSON and tool calls let the model reason first. Other constraints do only if the prompt has begun to."""
-        reasons = prompt.thinking != "none"
+        thoughts, reasons = prompt.dialect.thoughts, prompt.thinking != "none"
         if grammars is None:
             if (structured := params.structured_outputs) is None:
                 return None
             grammars = grammar.structured_grammar(structured)
             if source := grammars[0].get("lark_grammar"):
-                reasons = prompt.thinking == "open" and "think>" not in source
+                reasons = prompt.thinking == "open" and thoughts.mention not in source
         if not reasons:
             return Grammar(grammar.serialize(grammars))
         room = self.max_length - self._num_virtual_tokens - len(prompt.token_ids)
         room = room if params.max_tokens is None else min(room, params.max_tokens)
         opened = prompt.thinking == "open"
-        text = grammar.serialize(grammar.after_reasoning(grammars, opened=opened))
-        return Grammar(text, max(room // 2, room - _ANSWER_TOKENS), opened)
+        text = grammar.serialize(thoughts.grammar_before(grammars, opened=opened))
+        return Grammar(text, max(room // 2, room - _ANSWER_TOKENS), opened, (thoughts.opening, thoughts.closing))
 
     @property
     def _num_virtual_tokens(self) -> int:

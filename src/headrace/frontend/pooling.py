@@ -34,15 +34,6 @@ Vector = NDArray[np.float64]
 
 _check = Checker(RequestError)
 
-# The prompt that Qwen3-Reranker was trained on.
-_JUDGE = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
-_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
-
 
 class PoolingBatch(Generic[Output]):
     """Run `generations` to their end, and then ask for `results`. Each result is made from one group of them."""
@@ -150,9 +141,10 @@ class Pooler:
         return PoolingBatch(groups, lambda row: ScoringOutput(_floats(self._probs(row))[-1]))
 
     def _start_pair(self, query: str, document: str, instruction: str | None) -> Generation:
-        if self._task.reranker and not query.startswith("<|im_start|>"):
-            text = _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=document)
-            return self._start(text, ending=_JUDGE.partition("{document}")[2])
+        if (reranker := self._task.reranker) and not query.startswith(reranker.opening):
+            instruction = instruction or reranker.instruction
+            text = reranker.prompt.format(instruction=instruction, query=query, document=document)
+            return self._start(text, ending=reranker.prompt.partition("{document}")[2])
         if instruction:
             _check.refuse("instruction", instruction, "left out for this model and query")
         return self._start(query + document)
@@ -183,14 +175,14 @@ class Pooler:
 
     def _steps(self, tokens: list[int]) -> tuple[int, ...]:
         """The positions of the marker that ends each step of an argument."""
-        marker = self._config.step_tag_id
+        marker, spelled = self._config.step_tag_id, self._model.family.step_marker
         marker = self._model.fields.get("step_tag_id") if marker is None else marker
-        marker = self._inputs.tokenizer.convert_tokens_to_ids("<extra_0>") if marker is None else marker
+        marker = self._inputs.tokenizer.convert_tokens_to_ids(spelled) if marker is None else marker
         if marker is None:
-            raise RequestError("The tokenizer lacks <extra_0>, which ends a step. Set step_tag_id in pooler_config.")
+            raise RequestError(f"The tokenizer lacks {spelled}, which ends a step. Set step_tag_id in pooler_config.")
         steps = tuple(index for index, token in enumerate(tokens) if token == marker)
         if tokens and not steps:
-            raise RequestError(f"The prompt has no step to judge. End each step with <extra_0>, token {marker}.")
+            raise RequestError(f"The prompt has no step to judge. End each step with {spelled}, token {marker}.")
         return steps
 
     def _embedding(self, row: Vector) -> Vector:

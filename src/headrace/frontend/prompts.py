@@ -12,7 +12,9 @@ from headrace.core.errors import RequestError
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.embeddings import read_coordinates, read_embeddings
 from headrace.loading.tokenization import TextSide
-from headrace.text.reply_parser import Thinking, thinking_of
+from headrace.text.dialects.dialect import Dialect
+from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
+from headrace.text.thoughts import Thinking
 
 _check = Checker(RequestError)
 
@@ -32,6 +34,7 @@ class Prompt:
     coordinates: tuple[int, ...] = ()
     has_token_ids: bool = True
     cache_salt: str = ""
+    dialect: Dialect = DEFAULT_DIALECT  # of the reply
 
 
 def refuse_length(message: str) -> NoReturn:
@@ -85,11 +88,14 @@ class PromptReader:
         variables["add_generation_prompt"] = add_generation_prompt
         tokenizer = self._text_side.require_tokenizer()
         text = tokenizer.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
-        thinking = thinking_of(chat_template or tokenizer.template_for(tools=bool(tools)) or "", text)
+        template = chat_template or tokenizer.template_for(tools=bool(tools)) or ""
+        dialect = dialect_of(template)
+        thinking = dialect.thoughts.state_after(text, template)
         token_ids = self._encode(text, replace(params, add_special_tokens=False))  # the template writes any BOS
-        # Templates drop a think block from earlier turns, so the next turn's prompt parts from this one there.
-        fleeting = tokenizer.encode(text[at:], False) if (at := text.rfind("<think>", -32)) >= 0 else []
-        return self._truncate(Prompt(token_ids, text, True, thinking, len(token_ids) - len(fleeting)), params)
+        # Templates drop the thoughts of earlier turns, so the next turn's prompt parts from this one there.
+        fleeting = tokenizer.encode(tail, False) if (tail := dialect.thoughts.tail_of(text)) else []
+        prompt = Prompt(token_ids, text, True, thinking, len(token_ids) - len(fleeting), dialect=dialect)
+        return self._truncate(prompt, params)
 
     def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
         token_ids = given.tolist() if hasattr(given, "tolist") else given

@@ -2,6 +2,7 @@
 
 from headrace.models.family import Family, Reranker
 from headrace.models.qwen2 import CHATML, Qwen2
+from headrace.text.dialects.think import THINK
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.tensorrt import Variant
 
@@ -18,7 +19,7 @@ RERANKER = Reranker(
         "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
         'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
         "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        f"<|im_start|>assistant\n{THINK.opening}\n\n{THINK.closing}\n\n"
     ),
     instruction="Given a web search query, retrieve relevant passages that answer the query",
     opening="<|im_start|>",

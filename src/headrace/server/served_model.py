@@ -25,7 +25,6 @@ from headrace.server.adapters import ServedAdapters
 from headrace.server.errors import ApiError
 from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
-from headrace.text.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
@@ -116,14 +115,14 @@ class ServedModel:
         params = self.with_overrides(params, body)
         prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
         template = self.inputs.tokenizer.template_for(tools=True) or ""
-        if (toolbox := conversation.toolbox(template)) and "tools" not in template:
+        if (toolbox := conversation.toolbox()) and "tools" not in template:
             self._warn("The chat template does not show tools to the model, so it calls them only when forced to.")
         params = self._within_limits([prompt], params)
         generation = self.inputs.generation(
             prompt,
             self.inputs.settings(params),
-            tool_grammar=call_grammars(toolbox, params) if toolbox else None,
-            new_parser=lambda: ReplyParser(prompt.thinking, toolbox),
+            tool_grammar=call_grammars(prompt.dialect, toolbox, params) if toolbox else None,
+            new_parser=lambda: prompt.dialect.new_parser(prompt.thinking, toolbox),
         )
         self._check_settings(generation, 1)
         return Job([generation])

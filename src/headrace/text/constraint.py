@@ -13,7 +13,6 @@ from headrace.text.tokenizer import Tokenizer
 
 _STACK_BYTES = 512 << 20  # reserved, not committed
 _STACK_SETTING = threading.Lock()
-_THINK, _END_THINK = b"<think>", b"</think>"
 
 
 class _Vocabulary:
@@ -76,13 +75,14 @@ def _on_a_deep_stack(function: Callable[[], llguidance.LLMatcher]) -> llguidance
 
 
 class GrammarConstraint:
-    """A `Constraint`. It closes a think block that has used its share of the tokens, so that the answer fits."""
+    """A `Constraint`. It closes a thought that has used its share of the tokens, so that the answer fits."""
 
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary: _Vocabulary, grammar: Grammar) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._thought_tokens_left = grammar.max_thought_tokens
-        self._thought = bytearray(_THINK if grammar.starts_in_thought else b"")
+        self._opening_marker, self._closing_marker = (marker.encode() for marker in grammar.thought_markers)
+        self._thought = bytearray(self._opening_marker if grammar.starts_in_thought else b"")
         self._closing: Sequence[int] = ()
 
     @property
@@ -113,12 +113,12 @@ class GrammarConstraint:
         self._closing = self._closing[1:]
         text = self._vocabulary.tokens[token_id]
         self._thought += text
-        if _END_THINK in self._thought[-len(text) - len(_END_THINK) :] or not _THINK.startswith(
-            self._thought[: len(_THINK)]
-        ):
+        has_closed = self._closing_marker in self._thought[-len(text) - len(self._closing_marker) :]
+        never_opened = not self._opening_marker.startswith(self._thought[: len(self._opening_marker)])
+        if has_closed or never_opened:
             self._thought_tokens_left, self._closing = None, ()
         elif self._thought_tokens_left <= 0 and not self._closing:
-            closing = self._vocabulary(_END_THINK.decode())
+            closing = self._vocabulary(self._closing_marker.decode())
             if self._matcher.validate_tokens(closing) == len(closing):  # not in the middle of a character
                 self._closing = closing
 

@@ -1,4 +1,4 @@
-"""Writes llguidance grammars: for structured outputs, and for a reply that reasons before it answers."""
+"""Writes llguidance grammars for structured outputs, and checks the size of any grammar."""
 
 import functools
 import json
@@ -57,13 +57,6 @@ def structured_grammar(params: StructuredOutputsParams) -> Grammars:
     if params.grammar is not None:
         return [lark("output", _as_lark(params.grammar))]
     return [json_grammar("output", _schema_of(params), compact=params.disable_any_whitespace)]
-
-
-def after_reasoning(grammars: Grammars, *, opened: bool) -> Grammars:
-    """A think block, which is optional unless the prompt has `opened` it, and then `grammars`."""
-    thought = r"thought /\n{0,2}/" if opened else r'("<think>" thought /\n{0,2}/)?'
-    rules = [f"start: {thought} @{grammars[0]['name']}", f'thought[lazy]: {ANY_TEXT} "</think>"']
-    return [lark("reply", *rules), *grammars]
 
 
 def serialize(grammars: Grammars) -> str:

@@ -10,6 +10,7 @@ import tokenizers
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.messages import normalize_messages, plain_data, without_developer_role
 
 _check = Checker(RequestError)
@@ -19,8 +20,6 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-# Replies are parsed by these, so they are text even where a tokenizer calls them special.
-_REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -69,8 +68,7 @@ class Tokenizer:
         self.chat_template = chat_templates.get("default")
         self._tool_template = chat_templates.get("tool_use")
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
-        special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self._hidden_ids = special_ids - set(self.convert_tokens_to_ids(_REPLY_MARKERS))
+        self._hidden_ids = self._find_hidden_ids()
         self._bytes: dict[int, bytes] = {}
 
     def __len__(self) -> int:
@@ -167,6 +165,7 @@ class Tokenizer:
 
     def use_chat_template(self, source: str) -> None:
         self.chat_template, self._tool_template = source, None
+        self._hidden_ids = self._find_hidden_ids()
 
     def render_chat(
         self, conversation: Any, variables: Mapping[str, Any], *, template: str | None = None, unfinished: bool = False
@@ -189,6 +188,13 @@ class Tokenizer:
             **plain_data("template arguments", variables),
         }
         return (render_unfinished if unfinished else render)(source, messages, known)
+
+    def _find_hidden_ids(self) -> frozenset[int]:
+        """The special tokens, but for the markers of the templates' dialects and of the one that any model may get."""
+        templates = filter(None, (self.chat_template, self._tool_template))
+        markers = [marker for dialect in (DEFAULT_DIALECT, *map(dialect_of, templates)) for marker in dialect.markers]
+        special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        return special_ids - set(self.convert_tokens_to_ids(markers))
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -1,30 +1,19 @@
-"""The functions that a request offers, and the form in which a chat template has the model call them."""
+"""The functions that a request offers."""
 
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from headrace.core.errors import RequestError
 
-# json:  <tool_call>{"name": ..., "arguments": {...}}</tool_call>           Qwen2.5 and Qwen3
-# tags:  <tool_call><function=f><parameter=p>...</parameter></function>...  Qwen3.5
-# llama: {"name": ..., "parameters": {...}}                                 Llama 3
-CallForm = Literal["json", "tags", "llama"]
 Schema = Mapping[str, Any]
 
 _MAX_REFERENCES = 16
 _MAX_BRANCHES = 32
 MAX_EXPANDED_ENTRIES = 500_000
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-
-
-def call_form_of(template: str) -> CallForm:
-    """A template that knows no tools gets the JSON form, which a grammar can still enforce."""
-    if "<tool_call>" in template:
-        return "tags" if "<function=" in template else "json"
-    return "llama" if '"parameters"' in template.replace("\\", "") and "ipython" in template else "json"
 
 
 class Expansion:
@@ -111,11 +100,10 @@ def json_type(value: Any) -> str:
 @dataclass(frozen=True)
 class Toolbox:
     functions: Mapping[str, Function]  # those that may be called
-    form: CallForm
     required: bool = False
     parallel: bool = True
 
     @cached_property
     def parameter_types(self) -> dict[str, dict[str, set[str]]]:
-        """By function and parameter, for the form whose values are untyped text."""
-        return {name: one.parameter_types() for name, one in self.functions.items() if self.form == "tags"}
+        """By function and parameter, for dialects whose values are untyped text."""
+        return {name: one.parameter_types() for name, one in self.functions.items()}

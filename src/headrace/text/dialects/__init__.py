@@ -1,0 +1,1 @@
+"""The ways in which models write their thoughts and tool calls, one to a file."""
