@@ -35,11 +35,13 @@ def force(text):
 
 
 class Server:
-    def __init__(self, model, *flags, key=None, env=None):
+    def __init__(self, model, *flags, key=None, env=None, max_files=None):
         self.backend = flags[flags.index("--backend") + 1] if "--backend" in flags else "cpu"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command = [sys.executable, "-m", "headrace", "serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        if max_files:
+            command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})
@@ -96,10 +98,13 @@ class Server:
             s.value for family in families for s in family.samples if (s.name, s.labels) == (f"vllm:{name}", wanted)
         )
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=60)
+
     def open_request(self, path, **body):
         """A socket on which the request has been sent. Closing it is a disconnect."""
         data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
+        connection = self.connect()
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nx-api-key: {self.key}\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection

@@ -43,7 +43,6 @@ class AsyncLLM:
         self.client = ProcessClient(options)
         text_side = self.client.wait_until_loaded()
         self._close = weakref.finalize(self, self.client.close)
-        self._close.atexit = False  # the engine ends with its socket, and a forked child's exit must not end it
         self.inputs = InputProcessor(text_side, self.client.stats["kv_cache_tokens"], processors)
         self._metrics = Metrics()
         self._routes: dict[int, AsyncSubmission] = {}
@@ -146,6 +145,7 @@ class AsyncLLM:
     async def _run(
         self, request_id: str, prompt: PromptType, params: object, *others: object
     ) -> AsyncGenerator[Any, None]:
+        self.client.check_alive()
         check_new_id(request_id, self._named)
         ticket = self._named[request_id] = _Ticket()
         try:

@@ -1,13 +1,16 @@
 """An engine in this process, shared by the threads and streams of an `LLM` or an `LLMEngine`."""
 
+import os
 import signal
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from headrace.api.engine_args import split_processors
 from headrace.api.submission import Submission
+from headrace.core.errors import HeadraceError
 from headrace.core.metrics import Metric
 from headrace.engine.build import load_engine
 from headrace.engine.local_client import LocalClient
@@ -41,9 +44,12 @@ class LocalEngine:
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
+        self._is_lost_to_fork = False
+        _ENGINES.add(self)
 
     def submission(self, generations: Sequence[Generation]) -> LocalSubmission:
         """It has not begun."""
+        self._check_usable()
         return LocalSubmission(OutputProcessor(generations), self.client, self._routes, self._metrics)
 
     def next_progress(self, submission: LocalSubmission) -> Progress | None:
@@ -69,20 +75,46 @@ class LocalEngine:
         return self._metrics.snapshot(self.inputs.model.options.model, self.call("stats"), len(self._routes))
 
     def close(self) -> None:
-        self.take_turn(self.client.close)
+        if not self._is_lost_to_fork:
+            self.take_turn(self.client.close)
+
+    def note_fork(self) -> None:
+        """In the child, which has none of the parent's other threads."""
+        uses_torch = self.inputs.model.options.backend not in ("cpu", "reference")  # whose thread pool would hang
+        self._is_lost_to_fork |= self._lock.locked() or uses_torch
+        self._turnstile = threading.Lock()
 
     def take_turn(self, action: Callable[[], T]) -> T:
         """Between steps. Only a bare `with` is sure to release a lock when a signal handler raises."""
+        self._check_usable()
         with self._turnstile, self._lock:  # a thread that has just had its turn waits here behind one that has not
             pass
         with self._lock:
             return _deferring_interrupts(action)
+
+    def _check_usable(self) -> None:
+        if self._is_lost_to_fork:
+            raise HeadraceError(
+                "An engine cannot be used from a forked process if it was in the middle of a step, or runs on torch. "
+                "Load the model in that process."
+            )
 
     def _step(self) -> None:
         for update in self.client.updates():
             submission = self._routes.get(update.request_id)
             if submission and (progress := submission.process(update)):
                 submission.inbox.append(progress)
+
+
+_ENGINES: weakref.WeakSet[LocalEngine] = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    for engine in _ENGINES:
+        engine.note_fork()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def _deferring_interrupts(action: Callable[[], T]) -> T:

@@ -9,6 +9,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 
+_BOOTSTRAP = """
+import sys
+sys.path[:] = sys.argv[2:]
+import signal
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+"""
+
 
 def reserve_standard_streams() -> None:
     """Where one is closed, a descriptor for a child could get its number, and be replaced there."""
@@ -22,10 +30,11 @@ def start_child(
 ) -> subprocess.Popen[bytes]:
     """Calls the module's `main(argument)`. The user's script is not imported again, so it needs no guard.
 
-    The child has a session of its own, so that Ctrl-C or a signal to the group leaves it to finish what is running.
+    The child ignores SIGTERM and SIGINT, which systemd sends to every process at once. It must finish what is running,
+    and it ends when its parent does. It has a session of its own, so the terminal's other signals miss it too.
     The current folder stays off its path: a checkpoint's code could lie there.
     """
-    bootstrap = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
+    bootstrap = f"{_BOOTSTRAP}\nfrom {module} import main\nmain(sys.argv[1])"
     return subprocess.Popen(
         [sys.executable, "-c", bootstrap, argument, *filter(None, sys.path)],
         pass_fds=descriptors,

@@ -1,5 +1,6 @@
 """Runs an engine in a process of its own, where its steps never wait for this one's Python."""
 
+import os
 import pickle
 import signal
 from collections import deque
@@ -43,6 +44,7 @@ class ProcessClient:
         self._calls: deque[Future[Any]] = deque()
         self._call_lock = Lock()  # keeps them in the order of their messages
         self._is_closed = False
+        self._owner = os.getpid()
         self._owes_report = False
         waits_for_ranks = options.num_ranks > 1 or options.distributed_executor_backend == "ray"
         self._watchdog = Watchdog(self._process.pid, waits_for_ranks=waits_for_ranks)
@@ -70,6 +72,7 @@ class ProcessClient:
 
     def call(self, name: str, *arguments: Any) -> Any:
         result: Future[Any] = Future()
+        self.check_alive()  # also before the lock, which may have been held at a fork
         with self._call_lock:
             self.check_alive()
             self._calls.append(result)
@@ -91,6 +94,8 @@ class ProcessClient:
         return report.updates
 
     def check_alive(self) -> None:
+        if os.getpid() != self._owner:
+            raise EngineDeadError("An AsyncLLM cannot be used from a forked process. Make one in that process.")
         if self._is_closed or self.ended.done():
             raise EngineDeadError(self.ended.result() if self.ended.done() else _SHUT_DOWN)
 
@@ -101,7 +106,8 @@ class ProcessClient:
 
     def close(self) -> None:
         self._is_closed = True
-        self._stop_process()
+        if os.getpid() == self._owner:
+            self._stop_process()
 
     def _stop_process(self) -> None:
         self._process.kill()  # it holds nothing that needs saving

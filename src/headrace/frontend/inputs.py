@@ -45,6 +45,7 @@ class InputProcessor:
         self._seeds = random.Random(self.model.options.seed)
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
+        self._tenant = 0
         if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
             logger.info("Sampling defaults: %s. generation_config='none' turns the model's off.", listed)
 
@@ -63,6 +64,12 @@ class InputProcessor:
         inputs = copy.copy(self)
         inputs._adapter = adapter
         inputs.prompts = PromptReader(self.text_side, self.max_length - adapter.num_virtual_tokens)
+        return inputs
+
+    def for_tenant(self, tenant: int) -> "InputProcessor":
+        """One whose requests share cached prefixes with no other tenant's, since a hit shows what was asked before."""
+        inputs = copy.copy(self)
+        inputs._tenant = tenant
         return inputs
 
     def for_lora_request(self, request: object) -> "InputProcessor":
@@ -93,7 +100,7 @@ class InputProcessor:
             id=self.new_id(),
             prompt_token_ids=[0] * shift + token_ids,
             max_tokens=0,
-            cache_salt=f"{scaling}|{adapter.ref.digest if adapter else ''}|{prompt.cache_salt}",
+            cache_salt=f"{self._tenant}|{scaling}|{adapter.ref.digest if adapter else ''}|{prompt.cache_salt}",
             pooling=pooling and replace(pooling, positions=tuple(shift + position for position in pooling.positions)),
             frequencies=frequencies,
             embeddings=(adapter.virtual_tokens if adapter else b"") + prompt.embeddings,

@@ -1,7 +1,6 @@
 """Checks adapters against the model, before any request with one reaches the engine."""
 
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from headrace.core.adapters import AdapterRef
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, RequestError
+from headrace.core.locks import ForkSafeLock
 from headrace.loading.model_facts import ModelFacts
 from headrace.weights.adapters.folder import AdapterFiles
 from headrace.weights.adapters.modules import Targets
@@ -45,7 +45,7 @@ class AdapterCatalog:
     def __init__(self, model: ModelFacts) -> None:
         self._model = model
         self._known: OrderedDict[str, Adapter] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def open(self, name: str, path: str) -> Adapter:
         if (targets := self._model.adapter_targets) is None:

@@ -1,7 +1,5 @@
 """The FastAPI application."""
 
-import hmac
-import os
 import time
 from collections.abc import Awaitable, Callable
 from importlib import resources
@@ -9,16 +7,15 @@ from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
 from headrace.server import request_id
 from headrace.server.errors import ApiError
+from headrace.server.guards import KeyGuard, OriginGuard
 from headrace.server.metrics import render
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import PostHandler, error_response, json_response
@@ -39,7 +36,9 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: ServedModel, options: ServerOptions, max_num_seqs: int) -> FastAPI:
+def create_app(service: ServedModel, options: ServerOptions, *, is_local: bool) -> FastAPI:
+    """`is_local` says that only this machine can reach it."""
+    max_num_seqs = service.inputs.model.options.max_num_seqs
     # Without its own document, FastAPI has no documentation pages, which would load scripts from elsewhere.
     app = FastAPI(title="Headrace", version=__version__, openapi_url=None, redirect_slashes=False)
     bodies, queued = BodyReader(options.max_body_bytes), options.max_num_queued_reqs
@@ -68,10 +67,12 @@ def create_app(service: ServedModel, options: ServerOptions, max_num_seqs: int) 
     app.exception_handler(HTTPException)(_on_error)
     app.exception_handler(HeadraceError)(_on_error)
     if options.api_key:
-        app.add_middleware(_KeyGuard, keys=options.api_key)
+        app.add_middleware(KeyGuard, keys=options.api_key, open_paths=_PAGE_FILES)
     if options.cors["allow_origins"]:  # outside the guard, since a preflight carries no key
         settings: dict[str, Any] = {**options.cors, "allow_credentials": options.allow_credentials}
         app.add_middleware(CORSMiddleware, expose_headers=[request_id.HEADER], **settings)
+    if is_local and not options.api_key:
+        app.add_middleware(OriginGuard, allowed_origins=options.cors["allow_origins"])
     app.add_middleware(request_id.RequestIds)
     return app
 
@@ -142,26 +143,3 @@ async def _on_error(request: Request, error: Exception) -> Response:
     response = error_response(ApiError(error.status_code, message), path)
     response.headers.update(error.headers or {})  # a 405 names the methods that are allowed
     return response
-
-
-class _KeyGuard:
-    """Guards every path but the health check and the chat page's files, so a new route cannot be forgotten."""
-
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self._app = app
-        self._keys = [os.fsencode(key.strip()) for key in keys]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and not self._admits(scope):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
-            await error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in ("/health", "/ping", *_PAGE_FILES):
-            return True
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        return any(hmac.compare_digest(one.encode("latin-1"), key) for one in offered for key in self._keys)

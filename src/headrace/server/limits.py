@@ -5,7 +5,12 @@ from headrace.core.errors import RequestError
 MAX_BODY_BYTES = 16 << 20  # by default; and of a line in a batch file
 LARGE_BODY_BYTES = 256 << 10
 MAX_LARGE_BODIES = 16  # bodies of the largest size, whose bytes may be held at once
-MAX_PAUSE_SECONDS = 60  # within a body
+MAX_PAUSE_SECONDS = 60  # in sending a body, or in reading a reply
+
+MAX_CONNECTIONS = 8192  # or what the limit on descriptors allows
+MAX_HEADER_SECONDS = 15
+KEEP_ALIVE_SECONDS = 75  # above the clients' own, or they would reuse a connection just as it closes
+MAX_UNSENT_BYTES = 256 << 20  # over all connections
 
 MAX_NESTING = 100
 MAX_CONTAINERS = 100_000

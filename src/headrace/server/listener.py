@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import os
 import socket
 import ssl
@@ -21,6 +22,11 @@ def listening(options: ServerOptions) -> Iterator[socket.socket]:
         finally:
             if options.uds:
                 Path(options.uds).unlink(missing_ok=True)
+
+
+def is_local(listener: socket.socket) -> bool:
+    """Whether only this machine can connect."""
+    return listener.family == socket.AF_UNIX or ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _bind_path(path: str) -> socket.socket:

@@ -70,7 +70,7 @@ class PostHandler(Response):
 
     async def _answer(self, data: bytearray, scope: Scope, send: Send) -> Response | None:
         self._check_room()
-        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, scope["path"]))
+        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, scope))
         if not isinstance(reply, Reply):
             return reply
         reply.job.request_id = scope["request_id"]
@@ -81,11 +81,11 @@ class PostHandler(Response):
         await self._service.finish(reply.job)
         return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
-    def _prepare(self, data: bytes, path: str) -> Reply | Response:
+    def _prepare(self, data: bytes, scope: Scope) -> Reply | Response:
         try:
-            reply = self._route.prepare(self._service, parse_object(data))
+            reply = self._route.prepare(self._service.for_tenant(scope.get("tenant", 0)), parse_object(data))
         except HeadraceError as error:  # raised through a future, its frames would keep the body until a collection
-            return error_response(ApiError.of(error), path)
+            return error_response(ApiError.of(error), scope["path"])
         return reply if isinstance(reply, Reply) else json_response(reply)
 
     def _check_room(self) -> None:

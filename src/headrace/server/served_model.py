@@ -58,6 +58,12 @@ class ServedModel:
         finally:
             llm.shutdown()
 
+    def for_tenant(self, tenant: int) -> "ServedModel":
+        """As the holder of one API key sees it."""
+        served = copy.copy(self)
+        served.inputs = self.inputs.for_tenant(tenant)
+        return served
+
     def for_model(self, asked: str | None) -> "ServedModel":
         """If that is an adapter, a service whose only model it is."""
         if (adapter := self.adapters.by_name.get(asked or "")) is None:
