@@ -116,3 +116,9 @@ def test_a_token_s_own_embedding_gives_its_bits(tiny, qwen):
 def test_bad_embeddings(qwen, prompt, message):
     with pytest.raises(RequestError, match=message):
         qwen.generate(prompt)
+
+
+def test_a_family_that_needs_more_than_embeddings_refuses_them(tmp_path):
+    write_model("qwen3_vl_moe", tmp_path, save_original_format=False)
+    with pytest.raises(RequestError, match="inside its layers, so prompt_embeds are not enough"):
+        LLM(tmp_path).generate({"prompt_embeds": np.zeros((3, 72))})
