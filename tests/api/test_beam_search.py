@@ -41,7 +41,7 @@ def test_a_tiny_model_with_many_end_tokens(qwen_copy, width, length_penalty):
         [random_tokens(20, seed) for seed in range(4)],
         BeamSearchParams(width, 9, False, 0, length_penalty),
     )
-    assert "stop" in list(assert_equal_beams(llm, model, prompts, params, sorted(llm._inputs.text_side.end_ids)))
+    assert "stop" in list(assert_equal_beams(llm, model, prompts, params, sorted(llm._inputs.tokenization.end_ids)))
 
 
 def test_a_real_model(real):

@@ -41,9 +41,9 @@ class AsyncLLM:
         """It returns when the model has loaded."""
         options, processors = _read_args(engine_args)
         self.client = ProcessClient(options)
-        text_side = self.client.wait_until_loaded()
+        tokenization = self.client.wait_until_loaded()
         self._close = weakref.finalize(self, self.client.close)
-        self.inputs = InputProcessor(text_side, self.client.stats["kv_cache_tokens"], processors)
+        self.inputs = InputProcessor(tokenization, self.client.stats["kv_cache_tokens"], processors)
         self._metrics = Metrics()
         self._routes: dict[int, AsyncSubmission] = {}
         self._named: dict[str, _Ticket] = {}
@@ -168,7 +168,7 @@ class AsyncLLM:
 
     def _read(self, request_id: str, prompt: PromptType, *others: object) -> NamedRequest:
         request = NamedRequest(self.inputs, request_id, prompt, *others)
-        self.inputs.text_side.constraint(request.generation.requests[0])  # a bad grammar is refused before it runs
+        self.inputs.tokenization.constraint(request.generation.requests[0])  # a bad grammar is refused before it runs
         return request
 
     def _release(self, request_id: str, ticket: "_Ticket") -> None:

@@ -23,7 +23,7 @@ class BeamSearch:
         if prompt.embeddings or prompt.coordinates:
             raise RequestError("Beam search takes text or token ids, not prompt_embeds or position_ids.")
         self._inputs, self._params = inputs, params
-        self._end_ids = frozenset() if params.ignore_eos else inputs.text_side.end_ids
+        self._end_ids = frozenset() if params.ignore_eos else inputs.tokenization.end_ids
         # So many that a full set of beams is left even if every end token is among them.
         self._num_candidates = max(2, 1 + len(self._end_ids)) * params.beam_width
         self._step_params = SamplingParams(max_tokens=1, logprobs=self._num_candidates)
@@ -42,7 +42,7 @@ class BeamSearch:
             for beam in self._beams
         )
         return [
-            Generation([request], None, self._step_params, self._inputs.text_side.tokenizer) for request in requests
+            Generation([request], None, self._step_params, self._inputs.tokenization.tokenizer) for request in requests
         ]
 
     def advance(self, generations: Sequence[Generation]) -> None:
@@ -67,7 +67,7 @@ class BeamSearch:
             self._beams = []  # even the best running beam scores no better than every finished one
 
     def result(self) -> BeamSearchOutput:
-        params, tokenizer = self._params, self._inputs.text_side.tokenizer
+        params, tokenizer = self._params, self._inputs.tokenization.tokenizer
         for beam in self._finished if tokenizer is not None else ():
             hides_end = beam.finish_reason == "stop" and not params.include_stop_str_in_output
             shown = beam.tokens[:-1] if hides_end else beam.tokens

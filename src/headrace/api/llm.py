@@ -238,7 +238,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values that this model's generation config and `override_generation_config` set."""
-        return SamplingParams(**self._inputs.text_side.sampling_defaults, **self._inputs.text_side.overrides)
+        return SamplingParams(**self._inputs.tokenization.sampling_defaults, **self._inputs.tokenization.overrides)
 
     def get_metrics(self) -> list[Metric]:
         """What a server shows at /metrics."""

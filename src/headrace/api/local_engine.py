@@ -18,7 +18,7 @@ from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics
 from headrace.frontend.outputs import Generation, OutputProcessor, Progress
 from headrace.loading.from_transformers import describe
-from headrace.loading.tokenization import TextSide, load_text_side
+from headrace.loading.tokenization import Tokenization, load_tokenization
 
 T = TypeVar("T")
 
@@ -34,12 +34,12 @@ class LocalEngine:
 
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
         options, processors = split_processors(keywords)
-        text_sides: list[TextSide] = []
+        tokenizations: list[Tokenization] = []
         with describe(model, options) as described:
-            core = load_engine(described, meanwhile=lambda: text_sides.append(load_text_side(described)))
-        (text_side,) = text_sides
-        self.client = LocalClient(core, text_side.constraint)
-        self.inputs = InputProcessor(text_side, core.stats()["kv_cache_tokens"], processors)
+            core = load_engine(described, meanwhile=lambda: tokenizations.append(load_tokenization(described)))
+        (tokenization,) = tokenizations
+        self.client = LocalClient(core, tokenization.constraint)
+        self.inputs = InputProcessor(tokenization, core.stats()["kv_cache_tokens"], processors)
         self._metrics = Metrics()
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()

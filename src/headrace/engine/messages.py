@@ -27,7 +27,7 @@ class Call(NamedTuple):
 class Description(NamedTuple):
     """Sent while the weights load, so that the client builds its tokenizer meanwhile."""
 
-    text_side: bytes
+    tokenization: bytes
 
 
 class Report(NamedTuple):

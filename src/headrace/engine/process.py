@@ -18,7 +18,7 @@ from headrace.engine import messages
 from headrace.engine.build import load_engine
 from headrace.engine.local_client import LocalClient
 from headrace.loading.model import Model
-from headrace.loading.tokenization import TextSide, load_text_side
+from headrace.loading.tokenization import Tokenization, load_tokenization
 
 _CHECK_SECONDS = 1.0
 
@@ -30,7 +30,7 @@ class EngineProcess:
         self._connection = connection
         self._options: Future[EngineOptions] = Future()
         self._client: LocalClient
-        self._pickled_text_side = b""
+        self._pickled_tokenization = b""
         self._unprepared: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._preparing: set[int] = set()  # the ids of those that have not been aborted meanwhile
         # For the next report. Only the main thread touches these.
@@ -57,8 +57,8 @@ class EngineProcess:
         model = Model(self._options.result())
 
         def describe() -> None:
-            self._pickled_text_side = pickle.dumps(load_text_side(model))
-            self._connection.send(messages.Description(self._pickled_text_side))
+            self._pickled_tokenization = pickle.dumps(load_tokenization(model))
+            self._connection.send(messages.Description(self._pickled_tokenization))
 
         self._client = LocalClient(load_engine(model, meanwhile=describe), self._constraint)
 
@@ -114,13 +114,13 @@ class EngineProcess:
         self._preparing.discard(request.id)
 
     def _constraint(self, request: Request) -> Constraint | None:
-        return self._text_side.constraint(request) if request.grammar else None
+        return self._tokenization.constraint(request) if request.grammar else None
 
     @functools.cached_property
-    def _text_side(self) -> TextSide:
+    def _tokenization(self) -> Tokenization:
         """A tokenizer takes memory, and only grammars need one here."""
-        text_side: TextSide = pickle.loads(self._pickled_text_side)
-        return text_side
+        tokenization: Tokenization = pickle.loads(self._pickled_tokenization)
+        return tokenization
 
 
 def main(descriptor: str) -> NoReturn:

@@ -19,7 +19,7 @@ from headrace.engine import messages
 from headrace.engine.watchdog import STALLED_TICKS, TICK_SECONDS, Watchdog
 
 if TYPE_CHECKING:
-    from headrace.loading.tokenization import TextSide
+    from headrace.loading.tokenization import Tokenization
 
 _SHUT_DOWN = "This engine has been shut down. Make a new one."
 _STALLED = (
@@ -50,10 +50,10 @@ class ProcessClient:
         self._watchdog = Watchdog(self._process.pid, waits_for_ranks=waits_for_ranks)
         self._send(messages.Load(options))
 
-    def wait_until_loaded(self) -> "TextSide":
+    def wait_until_loaded(self) -> "Tokenization":
         """It raises what the load raised."""
         try:
-            text_side: TextSide = pickle.loads(self._receive().text_side)
+            tokenization: Tokenization = pickle.loads(self._receive().tokenization)
             self.stats, self._owes_report = self._receive().stats, False
         except BaseException as error:
             self.close()
@@ -61,7 +61,7 @@ class ProcessClient:
             if isinstance(error, EngineDeadError):
                 raise ModelError(str(error)) from None
             raise
-        return text_side
+        return tokenization
 
     def add(self, requests: Sequence[Request]) -> None:
         self.check_alive()

@@ -19,7 +19,7 @@ from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.outputs import Generation
 from headrace.frontend.prompts import Prompt, PromptReader, refuse_length
 from headrace.frontend.sampling import SamplingSettings
-from headrace.loading.tokenization import TextSide
+from headrace.loading.tokenization import Tokenization
 from headrace.text import grammar
 from headrace.text.reply_parser import ReplyParser
 from headrace.text.tokenizer import Tokenizer
@@ -34,24 +34,27 @@ class InputProcessor:
     """For any thread. `logits_processors` go before each request's own."""
 
     def __init__(
-        self, text_side: TextSide, kv_cache_tokens: int, logits_processors: Sequence[Callable[..., Any] | str] = ()
+        self,
+        tokenization: Tokenization,
+        kv_cache_tokens: int,
+        logits_processors: Sequence[Callable[..., Any] | str] = (),
     ) -> None:
-        self.text_side = text_side
-        self.model = text_side.model
+        self.tokenization = tokenization
+        self.model = tokenization.model
         self.max_model_len = self.model.max_model_len
         self.max_length = min(self.max_model_len, kv_cache_tokens)
-        self.prompts = PromptReader(text_side, self.max_length)
+        self.prompts = PromptReader(tokenization, self.max_length)
         self._logits_processors = tuple(logits_processors)
         self._seeds = random.Random(self.model.options.seed)
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
         self._tenant = 0
-        if listed := ", ".join(f"{name}={value}" for name, value in text_side.sampling_defaults.items()):
+        if listed := ", ".join(f"{name}={value}" for name, value in tokenization.sampling_defaults.items()):
             logger.info("Sampling defaults: %s. generation_config='none' turns the model's off.", listed)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.text_side.require_tokenizer()
+        return self.tokenization.require_tokenizer()
 
     @cached_property
     def adapters(self) -> "AdapterCatalog":
@@ -63,7 +66,7 @@ class InputProcessor:
         """One whose requests have this adapter. It shares this one's ids and seeds."""
         inputs = copy.copy(self)
         inputs._adapter = adapter
-        inputs.prompts = PromptReader(self.text_side, self.max_length - adapter.num_virtual_tokens)
+        inputs.prompts = PromptReader(self.tokenization, self.max_length - adapter.num_virtual_tokens)
         return inputs
 
     def for_tenant(self, tenant: int) -> "InputProcessor":
@@ -83,7 +86,7 @@ class InputProcessor:
         return next(self._ids)
 
     def settings(self, params: object) -> SamplingSettings:
-        settings = SamplingSettings(params, self.text_side, self.prompts.token_ids)
+        settings = SamplingSettings(params, self.tokenization, self.prompts.token_ids)
         self.model.task.require("generate")
         return settings
 
@@ -121,11 +124,13 @@ class InputProcessor:
         new_parser: Callable[[], ReplyParser] | None = None,
     ) -> Generation:
         """`tool_grammar` takes the place of the parameters' `structured_outputs`."""
-        params, side = settings.params, self.text_side
+        params, tokenization = settings.params, self.tokenization
         if params.prompt_logprobs is not None and not prompt.has_token_ids:
             raise RequestError("prompt_logprobs needs the prompt's tokens. Add prompt_token_ids beside prompt_embeds.")
         base = self.request(prompt)
-        end_ids = frozenset() if params.ignore_eos else side.end_ids | (side.chat_end_ids if prompt.is_chat else set())
+        end_ids = tokenization.end_ids | (tokenization.chat_end_ids if prompt.is_chat else set())
+        if params.ignore_eos:
+            end_ids = frozenset()
         seed = self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed % (1 << 64)
         sampling = replace(settings.sampling, seed=seed)
         first = replace(
@@ -145,7 +150,7 @@ class InputProcessor:
             replace(first, id=self.new_id(), sampling=replace(sampling, sample_index=index), num_prompt_logprobs=None)
             for index in range(1, params.n)
         ]
-        tokenizer = self.tokenizer if params.stop else side.tokenizer if params.detokenize else None
+        tokenizer = self.tokenizer if params.stop else tokenization.tokenizer if params.detokenize else None
         return Generation([first, *others], prompt.text, params, tokenizer, new_parser)
 
     def read_generation(self, given: Any, settings: SamplingSettings, tokenization_kwargs: object = None) -> Generation:

@@ -11,7 +11,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.embeddings import read_coordinates, read_embeddings
-from headrace.loading.tokenization import TextSide
+from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.thoughts import Thinking
@@ -44,9 +44,9 @@ def refuse_length(message: str) -> NoReturn:
 class PromptReader:
     """For any thread. A prompt is cut only if its `TokenizeParams` ask for that."""
 
-    def __init__(self, text_side: TextSide, max_length: int) -> None:
-        self._text_side = text_side
-        self._model = text_side.model
+    def __init__(self, tokenization: Tokenization, max_length: int) -> None:
+        self._tokenization = tokenization
+        self._model = tokenization.model
         self._max_length = max_length
 
     def read(self, given: Any, params: TokenizeParams = _PLAIN, *, ending: str = "") -> Prompt:
@@ -64,7 +64,7 @@ class PromptReader:
         if params.truncate_prompt_tokens is None:
             return prompt
         num_leading, num_trailing = self._added_tokens if params.add_special_tokens else (0, 0)
-        num_trailing += len(self._text_side.require_tokenizer().encode(ending, False))
+        num_trailing += len(self._tokenization.require_tokenizer().encode(ending, False))
         return self._truncate(prompt, params, num_leading, num_trailing)
 
     def read_chat(
@@ -86,7 +86,7 @@ class PromptReader:
             add_generation_prompt = not continue_final_message
         variables = {**(chat_template_kwargs or {}), "tools": tools or None}
         variables["add_generation_prompt"] = add_generation_prompt
-        tokenizer = self._text_side.require_tokenizer()
+        tokenizer = self._tokenization.require_tokenizer()
         text = tokenizer.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
         template = chat_template or tokenizer.template_for(tools=bool(tools)) or ""
         dialect = dialect_of(template)
@@ -101,7 +101,7 @@ class PromptReader:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(token_ids, Sequence) or isinstance(token_ids, str | bytes):
             _check.refuse(f"the token ids of {name}", given, "a list of integers")
-        return _check.token_ids(name, token_ids, self._text_side.vocab_size - 1)
+        return _check.token_ids(name, token_ids, self._tokenization.vocab_size - 1)
 
     def check_context(self, num_tokens: int, remark: str = "") -> None:
         if num_tokens > self._model.max_model_len:
@@ -142,7 +142,7 @@ class PromptReader:
     def _encode(self, text: str, params: TokenizeParams) -> list[int]:
         """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
         _check.text("the prompt", text)
-        tokenizer, context = self._text_side.require_tokenizer(), self._model.max_model_len
+        tokenizer, context = self._tokenization.require_tokenizer(), self._model.max_model_len
         size = max(_SAMPLE_CHARACTERS, 8 * context)
         while 2 * size < len(text) and params.truncate_prompt_tokens is None:
             if (count := len(tokenizer.encode(text[:size], False))) > 2 * context:
@@ -156,7 +156,7 @@ class PromptReader:
     @cached_property
     def _added_tokens(self) -> tuple[int, int]:
         """How many special tokens the tokenizer puts before a text, and how many after it."""
-        mask = self._text_side.require_tokenizer().backend_tokenizer.encode("a").special_tokens_mask
+        mask = self._tokenization.require_tokenizer().backend_tokenizer.encode("a").special_tokens_mask
         return (mask.index(0), mask[::-1].index(0)) if 0 in mask else (len(mask), 0)
 
     def _truncate(self, prompt: Prompt, params: TokenizeParams, num_leading: int = 0, num_trailing: int = 0) -> Prompt:
@@ -170,7 +170,7 @@ class PromptReader:
         start = num_leading if side == "left" else limit - num_trailing  # of the tokens that are dropped
         end = start + length - limit
         token_ids = prompt.token_ids[:start] + prompt.token_ids[end:]
-        row_bytes, tokenizer = len(prompt.embeddings) // length, self._text_side.tokenizer
+        row_bytes, tokenizer = len(prompt.embeddings) // length, self._tokenization.tokenizer
         has_text = prompt.text is not None and prompt.has_token_ids
         return replace(
             prompt,

@@ -10,7 +10,7 @@ from headrace.core.batch import Sampling
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
-from headrace.loading.tokenization import TextSide
+from headrace.loading.tokenization import Tokenization
 
 _MIN_TEMPERATURE = 1e-5  # colder is greedy, as in vLLM
 
@@ -18,11 +18,11 @@ _MIN_TEMPERATURE = 1e-5  # colder is greedy, as in vLLM
 class SamplingSettings:
     """The part of a request that does not depend on its prompt. Prompts that share their parameters share one."""
 
-    def __init__(self, params: object, text_side: TextSide, check_ids: Callable[[Any, str], list[int]]) -> None:
+    def __init__(self, params: object, tokenization: Tokenization, check_ids: Callable[[Any, str], list[int]]) -> None:
         if not isinstance(params, SamplingParams):
             Checker(RequestError).refuse("sampling_params", params, "a headrace.SamplingParams")
         self.params = params = replace(params)  # a checked copy: the caller may have changed it, and may again
-        self._text_side = text_side
+        self._tokenization = tokenization
         self._check_ids = check_ids
         self.stop_ids = frozenset(check_ids(params.stop_token_ids, "stop_token_ids"))
         self.sampling = self._sampling(params)  # without its seed
@@ -34,24 +34,24 @@ class SamplingSettings:
     def _allowed_mask(self, token_ids: Sequence[int] | None) -> bytes:
         if token_ids is None:
             return b""
-        allowed = np.zeros(self._text_side.vocab_size, bool)
+        allowed = np.zeros(self._tokenization.vocab_size, bool)
         allowed[self._check_ids(token_ids, "allowed_token_ids")] = True
         return np.packbits(allowed, bitorder="little").tobytes()
 
     def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Each as it is spelled at the start of a text, and after a space."""
         spellings = {word if word.isspace() else space + word.lstrip() for word in words for space in ("", " ")}
-        encoded = (self._text_side.require_tokenizer().encode(spelling, False) for spelling in sorted(spellings))
+        encoded = (self._tokenization.require_tokenizer().encode(spelling, False) for spelling in sorted(spellings))
         return tuple(tuple(self._check_ids(token_ids, "bad_words")) for token_ids in encoded if token_ids)
 
     def _num_logprobs(self, count: int | None) -> int | None:
-        vocab_size = self._text_side.vocab_size
+        vocab_size = self._tokenization.vocab_size
         return vocab_size if count is not None and not 0 <= count < vocab_size else count
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         def inherited(name: str, neutral: float) -> Any:
             value = getattr(params, name)
-            return self._text_side.sampling_defaults.get(name, neutral) if value is None else value
+            return self._tokenization.sampling_defaults.get(name, neutral) if value is None else value
 
         def in_float32(value: float) -> float:
             return min(max(value, 1e-30), 1e30)
@@ -61,7 +61,7 @@ class SamplingSettings:
         self._check_ids(list(logit_bias), "logit_bias")
         return Sampling(
             temperature=0.0 if temperature < _MIN_TEMPERATURE else in_float32(temperature),
-            top_k=top_k if 0 < top_k < self._text_side.vocab_size else 0,
+            top_k=top_k if 0 < top_k < self._tokenization.vocab_size else 0,
             top_p=in_float32(inherited("top_p", 1.0)),
             min_p=float(inherited("min_p", 0.0)),
             repetition_penalty=in_float32(inherited("repetition_penalty", 1.0)),

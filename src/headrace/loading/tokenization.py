@@ -29,7 +29,7 @@ _OVERRIDABLE = {
 
 
 @dataclass
-class TextSide:
+class Tokenization:
     """All that the front end needs of a model. The engine's process sends it to `AsyncLLM` as a pickle."""
 
     model: ModelFacts
@@ -58,7 +58,7 @@ class TextSide:
         return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
 
 
-def load_text_side(model: "Model") -> TextSide:
+def load_tokenization(model: "Model") -> Tokenization:
     options = model.options
     tokenizer = model.tokenizer
     chat_end_ids: list[int | None] = []
@@ -81,7 +81,7 @@ def load_text_side(model: "Model") -> TextSide:
         tokenizer.eos_token_id if tokenizer is not None else None,
     ]
     vocab = range(model.shape.vocab.size)
-    return TextSide(
+    return Tokenization(
         model=model.facts,
         tokenizer=tokenizer,
         vocab_size=len(vocab),

@@ -22,7 +22,7 @@ def describe(outline: Json, routes: Mapping[str, Route], service: ServedModel, o
     schemas = {
         **{route.body_type.__name__: _body_schema(route.body_type) for route in routes.values()},
         "Model": models,
-        "TokenId": shapes.integer(0, service.inputs.text_side.vocab_size - 1),
+        "TokenId": shapes.integer(0, service.inputs.tokenization.vocab_size - 1),
         "NumAlternatives": shapes.integer(0, most) if most >= 0 else shapes.integer(-1),
         "JsonSchema": shapes.COMMON_KEYWORDS,
     }

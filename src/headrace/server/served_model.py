@@ -146,7 +146,7 @@ class ServedModel:
 
     def with_overrides(self, params: SamplingParams, body: "GenerationBody") -> SamplingParams:
         """Those of `override_generation_config` are defaults, but as in vLLM its max_new_tokens is also a ceiling."""
-        overrides = self.inputs.text_side.overrides
+        overrides = self.inputs.tokenization.overrides
         values = {name: value for name, value in overrides.items() if name not in body.model_fields_set}
         if (ceiling := overrides.get("max_tokens")) is not None:
             values["max_tokens"] = ceiling if params.max_tokens is None else min(ceiling, params.max_tokens)
@@ -187,7 +187,7 @@ class ServedModel:
             return 0
         if self.options.max_logprobs >= 0:
             _check.integer(name, num_alternatives, 0, self.options.max_logprobs)
-        vocab_size = self.inputs.text_side.vocab_size
+        vocab_size = self.inputs.tokenization.vocab_size
         return 1 + num_alternatives if 0 <= num_alternatives < vocab_size else vocab_size
 
     def _check_settings(self, generation: Generation, num_prompts: int) -> None:
@@ -195,7 +195,7 @@ class ServedModel:
         each = len(first.grammar.text if first.grammar else "") + len(first.allowed_mask)
         total = each * num_prompts * len(generation.requests)
         limits.at_most("bytes of grammar and token mask over all its sequences", total, limits.MAX_COPIED_BYTES)
-        self.inputs.text_side.constraint(first)  # so that a bad grammar is refused before any event
+        self.inputs.tokenization.constraint(first)  # so that a bad grammar is refused before any event
 
 
 def num_bytes_of(prompt: Any) -> int:

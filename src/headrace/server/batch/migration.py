@@ -106,16 +106,16 @@ class Migration:
             f"lora_modules={options.lora_modules!r})"
         )
         adapters = {name: adapter.ref.digest for name, adapter in service.adapters.by_name.items()}
-        text_side = service.inputs.text_side
-        template = None if text_side.tokenizer is None else text_side.tokenizer.chat_template
-        defaults = _in_old_order(text_side.sampling_defaults)
+        tokenization = service.inputs.tokenization
+        template = None if tokenization.tokenizer is None else tokenization.tokenizer.chat_template
+        defaults = _in_old_order(tokenization.sampling_defaults)
         for fingerprint, max_length in product(sorted(fingerprints), sorted(max_lengths)):
             served = f"{fingerprint!r}, {service.model_names!r}, {max_length}, {spelled_options}"
             rest = f"{adapters!r}, {defaults!r}, {self._engine_options.seed}"
             yield hashlib.blake2b(f"(({served}, {template!r}), {rest})".encode()).digest()
 
     def _is_repeatable(self, line: Line) -> bool:
-        body = self._service.inputs.text_side.sampling_defaults | self._batch.body(line, self._batch.request(line))
+        body = self._service.inputs.tokenization.sampling_defaults | self._batch.body(line, self._batch.request(line))
         return body.get("temperature") == 0 or body.get("seed", -1) != -1
 
 

@@ -33,8 +33,8 @@ def length_limit(service: ServedModel, options: EngineOptions) -> int:
 
 class RowKeys:
     def __init__(self, batch: BatchFile, service: ServedModel, engine_options: EngineOptions) -> None:
-        text_side = service.inputs.text_side
-        task, tokenizer = text_side.model.task, text_side.tokenizer
+        tokenization = service.inputs.tokenization
+        task, tokenizer = tokenization.model.task, tokenization.tokenizer
         templates = [] if tokenizer is None else [tokenizer.chat_template, tokenizer.template_for(tools=True)]
         setting = {
             "fingerprint": service.fingerprint,
@@ -45,8 +45,8 @@ class RowKeys:
             "max_logprobs": service.options.max_logprobs,
             "chat_templates": templates,
             "template_variables": json.dumps(service.options.template_defaults),  # a template can see their order
-            "end_ids": [sorted(text_side.end_ids), sorted(text_side.chat_end_ids)],
-            "model_defaults": text_side.sampling_defaults,
+            "end_ids": [sorted(tokenization.end_ids), sorted(tokenization.chat_end_ids)],
+            "model_defaults": tokenization.sampling_defaults,
             "pooling": [task.modes, task.normalize, task.reranker is not None],
             "body_defaults": batch.defaults,
             "lines": "requests" if batch.is_json else "messages" if batch.chat else "prompts",

@@ -40,7 +40,7 @@ class ChoicesReply(StreamableReply):
     def __init__(self, job: Job, service: ServedModel, body: ChoicesBody) -> None:
         super().__init__(job, service.model_name(body.model), stream=body.stream)
         self.body = body
-        self._tokenizer = service.inputs.text_side.tokenizer
+        self._tokenizer = service.inputs.tokenization.tokenizer
         self._begun: set[int] = set()
         self._held: dict[str, list[Progress]] = {}
         self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))
