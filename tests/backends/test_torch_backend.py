@@ -9,7 +9,6 @@ import pytest
 import torch
 from support.adapters import write_adapter
 from support.checkpoints import SMOL, edit_tensors, write_tiny
-from support.commands import headrace
 from support.first_qwen import TWIN, write_first_qwen
 from support.models import loader
 from support.scoring import PROSE, our_logprobs, random_tokens, their_logprobs
@@ -170,8 +169,3 @@ def test_the_default_never_imports_torch(tiny):
         subprocess.run([sys.executable, "-c", script, tiny("qwen2")], capture_output=True, text=True).stdout
         == "False\n"
     )
-
-
-def test_the_command_checks_the_native_back_end_too():
-    status, text, _ = headrace("conformance", "cpu", "--dtype", "float32")
-    assert (status, text.count("passed")) == (0, len(conformance.CASES))

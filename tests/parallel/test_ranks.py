@@ -1,4 +1,4 @@
-"""The life of ranks on one host, impossible layouts, and `headrace plan`."""
+"""The life of ranks on one host, and impossible layouts."""
 
 import gc
 import json
@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import transformers
-from support.checkpoints import edit_json, edit_tensors
-from support.commands import headrace
+from support.checkpoints import edit_tensors
 from support.scoring import complete
 from support.servers import Server, wait_for
 
@@ -169,30 +168,3 @@ def test_cores_are_shared_by_numa_node(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "usable_cores", lambda: 8)
     assert worker_pool.share_cores(3) == [([0, 8, 2, 10], 2), ([4, 12, 6, 14], 2), ([1, 9, 3, 11, 5, 13, 7, 15], 4)]
     assert worker_pool.share_cores(9) == [([], 1)] * 9
-
-
-def test_the_plan_is_what_loading_gives(tiny, tmp_path):
-    options = {"tensor_parallel_size": 3, "enable_expert_parallel": True, "pipeline_parallel_size": 2}
-    (tmp_path / "config.json").write_text((tiny("qwen2-moe") / "config.json").read_text())
-    flags = "plan", tmp_path, "-tp", 3, "-pp", 2, "--enable-expert-parallel", "-q", "int8", "--kv-cache-tokens", 4096
-    plan = json.loads(headrace(*flags, "--json")[1])
-    with LLM(tiny("qwen2-moe"), quantization="int8", **options) as llm:
-        assert [rank["weight_bytes"] for rank in plan["ranks"]] == llm.stats()["weight_bytes_by_rank"]
-    assert [rank["query_heads"] for rank in plan["ranks"][:3]] == [[0, 2], [2, 3], [3, 6]]
-    assert [rank["kv_heads"] for rank in plan["ranks"][:3]] == [[0, 1], [0, 1], [1, 2]]
-    assert [rank["experts"] for rank in plan["ranks"][3:]] == [[0, 3], [3, 5], [5, 7]]
-    assert [rank["kv_cache_tokens"] for rank in plan["ranks"]] == [4096] * 6
-    status, text, _ = headrace(*flags)
-    assert (status, "tensor_parallel_size 2 or 6" in text) == (0, True)
-
-
-def test_the_plan_counts_exchanged_bytes_and_declared_bits(qwen_copy):
-    def first_rank(*flags):
-        return json.loads(headrace("plan", qwen_copy, "--json", *flags)[1])["ranks"][0]
-
-    # Half of each layer's attention, and what lies beyond its first 64 columns of the layer's three products and
-    # beyond 192 of the head; the embedding as often as the other rank has the token.
-    assert first_rank("-tp", 2)["bytes_per_token"] == 4 * (2 * (36 + 8 + 36 + 8) + 139) + 4 * 72 * 139 // 331
-    floats = first_rank()["weight_bytes"]
-    edit_json(qwen_copy / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
-    assert first_rank()["weight_bytes"] < floats / 2

@@ -1,4 +1,4 @@
-"""`headrace quantize` and `headrace quality`."""
+"""`headrace quantize`."""
 
 import functools
 import json
@@ -11,10 +11,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from support.checkpoints import copy_checkpoint, edit_tensors, write_tiny
-from support.commands import command_line, headrace
+from support.commands import command_line
 from support.quantized import MOE_SIZES, SIZES
 from support.scoring import PROSE, loaded_weights, our_logprobs, their_logprobs
 
@@ -238,34 +237,3 @@ def test_it_needs_no_torch(source, text, tmp_path):
     arguments = ["quantize", source("qwen2"), tmp_path / "out", "--method", "gptq", "--calibration", text]
     subprocess.run([sys.executable, "-c", script, *arguments], check=True)
     assert LLM(tmp_path / "out").stats()["vocab_size"] == 331
-
-
-def test_quality_reports_what_transformers_would(source, make, text):
-    out = make(source("qwen2"), method="rtn")
-    flags = ["--text", text, "--tokens", 300, "--dtype", "float32"]
-    report = json.loads(headrace("quality", out, "--reference", source("qwen2"), "--json", *flags)[1])
-    tokens = torch.tensor([TOKENS[:300]])
-    with torch.no_grad():
-        ours, exact = (
-            transformers.AutoModelForCausalLM.from_pretrained(one)(tokens).logits[0, :-1].log_softmax(-1)
-            for one in (out, source("qwen2"))
-        )
-    true = range(299), tokens[0, 1:]
-    expected = {
-        "num_tokens": 299,
-        "perplexity": (-ours[true].mean()).exp().item(),
-        "reference_perplexity": (-exact[true].mean()).exp().item(),
-        "kl_divergence": (exact.exp() * (exact - ours)).sum(-1).mean().item(),
-        "top1_agreement": (ours.argmax(-1) == exact.argmax(-1)).float().mean().item(),
-        "drift": (ours[true] - exact[true]).square().mean().sqrt().item(),
-    }
-    assert report == pytest.approx(expected, rel=1e-3)
-    status, table, notices = headrace("quality", out, *flags, "--max-model-len", 100)
-    assert (status, "Name the original as --reference" in notices) == (0, True)
-    assert table.splitlines()[::2] == ["Tokens scored    297", "KL divergence    0.00000", "Drift            0.0000"]
-
-
-def test_quality_refuses_an_empty_text(tiny, tmp_path):
-    (tmp_path / "empty.txt").write_text("\n")
-    status, _, message = headrace("quality", tiny("qwen2"), "--text", tmp_path / "empty.txt")
-    assert (status, "gives 0 tokens" in message) == (1, True)
