@@ -14,9 +14,9 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "")
 
 from huggingface_hub import constants as hub_constants
 from support import templates
+from support.hub import download_or_skip
 
-from headrace import LLM, ModelError
-from headrace.weights.files import ModelFiles
+from headrace import LLM
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -53,19 +53,7 @@ def qwen(tiny):
 @pytest.fixture(scope="session")
 def real():
     """The cached folder of a hub model. Tests load that, so only this download uses the network."""
-
-    @functools.cache
-    def download(name):
-        files = ModelFiles(name)
-        try:
-            for filename in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
-                files.require(filename)
-            files.find("generation_config.json")
-            return files.require("config.json").parent
-        except ModelError as error:
-            pytest.skip(f"real weights are out of reach: {error}")
-
-    return download
+    return functools.cache(download_or_skip)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Stand-ins for the Hugging Face Hub, on this machine."""
+"""Real weights from the Hugging Face Hub, and stand-ins for it on this machine."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,25 @@ import json
 import socket
 import threading
 
+import pytest
 from huggingface_hub import constants
+
+from headrace import ModelError
+from headrace.weights.files import ModelFiles
+
+
+def download_or_skip(name, download_dir=None):
+    """The model's cached folder. Only a hub that cannot be reached skips the test: any other error fails it."""
+    files = ModelFiles(name, download_dir=download_dir)
+    try:
+        for filename in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            files.require(filename)
+        files.find("generation_config.json")
+        return files.require("config.json").parent
+    except ModelError as error:
+        if error.code != "hub_unreachable":
+            raise
+        pytest.skip(f"real weights are out of reach: {error}")
 
 
 class Hub(http.server.ThreadingHTTPServer):

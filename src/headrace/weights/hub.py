@@ -78,7 +78,8 @@ class Repository:
         if self._state == "unreachable":
             raise ModelError(
                 f"The hub cannot be reached, and {what} of {self._name} is not in the local cache. "
-                "Check the network and HF_HUB_OFFLINE, or name a folder."
+                "Check the network and HF_HUB_OFFLINE, or name a folder.",
+                code="hub_unreachable",
             )
         at = f" at revision {self._revision}" if self._revision else ""
         raise ModelError(f"The hub has no {what} for {self._name}{at}. Check the name, or name a folder that exists.")
