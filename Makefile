@@ -13,11 +13,19 @@ SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/backends/te
 	'tests/parallel/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
 	-k 'not (real_weights or follow_the_distribution or crowd and not 3-64 or others_and_split and not moe-int4)'
 
-.PHONY: run test sanitize lint format bench dist
+.PHONY: run check fast-tests test sanitize lint format bench dist
 
 run: .venv/.built
 	$(BIN)/headrace generate HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8 --chat --temperature 0 \
 		--max-tokens 200 --prompt "How does a water wheel work?"
+
+# The two run side by side, since mypy's first run takes as long as the tests.
+check: .venv/.built .venv/.with-test .venv/.with-lint
+	$(MAKE) --no-print-directory --jobs 2 lint fast-tests
+
+# All but what tests/slow.txt lists and what needs the network.
+fast-tests: .venv/.built .venv/.with-test
+	$(BIN)/pytest --fast --quiet
 
 test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -18,6 +18,8 @@ from support.hub import download_or_skip
 
 from headrace import LLM
 
+pytest_plugins = ["support.fast_tier"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
