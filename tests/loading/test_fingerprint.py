@@ -39,6 +39,7 @@ def test_whatever_changes_a_logprob_changes_it(tmp_path, monkeypatch):
         fingerprint(write(tmp_path / "weight", tensors={"model.norm.weight": norm})),
         fingerprint(plain, hf_overrides={"rope_scaling": {"rope_type": "linear", "factor": 2}}),
         fingerprint(plain, runner="pooling"),
+        fingerprint(plain, logprobs_mode="raw_logits"),
         fingerprint(plain, backend="reference"),
         *(fingerprint(plain, dtype=dtype) for dtype in ("float32", "float16", "bfloat16")),
         *(fingerprint(plain, quantization=kind) for kind in ("int8", "int4")),

@@ -112,6 +112,12 @@ def test_no_old_row_is_kept_under_another_setting(folder, flags):
     assert (kept(old, new), "Kept 0 of the 9 rows" in log) == (set(), True)
 
 
+def test_no_old_row_is_kept_under_an_option_that_is_newer_than_it(folder):
+    """Only logprobs would show this one, and the rows that could prove the model have none."""
+    old = old_journal("prompts")
+    assert kept(old, run(*FLAGS["prompts"], "--logprobs-mode", "raw_logits")[0]) == set()
+
+
 @pytest.mark.parametrize(
     ("without", "expected"),
     [(["scored"], {"short"}), (["scored", "sampled", "chat", "adapted", "short"], set())],
@@ -174,14 +180,15 @@ def test_a_journal_that_is_cut_anywhere_keeps_its_whole_rows(tmp_path):
 def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
     """Add a new option to RESULT_OPTIONS, unless it belongs to one of these kinds."""
     in_the_fingerprint = """
-        model revision load_format hf_overrides runner convert dtype quantization kv_cache_dtype backend device
+        model revision load_format hf_overrides rope_scaling runner convert dtype quantization kv_cache_dtype
+        backend device
     """
     in_other_fields = "chat_template generation_config max_model_len kv_cache_tokens enable_lora"
     without_effect = """
         download_dir max_num_seqs max_num_batched_tokens num_threads enable_prefix_caching speculative_config
         enable_head_screening weight_cache_dir weight_cache_gb gpu_memory_utilization enforce_eager async_scheduling
         max_loras max_lora_rank tensor_parallel_size pipeline_parallel_size pipeline_layer_partition
-        context_parallel_size enable_expert_parallel distributed_executor_backend ray_address
+        context_parallel_size enable_expert_parallel distributed_executor_backend ray_address hf_token
     """
     known = [*RESULT_OPTIONS, *in_the_fingerprint.split(), *in_other_fields.split(), *without_effect.split()]
     assert sorted(field.name for field in fields(EngineOptions)) == sorted(known)
