@@ -1,7 +1,7 @@
 """All that is known of a model without reading its weights."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
+from headrace.loading.hf_overrides import apply_overrides
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
@@ -24,12 +25,6 @@ if TYPE_CHECKING:
     from headrace.weights.adapters.modules import Targets
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_ROPE_SECTIONS = {"rope_parameters", "rope_scaling"}
-_ROPE_FIELDS = {
-    **dict.fromkeys(("rope_theta", "rotary_emb_base"), "rope_theta"),
-    **dict.fromkeys(("partial_rotary_factor", "rotary_pct"), "partial_rotary_factor"),
-}
-_WINDOW_FIELDS = {"use_sliding_window", "max_window_layers", "full_attention_interval"}
 
 
 class Model:
@@ -48,7 +43,7 @@ class Model:
         else:
             self.origin = Folder(ModelFiles(options.model), module)
         original = self.origin.config()
-        config = _override(original, json.loads(options.hf_overrides or "{}"))
+        config = apply_overrides(original, json.loads(options.hf_overrides or "{}"))
         self.fields = language_fields(config, self.described("config.json"))
         self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)
@@ -149,38 +144,3 @@ class Model:
                 f"{f'a {found} checkpoint' if found else 'not quantised'}. {remedy}."
             )
         return checkpoint
-
-
-def _override(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override wins over both spellings of its field, and reaches into a multimodal model's text_config."""
-    result = {**config, **overrides}
-    moved = {new: overrides[old] for old, new in _ROPE_FIELDS.items() if old in overrides}
-    if (moved or _ROPE_SECTIONS & overrides.keys()) and all(
-        isinstance(source.get(name) or {}, dict) for source in (config, overrides) for name in _ROPE_SECTIONS
-    ):
-        unscaled = {"rope_type": "default"} if overrides.get("rope_scaling", True) is None else {}
-        layers = [
-            config.get("rope_parameters"),
-            config.get("rope_scaling"),
-            unscaled,
-            moved,
-            *map(overrides.get, sorted(_ROPE_SECTIONS)),
-        ]
-        merged = {
-            "rope_type" if name == "type" else name: value for layer in layers for name, value in (layer or {}).items()
-        }
-        result |= {"rope_parameters": merged, "rope_scaling": None}
-    if overrides.get("use_sliding_window") and "text_config" not in config and not result.get("sliding_window", True):
-        raise OptionError(
-            "hf_overrides turns use_sliding_window on, but the config has no size. Override sliding_window too."
-        )
-    if _WINDOW_FIELDS & overrides.keys() and "layer_types" not in overrides:
-        result["layer_types"] = None
-    if "num_experts" in overrides:
-        result["num_local_experts"] = overrides["num_experts"]
-    if isinstance(text := config.get("text_config"), dict) and isinstance(
-        nested := overrides.get("text_config", {}), dict
-    ):
-        shared = {name: value for name, value in overrides.items() if name not in ("text_config", "model_type")}
-        result["text_config"] = _override(text, shared | nested)
-    return result
