@@ -20,22 +20,27 @@ struct Partial {
         stride(round_up(head_dim, kLanes)) {}
 };
 
-// Replaces the first `count` scores by exp(score - maximum). Later ones are stale slots or the future, and may be NaN.
-HEADRACE_INLINE void soften(float* scores, int count, float& maximum, float& sum) {
-  const auto visible = [&](int i, int lanes) {
-    return lanes == kLanes ? load(scores + i) : select(first_lanes(lanes), load(scores + i), splat(-kInfinity));
-  };
+// Scores after a query's last key are stale slots or the future, and may be NaN.
+HEADRACE_INLINE Floats visible_scores(const float* scores, int count) {
+  return count == kLanes ? load(scores) : select(first_lanes(count), load(scores), splat(-kInfinity));
+}
+
+HEADRACE_INLINE float highest_score(const float* scores, int count) {
   // A finite floor, so that merging a span with no visible key changes no bit and makes no NaN.
-  Floats peaks = splat(-3e38f), sums = splat(0);
-  for_each_vector(count, [&](int i, int lanes) { peaks = max(visible(i, lanes), peaks); });
-  const float peak = max_lanes(peaks);
+  Floats peaks = splat(-3e38f);
+  for_each_vector(count, [&](int i, int lanes) { peaks = max(visible_scores(scores + i, lanes), peaks); });
+  return max_lanes(peaks);
+}
+
+// Replaces the first `count` scores by exp(score - peak), and returns their sum.
+HEADRACE_INLINE float soften(float* scores, int count, float peak) {
+  Floats sums = splat(0);
   for_each_vector(count, [&](int i, int lanes) {
-    const Floats weights = exp(visible(i, lanes) - splat(peak));
+    const Floats weights = exp(visible_scores(scores + i, lanes) - splat(peak));
     store(scores + i, weights);
     sums = sums + weights;
   });
-  maximum = peak;
-  sum = sum_lanes(sums);
+  return sum_lanes(sums);
 }
 
 HEADRACE_INLINE void prefetch(const uint8_t* from, size_t num_bytes) {
@@ -65,15 +70,20 @@ inline void score_keys(const Span& span, int first_block, int end_block, float* 
   const auto in_place = [&]<class T>(T) {
     const KeyTile<T> tile{span.blocks + first_block,          layout.values, head_dim, num_queries, span.queries,
                           scores + first_block * kBlockTokens};
-    run_tiles<kFloatTileVectors>(tile, num_queries, end_block - first_block);
+    run_float_tiles(tile, num_queries, end_block - first_block);
   };
   if (multiply_in_place(span, span.head.keys, in_place)) return;
-  for (int block = first_block; block < end_block; ++block) {
-    widen_keys(span.head, span.blocks[block], wide);
-    prefetch(span.blocks[block] + layout.values, layout.end - layout.values);
+  constexpr int kBlocksAtOnce = kHasManyRegisters ? kMaxStreams : 1;  // as many as a tile spans
+  const size_t panel_floats = size_t(head_dim) * kLanes;
+  for (int block = first_block; block < end_block; block += kBlocksAtOnce) {
+    const int count = smaller(kBlocksAtOnce, end_block - block);
+    for (int i = 0; i < count; ++i) {
+      widen_keys(span.head, span.blocks[block + i], wide + i * panel_floats);
+      prefetch(span.blocks[block + i] + layout.values, layout.end - layout.values);
+    }
     multiply_panels<float>(
-        {wide, 0, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kScoreStride}, num_queries,
-        1);
+        {wide, panel_floats, head_dim, span.queries, size_t(head_dim), scores + block * kBlockTokens, kScoreStride},
+        num_queries, count);
   }
 }
 
@@ -86,7 +96,7 @@ inline void mix_values(const Span& span, int first_block, int end_block, const f
   const auto in_place = [&]<class T>(T) {
     const ValueTile<T> tile{span,        key_bytes, keys_begin(span, 0), keys_end(span, 0),
                             num_queries, weights,   partial.outputs,     size_t(partial.stride)};
-    run_tiles<kFloatTileVectors>(tile, num_queries, num_panels);
+    run_float_tiles(tile, num_queries, num_panels);
   };
   if (multiply_in_place(span, span.head.values, in_place)) return;
   for (int block = first_block; block < end_block; ++block) {
@@ -112,12 +122,18 @@ inline void attend_span(const Span& span, float* partial_data, float* scratch) {
   float* scores = scratch;  // [num_queries][kScoreStride]
   float* wide = scratch + size_t(num_queries) * kScoreStride;
   score_keys(span, first_block, end_block, scores, wide);
-  for (int token = 0; token < span.num_tokens; ++token) {
-    const int first = keys_begin(span, token), count = keys_end(span, token) - first;
-    for (int query = token * span.group; query < (token + 1) * span.group; ++query) {
-      soften(scores + query * kScoreStride + first, count, partial.maxima[query], partial.sums[query]);
+  const auto for_each_query = [&](auto visit) {
+    for (int token = 0; token < span.num_tokens; ++token) {
+      const int first = keys_begin(span, token), count = keys_end(span, token) - first;
+      for (int query = token * span.group; query < (token + 1) * span.group; ++query) {
+        visit(query, scores + query * kScoreStride + first, count);
+      }
     }
-  }
+  };
+  // In two passes, so that no query's exponentials wait for its maximum.
+  for_each_query([&](int query, float* own, int count) { partial.maxima[query] = highest_score(own, count); });
+  for_each_query(
+      [&](int query, float* own, int count) { partial.sums[query] = soften(own, count, partial.maxima[query]); });
   mix_values(span, first_block, end_block, scores, partial, wide);
 }
 

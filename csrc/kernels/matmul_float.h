@@ -47,7 +47,7 @@ struct FloatTile {
 
 template <class T>
 inline void multiply_panels(const FloatTile<T>& tile, int num_rows, int num_panels) {
-  run_tiles<kFloatTileVectors>(tile, num_rows, num_panels);
+  run_float_tiles(tile, num_rows, num_panels);
 }
 
 inline void multiply_floats(Panels matrix, const float* x, size_t x_stride, int num_rows, float* out, size_t out_stride,
@@ -61,8 +61,11 @@ inline void multiply_floats(Panels matrix, const float* x, size_t x_stride, int 
                        matrix.num_panels);
   };
   if (number == Number::float32) return multiply_stored(float{});
-  if (number == Number::float16 && num_rows <= 3 * kFloatTileVectors) return multiply_stored(Half{});
-  if (number == Number::bfloat16 && num_rows <= 3 * kFloatTileVectors) return multiply_stored(BrainFloat{});
+  // Wide tiles convert 16-bit weights as they go. On Zen 5, sharing a float32 copy of 128 inputs at a time was no
+  // faster for 120 rows, and slower for 32.
+  const bool converts = kHasManyRegisters || num_rows <= 3 * kFloatTileVectors;
+  if (number == Number::float16 && converts) return multiply_stored(Half{});
+  if (number == Number::bfloat16 && converts) return multiply_stored(BrainFloat{});
   if (number == Number::float8 && num_rows <= 2 * kFloatTileVectors) return multiply_stored(Float8{});
   for (int panel = 0; panel < matrix.num_panels; ++panel) {
     widen_panel(panel_of(matrix, panel), 0, depth, scratch);

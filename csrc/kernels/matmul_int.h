@@ -4,14 +4,12 @@
 // followed, in a format with offsets, by fma(sum of the activations, value of the middle level, total).
 #pragma once
 
-#include "kernels/scaled.h"
+#include "kernels/tile_scales.h"
 #include "kernels/tiling.h"
 
 namespace headrace::HEADRACE_ISA {
 
-constexpr int kPrefetchBytes = 1024;
 constexpr size_t kBlockGroups = kBlockSize / kGroupSize;
-constexpr int kFewRows = 8;
 
 HEADRACE_INLINE Ints four_inputs(const ActivationGroup& group, int step) {
   float bytes;  // whose broadcast needs no vector unit on AMD's processors
@@ -25,69 +23,16 @@ HEADRACE_INLINE float half_offset(const ActivationGroup& group, int half) {
   return float(8 * (int16_t(sums) + int16_t(sums >> 16))) * group.scale;
 }
 
-// A tile gets each part's scale and Header::middle from one of these two.
-
-// Straight from the panel, whose spans must be a power of two.
-template <class Scale, Offsets Kind>
-struct StoredScales {
-  static constexpr bool kHasOffsets = Kind != Offsets::none;
-  static constexpr bool kMayHaveBlocks = sizeof(Scale) == 1;
-
-  Header<Scale> header;
-  size_t stride;
-  int shift;  // from a part to its span
-
-  StoredScales(Panels matrix, int unit, float*)
-      : header(matrix),
-        stride(panel_bytes(matrix.format, matrix.num_inputs)),
-        shift(__builtin_ctz(matrix.format.span / unit)) {}
-
-  void prepare(int, int) const {}
-  HEADRACE_INLINE Floats scale(int, int panel, size_t part) const {
-    return header.after(panel * stride).scale(span_of(part));
-  }
-  template <int Bits>
-  HEADRACE_INLINE Floats middle(int, int panel, size_t part, Floats scale) const {
-    return header.after(panel * stride).template middle<Kind>(span_of(part), scale, 1 << (Bits - 1));
-  }
-  HEADRACE_INLINE size_t span_of(size_t part) const { return sizeof(Scale) == 1 ? part : part >> shift; }
-};
-
-// From a float32 copy, [stream][scales, middles][part][16]. This takes any format, and pays when many tiles share it.
-template <bool HasOffsets = true>
-struct ExpandedScales {
-  static constexpr bool kHasOffsets = HasOffsets;
-  static constexpr bool kMayHaveBlocks = true;
-
-  Panels matrix;
-  int unit;
-  float* copy;
-  size_t plane;
-
-  ExpandedScales(Panels matrix, int unit, float* scratch)
-      : matrix(matrix),
-        unit(unit),
-        copy(scratch),
-        plane(size_t(round_up(matrix.num_inputs, kGroupSize)) / unit * kLanes) {}
-
-  void prepare(int stream, int panel) const {
-    expand_header(panel_of(matrix, panel), unit, copy + 2 * stream * plane,
-                  HasOffsets ? copy + (2 * stream + 1) * plane : nullptr);
-  }
-  HEADRACE_INLINE Floats scale(int stream, int, size_t part) const {
-    return load(copy + 2 * stream * plane + part * kLanes);
-  }
-  template <int Bits>
-  HEADRACE_INLINE Floats middle(int stream, int, size_t part, Floats) const {
-    return load(copy + (2 * stream + 1) * plane + part * kLanes);
-  }
-};
-
+// A product's operands, and the arithmetic that both ways of covering it share.
 template <int Bits, int Parts, class Scales>
-struct IntegerTile {
+struct IntegerProduct {
   static constexpr int kSteps = kGroupSize / 4 / Parts;
   // The commonest format cancels its middle in the multiply that scales the sum, which saves one instruction in 20.
   static constexpr bool kFloatMiddle = Bits == 4 && Parts == 1;
+
+  struct Factors {
+    Floats scale, middle;
+  };
 
   Scales scales;
   size_t stride, group_stride, block_header, num_groups;
@@ -98,14 +43,46 @@ struct IntegerTile {
 
   void prepare(int stream, int panel) const { scales.prepare(stream, panel); }
 
-  template <int Rows>
-  static HEADRACE_INLINE void sum_part(const uint8_t* group, int part, const ActivationGroup* inputs, size_t row_groups,
-                                       Ints (&sums)[Rows]) {
-    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-      sums[r] = kFloatMiddle ? splat_int(0) : Dot<Bits>::begin(inputs[r * row_groups].negated_sums[Parts - 1 + part]);
+  static HEADRACE_INLINE Factors factors_of(const Scales& header, int stream, int panel, size_t part) {
+    const Floats scale = header.scale(stream, panel, part);
+    if constexpr (Scales::kHasOffsets) return {scale, header.template middle<Bits>(stream, panel, part, scale)};
+    return {scale, scale};
+  }
+
+  static HEADRACE_INLINE Ints begin_part(const ActivationGroup& input, int part) {
+    return kFloatMiddle ? splat_int(0) : Dot<Bits>::begin(input.negated_sums[Parts - 1 + part]);
+  }
+
+  static HEADRACE_INLINE Floats add_part(Floats total, Ints sums, const ActivationGroup& input, int part,
+                                         Factors factors) {
+    const Floats sum = to_floats(Dot<Bits>::end(sums)), factor = splat(input.scale);
+    total = fma(kFloatMiddle ? fma(sum, factor, splat(input.offset)) : sum * factor, factors.scale, total);
+    if constexpr (!Scales::kHasOffsets) return total;
+    return fma(splat(Parts == 1 ? input.offset : half_offset(input, part)), factors.middle, total);
+  }
+
+  // Steps over the header that lies before group `index`, if it has one, and prefetches as much from further on.
+  template <int Streams>
+  HEADRACE_INLINE const uint8_t* skip_header(const uint8_t* group, size_t index, size_t apart, int ahead) const {
+    if (!Scales::kMayHaveBlocks || index % kBlockGroups || !index) return group;
+    for (size_t line = 0; line < block_header; line += sizeof(Ints)) {
+      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) __builtin_prefetch(group + s * apart + ahead + line);
     }
-    HEADRACE_UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-      const Ints levels = unpack_levels<Bits>(group, step);
+    return group + block_header;
+  }
+};
+
+// Keeps a few rows' totals in registers, and unpacks the weights again for each tile.
+template <int Bits, int Parts, class Scales>
+struct IntegerTile : IntegerProduct<Bits, Parts, Scales> {
+  static constexpr int kPrefetchBytes = 1024;
+
+  template <int Rows>
+  HEADRACE_INLINE void sum_part(const uint8_t* group, int part, const ActivationGroup* inputs, size_t row_groups,
+                                Ints (&sums)[Rows]) const {
+    HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = this->begin_part(inputs[r * row_groups], part);
+    HEADRACE_UNROLL for (int step = part * this->kSteps; step < (part + 1) * this->kSteps; ++step) {
+      const Ints levels = Dot<Bits>::operand(unpack_levels<Bits>(group, step));
       HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
         sums[r] = Dot<Bits>::add(sums[r], levels, four_inputs(inputs[r * row_groups], step));
       }
@@ -115,18 +92,12 @@ struct IntegerTile {
   template <int Rows, int Streams>
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
     Accumulators<Rows, Streams> totals;
-    const Scales header = scales;
-    const size_t row_groups = num_groups, apart = spacing * stride, step = group_stride;
-    const uint8_t* group = values + panel * stride;
-    const ActivationGroup* inputs = x + row * row_groups;
+    const Scales header = this->scales;
+    const size_t row_groups = this->num_groups, apart = spacing * this->stride, step = this->group_stride;
+    const uint8_t* group = this->values + panel * this->stride;
+    const ActivationGroup* inputs = this->x + row * row_groups;
     for (size_t i = 0; i < row_groups; ++i, ++inputs, group += step) {
-      if (Scales::kMayHaveBlocks && i % kBlockGroups == 0 && i) {
-        for (size_t line = 0; line < block_header; line += sizeof(Ints)) {
-          HEADRACE_UNROLL for (int s = 0; s < Streams; ++s)
-              __builtin_prefetch(group + s * apart + kPrefetchBytes + line);
-        }
-        group += block_header;
-      }
+      group = this->template skip_header<Streams>(group, i, apart, kPrefetchBytes);
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
         // The processor's own prefetching keeps up only with one row of 8-bit weights.
         HEADRACE_UNROLL for (int line = 0; line < (Bits < 8 || Rows > 1 ? Bits : 0); ++line) {
@@ -135,44 +106,136 @@ struct IntegerTile {
         HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
           Ints sums[Rows];
           sum_part(group + s * apart, part, inputs, row_groups, sums);
-          const Floats scale = header.scale(s, panel + s * spacing, i * Parts + part);
-          Floats middle = scale;
-          if constexpr (Scales::kHasOffsets)
-            middle = header.template middle<Bits>(s, panel + s * spacing, i * Parts + part, scale);
+          const auto factors = this->factors_of(header, s, panel + s * spacing, i * Parts + part);
           HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-            const ActivationGroup& input = inputs[r * row_groups];
-            const Floats sum = to_floats(Dot<Bits>::end(sums[r])), factor = splat(input.scale);
-            Floats total =
-                fma(kFloatMiddle ? fma(sum, factor, splat(input.offset)) : sum * factor, scale, totals.sums[s][r]);
-            if constexpr (Scales::kHasOffsets)
-              total = fma(splat(Parts == 1 ? input.offset : half_offset(input, part)), middle, total);
-            totals.sums[s][r] = total;
+            totals.sums[s][r] = this->add_part(totals.sums[s][r], sums[r], inputs[r * row_groups], part, factors);
           }
         }
       }
     }
-    totals.put(out + row * out_stride + panel * kLanes, out_stride, spacing);
+    totals.put(this->out + row * this->out_stride + panel * kLanes, this->out_stride, spacing);
   }
 };
+
+// With 32 registers: keeps one group of two panels unpacked in 16 of them, and sweeps it over many rows, whose totals
+// lie in L1. Weights and scales are then unpacked once, and memory is read at an even pace, where only the first of a
+// panel's tiles would read any. On Zen 5 that is 1.5 times as fast as tiles for 16 rows, and 1.25 times for 60.
+template <int Bits, int Parts, class Scales>
+struct IntegerSweep : IntegerProduct<Bits, Parts, Scales> {
+  static constexpr int kMaxRows = 72;    // whose totals take 9 KB
+  static constexpr int kRowsAtOnce = 4;  // eight chains fill two multipliers with a latency of four
+  static constexpr int kPrefetchBytes = 3072;
+
+  struct UnpackedGroup {
+    Ints levels[kGroupSize / 4];
+    typename IntegerSweep::Factors factors[Parts];
+  };
+
+  template <int Rows, int Streams>
+  HEADRACE_INLINE void add_rows(const UnpackedGroup (&weights)[Streams], const ActivationGroup* inputs,
+                                size_t row_groups, Floats (*totals)[Streams]) const {
+    HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
+      Ints sums[Rows][Streams];
+      HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+        HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) sums[r][s] = this->begin_part(inputs[r * row_groups], part);
+      }
+      HEADRACE_UNROLL for (int step = part * this->kSteps; step < (part + 1) * this->kSteps; ++step) {
+        HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Ints four = four_inputs(inputs[r * row_groups], step);
+          HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+            sums[r][s] = Dot<Bits>::add(sums[r][s], weights[s].levels[step], four);
+          }
+        }
+      }
+      HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+        const ActivationGroup input = inputs[r * row_groups];  // a copy, which the stores cannot alias
+        HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+          totals[r][s] = this->add_part(totals[r][s], sums[r][s], input, part, weights[s].factors[part]);
+        }
+      }
+    }
+  }
+
+  template <int Streams>
+  __attribute__((noinline)) void run(int row, int num_rows, int panel, int spacing) const {
+    Floats totals[kMaxRows][Streams];
+    for (int r = 0; r < num_rows; ++r) {
+      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) totals[r][s] = splat(0);
+    }
+    const Scales header = this->scales;
+    const size_t row_groups = this->num_groups, apart = spacing * this->stride, step = this->group_stride;
+    const uint8_t* group = this->values + panel * this->stride;
+    const ActivationGroup* inputs = this->x + row * row_groups;
+    for (size_t i = 0; i < row_groups; ++i, ++inputs, group += step) {
+      group = this->template skip_header<Streams>(group, i, apart, kPrefetchBytes);
+      UnpackedGroup weights[Streams];
+      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+        HEADRACE_UNROLL for (int line = 0; line <= Bits; ++line) {  // the last line is for an inline scale
+          __builtin_prefetch(group + s * apart + kPrefetchBytes + line * sizeof(Ints));
+        }
+        HEADRACE_UNROLL for (int k = 0; k < kGroupSize / 4; ++k) {
+          weights[s].levels[k] = Dot<Bits>::operand(unpack_levels<Bits>(group + s * apart, k));
+        }
+        HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
+          weights[s].factors[part] = this->factors_of(header, s, panel + s * spacing, i * Parts + part);
+        }
+      }
+      int r = 0;
+      for (; r + kRowsAtOnce <= num_rows; r += kRowsAtOnce) {
+        add_rows<kRowsAtOnce>(weights, inputs + r * row_groups, row_groups, totals + r);
+      }
+      for (; r < num_rows; ++r) add_rows<1>(weights, inputs + r * row_groups, row_groups, totals + r);
+    }
+    for (int r = 0; r < num_rows; ++r) {
+      float* to = this->out + (row + r) * this->out_stride + panel * kLanes;
+      HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) store(to + s * spacing * kLanes, totals[r][s]);
+    }
+  }
+
+  template <int Streams>
+  void run_panels(int num_rows, int panel, int spacing) const {
+    for (int s = 0; s < Streams; ++s) this->prepare(s, panel + s * spacing);
+    const int share = round_up(ceil_div(num_rows, ceil_div(num_rows, kMaxRows)), kRowsAtOnce);
+    for (int row = 0; row < num_rows; row += share) run<Streams>(row, smaller(share, num_rows - row), panel, spacing);
+  }
+};
+
+template <int Bits, int Parts, class Scales>
+inline void run_product(const IntegerProduct<Bits, Parts, Scales>& product, int num_rows, int num_panels) {
+  const IntegerTile<Bits, Parts, Scales> tile{product};
+  if constexpr (kHasManyRegisters) {
+    // Tiles read four streams of memory, which is all that counts for one or two rows.
+    if (num_rows <= 2) return run_streams<kIntegerTileVectors, 2>(tile, num_rows, num_panels);
+    const IntegerSweep<Bits, Parts, Scales> sweep{product};
+    const int spacing = num_panels / 2;
+    for (int panel = 0; panel < spacing; ++panel) sweep.template run_panels<2>(num_rows, panel, spacing);
+    if (num_panels % 2) sweep.template run_panels<1>(num_rows, num_panels - 1, 0);
+  } else {
+    run_tiles<kIntegerTileVectors>(tile, num_rows, num_panels);
+  }
+}
 
 inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
                             float* scratch) {
   const Format format = matrix.format;
   const auto multiply = [&]<int Bits, int Parts, class Scales>() {
-    const IntegerTile<Bits, Parts, Scales> tile{Scales(matrix, kGroupSize / Parts, scratch),
-                                                panel_bytes(format, matrix.num_inputs),
-                                                group_stride(format),
-                                                block_header_bytes(format),
-                                                size_t(ceil_div(matrix.num_inputs, kGroupSize)),
-                                                matrix.data + values_offset(format, matrix.num_inputs),
-                                                x,
-                                                out,
-                                                out_stride};
-    run_tiles<kIntegerTileVectors>(tile, num_rows, matrix.num_panels);
+    const IntegerProduct<Bits, Parts, Scales> product{Scales(matrix, kGroupSize / Parts, scratch),
+                                                      panel_bytes(format, matrix.num_inputs),
+                                                      group_stride(format),
+                                                      block_header_bytes(format),
+                                                      size_t(ceil_div(matrix.num_inputs, kGroupSize)),
+                                                      matrix.data + values_offset(format, matrix.num_inputs),
+                                                      x,
+                                                      out,
+                                                      out_stride};
+    run_product(product, num_rows, matrix.num_panels);
   };
   const auto is = [&](Number values, Number scales, Offsets offsets) {
     return format.values == values && format.scales == scales && format.offsets == offsets;
   };
+  // Scales that take several instructions to read are expanded first, if many tiles would read each. A sweep reads
+  // each once.
+  const bool is_read_seldom = kHasManyRegisters || num_rows <= 8;
 #define HEADRACE_IF_STORED(bits, parts, Scale, scales, offsets) \
   if (is(Number::int##bits, Number::scales, Offsets::offsets))  \
     return multiply.template operator()<bits, parts, StoredScales<Scale, Offsets::offsets>>();
@@ -182,16 +245,16 @@ inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_row
     HEADRACE_IF_STORED(5, 1, Half, float16, none)
     HEADRACE_IF_STORED(8, 1, Half, float16, none)
     HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, none)
-    if (num_rows <= kFewRows) {
+    if (is_read_seldom) {
       HEADRACE_IF_STORED(4, 1, Half, float16, zero_points)
       HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, zero_points)
     }
   }
-  if (num_rows <= kFewRows && format.span == kGroupSize) {
+  if (is_read_seldom && format.span == kGroupSize) {
     HEADRACE_IF_STORED(4, 1, int8_t, int8, minima)
     HEADRACE_IF_STORED(5, 1, int8_t, int8, minima)
   }
-  if (num_rows <= kFewRows && format.span == kGroupSize / 2) {
+  if (is_read_seldom && format.span == kGroupSize / 2) {
     HEADRACE_IF_STORED(6, 2, int8_t, int8, none)
   }
 #undef HEADRACE_IF_STORED

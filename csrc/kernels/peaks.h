@@ -5,21 +5,23 @@
 
 namespace headrace::HEADRACE_ISA {
 
+// On Zen 5, eight chains reach only nine tenths of the rate of sixteen.
+constexpr int kChains = kHasManyRegisters ? 16 : kFloatTileVectors;
+
 inline double spin_floats(const float* seeds, int num_rounds, float* result) {
-  Floats sums[kFloatTileVectors];
-  HEADRACE_UNROLL for (int i = 0; i < kFloatTileVectors; ++i) sums[i] = load(seeds + i);
+  Floats sums[kChains];
+  HEADRACE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = load(seeds + i);
   const Floats factor = splat(seeds[0]);
   for (int round = 0; round < num_rounds; ++round) {
-    HEADRACE_UNROLL for (int i = 0; i < kFloatTileVectors; ++i) sums[i] = fma(sums[i], factor, factor);
+    HEADRACE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = fma(sums[i], factor, factor);
   }
-  HEADRACE_UNROLL for (int i = 0; i < kFloatTileVectors; ++i)* result += sum_lanes(sums[i]);
-  return double(num_rounds) * kFloatTileVectors * kLanes;
+  HEADRACE_UNROLL for (int i = 0; i < kChains; ++i)* result += sum_lanes(sums[i]);
+  return double(num_rounds) * kChains * kLanes;
 }
 
 // Each sum is its own next factor, so that no multiply can be shared.
 template <int Bits>
 inline double spin_integers(const float* seeds, int num_rounds, float* result) {
-  constexpr int kChains = kFloatTileVectors;
   Ints sums[kChains];
   HEADRACE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = load_ints(seeds + i);
   const Ints levels = splat_int(__builtin_bit_cast(uint32_t, seeds[0]));

@@ -9,6 +9,7 @@ namespace headrace::avx2 {
 
 constexpr int kFloatTileVectors = 6;
 constexpr int kIntegerTileVectors = 4;
+constexpr bool kHasManyRegisters = false;
 
 struct Floats {
   __m256 low, high;
@@ -126,6 +127,7 @@ struct Dot {
     const __m256i start = _mm256_slli_epi16(_mm256_set1_epi32(negated_sums), Bits - 1);
     return {start, start};
   }
+  static HEADRACE_INLINE Ints operand(Ints levels) { return levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
     return {in_order(_mm256_add_epi16(sums.low, _mm256_maddubs_epi16(levels.low, inputs.low))),
             in_order(_mm256_add_epi16(sums.high, _mm256_maddubs_epi16(levels.high, inputs.high)))};
@@ -141,6 +143,7 @@ struct Dot<8> {
     return in_order(_mm256_add_epi32(sums, widen_pairs(pairs)));
   }
   static HEADRACE_INLINE Ints begin(uint32_t) { return splat_int(0); }
+  static HEADRACE_INLINE Ints operand(Ints levels) { return levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints weights, Ints inputs) {
     return {add_half(sums.low, weights.low, inputs.low), add_half(sums.high, weights.high, inputs.high)};
   }

@@ -17,6 +17,7 @@ namespace headrace::avx512 {
 // Eight chains fill two multipliers with a latency of four.
 constexpr int kFloatTileVectors = 8;
 constexpr int kIntegerTileVectors = 8;
+constexpr bool kHasManyRegisters = true;
 
 struct Floats {
   __m512 all;
@@ -98,8 +99,9 @@ struct Dot {
   static HEADRACE_INLINE Ints begin(uint32_t negated_sums) {
     return {_mm512_dpwssd_epi32(splat_int(0).all, splat_int(negated_sums).all, splat_int(0x10001 << (Bits - 1)).all)};
   }
+  static HEADRACE_INLINE Ints operand(Ints levels) { return Bits == 8 ? levels ^ splat_int(0x80808080) : levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
-    return {_mm512_dpbusd_epi32(sums.all, (Bits == 8 ? levels ^ splat_int(0x80808080) : levels).all, inputs.all)};
+    return {_mm512_dpbusd_epi32(sums.all, levels.all, inputs.all)};
   }
   static HEADRACE_INLINE Ints end(Ints sums) { return sums; }
 };

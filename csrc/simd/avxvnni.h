@@ -14,8 +14,8 @@ struct Dot {
     const __m256i start = _mm256_madd_epi16(_mm256_set1_epi32(negated_sums), _mm256_set1_epi16(1 << (Bits - 1)));
     return {start, start};
   }
+  static HEADRACE_INLINE Ints operand(Ints levels) { return Bits == 8 ? levels ^ splat_int(0x80808080) : levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
-    if constexpr (Bits == 8) levels = levels ^ splat_int(0x80808080);
     return {_mm256_dpbusd_epi32(sums.low, levels.low, inputs.low),
             _mm256_dpbusd_epi32(sums.high, levels.high, inputs.high)};
   }

@@ -9,6 +9,7 @@ namespace headrace::neon {
 
 constexpr int kFloatTileVectors = 6;
 constexpr int kIntegerTileVectors = 4;
+constexpr bool kHasManyRegisters = false;
 
 struct Floats {
   float32x4_t part[4];
@@ -117,6 +118,7 @@ struct Dot {
   static HEADRACE_INLINE Ints begin(uint32_t negated_sums) {
     return splat_int(Bits == 8 ? 0 : (int16_t(negated_sums) + int16_t(negated_sums >> 16)) * (1 << (Bits - 1)));
   }
+  static HEADRACE_INLINE Ints operand(Ints levels) { return levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
     HEADRACE_PARTS(
         vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(sums.part[i]), vreinterpretq_s8_u32(levels.part[i]),

@@ -15,6 +15,8 @@ namespace headrace::portable {
 // The largest tiles, in vectors of accumulators, that the registers hold.
 constexpr int kFloatTileVectors = 2;
 constexpr int kIntegerTileVectors = 2;
+// Whether the registers hold 32 vectors, in which case the products use wider shapes than those tiles.
+constexpr bool kHasManyRegisters = false;
 
 struct Floats {
   float lane[kLanes];
@@ -185,13 +187,14 @@ inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
 }
 
 // Sums (level - middle) * input over a group, or at 6 bits over half of one. A lane of `levels` or `inputs` is four
-// bytes, and 8-bit levels come with their middle taken off. `sums` is opaque between begin and end; at 4 bits it may
-// begin as zero, which leaves the middle in.
+// bytes, and 8-bit levels come with their middle taken off. Levels pass through `operand` once, however many rows then
+// `add` them. `sums` is opaque between begin and end; at 4 bits it may begin as zero, which leaves the middle in.
 template <int Bits>
 struct Dot {
   static Ints begin(uint32_t negated_sums) {
     return splat_int(Bits == 8 ? 0 : (int16_t(negated_sums) + int16_t(negated_sums >> 16)) * (1 << (Bits - 1)));
   }
+  static Ints operand(Ints levels) { return levels; }
   static Ints add(Ints sums, Ints levels, Ints inputs) { return dot_bytes(sums, levels, inputs); }
   static Ints end(Ints sums) { return sums; }
 };

@@ -42,7 +42,8 @@ void report(const std::string& name, Vector values) {
   report(name, values.data(), values.size() * sizeof(float));
 }
 
-constexpr int kNumPanels = 5, kDepth = 300;
+// Seven panels need tiles of four, two and one.
+constexpr int kNumPanels = 7, kDepth = 300;
 
 Bytes random_matrix(Format format) {
   Bytes matrix(kNumPanels * panel_bytes(format, kDepth));
@@ -75,7 +76,7 @@ void run_products(Format format, const std::string& name) {
   Vector scratch(kGroups * kGroupSize * kLanes), row(kDepth);
   kernels.read_row(panels, 37, row.data());
   report(name + " read_row", row);
-  for (const int num_rows : {1, 2, 3, 4, 5, 7, 8, 13, 30}) {
+  for (const int num_rows : {1, 2, 3, 4, 5, 7, 8, 13, 75}) {
     Vector x = random_floats(num_rows * kDepth), out(num_rows * kWidth);
     std::fill_n(x.begin(), 2 * kGroupSize, -3.0f);  // the largest sums
     kernels.multiply_floats(panels, x.data(), kDepth, num_rows, out.data(), kWidth, scratch.data());
@@ -127,15 +128,15 @@ void run_rows() {
   const float* taps[] = {a.data(), b.data(), c.data()};
   kernels.convolve(taps, a.data(), 50, 3, 50, out.data());
   report("convolve", out);
-  Vector state = random_floats(18 * 32);
+  Vector state = random_floats(18 * 96);
   const DeltaToken tokens[] = {{a.data(), b.data(), c.data(), &out[0], 0.9f, 0.4f},
-                               {b.data(), c.data(), a.data(), &out[30], 0.5f, 0.7f}};
-  kernels.gated_delta({state.data(), 18, 24}, tokens, 2);
+                               {b.data(), c.data(), a.data(), &out[100], 0.5f, 0.7f}};
+  kernels.gated_delta({state.data(), 18, 88}, tokens, 2);
   report("gated_delta", out);
 }
 
 void run_attention(CacheFormat format, int num_tokens, int group) {
-  constexpr int kHeadDim = 40;
+  constexpr int kHeadDim = 104;
   const HeadShape head{format, format, kHeadDim};
   const int num_queries = num_tokens * group;
   const Vector queries = random_floats(num_queries * kHeadDim, 0.3f);
