@@ -6,19 +6,29 @@ python benchmarks/scheduling.py
 import random
 import time
 
-from headrace.core.batch import Sample
+from headrace.core.batch import BLOCK_TOKENS, Sample
+from headrace.core.cache_groups import FULL_ATTENTION, CacheLayout
 from headrace.core.request import Request
+from headrace.scheduler.cache.manager import CacheManager
+from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import SequenceState
 
 NUM_STEPS = 1000
+NUM_BLOCKS = 20_000
 
 
 def microseconds(num_running: int, num_queued: int) -> float:
     """A request that ends is replaced, so that the queue keeps its length."""
-    scheduler = Scheduler(
-        num_blocks=20_000, max_model_len=4096, max_num_seqs=num_running, max_num_batched_tokens=512, prefix_caching=True
+    layout = CacheLayout(
+        sizes={FULL_ATTENTION: NUM_BLOCKS},
+        block_bytes={FULL_ATTENTION: 1},
+        budget_bytes=NUM_BLOCKS,
+        max_rows=512,
+        num_tokens=NUM_BLOCKS * BLOCK_TOKENS,
     )
+    limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=num_running)
+    scheduler = Scheduler(CacheManager(layout, prefix_caching=True), limits, max_model_len=4096)
     rng, total, next_id = random.Random(0), 0.0, 0
     for _ in range(NUM_STEPS):
         while len(scheduler.sequences) < num_running + num_queued:

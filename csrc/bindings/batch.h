@@ -37,7 +37,7 @@ inline Chunk to_chunk(nb::handle chunk) {
   return {
       .token_ids = field<std::vector<int>>(chunk, "token_ids"),
       .start = field<int>(chunk, "start"),
-      .block_ids = field<std::vector<int>>(chunk, "block_ids"),
+      .block_tables = field<std::vector<std::vector<int>>>(chunk, "block_tables"),
       .prompt_length = field<int>(chunk, "prompt_length"),
       .frequencies = field<std::vector<float>>(chunk, "frequencies"),
       .coordinates = field<std::vector<int>>(chunk, "coordinates"),

@@ -248,7 +248,9 @@ NB_MODULE(_native, module) {
   bind_exchanges(module);
   bind_plan(module);
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, int, int, bool>())
+      .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, std::vector<int>, int, bool>())
+      .def("copy_block", &Executor::copy_block, Unlocked())
+      .def("discard_block", &Executor::discard_block, Unlocked())
       .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
       .def("read_out", &read_out);

@@ -120,8 +120,12 @@ void AttentionStage::run_task(const Step& step, const Task& task, int thread) co
   float *latest = total + size, *queries = latest + size, *scratch = queries + size;
   const int width = group * head_dim;
   const int num_blocks = ceil_div(tile.chunk->start + static_cast<int>(tile.chunk->token_ids.size()), kBlockTokens);
+  const std::vector<int>& table = tile.chunk->block_tables[shape_.table];
+  const Cache& cache = step.caches[shape_.table];
+  // The kernel reads only the blocks of a span that hold a key that the tile sees, so it never meets a null.
   const auto block = [&](int index) -> const uint8_t* {
-    return index < num_blocks ? step.cache.at(tile.chunk->block_ids[index], shape_.head_offset(tile.kv_head)) : nullptr;
+    const bool is_held = index < num_blocks && table[index] != kNoBlock;
+    return is_held ? cache.at(table[index], shape_.head_offset(tile.kv_head)) : nullptr;
   };
   for (int index = task.begin, gathered = -1; index < task.end; ++index) {
     const Segment& segment = segments_[tile.first_segment + index];

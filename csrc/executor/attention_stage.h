@@ -10,6 +10,7 @@ struct AttentionShape {
   HeadShape head;
   int num_heads;
   int num_kv_heads;
+  int table;            // the index of its cache group's block table
   size_t cache_offset;  // of the first KV head within a block
 
   size_t head_offset(int kv_head) const { return cache_offset + kv_head * layout_of(head).end; }

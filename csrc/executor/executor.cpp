@@ -6,21 +6,25 @@
 
 namespace headrace {
 
-Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
-                   bool may_screen)
+Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, std::vector<int> num_blocks,
+                   int num_states, bool may_screen)
     : runtime_(std::move(runtime)),
       plan_(std::move(plan)),
-      num_blocks_(checked_size(num_blocks)),
+      num_blocks_(std::move(num_blocks)),
       num_states_(checked_range(num_states, 0, kMaxSize, "counts of states")) {
   require(runtime_ && plan_ && plan_->is_finished_, "a runtime and a finished plan");
   // A plan's buffers and tasks are guarded by one runtime's lock.
   require(!std::exchange(plan_->has_executor_, true), "a plan that no other executor has had");
   if (may_screen) find_screen();
-  // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
-  const size_t stride = plan_->block_bytes_ + (plan_->block_bytes_ % 16384 == 0 ? 4096 : 0);
-  require(stride <= SIZE_MAX / num_blocks, "a cache that can be addressed");
-  cache_memory_ = Mapping(stride * num_blocks);
-  cache_ = {cache_memory_.data(), stride};
+  require(num_blocks_.size() >= plan_->cache_groups_.size(), "a count of blocks for each table", num_blocks_.size());
+  plan_->cache_groups_.resize(num_blocks_.size());  // a pipeline's stage may have no layer of a group
+  for (size_t table = 0; table < num_blocks_.size(); ++table) {
+    // A stride with a large power of two in it would put one head's blocks in the same few cache sets.
+    const size_t block_bytes = plan_->cache_groups_[table].block_bytes;
+    const size_t stride = block_bytes + (block_bytes && block_bytes % 16384 == 0 ? 4096 : 0);
+    require(stride <= SIZE_MAX / checked_size(num_blocks_[table]), "a cache that can be addressed");
+    caches_.push_back({cache_memory_.emplace_back(stride * num_blocks_[table]).data(), stride});
+  }
   if (!plan_->state_floats_) return;
   require(plan_->state_floats_ <= SIZE_MAX / sizeof(float) / checked_size(num_states), "states that can be addressed");
   state_memory_ = Mapping(plan_->state_floats_ * sizeof(float) * num_states);
@@ -38,9 +42,9 @@ void Executor::check(const Chunk& chunk) const {
   const size_t num_tokens = chunk.token_ids.size();
   require(num_tokens > 0, "a token in each chunk");
   check_indices(chunk.token_ids, plan_->num_token_ids_, "token ids");
-  const size_t end = checked_range(chunk.start, 0, kMaxSize, "positions") + num_tokens;
-  require(end <= chunk.block_ids.size() * kBlockTokens, "only positions that have a cache block", end - 1);
-  check_indices(chunk.block_ids, num_blocks_, "cache blocks");
+  checked_range(chunk.start, 0, kMaxSize, "positions");
+  require(chunk.block_tables.size() == caches_.size(), "a block table for each cache group", chunk.block_tables.size());
+  for (size_t index = 0; index < caches_.size(); ++index) check_table(chunk, index);
   require(chunk.num_drafts >= 0 && chunk.num_certain() >= 0, "a count of drafts among the tokens", chunk.num_drafts);
   require(are_frequencies(chunk.frequencies), "frequencies from 0 to 1e6");
   require(chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens, "three coordinates for each token",
@@ -53,6 +57,34 @@ void Executor::check(const Chunk& chunk) const {
   checked_range(chunk.state_slot, 0, num_states_ - 1, "state slots");
   for (const int slot : {chunk.state_source, chunk.state_snapshot})
     checked_range(slot, -1, num_states_ - 1, "state slots");
+}
+
+void Executor::check_table(const Chunk& chunk, size_t index) const {
+  const std::span<const int> table = chunk.block_tables[index];
+  const size_t end = chunk.start + chunk.token_ids.size();
+  require(end <= table.size() * kBlockTokens, "only positions that have a cache block", end - 1);
+  const int first_seen = std::max(0, chunk.start + 1 - plan_->cache_groups_[index].reach) / kBlockTokens;
+  for (const int block : table.first(first_seen))
+    checked_range(block, kNoBlock, num_blocks_[index] - 1, "cache blocks");
+  check_indices(table.subspan(first_seen), num_blocks_[index], "cache blocks");
+}
+
+const Cache& Executor::checked_cache(int table, std::initializer_list<int> blocks) const {
+  checked_range(table, 0, static_cast<int>(caches_.size()) - 1, "block tables");
+  check_indices(blocks, num_blocks_[table], "cache blocks");
+  return caches_[table];
+}
+
+void Executor::copy_block(int table, int source, int target) {
+  const Runtime::Entry entry(*runtime_);
+  const Cache& cache = checked_cache(table, {source, target});
+  if (source != target) std::copy_n(cache.at(source, 0), cache.block_stride, cache.at(target, 0));
+}
+
+void Executor::discard_block(int table, int block) {
+  const Runtime::Entry entry(*runtime_);
+  const size_t stride = checked_cache(table, {block}).block_stride;
+  cache_memory_[table].discard(block * stride, stride);
 }
 
 void Executor::copy_state(int from, int to) {
@@ -105,8 +137,8 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
             share = plan_->context_ ? plan_->context_->index : 0;
   std::vector<int> bounds;
   for (int i = 0; i <= num_shares; ++i) bounds.push_back(static_cast<int>(rows.size() * i / num_shares));
-  const Step step{*runtime_, cache_, states_,    bounds[share], bounds[share + 1] - bounds[share],
-                  slots_,    chunks, first_rows, rows,          bounds};
+  const Step step{*runtime_, caches_, states_,    bounds[share], bounds[share + 1] - bounds[share],
+                  slots_,    chunks,  first_rows, rows,          bounds};
   for (const auto& stage : plan_->body_) run_stage(*stage, step);
   for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
   return own_rows_ = {bounds[share], bounds[share + 1]};
@@ -126,7 +158,7 @@ void Executor::run_tail(std::span<const Readout> readouts, const std::function<v
     for (int row = 0; row < num_rows && !slots_.empty(); ++row) slots.push_back(slots_[rows[first + row]]);
     const Turn own{(turn().first + stride - first % stride) % stride, stride};
     const Step step{.runtime = *runtime_,
-                    .cache = cache_,
+                    .caches = caches_,
                     .states = states_,
                     .first_row = 0,
                     .num_rows = num_rows,

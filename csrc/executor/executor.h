@@ -18,8 +18,13 @@ struct Answers {
 // Runs a finished plan, and owns its cache and recurrent states.
 class Executor {
  public:
-  Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, int num_blocks, int num_states,
+  // `num_blocks` has a count for each block table.
+  Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, std::vector<int> num_blocks, int num_states,
            bool may_screen);
+
+  void copy_block(int table, int source, int target);
+  // Gives a block's memory back to the system. The block may be used again, but has lost its contents.
+  void discard_block(int table, int block);
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
   std::pair<int, int> forward(const std::vector<Chunk>& chunks);
@@ -33,6 +38,8 @@ class Executor {
 
  private:
   void check(const Chunk& chunk) const;
+  void check_table(const Chunk& chunk, size_t index) const;
+  const Cache& checked_cache(int table, std::initializer_list<int> blocks) const;
   void copy_state(int from, int to);
   // Calls consume(index, output, thread) with the output for each of `readouts` that this rank answers for.
   void run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume);
@@ -45,9 +52,11 @@ class Executor {
 
   const std::shared_ptr<Runtime> runtime_;
   const std::shared_ptr<Plan> plan_;
-  const int num_blocks_, num_states_;
-  Mapping cache_memory_, state_memory_;
-  Cache cache_;
+  const std::vector<int> num_blocks_;
+  const int num_states_;
+  std::vector<Mapping> cache_memory_;
+  std::vector<Cache> caches_;
+  Mapping state_memory_;
   States states_{};
   std::pair<int, int> own_rows_{};  // of the latest step
   std::vector<int> slots_;          // likewise

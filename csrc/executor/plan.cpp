@@ -258,7 +258,7 @@ void Plan::linear(int x, Projection main, std::optional<Activation> activation, 
 }
 
 void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_dim, float scale, Visibility visibility,
-                     CacheFormat key_format, CacheFormat value_format, int out) {
+                     CacheFormat key_format, CacheFormat value_format, int table, int out) {
   const Buffer &keys = floats(k), &values = floats(v, keys.width), &to = floats(out);
   require(!in_tail_ && std::ranges::count(query_ids, out) == 0, "attention in the body, apart from its queries");
   require(query_ids.size() == (visibility.chunk_length ? 3 : 1), "three queries under dual chunks, and otherwise one");
@@ -273,16 +273,21 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   for (const Number number : {key_format.number, value_format.number}) {
     require(number != Number::bfloat16 && bit_width(number) >= 8, "a float32, float16, float8 or int8 cache");
   }
+  checked_range(table, 0, kMaxCacheGroups - 1, "block tables");
+  cache_groups_.resize(std::max<size_t>(cache_groups_.size(), table + 1));
+  CacheGroup& group = cache_groups_[table];
   const AttentionShape shape{
-      {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, block_bytes_};
-  block_bytes_ = shape.head_offset(shape.num_kv_heads);
+      {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, table, group.block_bytes};
+  group.block_bytes = shape.head_offset(shape.num_kv_heads);
+  group.reach = std::max(group.reach, visibility.causal && visibility.window ? visibility.window : kMaxSize + 1);
   if (context_) last_.rows = begin(std::make_unique<RowStage>(true));
   append([=, &keys, &values](const Step& step, int row) {
-    const int position = step.rows[row].position(), block_id = step.rows[row].chunk->block_ids[position / kBlockTokens];
+    const int position = step.rows[row].position();
+    const int block_id = step.rows[row].chunk->block_tables[table][position / kBlockTokens];
     for (int head = 0; head < shape.num_kv_heads; ++head) {
-      step.runtime.kernels.store_key_value(shape.head, keys.floats(row) + head * head_dim,
-                                           values.floats(row) + head * head_dim,
-                                           step.cache.at(block_id, shape.head_offset(head)), position % kBlockTokens);
+      step.runtime.kernels.store_key_value(
+          shape.head, keys.floats(row) + head * head_dim, values.floats(row) + head * head_dim,
+          step.caches[table].at(block_id, shape.head_offset(head)), position % kBlockTokens);
     }
   });
   begin(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));

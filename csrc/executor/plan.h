@@ -36,6 +36,7 @@ class Plan {
 
   // Enough rows to keep the head compute-bound, and few enough that their logits stay small.
   static constexpr int kMaxTailRows = 64;
+  static constexpr int kMaxCacheGroups = 256;
 
   // The members of `context` share each step's rows, and those of `tensor` its readouts. Either may be null.
   Plan(int max_rows, std::shared_ptr<Exchange> tensor, std::shared_ptr<Exchange> context)
@@ -67,9 +68,9 @@ class Plan {
   void rope(int x, int angles, int head_dim, int out);
   void linear(int x, Projection main, std::optional<Activation> activation, std::optional<Projection> up,
               std::optional<int> residual, int out);
-  // `queries` are three under dual chunk attention, and otherwise one.
+  // `queries` are three under dual chunk attention, and otherwise one. `table` numbers its cache group.
   void attention(const std::vector<int>& queries, int k, int v, int head_dim, float scale, Visibility visibility,
-                 CacheFormat key_format, CacheFormat value_format, int out);
+                 CacheFormat key_format, CacheFormat value_format, int table, int out);
   void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
                Activation activation, int inner_width, const Bounds& inner_bounds, const Bounds& expert_bounds,
                int out);
@@ -94,6 +95,12 @@ class Plan {
   struct Head {
     const MatmulStage* stage;
     int first_token;
+  };
+
+  // The attention ops that share a block table.
+  struct CacheGroup {
+    size_t block_bytes = 0;
+    int reach = 1;  // the most keys that a token sees, its own among them
   };
 
   const Buffer& any(int id) const;
@@ -125,7 +132,7 @@ class Plan {
   const Buffer* output_ = nullptr;
   int num_token_ids_ = kMaxSize, num_adapter_slots_ = kMaxSize;  // the least that any op has
   int embedding_width_ = 1;
-  size_t block_bytes_ = 0;
+  std::vector<CacheGroup> cache_groups_;  // by block table, up to the last that an op uses
   size_t state_floats_ = 0;
   Scratch partials_;
 };

@@ -10,11 +10,14 @@
 
 namespace headrace {
 
+constexpr int kNoBlock = -1;
+
 // Consecutive tokens of one sequence.
 struct Chunk {
   std::vector<int> token_ids;
-  int start;                   // the first token's position
-  std::vector<int> block_ids;  // the sequence's cache blocks, through the last token
+  int start;  // the first token's position
+  // For each cache group, the sequence's blocks through the last token. Those that no token sees may be kNoBlock.
+  std::vector<std::vector<int>> block_tables;
   int prompt_length;
   std::vector<float> frequencies;  // in place of the plan's, if not empty
   std::vector<int> coordinates;    // [token][3] in place of positions, if not empty
@@ -44,7 +47,7 @@ struct States {
   float* at(int slot) const { return data + slot * slot_floats; }
 };
 
-// [block][attention op][KV head]
+// One cache group, as [block][attention op][KV head].
 struct Cache {
   uint8_t* data;
   size_t block_stride;
@@ -61,7 +64,7 @@ struct Turn {
 
 struct Step {
   Runtime& runtime;
-  Cache cache;
+  std::span<const Cache> caches;  // by block table
   States states;
   int first_row, num_rows;       // that this rank computes: all, unless context ranks share them
   std::span<const int> slots{};  // each row's adapter, or empty if none has one

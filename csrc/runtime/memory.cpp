@@ -83,6 +83,18 @@ Mapping::~Mapping() {
   munmap(reserved_, reserved_bytes_);
 }
 
+void Mapping::discard(size_t offset, size_t num_bytes) {
+  const size_t page_bytes = sysconf(_SC_PAGESIZE);
+  const size_t first = (offset + page_bytes - 1) / page_bytes * page_bytes;
+  const size_t end = (offset + num_bytes) / page_bytes * page_bytes;
+  if (first >= end) return;
+#ifdef MADV_NOHUGEPAGE
+  // Otherwise the system would in time make huge pages of what is left, and so commit the gaps again.
+  madvise(data_, num_bytes_, MADV_NOHUGEPAGE);
+#endif
+  madvise(data() + first, end - first, MADV_DONTNEED);
+}
+
 // The system may hand these addresses out again.
 Scratch::~Scratch() { open(memory_.num_bytes()); }
 

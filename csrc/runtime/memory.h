@@ -28,6 +28,8 @@ class Mapping {
     return static_cast<T*>(data_);
   }
   size_t num_bytes() const { return num_bytes_; }
+  // Gives the whole pages among these bytes back to the system. They stay addressable, with arbitrary contents.
+  void discard(size_t offset, size_t num_bytes);
 
  private:
   void* data_ = nullptr;

@@ -160,22 +160,22 @@ def test_nan_survives_rounding_to_8_bits(isa):
 @pytest.mark.parametrize(
     "batch",
     [
-        Batch([Chunk([20], 0, [0])]),
-        Batch([Chunk([-1], 0, [0])]),
-        Batch([Chunk([1 << 40], 0, [0])]),
-        Batch([Chunk([], 0, [0])]),
-        Batch([Chunk([1], 0, [0], coordinates=[1, 2])]),
-        Batch([Chunk([1], 0, [0], embeddings=bytes(8))]),
-        Batch([Chunk([1] * 21, 0, [0, 1])]),
-        Batch([Chunk([1], 16, [0])]),
-        Batch([Chunk([1], -1, [0])]),
-        Batch([Chunk([1], 0, [NUM_BLOCKS])]),
-        Batch([Chunk([1], 0, [0])], [Readout(1, 0)]),
-        Batch([Chunk([1], 0, [0])], [Readout(0, 0, target_id=32)]),
-        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(logit_bias=((32, 1.0),)))]),
-        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(), banned_ids=[-1])]),
-        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(), history=[1], num_prompt_tokens=2)]),
-        Batch([Chunk([1], 0, [0])], [Readout(0, 0, sampling=Sampling(temperature=float("nan")))]),
+        Batch([Chunk([20], 0, [[0]])]),
+        Batch([Chunk([-1], 0, [[0]])]),
+        Batch([Chunk([1 << 40], 0, [[0]])]),
+        Batch([Chunk([], 0, [[0]])]),
+        Batch([Chunk([1], 0, [[0]], coordinates=[1, 2])]),
+        Batch([Chunk([1], 0, [[0]], embeddings=bytes(8))]),
+        Batch([Chunk([1] * 21, 0, [[0, 1]])]),
+        Batch([Chunk([1], 16, [[0]])]),
+        Batch([Chunk([1], -1, [[0]])]),
+        Batch([Chunk([1], 0, [[NUM_BLOCKS]])]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(1, 0)]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(0, 0, target_id=32)]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(0, 0, sampling=Sampling(logit_bias=((32, 1.0),)))]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(0, 0, sampling=Sampling(), banned_ids=[-1])]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(0, 0, sampling=Sampling(), history=[1], num_prompt_tokens=2)]),
+        Batch([Chunk([1], 0, [[0]])], [Readout(0, 0, sampling=Sampling(temperature=float("nan")))]),
     ],
 )
 def test_the_native_boundary_refuses_bad_indices(batch):
@@ -215,7 +215,7 @@ def test_recurrent_layers(taps, key_dim, value_dim):
     for start, end in ((0, 1), (1, 3), (3, 80), (80, 150)):
         assert read_outputs(backend, [s.chunk(start, end)], range(end - start)).tobytes() == whole[start:end].tobytes()
     with pytest.raises(ValueError, match="state slots"):
-        backend.step(Batch([Chunk([1], 0, [0], state_snapshot=1)]))
+        backend.step(Batch([Chunk([1], 0, [[0]], state_snapshot=1)]))
 
 
 def test_a_plan_refuses_mismatched_buffers():

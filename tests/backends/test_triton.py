@@ -75,7 +75,7 @@ def test_rope_cache_and_attention(num_heads, num_kv_heads, visibility, wide):
     q, k = (s.g.rope(one, size, Rotation((1.0, 0.3, 0.01, 0.002))) for one in (q, k))
     g = replace(s.g, cache_type="float32" if wide else "float16")
     out = g.attention([q], k, v, head_dim=size, visibility=visibility)
-    others = [Chunk([5, 6, 7], 0, [0]), Chunk([8], 3, [0]), Chunk([9], 0, [1])]
+    others = [Chunk([5, 6, 7], 0, [[0]]), Chunk([8], 3, [[0]]), Chunk([9], 0, [[1]])]
     steps = [s.chunk(0, 140)], [others[0], s.chunk(140, 141)], [s.chunk(141, 142), *others[1:]]
     check(s, out, *steps, tolerance=2e-5 if wide else 5e-3)
 
@@ -141,7 +141,7 @@ def test_grouped_experts_and_adapters(format):
             "w0": Delta(normal(21, 2), normal(40, 2)),
         },
     ]
-    chunks = [Chunk(list(range(7 * index, 7 * index + 7)), 0, [index], adapter_slot=index - 1) for index in range(3)]
+    chunks = [Chunk(list(range(7 * index, 7 * index + 7)), 0, [[index]], adapter_slot=index - 1) for index in range(3)]
     check(s, out, chunks, tolerance=1e-4, adapters=adapters)
 
 

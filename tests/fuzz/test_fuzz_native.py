@@ -11,7 +11,7 @@ import pytest
 from support.campaigns import NUM_ROUNDS
 from support.hangs import _end_a_hang  # noqa: F401
 from support.native_calls import BLOCK_FORMATS, FLOATS, ODD_FLOATS, Caller, block_sizes
-from support.native_plans import RandomPlan, random_readout
+from support.native_plans import NUM_TABLES, RandomPlan, random_readout
 
 from headrace.backends.cpu import _native
 from headrace.core.batch import NO_CANDIDATE, NOT_FINITE, Chunk, Readout
@@ -55,11 +55,13 @@ def run_plan(call):
     made.build()
     steps = [made.chunks() for _ in range(3)]
     num_blocks, num_states = max(count for _, count in steps), max(len(chunks) for chunks, _ in steps)
-    executor = call(_native.Executor, call.runtime, made.plan, num_blocks, num_states, True)
+    executor = call(_native.Executor, call.runtime, made.plan, [num_blocks] * NUM_TABLES, num_states, True)
     is_greedy = call.flag()
     call.spoil_rate *= 10  # few of the calls are steps
     for chunks, _ in steps if executor else ():
         executor.take_profile(call.flag())
+        call(executor.copy_block, call.randrange(NUM_TABLES), call.randrange(num_blocks), call.randrange(num_blocks))
+        call(executor.discard_block, call.randrange(NUM_TABLES), call.randrange(num_blocks))
         own = range(*call(executor.forward, chunks) or (0, 1))
         rows = call.choices(own, k=call.choice([1, 1, 3, 3, 70]) * bool(own))
         readouts = [random_readout(call, row, made.output_width, is_greedy=is_greedy) for row in rows]
@@ -100,10 +102,10 @@ def test_sampling_from_any_logits(runtime, round):
         plan.begin_tail()
         plan.take_rows(given, taken := plan.buffer(size, _native.Rounding.none))
         plan.finish(taken)
-        executor = _native.Executor(call.runtime, plan, 1, 0, False)
+        executor = _native.Executor(call.runtime, plan, [1], 0, False)
         odd = call.choices(call.sample(ODD_FLOATS[:8] * 3 + ODD_FLOATS[9:], 2), k=size)
         logits = np.where(call.floats(size) > call.choice([-9, 1, 9]), odd, call.floats(size)).astype(np.float32)
-        executor.forward([Chunk([0], 0, [0], embeddings=logits.tobytes())])
+        executor.forward([Chunk([0], 0, [[0]], embeddings=logits.tobytes())])
         for _ in range(3):
             samples, _ = call(executor.read_out, [random_readout(call, 0, size)]) or ([], None)
             check_samples(samples, size)

@@ -9,14 +9,14 @@ from safetensors.torch import load_file, save_file
 from support.adapters import write_adapter
 from support.checkpoints import edit_json, write_tiny
 from support.commands import headrace
+from support.scheduling import make_scheduler
 from support.scoring import random_tokens
 from support.servers import HI, Server
 
 from headrace import LLM, GenerationError, LoRARequest, RequestError, SamplingParams
 from headrace.core.adapters import AdapterRef
 from headrace.core.request import Request
-from headrace.scheduler.adapter_slots import AdapterSlots
-from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.cache.adapter_slots import AdapterSlots
 from headrace.scheduler.sequence import SequenceState
 
 PROMPT = random_tokens(50)
@@ -67,14 +67,7 @@ def test_prefixes_go_by_content(llm, root, copy):
 
 def test_waiting_for_a_slot_is_fair():
     """Requests for adapters that have a slot go ahead, but never for the slot that is draining."""
-    scheduler = Scheduler(
-        num_blocks=99,
-        max_model_len=99,
-        max_num_seqs=99,
-        max_num_batched_tokens=99,
-        prefix_caching=False,
-        adapters=AdapterSlots(2, lambda *_: None),
-    )
+    scheduler = make_scheduler(adapters=AdapterSlots(2, lambda *_: None))
     for index, name in enumerate(["a", "b", "c", "a", "b", None, "d"]):
         adapter = name and AdapterRef(name, b"", "", name)
         scheduler.add(

@@ -172,7 +172,7 @@ def test_int4s_rescaled_channels(tiny, tmp_path, name, settings):
     llm = LLM(tiny(name), quantization="int4", **EXACT)
     merged = LLM(model.merge_and_unload(), dtype="float32")
     engine = llm._engine.client.core
-    load = engine.scheduler.adapters._load
+    load = engine.scheduler.cache.adapters._load
     assert load._scaling.factors
     errors = [abs(our_logprobs(llm, TOKENS, lora_request=request) - our_logprobs(merged, TOKENS)).mean()]
     load._scaling = type(load._scaling)({})

@@ -12,7 +12,7 @@ from headrace.backends.cpu import _native
 from headrace.backends.cpu._native import Number, Offsets, Rounding
 from headrace.core.batch import Chunk, Readout, Sampling
 
-CHUNK = Chunk([1], 0, [0])
+CHUNK = Chunk([1], 0, [[0]])
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def embedding_plan(*, deltas=None, exchange=None):
 
 
 def carrying(runtime, carry):
-    return _native.Executor(runtime, embedding_plan(exchange=_native.CarriedExchange(2, 0, carry)), 1, 0, False)
+    return _native.Executor(runtime, embedding_plan(exchange=_native.CarriedExchange(2, 0, carry)), [1], 0, False)
 
 
 def test_slots_outlive_a_failed_exchange(runtime):
@@ -85,20 +85,21 @@ def test_a_list_may_be_emptied_while_it_is_read(runtime):
             return getattr(CHUNK, name)
 
     chunks = [Emptying(), Emptying()]
-    assert _native.Executor(runtime, embedding_plan(), 1, 0, False).forward(chunks) == (0, 2)
+    assert _native.Executor(runtime, embedding_plan(), [1], 0, False).forward(chunks) == (0, 2)
 
 
 def test_a_plan_has_one_executor(runtime):
-    _native.Executor(runtime, plan := embedding_plan(), 1, 0, False)
+    _native.Executor(runtime, plan := embedding_plan(), [1], 0, False)
     with pytest.raises(ValueError, match="no other executor"):
-        _native.Executor(runtime, plan, 1, 0, False)
+        _native.Executor(runtime, plan, [1], 0, False)
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"token_ids": [4]}, "token ids from 0 to 3, not 4"),
-        ({"block_ids": [1]}, "cache blocks from 0 to 0, not 1"),
+        ({"block_tables": [[1]]}, "cache blocks from 0 to 0, not 1"),
+        ({"block_tables": [[0], [0]]}, "a block table for each cache group, not 2"),
         ({"adapter_slot": 2}, "slots from -1 to 1, not 2"),
         ({"embeddings": bytes(33)}, "whole floats, not 33"),
         ({"embeddings": "é"}, r"embeddings of the type .* not '\\xe9'"),
@@ -106,7 +107,7 @@ def test_a_plan_has_one_executor(runtime):
     ],
 )
 def test_a_bad_chunk_is_refused_by_value(runtime, fields, message):
-    executor = _native.Executor(runtime, embedding_plan(deltas=_native.Deltas(2, 1, 4, 8, True)), 1, 0, False)
+    executor = _native.Executor(runtime, embedding_plan(deltas=_native.Deltas(2, 1, 4, 8, True)), [1], 0, False)
     with pytest.raises(ValueError, match=message):
         executor.forward([replace(CHUNK, **fields)])
 
@@ -127,6 +128,31 @@ def test_limits(runtime, call, message):
         call(runtime)
 
 
+@pytest.mark.parametrize(
+    ("window", "start", "table", "message"),
+    [
+        (17, 32, [-1, 0, 1], None),
+        (18, 32, [-1, 0, 1], "from 0 to 1, not -1"),
+        (17, 31, [-1, 0, 1], "from 0 to 1, not -1"),
+        (0, 32, [-1, 0, 1], "from 0 to 1, not -1"),
+        (1, 32, [-1, -1, -1], "from 0 to 1, not -1"),
+        (17, 32, [-2, 0, 1], "from -1 to 1, not -2"),
+    ],
+)
+def test_a_table_has_holes_only_behind_its_window(runtime, window, start, table, message):
+    plan, cache = _native.Plan(1, None, None), _native.CacheFormat(Number.float16, 0)
+    x, y = (plan.buffer(8, Rounding.none) for _ in range(2))
+    plan.embed(zeros(4, 8), None, [], x)
+    plan.attention([x], x, x, 8, 1, _native.Visibility(True, window, 0), cache, cache, 0, y)
+    plan.finish(None)
+    executor, chunks = _native.Executor(runtime, plan, [2], 0, False), [Chunk([1], start, [table])]
+    if message:
+        with pytest.raises(ValueError, match=message):
+            executor.forward(chunks)
+    else:
+        assert executor.forward(chunks) == (0, 1)
+
+
 def test_a_screened_share_of_a_head_ignores_its_padding(runtime):
     """This rank has tokens [0, 257) of a matrix with 272 rows, so token 271 is the other rank's."""
     plan = _native.Plan(1, _native.CarriedExchange(2, 0, lambda _: None), None)
@@ -137,7 +163,7 @@ def test_a_screened_share_of_a_head_ignores_its_padding(runtime):
     plan.linear(taken, _native.Projection(zeros(272, 8), None, False, None), None, None, None, own)
     plan.gather_columns(own, [0, 257, 300], logits)
     plan.finish(logits)
-    executor = _native.Executor(runtime, plan, 1, 0, True)
+    executor = _native.Executor(runtime, plan, [1], 0, True)
     executor.forward([CHUNK])
     for _ in range(2):  # the first step makes no copy
         assert executor.read_out([Readout(0, None, sampling=Sampling(logit_bias=((271, 1.0),)))])[0][0][0] == 271

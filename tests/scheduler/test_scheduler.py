@@ -1,52 +1,15 @@
 """The scheduler under random workloads, with a back end that really reads the blocks it is given."""
 
 import random
-import zlib
-from collections import Counter, deque
+from collections import deque
 
 import pytest
+from support.scheduling import FakeBackend, audit, blocks_held, make_layout, make_scheduler, next_token
 
-from headrace.core.batch import BLOCK_TOKENS, Sample
 from headrace.core.request import Request
-from headrace.scheduler.scheduler import Scheduler
+from headrace.scheduler.policy import Load, StepLimits, share_rows
 from headrace.scheduler.sequence import SequenceState
 from headrace.scheduler.speculation import Speculator, StepCost
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 50
-
-
-class FakeBackend:
-    """A slot holds a checksum of its token and all before it, so a block in the wrong place is noticed."""
-
-    def __init__(self, recurrent=False):
-        self.recurrent = recurrent
-        self.slots, self.states = {}, {}
-
-    def step(self, batch):
-        contexts = []
-        for chunk in (chunk for chunk in batch.chunks if chunk.token_source >= 0):
-            chunk.token_ids = [self.samples[chunk.token_source].token_id]
-        for chunk in (chunk for chunk in batch.chunks if chunk.start == 0 or chunk.state_source >= 0):
-            self.states[chunk.state_slot] = self.states[chunk.state_source] if chunk.start else []
-        for chunk in batch.chunks:
-            slots = [(block, offset) for block in chunk.block_ids for offset in range(BLOCK_TOKENS)]
-            tokens = []
-            for slot in slots[: chunk.start]:
-                tokens.append(self.slots[slot][0])
-                assert self.slots[slot][1] == zlib.crc32(bytes(tokens))
-            for token in chunk.token_ids:
-                tokens = [*tokens, token]
-                self.slots[slots[len(tokens) - 1]] = (token, zlib.crc32(bytes(tokens)))
-                contexts.append(tokens)
-            assert not self.recurrent or self.states[chunk.state_slot] == tokens[: chunk.start]
-            self.states[chunk.state_slot] = self.states[chunk.state_snapshot] = tokens[: len(tokens) - chunk.num_drafts]
-        self.samples = [
-            Sample(next_token(contexts[r.row]) if r.sampling else r.target_id, len(contexts[r.row]), 1, [])
-            for r in batch.readouts
-        ]
-        return list(self.samples)
 
 
 class FakeDrafter:
@@ -71,31 +34,22 @@ class FakeDrafter:
         assert sequence.token_ids[-1 - num_accepted : -1] == drafts[:num_accepted]
 
 
-def make_scheduler(num_blocks=64, max_num_seqs=8, budget=32, caching=True, num_states=0, speculator=None, depth=1):
-    return Scheduler(
-        num_blocks=num_blocks,
-        max_model_len=1000,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=budget,
-        prefix_caching=caching,
-        num_states=num_states,
-        speculator=speculator,
-        **{"overlaps": True} if depth == 2 else {"max_steps_in_flight": depth},
-    )
+def add(scheduler, request):
+    scheduler.add(SequenceState(request, scheduler.max_length))
 
 
-def audit(scheduler):
-    pool = scheduler.pool
-    held = Counter(block for sequence in scheduler.sequences.values() for block in sequence.block_ids)
-    assert held == pool._references
-    assert sorted([*held, *pool._idle, *pool._empty]) == list(range(pool._num_touched))
-    assert [*scheduler.running, *scheduler.waiting] == list(scheduler.sequences)
-    if states := scheduler._states:
-        slots = [*states._free, *states._snapshots.values(), *(one.state_slot for one in scheduler.running.values())]
-        slots += [
-            one.chunk.state_snapshot for step in scheduler._in_flight for one in step if one.chunk.state_snapshot >= 0
-        ]
-        assert sorted(slots) == list(range(states.num_slots))
+def run(scheduler, backend, *prompts, **settings):
+    """Runs requests for one token each. Returns the rows of each step."""
+    for index, prompt in enumerate(prompts):
+        add(scheduler, Request(id=index, prompt_token_ids=prompt, max_tokens=1, **settings))
+    rows = []
+    while scheduler.sequences:
+        batch = scheduler.schedule()
+        rows.append(sum(len(chunk.token_ids) for chunk in batch.chunks))
+        for update in scheduler.update(backend.step(batch)):
+            assert update.samples[0].token_id == next_token(prompts[update.request_id])
+        audit(scheduler, backend.layout)
+    return rows
 
 
 def expected_output(request, max_length):
@@ -114,11 +68,13 @@ def test_random_workloads(seed, depth):
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
     num_states = rng.choice([0, 0, 1, 4, 30])
     speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 and depth != 2 else None
+    windows = rng.choice([(0,), (0,), (2,), (40,), (0, 17), (0, 33), (16, 50)])
+    layout = make_layout(rng.choice([6, 9, 40]), budget, num_states, windows)
     scheduler = make_scheduler(
-        rng.choice([6, 9, 40]), max_num_seqs, budget, seed % 4 > 0, num_states, speculator, depth
+        layout, max_num_seqs=max_num_seqs, caching=seed % 4 > 0, speculator=speculator, depth=depth
     )
     results = deque()
-    backend = FakeBackend(recurrent=num_states > 0)
+    backend = FakeBackend(layout)
     stems = [rng.choices(range(50), k=96) for _ in range(3)]
     requests = [
         Request(
@@ -127,13 +83,14 @@ def test_random_workloads(seed, depth):
             max_tokens=rng.choice([0, 1, 20, 200]),
             end_ids=frozenset({7}),
             num_prompt_logprobs=rng.choice([None, None, 0]),
+            is_beam=seed % 3 == 0 and rng.random() < 0.7,
         )
         for index in range(20)
     ]
     arriving, outputs, scores, finished, cancelled = list(requests), {}, {}, set(), set()
     while arriving or scheduler.sequences:
         if arriving and rng.random() < 0.3:
-            scheduler.add(SequenceState(arriving.pop(0), scheduler.max_length))
+            add(scheduler, arriving.pop(0))
         if scheduler.sequences and rng.random() < 0.005:
             cancelled.add(victim := rng.choice(list(scheduler.sequences)))
             scheduler.remove(victim)
@@ -155,8 +112,8 @@ def test_random_workloads(seed, depth):
                 scores[update.request_id] = [(score.logprob, score.token_id) for score in update.prompt_scores]
             if update.finish_reason:
                 finished.add(update.request_id)
-        audit(scheduler)
-    assert scheduler.pool.num_used == 0
+        audit(scheduler, layout)
+    assert scheduler.cache.num_tokens_in_use == 0
     assert finished == set(range(20)) - cancelled
     for request in (requests[index] for index in finished):
         assert outputs[request.id] == expected_output(request, scheduler.max_length)
@@ -166,8 +123,8 @@ def test_random_workloads(seed, depth):
 
 def test_a_long_prompt_does_not_stall_a_stream():
     scheduler, backend = make_scheduler(), FakeBackend()
-    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[1], max_tokens=99), scheduler.max_length))
-    scheduler.add(SequenceState(Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1), scheduler.max_length))
+    add(scheduler, Request(id=0, prompt_token_ids=[1], max_tokens=99))
+    add(scheduler, Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1))
     for _ in range(12):
         assert [update.request_id for update in scheduler.update(backend.step(scheduler.schedule()))] == [0]
 
@@ -175,24 +132,76 @@ def test_a_long_prompt_does_not_stall_a_stream():
 def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():
     scheduler = make_scheduler(depth=3)
     for index in range(6):
-        scheduler.add(SequenceState(Request(id=index, prompt_token_ids=[index], max_tokens=9), scheduler.max_length))
+        add(scheduler, Request(id=index, prompt_token_ids=[index], max_tokens=9))
     assert [len(scheduler.schedule().chunks) for _ in range(4)] == [2, 2, 2, 0]
     scheduler = make_scheduler(depth=3)
-    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1), scheduler.max_length))
+    add(scheduler, Request(id=0, prompt_token_ids=[1] * 99, max_tokens=1))
     assert [scheduler.schedule().chunks[0].start for _ in range(2)] == [0, 32]
 
 
 def test_requests_of_one_step_share_their_prefix():
-    scheduler = make_scheduler(budget=500)
+    scheduler = make_scheduler(make_layout(budget=500))
     for index in range(3):
-        scheduler.add(SequenceState(Request(id=index, prompt_token_ids=[3] * 70, max_tokens=1), scheduler.max_length))
+        add(scheduler, Request(id=index, prompt_token_ids=[3] * 70, max_tokens=1))
     assert [len(chunk.token_ids) for chunk in scheduler.schedule().chunks] == [70, 6, 6]
 
 
 def test_a_cancelled_prefill_keeps_what_it_finished():
     scheduler, backend = make_scheduler(), FakeBackend()
-    scheduler.add(SequenceState(Request(id=0, prompt_token_ids=[3] * 100, max_tokens=1), scheduler.max_length))
+    add(scheduler, Request(id=0, prompt_token_ids=[3] * 100, max_tokens=1))
     scheduler.update(backend.step(scheduler.schedule()))
     scheduler.remove(0)
-    scheduler.add(SequenceState(Request(id=1, prompt_token_ids=[3] * 100, max_tokens=1), scheduler.max_length))
+    add(scheduler, Request(id=1, prompt_token_ids=[3] * 100, max_tokens=1))
     assert scheduler.schedule().chunks[0].start == 32
+
+
+def test_rows_go_to_the_oldest_first():
+    limits, load = StepLimits(max_rows=10, max_num_seqs=4), Load(4, 0, 0, 0)
+    assert share_rows(limits, load, [1, 0, 50, 1]) == [1, 0, 9, 0]
+    assert share_rows(StepLimits(max_rows=10, max_num_seqs=4, num_stages=2), load, [1, 0, 1, 1]) == [1, 0, 1, 0]
+
+
+def test_at_ten_times_its_window_a_group_holds_the_window_and_one_step():
+    layout = make_layout(num_blocks=60, budget=32, windows=(0, 64))
+    scheduler, backend = make_scheduler(layout), FakeBackend(layout)
+    add(scheduler, Request(id=0, prompt_token_ids=[1, 2, 3] * 200, max_tokens=100))
+    sequence, held = scheduler.sequences[0], []
+    while scheduler.sequences:
+        batch = scheduler.schedule()
+        held.append(blocks_held(sequence))
+        scheduler.update(backend.step(batch))
+    assert max(window for _, window in held) == (64 + 32) // 16
+    assert max(window for _, window in held[19:]) == 64 // 16 + 1
+    assert held[-1][0] == 44
+
+
+def test_a_hit_needs_only_the_window_before_it():
+    layout = make_layout(num_blocks=5, budget=16, windows=(32,))
+    scheduler, backend, prompt = make_scheduler(layout), FakeBackend(layout), [4, 5, 6] * 110
+    assert sum(run(scheduler, backend, prompt)) == 330
+    assert run(scheduler, backend, prompt) == [10]
+    assert sum(run(scheduler, backend, prompt[:100])) == 100  # whose window has been evicted
+
+
+def test_one_group_takes_the_bytes_that_another_can_spare():
+    layout = make_layout(num_blocks=12, budget=16, windows=(0, 16))
+    scheduler, backend = make_scheduler(layout), FakeBackend(layout)
+    committed = []
+    for prompts in ([[1] * 399], [[index] * 31 for index in range(2, 20)]):
+        run(scheduler, backend, *prompts)
+        committed.append([len(cache) for cache in backend.caches])
+    assert committed[0] == [25, 3]
+    assert committed[1][0] <= 13
+    assert committed[1][1] >= 11
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize(("windows", "num_states"), [((0,), 0), ((0, 20), 0), ((0,), 9)])
+def test_a_beam_computes_only_its_last_token(caching, windows, num_states):
+    layout = make_layout(num_states=num_states, windows=windows)
+    scheduler, backend, rng = make_scheduler(layout, caching=caching), FakeBackend(layout), random.Random(0)
+    beams = [[7] * 21]
+    run(scheduler, backend, *beams, is_beam=True)
+    for _ in range(40):
+        beams = [[*rng.choice(beams), token] for token in range(3)]
+        assert run(scheduler, backend, *beams, is_beam=True) == [3]

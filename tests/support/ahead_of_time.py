@@ -11,7 +11,7 @@ from headrace.backends.torch.attention import AttentionLayer, CachePlane
 from headrace.backends.torch.cuda.plugin import TritonPlugin
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import QuantizedMatrix
-from headrace.backends.torch.step import Step, StepMaker, StepShape, upload
+from headrace.backends.torch.step import StepMaker, StepShape, steps_by_table, upload
 from headrace.core.batch import Chunk
 from headrace.program.ops import CacheFormat
 
@@ -25,9 +25,9 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def launch_all(plugin):
     """At Qwen2.5-7B's sizes, with a prompt beside a stream."""
-    chunks = [Chunk([0] * 99, 0, list(range(7))), Chunk([0], 1000, list(range(63)))]
+    chunks = [Chunk([0] * 99, 0, [list(range(7))]), Chunk([0], 1000, [list(range(63))])]
     shape = StepShape.of(chunks)
-    step = Step(shape, **upload(StepMaker(99, 0, 0, 0).arrays(chunks, shape, range(100)), META))
+    (step,) = steps_by_table(shape, upload(StepMaker([99], 0, 0, 0).arrays(chunks, shape, range(100)), META))
     x, weight = empty(100, 3584), empty(3584, dtype=torch.float32)
     plugin.norm(x, weight[:128], None, 1e-6, False)
     plugin.add_norm(x, x, weight, weight, 1e-6, True)

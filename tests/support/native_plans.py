@@ -8,10 +8,11 @@ import numpy as np
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu._native import Activation, Number, Offsets, Rounding
-from headrace.core.batch import LOGPROBS_MODES, Chunk, Readout, Sampling
+from headrace.core.batch import LOGPROBS_MODES, NO_BLOCK, Chunk, Readout, Sampling
 from support.native_calls import INTEGERS, number_of_panels
 
 NUM_SLOTS = 3
+NUM_TABLES = 2
 
 
 class RandomPlan:
@@ -24,6 +25,7 @@ class RandomPlan:
         self.tensor, self.context = (self._group(call.randint(1, 3)) if call.chance(0.25) else None for _ in range(2))
         self.plan = call(_native.Plan, self.max_rows, *(group and group[0] for group in (self.tensor, self.context)))
         self.num_frequencies = self.input_width = self.output_width = 0
+        self.reaches = [1] * NUM_TABLES  # the most keys that a row sees through each table
 
     def build(self):
         call, plan = self.call, self.plan
@@ -54,7 +56,7 @@ class RandomPlan:
             chunk = Chunk(
                 call.choices(range(self.num_tokens), k=length),
                 start,
-                call.sample(range(num_blocks, num_blocks + count), count),
+                [self._table(reach, start, range(num_blocks, num_blocks + count)) for reach in self.reaches],
                 prompt_length=call.size(500),
                 frequencies=[call.random() for _ in range(self.num_frequencies * call.flag())],
                 coordinates=call.choices(range(1 << 26), k=3 * length * call.flag()),
@@ -68,6 +70,11 @@ class RandomPlan:
             chunks.append(chunk)
             spare, num_blocks = spare - length, num_blocks + count
         return chunks, num_blocks
+
+    def _table(self, reach, start, blocks):
+        """With a hole wherever there may be one."""
+        num_holes = max(0, start + 1 - reach) // 16
+        return [NO_BLOCK] * num_holes + self.call.sample(blocks, len(blocks) - num_holes)
 
     def _group(self, size):
         index, seed = self.call.randrange(size), self.call.getrandbits(32)
@@ -206,7 +213,9 @@ class RandomPlan:
         numbers = call.choices([Number.float32, Number.float16, Number.float8, Number.int8], k=2)
         formats = [call(_native.CacheFormat, number, call.choice([0.0, 0.1])) for number in numbers]
         visibility = call(_native.Visibility, causal, window, chunk_length)
-        return self._apply(self.plan.attention, q_width, queries, k, v, head_dim, 0.3, visibility, *formats)
+        table = call.randrange(NUM_TABLES)
+        self.reaches[table] = max(self.reaches[table], window if causal and window else 1 << 24)
+        return self._apply(self.plan.attention, q_width, queries, k, v, head_dim, 0.3, visibility, *formats, table)
 
     def _experts(self, x, width):
         call, count, own_inner = self.call, self.call.randint(1, 4), self.call.size(40)

@@ -63,7 +63,7 @@ class Sketch:
         program = take_rows_early(replace(program, ops=tuple(rounded)))
         capacity = Capacity(
             max_rows=self.num_rows,
-            num_blocks=NUM_BLOCKS,
+            num_blocks=dict.fromkeys(program.block_groups, NUM_BLOCKS),
             max_context=16 * NUM_BLOCKS,
             num_threads=num_threads,
             num_states=1,
@@ -78,7 +78,8 @@ class Sketch:
             return (ReferenceBackend if isa == "numpy" else CpuBackend)(program, self, capacity, lambda weight: None)
 
     def chunk(self, start=0, end=None):
-        return Chunk(list(range(start, end or self.num_rows)), start, list(range(NUM_BLOCKS))[::-1])
+        tables = [list(range(NUM_BLOCKS))[::-1] for _ in self.g.finish(self.x).block_groups]
+        return Chunk(list(range(start, end or self.num_rows)), start, tables)
 
     def check(self, output, tolerance=2e-5, **options):
         """Every instruction set gives the same bits, and those are close to the reference's. Returns them."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
+from headrace.core.cache_groups import CacheGroup
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
@@ -40,7 +41,7 @@ class Links:
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
     max_rows: int  # in one step
-    num_blocks: int
+    num_blocks: Mapping[CacheGroup, int]  # of the whole program's groups, in the order of a chunk's block tables
     num_threads: int
     max_context: int = 0  # the most tokens of one sequence
     device_index: int = 0  # among those of its host
@@ -50,6 +51,10 @@ class Capacity:
     weight_cache: WeightCache | None = None
     beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
     links: Links = field(default_factory=Links)
+
+    def table_of(self, group: CacheGroup) -> int:
+        """The index of its block table in a chunk."""
+        return list(self.num_blocks).index(group)
 
 
 class Backend(Protocol):
@@ -82,6 +87,7 @@ class Limits:
     device_bytes: int | None = None  # that it may use, unless it uses the host's memory
     max_rows: int | None = None
     max_context: int | None = None
+    discards_blocks: bool = False  # whether it gives back the memory of a batch's `block_discards`
 
 
 class Factory(Protocol):

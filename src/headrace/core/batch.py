@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # the command's help imports this file, and must start quickl
     from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
+NO_BLOCK = -1  # a hole in a block table
 
 # In place of a sample's token id.
 NOT_FINITE = -1
@@ -19,13 +20,19 @@ NO_CANDIDATE = -2
 LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 
+def count_blocks(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS)
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. A batch's rows are its chunks' tokens, in order."""
 
     token_ids: list[int]
     start: int  # the first token's position
-    block_ids: list[int]  # the sequence's cache blocks, at least through the last token
+    # For each cache group that has blocks, the sequence's, at least through the last token. A table may have holes
+    # where no token of the chunk attends.
+    block_tables: list[list[int]]
     prompt_length: int = 0
     frequencies: Sequence[float] = ()  # in place of the program's rotary frequencies
     coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
@@ -82,6 +89,9 @@ class Readout:
 class Batch:
     chunks: list[Chunk] = field(default_factory=list)
     readouts: list[Readout] = field(default_factory=list)
+    # These are done before the chunks, and in this order. Each begins with the index of a block table.
+    block_copies: list[tuple[int, int, int]] = field(default_factory=list)  # from a block, to a block
+    block_discards: list[tuple[int, int]] = field(default_factory=list)  # blocks whose memory another group needs
 
 
 class Sample(NamedTuple):

@@ -90,6 +90,7 @@ class EngineOptions:
     max_num_seqs: int = option(256, "Most sequences that run at once.")
     max_num_batched_tokens: int = option(512, "Most tokens in one step. Longer prompts are read in chunks.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
+    kv_cache_memory_bytes: int | None = option(None, "Each rank's cache in bytes, in place of kv_cache_tokens.")
 
     num_threads: int | None = option(
         None, "Threads of each rank. Default: its share of the usable cores.", opens="Speed"
@@ -207,12 +208,18 @@ class EngineOptions:
             "max_num_seqs": (1, 1 << 16),
             "max_num_batched_tokens": (1, 1 << 20),
             "kv_cache_tokens": (1, 1 << 28),
+            "kv_cache_memory_bytes": (1, 1 << 50),
             "num_threads": (1, 1024),
             "seed": (-(1 << 63), (1 << 64) - 1),
         }
         for name, (low, high) in bounds.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, value, low, high))
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise OptionError(
+                f"kv_cache_tokens={self.kv_cache_tokens} and kv_cache_memory_bytes={self.kv_cache_memory_bytes} "
+                "both size the cache. Leave one of them out."
+            )
         self._check_layout(check)
 
     def _check_token(self) -> None:

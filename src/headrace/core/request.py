@@ -75,6 +75,8 @@ class Request:
     num_lasting_tokens: int = 0  # of a chat prompt, those that the next turn's will begin with
     adapter: AdapterRef | None = None  # if it needs a slot
     num_virtual_tokens: int = 0  # of a tuned prompt: the leading ones, which the user never sees
+    # A beam's prompt may go on from exactly where an earlier beam's ended, even with prefix caching off.
+    is_beam: bool = False
 
 
 @dataclass(slots=True)

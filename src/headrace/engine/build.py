@@ -18,13 +18,14 @@ from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
 from headrace.engine.draft_model import DraftModel
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
-from headrace.engine.memory import DRAFT_STATES, Tenancy
+from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
 from headrace.loading.model import Model
 from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
 from headrace.parallel.layout import Layout
-from headrace.scheduler.adapter_slots import AdapterSlots
+from headrace.scheduler.cache.adapter_slots import AdapterSlots
+from headrace.scheduler.cache.manager import CacheManager
+from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.speculation import Speculator
 
 if TYPE_CHECKING:
     from headrace.parallel.worker_pool import WorkerPool
@@ -87,7 +88,7 @@ class _Loader:
             from headrace.parallel.shares import split
 
             self._shares = split(self._program, layout)
-        self._capacity = self._fit()
+        self._fit()
         self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
 
     def load(self, meanwhile: Callable[[], object] | None) -> EngineCore:
@@ -106,24 +107,38 @@ class _Loader:
                 advance(weight_bytes(weight) if weight else 0)
 
             backend = self._load_backend(on_loaded)
-            speculator = self._load_speculator(backend, on_loaded)
-        capacity = self._capacity
-        scheduler = Scheduler(
-            num_blocks=capacity.num_blocks,
-            max_model_len=self._model.max_model_len,
-            max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=min(options.max_num_batched_tokens, capacity.max_rows),
-            num_states=capacity.num_states,
-            whole_prompts=not self._program.is_causal,
-            prefix_caching=options.enable_prefix_caching,
-            speculator=speculator,
-            max_steps_in_flight=self._layout.num_stages,
-            overlaps=options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator),
-            adapters=self._adapter_slots(backend),
-        )
+            drafter = self._load_drafter(backend, on_loaded)
+        scheduler = self._scheduler(backend, drafter)
         return EngineCore(backend, self._factory, scheduler, self._facts(backend), options.logprobs_mode)
 
-    def _fit(self) -> Capacity:
+    def _scheduler(self, backend: Backend, drafter: DraftModel | None) -> Scheduler:
+        options, program = self._model.options, self._program
+        speculator = None
+        if speculation := options.speculation:
+            speculator = new_speculator(speculation, drafter, program, self._stage_threads)
+        cache = CacheManager(
+            self._cache_layout,
+            prefix_caching=options.enable_prefix_caching and program.is_causal,
+            adapters=self._adapter_slots(backend),
+            draft=drafter.cache if drafter else None,
+        )
+        limits = StepLimits(
+            max_rows=min(options.max_num_batched_tokens, self._capacity.max_rows),
+            max_num_seqs=options.max_num_seqs,
+            num_stages=self._layout.num_stages,
+            whole_prompts=not program.is_causal,
+        )
+        overlaps = options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator)
+        return Scheduler(
+            cache, limits, max_model_len=self._model.max_model_len, speculator=speculator, overlaps=overlaps
+        )
+
+    @property
+    def _stage_threads(self) -> int:
+        return sum(self._num_threads[: self._layout.tensor_size])
+
+    def _fit(self) -> None:
+        """Decides the cache's layout and the back end's capacity."""
         model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes
         draft = self._drafting[0] if self._drafting else None
         tenancies = [
@@ -146,11 +161,14 @@ class _Loader:
                     f"The back end {options.backend!r} takes up to {most} tokens. Set max_model_len={most}."
                 )
         rows = max(options.max_num_batched_tokens, 0 if self._program.is_causal else context)
-        return Capacity(
-            max_rows=min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows),
-            max_context=context,
+        max_rows = min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows)
+        self._num_blocks = num_blocks  # that every group can have at once
+        self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
+        self._capacity = Capacity(
+            max_rows=max_rows,
+            max_context=min(model.max_model_len, self._cache_layout.num_tokens),
             num_states=num_states,
-            num_blocks=num_blocks,
+            num_blocks=self._cache_layout.num_blocks,
             num_adapters=options.max_loras * options.enable_lora,
             num_threads=own_threads(options),
             may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
@@ -169,24 +187,23 @@ class _Loader:
         finish()
         return backend
 
-    def _load_speculator(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> Speculator | None:
-        if not (speculation := self._model.options.speculation):
+    def _load_drafter(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> DraftModel | None:
+        if not (self._draft and self._drafting and (speculation := self._model.options.speculation)):
             return None
-        drafter, num_threads = None, sum(self._num_threads[: self._layout.tensor_size])
-        if self._draft and self._drafting:
-            program, source = self._drafting
-            own = replace(
-                self._capacity, num_states=DRAFT_STATES if program.state_bytes else 0, num_adapters=0, beside=backend
-            )
-            drafter = DraftModel(
-                self._draft,
-                self._factory(program, source, own, on_loaded),
-                own,
-                speculation.num_speculative_tokens,
-                draft_cost(program, self._program, num_threads),
-                self._model.shape.vocab.size,
-            )
-        return new_speculator(speculation, drafter, self._program, num_threads)
+        program, source = self._drafting
+        max_rows = self._capacity.max_rows
+        layout = lay_out_cache(self._draft, program, self._num_blocks, DRAFT_STATES, max_rows, self._limits[0])
+        capacity = replace(
+            self._capacity, num_blocks=layout.num_blocks, num_states=layout.num_states, num_adapters=0, beside=backend
+        )
+        return DraftModel(
+            self._draft,
+            self._factory(program, source, capacity, on_loaded),
+            layout,
+            speculation.num_speculative_tokens,
+            draft_cost(program, self._program, self._stage_threads),
+            self._model.shape.vocab.size,
+        )
 
     def _adapter_slots(self, backend: Backend) -> AdapterSlots | None:
         if not self._capacity.num_adapters:
@@ -200,7 +217,7 @@ class _Loader:
     def _facts(self, backend: Backend) -> dict[str, Any]:
         name, num_threads = self._model.options.backend, self._num_threads[0]
         rank_bytes = [sum(map(self._factory.weight_bytes, share.weights)) for share in self._shares]
-        cache_tokens = self._capacity.num_blocks * BLOCK_TOKENS
+        cache_tokens = self._cache_layout.num_tokens
         token_bytes = sum(share.cache_bytes_per_token for share in self._shares)
         logger.info(
             "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s%s).",
@@ -210,7 +227,7 @@ class _Loader:
             "" if num_threads == 1 else "s",
             backend.isa,
             cache_tokens,
-            format_bytes(cache_tokens * token_bytes),
+            format_bytes(self._num_blocks * BLOCK_TOKENS * token_bytes),
             ", committed as it is used" * (self._limits[0].device_bytes is None),
         )
         numerics = name if name in ("cpu", "reference") else backend.isa

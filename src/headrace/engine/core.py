@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from headrace.backends.protocol import Backend, Factory, Remote
-from headrace.core.batch import BLOCK_TOKENS, Batch, Result
+from headrace.core.batch import Batch, Result
 from headrace.core.request import Constraint, LogitsProcessor, Request, Update
 from headrace.scheduler.logits_processor import ProcessedSampler
 from headrace.scheduler.pooling import PoolingState
@@ -49,7 +49,7 @@ class EngineCore:
         self.scheduler.remove(request_id)
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.forget_prefixes()
+        self.scheduler.cache.forget_prefixes()
 
     def step(self) -> list[Update]:
         """Begins a step for each stage of the pipeline that has none, and finishes the oldest."""
@@ -87,12 +87,12 @@ class EngineCore:
             "num_steps": self._num_steps,
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
-            "kv_cache_tokens_in_use": scheduler.pool.num_used * BLOCK_TOKENS,
+            "kv_cache_tokens_in_use": scheduler.cache.num_tokens_in_use,
             "num_prompt_tokens": scheduler.num_prompt_tokens,
             "num_cached_tokens": scheduler.num_cached_tokens,
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
-            "num_adapter_loads": scheduler.adapters.num_loads if scheduler.adapters else 0,
+            "num_adapter_loads": scheduler.cache.adapters.num_loads if scheduler.cache.adapters else 0,
             "num_drafts": speculator.num_drafts if speculator else 0,
             "num_draft_tokens": speculator.num_draft_tokens if speculator else 0,
             "num_accepted_draft_tokens": speculator.num_accepted_tokens if speculator else 0,

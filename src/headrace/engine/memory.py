@@ -1,10 +1,12 @@
-"""How much cache fits beside the weights, on every host."""
+"""How much cache fits beside the weights on every host, and how the cache groups share it."""
 
-import math
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from headrace.core.batch import BLOCK_TOKENS
+from headrace.backends.protocol import Limits
+from headrace.core.batch import BLOCK_TOKENS, count_blocks
+from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheLayout
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS
 from headrace.core.resources import format_bytes
@@ -12,7 +14,7 @@ from headrace.core.weight import Weight
 from headrace.loading.model import Model
 from headrace.program.ops import Experts, GatedDelta
 from headrace.program.program import Program
-from headrace.scheduler.state_pool import MAX_SNAPSHOTS
+from headrace.scheduler.cache.recurrent import MAX_SNAPSHOTS
 
 DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a step compute-bound
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
@@ -57,7 +59,7 @@ class Tenancy:
         return 4 * model.shape.vocab.size * model.shape.hidden.size < self.available_bytes - self.num_weight_bytes
 
     def size_caches(self, model: Model) -> tuple[int, int]:
-        """The counts of KV blocks and of recurrent states."""
+        """The count of blocks that every cache group can have at once, and the count of recurrent states."""
         options, on_host = model.options, f" on {self.host_name}" if self.host_name else ""
         block_bytes = BLOCK_TOKENS * max(1, sum(program.cache_bytes_per_token for program in self._all))
         if not model.program.is_causal:  # any prompt is one step, with about four buffers of each width
@@ -72,14 +74,21 @@ class Tenancy:
                 f"{options.model} needs {format_bytes(needed)} of memory{on_host}, but only "
                 f"{format_bytes(self.available_bytes)} is available. Use {smaller}a smaller model or more memory."
             )
-        # States get up to a quarter: one for each running sequence, and the rest for snapshots.
-        num_states = max(1, min(options.max_num_seqs + MAX_SNAPSHOTS, spare // 4 // max(1, state_bytes)))
-        num_states *= bool(model.program.state_bytes)
+        if options.kv_cache_memory_bytes and not options.kv_cache_tokens:
+            num_blocks, num_states = self._divide_given_bytes(model, options.kv_cache_memory_bytes)
+            if (wanted := num_blocks * block_bytes + num_states * state_bytes) > spare:
+                raise OptionError(
+                    f"kv_cache_memory_bytes={options.kv_cache_memory_bytes} needs {format_bytes(wanted)}{on_host}, "
+                    f"but the weights leave {format_bytes(spare)}. "
+                    f"Lower it to at most {options.kv_cache_memory_bytes * spare // wanted}."
+                )
+            return num_blocks, num_states
+        num_states = _count_states(model, spare, state_bytes)
         spare -= num_states * state_bytes
-        usable = min(MAX_TOKENS, options.max_num_seqs * math.ceil(model.max_model_len / BLOCK_TOKENS))
+        usable = min(MAX_TOKENS, options.max_num_seqs * count_blocks(model.max_model_len))
         if options.kv_cache_tokens is None:
             return max(1, min(usable, spare // (1 if self.is_device else 2) // block_bytes)), num_states
-        num_blocks = math.ceil(options.kv_cache_tokens / BLOCK_TOKENS)
+        num_blocks = count_blocks(options.kv_cache_tokens)
         if num_blocks * block_bytes > spare:
             raise OptionError(
                 f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}{on_host}, "
@@ -87,3 +96,65 @@ class Tenancy:
                 f"Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
             )
         return num_blocks, num_states
+
+    def _divide_given_bytes(self, model: Model, rank_bytes: int) -> tuple[int, int]:
+        """Each rank has `rank_bytes` for its states and blocks. A draft model's count as the first rank's."""
+        num_states = min(_count_states(model, rank_bytes, program.state_bytes) for program in self.programs)
+        counts = [MAX_TOKENS]
+        for rank, program in enumerate(self.programs):
+            state_bytes, token_bytes = num_states * program.state_bytes, program.cache_bytes_per_token
+            if self.draft and not rank:
+                state_bytes += DRAFT_STATES * self.draft.state_bytes
+                token_bytes += self.draft.cache_bytes_per_token
+            block_bytes = BLOCK_TOKENS * max(1, token_bytes)
+            if rank_bytes < state_bytes + block_bytes:
+                raise OptionError(
+                    f"kv_cache_memory_bytes={rank_bytes} holds no block of {BLOCK_TOKENS} tokens. "
+                    f"Raise it to at least {state_bytes + block_bytes}."
+                )
+            counts.append((rank_bytes - state_bytes) // block_bytes)
+        return min(counts), num_states
+
+
+def _count_states(model: Model, num_bytes: int, state_bytes: int) -> int:
+    """States get up to a quarter of `num_bytes`: one for each running sequence, and the rest for snapshots."""
+    if not model.program.state_bytes:
+        return 0
+    return max(1, min(model.options.max_num_seqs + MAX_SNAPSHOTS, num_bytes // 4 // max(1, state_bytes)))
+
+
+def lay_out_cache(
+    model: Model, program: Program, num_blocks: int, num_states: int, max_rows: int, limits: Limits
+) -> CacheLayout:
+    """Makes one budget of the bytes that `num_blocks` take in every group.
+
+    What windows do not need makes room for more sequences, and for a longer one unless kv_cache_tokens sets the length.
+    """
+    options, groups = model.options, program.block_groups
+    block_bytes = {group: BLOCK_TOKENS * max(1, program.group_bytes_per_token(group)) for group in groups}
+    budget_bytes = num_blocks * sum(block_bytes.values())
+    wanted_length = 0 if options.kv_cache_tokens else min(model.max_model_len, limits.max_context or MAX_TOKENS)
+    sizes = dict.fromkeys(groups, num_blocks)
+    # Pipeline stages have the groups in different proportions, so bytes that one stage saves are of no use to another.
+    if FULL_ATTENTION in groups and options.pipeline_parallel_size == 1:
+        spare_bytes = budget_bytes
+        if not limits.discards_blocks:  # so the groups' memory is divided now, once and for all
+            for group in set(groups) - {FULL_ATTENTION}:
+                if wanted_length > num_blocks * BLOCK_TOKENS:
+                    sizes[group] = min(num_blocks, options.max_num_seqs * group.most_blocks(wanted_length, max_rows))
+                spare_bytes -= sizes[group] * block_bytes[group]
+        sizes[FULL_ATTENTION] = min(MAX_TOKENS, spare_bytes // block_bytes[FULL_ATTENTION])
+
+    def overflows(length: int) -> bool:
+        held = {group: group.most_blocks(length, max_rows) for group in groups}
+        held_bytes = sum(held[group] * block_bytes[group] for group in groups)
+        return held_bytes > budget_bytes or any(held[group] > sizes[group] for group in groups)
+
+    longest = bisect.bisect_left(range(1, wanted_length + 1), True, key=overflows)
+    return CacheLayout(
+        sizes=sizes | ({RECURRENT: num_states} if program.state_bytes else {}),
+        block_bytes=block_bytes,
+        budget_bytes=budget_bytes,
+        max_rows=max_rows,
+        num_tokens=max(num_blocks * BLOCK_TOKENS, longest),
+    )

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Capacity
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout
+from headrace.core.batch import Batch, Chunk, Readout, count_blocks
 from headrace.core.weight import WeightSource
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
@@ -48,8 +49,8 @@ class Probe:
     def __init__(self, source: WeightSource, sequences: Sequence[list[int]], num_threads: int) -> None:
         self._source, self._sequences = source, sequences
         length = max(map(len, sequences))
-        self._blocks = list(range(-(-length // BLOCK_TOKENS)))
-        self._capacity = Capacity(max_rows=length, num_blocks=len(self._blocks), num_threads=num_threads, num_states=1)
+        self._blocks = list(range(count_blocks(length)))
+        self._capacity = Capacity(max_rows=length, num_blocks={}, num_threads=num_threads, num_states=1)
         self._readouts = [Readout(row, None, returns_row=True) for row in range(length)]
 
     def run(self, op: ops.Op, inputs: Sequence[Floats]) -> Floats:
@@ -59,13 +60,14 @@ class Probe:
         starts = list(accumulate((value.width for value in op.inputs), initial=0))
         given = [ops.Input(value, first, starts[-1]) for value, first in zip(op.inputs, starts, strict=False)]
         program = take_rows_early(Program((*given, op), op.out))
-        backend = CpuBackend(program, self._source, self._capacity, lambda _: None)
+        capacity = replace(self._capacity, num_blocks=dict.fromkeys(program.block_groups, len(self._blocks)))
+        backend = CpuBackend(program, self._source, capacity, lambda _: None)
         result = np.empty((len(inputs[0]) if inputs else sum(map(len, self._sequences)), op.out.width), np.float32)
         end = 0
         for sequence in self._sequences:
             if tokens := sequence[: len(result) - end]:
                 rows = slice(end, end := end + len(tokens))
                 columns = np.hstack([x[rows] for x in inputs]).tobytes() if inputs else b""
-                chunk = Chunk(tokens, 0, self._blocks, embeddings=columns)
+                chunk = Chunk(tokens, 0, [self._blocks], embeddings=columns)
                 result[rows] = backend.step(Batch([chunk], self._readouts[: len(tokens)]))
         return result

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
+from headrace.core.cache_groups import FULL_ATTENTION, CacheGroup
 from headrace.core.weight import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
@@ -178,6 +179,10 @@ class Attention(Op):
     visibility: Visibility
     q_previous: Value | None = None  # the query for the dual chunk before the row's own
     q_older: Value | None = None  # and for those before that
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        return CacheGroup("window", self.visibility.window) if self.visibility.window else FULL_ATTENTION
 
 
 @dataclass(frozen=True)

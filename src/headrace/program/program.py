@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from headrace.core.weight import Weight
 from headrace.program.ops import Attention, CausalConv, Experts, GatedDelta, Linear, Op, Rotation, Value
 
@@ -29,8 +30,21 @@ class Program:
         return starts
 
     @property
+    def cache_groups(self) -> list[CacheGroup]:
+        """Those that have blocks come first, in the order of a chunk's tables, and there is always one of them."""
+        attended = {op.cache_group for op in self.ops if isinstance(op, Attention)} or {FULL_ATTENTION}
+        return sorted(attended, key=lambda group: group.window) + [RECURRENT] * bool(self.state_bytes)
+
+    @property
+    def block_groups(self) -> list[CacheGroup]:
+        return [group for group in self.cache_groups if group.has_blocks]
+
+    @property
     def cache_bytes_per_token(self) -> int:
-        attentions = [op for op in self.ops if isinstance(op, Attention)]
+        return sum(map(self.group_bytes_per_token, self.block_groups))
+
+    def group_bytes_per_token(self, group: CacheGroup) -> int:
+        attentions = [op for op in self.ops if isinstance(op, Attention) and op.cache_group == group]
         return sum(
             op.k.width // op.head_dim * cache.head_bytes(op.head_dim)
             for op in attentions

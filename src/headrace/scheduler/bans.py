@@ -12,11 +12,8 @@ class Bans:
         for *beginning, last in request.bad_words:
             self._endings.setdefault(tuple(beginning), []).append(last)
         self._lengths = sorted(set(map(len, self._endings)))
-
-    @property
-    def reach(self) -> int:
-        """How many of the latest tokens can matter."""
-        return self._lengths[-1] if self._lengths else 0
+        self.reach = max(self._lengths, default=0)  # how many of the latest tokens can matter
+        self.has_any = bool(request.bad_words or request.min_tokens or request.allowed_mask)
 
     def token_ids(self, latest: Sequence[int], num_generated: int) -> Sequence[int]:
         """`latest` ends with the output, as far back as `reach`."""

@@ -1,5 +1,6 @@
 """A request's progress."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,9 @@ from numpy.typing import NDArray
 from headrace.core.batch import BLOCK_TOKENS, NO_CANDIDATE, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
 from headrace.scheduler.bans import Bans
-from headrace.scheduler.block_pool import chain_hash, salt_hash
 from headrace.scheduler.logits_processor import ProcessedSampler, ProcessorError
+from headrace.scheduler.prefix_hash import chain_hash, salt_hash
 
-_SNAPSHOT_TOKENS = 1024
 NOT_FINITE_MESSAGE = (
     "The model produced NaN or infinite outputs. Its weights may be damaged; "
     "if its keys or values are beyond float16's range, use kv_cache_dtype='float32'."
@@ -23,7 +23,7 @@ _NO_CANDIDATE = (
 
 
 class SequenceState:
-    """`num_computed`, the tokens whose keys and values are in `block_ids`, chases `len(token_ids)`."""
+    """Of its `token_ids`, the first `num_begun` have been given to a step, and the first `num_computed` have run."""
 
     def __init__(
         self,
@@ -33,42 +33,47 @@ class SequenceState:
         processed: ProcessedSampler | None = None,
         logprobs_mode: str = "raw_logprobs",
     ) -> None:
+        self.request = request
         self.processed = processed
+        self._constraint = constraint
         self._logprobs_mode = logprobs_mode
         self._no_candidate_message = _NO_CANDIDATE
-        self.request = request
-        self._constraint = constraint
         self._bans = Bans(request)
+        self._penalizes = request.sampling.penalizes
         self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = min(max_length, self.num_prompt_tokens + request.max_tokens)
-        self.num_computed = 0
-        self.num_in_flight = 0  # further tokens, in steps that have begun
+        self.num_computed = self.num_begun = 0
         self.epoch = 0  # the times that it has lost its blocks
-        self.block_ids: list[int] = []
-        self.state_slot: int | None = None  # while it runs on a recurrent model
-        self.adapter_slot = -1  # while it runs with one
+        # The cache manager sets these while it runs.
+        self.block_tables: list[list[int]] = []
+        self.state_slot: int | None = None
+        self.adapter_slot = -1
+        self.is_shareable = False  # whether it takes from the prefix cache, and adds to it
         self.num_shared_tokens = 0  # the prefix that it has in common with an earlier request
         self._next_coordinate = max(request.coordinates, default=0) + 1
         self.num_cached_tokens: int | None = None  # as of the first admission
         # Entry i scores the user's token i + 1. None if they are not wanted, or have been delivered.
         self._prompt_scores: list[Sample] | None = None if request.num_prompt_logprobs is None else []
-        self._block_hashes: list[bytes] = []
+        self._block_hashes: list[bytes] = []  # entry i names its first i blocks
 
     @property
     def is_constrained(self) -> bool:
         """Whether the tokens that may come next depend on the latest one."""
         return self._constraint is not None or self._bans.reach > 0
 
-    @property
-    def num_begun(self) -> int:
-        return self.num_computed + self.num_in_flight
-
     def rewind(self) -> None:
-        self.block_ids, self.num_computed, self.num_in_flight, self.state_slot = [], 0, 0, None
-        self.adapter_slot = -1
+        """Forgets what it held of the cache, which someone else must have released."""
+        self.num_computed = self.num_begun = 0
+        self.block_tables, self.state_slot, self.adapter_slot = [], None, -1
         self.epoch += 1
+
+    def twin(self) -> "SequenceState":
+        """A sequence that always has this one's tokens, but its own progress through another model's cache."""
+        twin = copy.copy(self)
+        twin.rewind()
+        return twin
 
     @property
     def num_skippable(self) -> int:
@@ -80,23 +85,24 @@ class SequenceState:
         """The position whose logits give the next prompt score."""
         return self.request.num_virtual_tokens + len(self._prompt_scores or ())
 
-    def block_hash(self, index: int) -> bytes:
-        hashes = self._block_hashes
-        while len(hashes) <= index:
-            chunk = self.chunk(len(hashes) * BLOCK_TOKENS, (len(hashes) + 1) * BLOCK_TOKENS)
-            hashes.append(chain_hash(hashes[-1] if hashes else salt_hash(self.request.cache_salt), chunk))
-        return hashes[index]
+    def prefix_hash(self, length: int) -> bytes:
+        """Names its first `length` tokens."""
+        hashes, num_blocks = self._block_hashes, length // BLOCK_TOKENS
+        while len(hashes) <= num_blocks:
+            end = len(hashes) * BLOCK_TOKENS
+            hashes.append(
+                chain_hash(hashes[-1], self.chunk(end - BLOCK_TOKENS, end))
+                if end
+                else salt_hash(self.request.cache_salt)
+            )
+        if length % BLOCK_TOKENS:
+            return chain_hash(hashes[num_blocks], self.chunk(num_blocks * BLOCK_TOKENS, length))
+        return hashes[num_blocks]
 
     def chunk(self, start: int, end: int) -> Chunk:
         request, length = self.request, self.num_prompt_tokens
-        chunk = Chunk(
-            self.token_ids[start:end],
-            start,
-            self.block_ids,
-            length,
-            request.frequencies,
-            adapter_slot=self.adapter_slot,
-        )
+        chunk = Chunk(self.token_ids[start:end], start, self.block_tables, length, request.frequencies)
+        chunk.adapter_slot = self.adapter_slot
         if request.embeddings:
             row_bytes = len(request.embeddings) // request.num_embedded_tokens
             chunk.embeddings = request.embeddings[start * row_bytes : end * row_bytes]
@@ -110,12 +116,6 @@ class SequenceState:
         chunk.coordinates = self.chunk(chunk.start, len(self.token_ids) + len(drafts)).coordinates
         chunk.token_ids += drafts
         chunk.num_drafts = len(drafts)
-
-    def next_snapshot(self) -> int:
-        """The next length at which a recurrent state is worth keeping: where a later prompt may go on from."""
-        ends = (self.num_shared_tokens, self.request.num_lasting_tokens, self.num_prompt_tokens - 1)
-        lengths = [length for end in ends if (length := end - end % BLOCK_TOKENS) > self.num_begun]
-        return min([*lengths, (self.num_begun // _SNAPSHOT_TOKENS + 1) * _SNAPSHOT_TOKENS])
 
     def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         """For those tokens: any prompt scores, then a sample if they reach the sequence's end."""
@@ -162,20 +162,19 @@ class SequenceState:
 
     def _sampling(self, row_of_start: int, drafts: list[int], mask: bytes) -> Readout:
         request, position = self.request, len(self.token_ids) + len(drafts)
-        num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
-        latest = self.token_ids[-self._bans.reach :] + drafts if self._bans.reach else ()
-        return Readout(
-            row_of_start + position - 1,
-            request.num_logprobs,
-            sampling=request.sampling,
-            position=position,
-            history=self.token_ids[num_unknown:] + drafts if request.sampling.penalizes else (),
-            num_prompt_tokens=self.num_prompt_tokens - num_unknown,
-            banned_ids=self._bans.token_ids(latest, position - self.num_prompt_tokens),
-            mask=self._bans.narrow(mask),
-            logprobs_mode=self._logprobs_mode,
-            returns_row=self.processed is not None,
-        )
+        readout = Readout(row_of_start + position - 1, request.num_logprobs, 0, request.sampling, position)
+        readout.mask = mask
+        readout.logprobs_mode = self._logprobs_mode
+        readout.returns_row = self.processed is not None
+        if self._penalizes:
+            num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
+            readout.history = self.token_ids[num_unknown:] + drafts
+            readout.num_prompt_tokens = self.num_prompt_tokens - num_unknown
+        if (bans := self._bans).has_any:
+            latest = self.token_ids[-bans.reach :] + drafts if bans.reach else ()
+            readout.banned_ids = bans.token_ids(latest, position - self.num_prompt_tokens)
+            readout.mask = bans.narrow(mask)
+        return readout
 
     def sample_processed(self, logits: NDArray[np.float32], readout: Readout) -> Sample:
         """In place of the back end, for a request with a logits processor. `advance` reports any failure."""
@@ -204,7 +203,8 @@ class SequenceState:
         if not caught_up:
             return None
         update.prompt_scores, self._prompt_scores = self._prompt_scores, None
-        self.token_ids += [sample.token_id for sample in update.samples]
+        for sample in update.samples:
+            self.token_ids.append(sample.token_id)
         constraint = self._constraint
         if constraint and update.samples:
             constraint.accept(self.token_ids[-1])

@@ -22,7 +22,7 @@ class Drafter(Protocol):
         """For each token that it could draft, the chance that it is right if those before it are."""
 
     def draft(self, sequences: Sequence[SequenceState], lengths: Sequence[int]) -> list[list[int]]:
-        """At most that many tokens for each. Their cache blocks have been allocated."""
+        """At most that many tokens for each. The target's cache has room for them."""
 
     def learn(self, sequence: SequenceState, drafts: Sequence[int], num_accepted: int) -> None:
         """After each step in which `chances` was asked. The sequence has its new tokens."""

@@ -13,7 +13,8 @@ from headrace.backends.protocol import Backend, Capacity, read_outputs
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.reference.sampler import read_logits
 from headrace.core.adapters import Delta
-from headrace.core.batch import Batch, Chunk, Readout, Sample, Sampling
+from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, Batch, Chunk, Readout, Sample, Sampling
+from headrace.core.cache_groups import CacheGroup
 from headrace.core.options import EngineOptions
 from headrace.core.weight import Quantized, StoredFormat, Weight
 from headrace.loading.precision import apply_precision
@@ -100,7 +101,7 @@ def check(case: Case, options: EngineOptions) -> tuple[float, float]:
     max_rows = min(_MAX_ROWS, factory.limits(0).max_rows or _MAX_ROWS)
     capacity = Capacity(
         max_rows=max_rows,
-        num_blocks=3 * _SEQUENCE_BLOCKS,
+        num_blocks=dict.fromkeys(program.block_groups, 3 * _SEQUENCE_BLOCKS),
         max_context=16 * _SEQUENCE_BLOCKS,
         num_threads=1,
         num_states=4,
@@ -114,19 +115,19 @@ def check(case: Case, options: EngineOptions) -> tuple[float, float]:
         for backend in backends:
             backend.set_adapter(slot, _random_adapter(program, rank=3 + 5 * slot))
     errors = []
-    for chunks in _steps(case, max_rows, is_causal=program.is_causal):
+    for chunks in _steps(case, max_rows, program):
         ours, theirs = (
             read_outputs(one, chunks, range(sum(len(chunk.token_ids) for chunk in chunks))) for one in backends
         )
         errors += list(np.sqrt(np.square(ours - theirs).mean(1)) / theirs.std(1))
-    if not (np.isfinite(errors).all() and _samples_alike(backends[0])):
+    if not (np.isfinite(errors).all() and _samples_alike(backends[0], len(program.block_groups))):
         return np.inf, 0.0
     if options.dtype == "float32" and not case.is_rough:
         return float(max(errors)), EXACT_TOLERANCE
     return float(np.median(errors)), NARROW_TOLERANCE
 
 
-def _steps(case: Case, max_rows: int, *, is_causal: bool) -> Iterator[list[Chunk]]:
+def _steps(case: Case, max_rows: int, program: Program) -> Iterator[list[Chunk]]:
     """Prompts in pieces beside streams, drafts that prove wrong, decoding alone, and a slot that is used again."""
     rng, starts = np.random.default_rng(0), [0, 0, 0]
     for step, lengths in enumerate([(35, 1, 7), (1, 33, 4), (1, 1, 1), (30, 1, 0), (1, 0, 1), (0, 5, 0)]):
@@ -134,8 +135,9 @@ def _steps(case: Case, max_rows: int, *, is_causal: bool) -> Iterator[list[Chunk
         for index, length in enumerate(lengths):
             if not (length := min(length, max_rows - sum(len(chunk.token_ids) for chunk in chunks))):
                 continue
-            start, blocks = starts[index] * is_causal * (step < 5), range(3 * _SEQUENCE_BLOCKS - 1 - index, -1, -3)
-            chunk = Chunk(rng.integers(0, _VOCAB, length).tolist(), start, list(blocks), 40, state_slot=index)
+            start = starts[index] * program.is_causal * (step < 5)
+            tables = [_block_table(group, index, start) for group in program.block_groups]
+            chunk = Chunk(rng.integers(0, _VOCAB, length).tolist(), start, tables, 40, state_slot=index)
             chunk.num_drafts, chunk.adapter_slot = 2 * (step == 1 and length == 4), index - 1 if case.adapts else -1
             if case.injects and index != 1:
                 chunk.embeddings = rng.standard_normal((length // 2, _SIZES["hidden_size"]), np.float32).tobytes()
@@ -143,6 +145,13 @@ def _steps(case: Case, max_rows: int, *, is_causal: bool) -> Iterator[list[Chunk
             starts[index] = start + length - chunk.num_drafts
             chunks.append(chunk)
         yield chunks
+
+
+def _block_table(group: CacheGroup, sequence: int, start: int) -> list[int]:
+    """The three sequences' blocks alternate. Those behind a window are holes."""
+    blocks = list(range(3 * _SEQUENCE_BLOCKS - 1 - sequence, -1, -3))
+    num_holes = max(0, start + 1 - group.window) // BLOCK_TOKENS if group.window else 0
+    return [NO_BLOCK] * num_holes + blocks[num_holes:]
 
 
 def _random_adapter(program: Program, rank: int) -> dict[str, Delta]:
@@ -161,11 +170,11 @@ def _random_adapter(program: Program, rank: int) -> dict[str, Delta]:
     return deltas
 
 
-def _samples_alike(backend: Backend) -> bool:
+def _samples_alike(backend: Backend, num_tables: int) -> bool:
     """Against the reference's sampler on the back end's own logits."""
     settings = [Sampling(), Sampling(0.8, 20, 0.9, 0.01, 1.3, 0.5, 0.5, ((3, 2.0),), seed=7), Sampling(1.0, seed=8)]
     readouts = [Readout(0, 2, 0, one, 1, [5, 9, 9], 1, [7], b"\xf7" * _VOCAB) for one in settings]
-    chunks = [Chunk([1], 0, [0])]
+    chunks = [Chunk([1], 0, [[0]] * num_tables)]
     (logits,) = read_outputs(backend, chunks, [0])
     samples = cast("list[Sample]", backend.step(Batch(chunks, readouts)))
     pairs = zip(samples, (read_logits(logits, one) for one in readouts), strict=True)

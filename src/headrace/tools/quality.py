@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.backends.protocol import read_outputs
-from headrace.core.batch import BLOCK_TOKENS, Chunk
+from headrace.core.batch import Chunk, count_blocks
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.progress import progress_bar
 from headrace.engine.build import load_engine
@@ -66,13 +66,11 @@ class _Reader:
         """Some rows at a time, with the tokens that follow them."""
         self._model.check_token_ids(windows)
         for window in windows:
-            blocks, frequencies = (
-                list(range(-(-len(window) // BLOCK_TOKENS))),
-                self._model.rotary.for_prompt(len(window))[0],
-            )
+            tables = [list(range(count_blocks(len(window))))] * len(self._model.program.block_groups)
+            frequencies = self._model.rotary.for_prompt(len(window))[0]
             for start in range(0, len(window) - 1, STEP_TOKENS):
                 targets = window[start + 1 : start + 1 + STEP_TOKENS]
-                chunk = Chunk(window[start : start + len(targets)], start, blocks, len(window), frequencies)
+                chunk = Chunk(window[start : start + len(targets)], start, tables, len(window), frequencies)
                 logits = read_outputs(self._backend, [chunk], range(len(targets)))
                 if not np.isfinite(logits).all():
                     raise ModelError(

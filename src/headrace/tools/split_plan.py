@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.backends.choice import choose_backend
+from headrace.backends.protocol import Limits
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.errors import ModelError
 from headrace.core.weight import FloatFormat, Quantized, StoredFormat
 from headrace.engine.drafting import open_draft_model
-from headrace.engine.memory import Tenancy
+from headrace.engine.memory import Tenancy, lay_out_cache
 from headrace.loading.match_tensors import bind, bind_ties
 from headrace.loading.model import Model
 from headrace.loading.precision import apply_precision
@@ -59,8 +60,11 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
     ]
     try:
         num_blocks = min(tenancy.size_caches(model)[0] for tenancy in tenancies)
+        max_rows = min(model.options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS)
+        limits = Limits(discards_blocks=model.options.backend == "cpu")  # the devices need not be on this machine
+        cache_tokens = lay_out_cache(model, program, num_blocks, 0, max_rows, limits).num_tokens
     except ModelError as error:
-        num_blocks = 0
+        cache_tokens = 0
         hints.append(f"{error} --memory-gb plans for other machines.")
     group = shape.num_heads // shape.num_kv_heads
     heads, ranks = deal_groups([group] * shape.num_kv_heads, layout.tensor_size), []
@@ -74,7 +78,7 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
                 next((op.gate.row_ranges[0] for op in share.ops if isinstance(op, ops.Experts)), range(0)),
                 sum(map(weight_bytes, share.weights)),
                 share.cache_bytes_per_token,
-                num_blocks * BLOCK_TOKENS,
+                cache_tokens,
                 int(4 * sum(_received(op, index, layout) for op in share.ops) / layout.context_size),
             )
         )

@@ -49,12 +49,12 @@ class CpuBackend:
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
             plan = Lowering(matrices, source, capacity, self._adapters, on_loaded).plan(program)
         self._executor = _native.Executor(
-            runtime, plan, capacity.num_blocks, capacity.num_states, capacity.may_screen_head
+            runtime, plan, list(capacity.num_blocks.values()), capacity.num_states, capacity.may_screen_head
         )
 
     @staticmethod
     def limits(device_index: int) -> Limits:
-        return Limits()
+        return Limits(discards_blocks=True)
 
     @staticmethod
     def weight_bytes(weight: Weight) -> int:
@@ -73,6 +73,10 @@ class CpuBackend:
         return self._runtime.measure_peaks(min(1 << 30, resources.available_memory() // 4))
 
     def step(self, batch: Batch) -> list[Result]:
+        for table, source, target in batch.block_copies:
+            self._executor.copy_block(table, source, target)
+        for table, block in batch.block_discards:
+            self._executor.discard_block(table, block)
         own = self._forward(batch.chunks)
         readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
         samples, outputs = self._executor.read_out(readouts)

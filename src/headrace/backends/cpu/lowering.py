@@ -62,6 +62,7 @@ class Lowering:
         self._source = source
         self._on_loaded = on_loaded
         self._adapters, self._is_adaptable = adapters, capacity.num_adapters > 0
+        self._table_of = capacity.table_of
         links = capacity.links
         self._plan = _native.Plan(capacity.max_rows, _exchange(links.tensor), _exchange(links.context))
         self._previous, self._next = _exchange(links.previous), _exchange(links.next)
@@ -128,9 +129,8 @@ class Lowering:
                 queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
                 visibility = _native.Visibility(*astuple(op.visibility))
                 caches = [_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values)]
-                plan.attention(
-                    queries, at[op.k], at[op.v], op.head_dim, op.scale, visibility, caches[0], caches[1], out
-                )
+                settings = op.head_dim, op.scale, visibility, caches[0], caches[1], self._table_of(op.cache_group)
+                plan.attention(queries, at[op.k], at[op.v], *settings, out)
             case ops.Experts():
                 gate, up, down = (
                     _native.Projection(

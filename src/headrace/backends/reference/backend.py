@@ -13,7 +13,7 @@ from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
 from headrace.backends.reference.sampler import read_logits
 from headrace.core.adapters import Delta
-from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result, Sample
+from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, Batch, Chunk, Readout, Result, Sample
 from headrace.core.weight import FLOAT_FORMATS, Weight, WeightSource
 from headrace.program import ops
 from headrace.program.program import Program
@@ -48,8 +48,9 @@ class ReferenceBackend:
             on_loaded(weight)
         self._adapters: dict[int, Mapping[str, Delta]] = {}  # by slot
         self._states: dict[int, dict[ops.Value, Floats]] = {}  # by slot
-        self._caches = {
-            op.out: np.zeros((2, capacity.num_blocks * BLOCK_TOKENS, op.k.width), np.float32)
+        self._table_of = capacity.table_of
+        self._caches = {  # [keys and values, block, token, width]
+            op: np.zeros((2, capacity.num_blocks[op.cache_group], BLOCK_TOKENS, op.k.width), np.float32)
             for op in program.ops
             if isinstance(op, ops.Attention)
         }
@@ -70,6 +71,10 @@ class ReferenceBackend:
         self._adapters[slot] = deltas
 
     def step(self, batch: Batch) -> list[Result]:
+        for table, source, target in batch.block_copies:
+            for op, cache in self._caches.items():
+                if self._table_of(op.cache_group) == table:
+                    cache[:, target] = cache[:, source]
         outputs = self._outputs(batch.chunks, [readout.row for readout in batch.readouts])
         return [
             row if readout.returns_row else read_logits(row, readout)
@@ -199,12 +204,13 @@ class ReferenceBackend:
 
     def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
         q, k, v, *other_queries = inputs
-        slots = (np.array(chunk.block_ids)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[
-            : chunk.start + len(q)
-        ]
-        cache = self._caches[op.out]
-        cache[:, slots[chunk.start :]] = twins.cached(op.keys, k, op.head_dim), twins.cached(op.values, v, op.head_dim)
-        keys, values = cache[:, slots]
+        positions = np.arange(chunk.start + len(q))
+        table = np.array(chunk.block_tables[self._table_of(op.cache_group)])
+        blocks, offsets = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        cache, new = self._caches[op], slice(chunk.start, None)
+        cache[0, blocks[new], offsets[new]] = twins.cached(op.keys, k, op.head_dim)
+        cache[1, blocks[new], offsets[new]] = twins.cached(op.values, v, op.head_dim)
+        keys, values = np.where(blocks[:, None] == NO_BLOCK, np.float32(np.nan), cache[:, blocks, offsets])
         rows = enumerate(zip(q, *other_queries, strict=True), chunk.start)
         return np.stack([twins.attend(op, queries, position, keys, values) for position, queries in rows])
 

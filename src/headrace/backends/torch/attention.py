@@ -26,6 +26,10 @@ class CachePlane:
         is_scaled = not self.data.is_floating_point()
         self.scales = self.data.new_empty((*self.data.shape[:2], 1), dtype=torch.float32) if is_scaled else None
 
+    def blocks(self) -> list[torch.Tensor]:
+        """Views of all that it stores, as [block, slot, ...]."""
+        return [part.unflatten(0, (-1, BLOCK_TOKENS)) for part in (self.data, self.scales) if part is not None]
+
     def store(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
         heads = rows.unflatten(1, self.data.shape[1:])
         if self.scales is None:

@@ -16,7 +16,7 @@ from headrace.backends.torch.collectives import Collective
 from headrace.backends.torch.fusion import fuse
 from headrace.backends.torch.lowering import Lowering, Node
 from headrace.backends.torch.plugin import TorchPlugin
-from headrace.backends.torch.step import Arrays, Run, Step, StepMaker, StepShape, Tensors, bucket_for, upload
+from headrace.backends.torch.step import Arrays, Run, StepMaker, StepShape, Tensors, bucket_for, steps_by_table, upload
 from headrace.backends.torch.weights import WeightLoader
 from headrace.core.adapters import Delta
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result
@@ -44,9 +44,8 @@ class _Section:
         inputs = dict(inputs)
         values = {value.name: inputs.pop(value.name) for value in self.given}
         if shape:
-            run = Run(
-                len(inputs["positions"]), inputs["adapter_slots"] if shape.has_adapters else None, Step(shape, **inputs)
-            )
+            slots = inputs["adapter_slots"] if shape.has_adapters else None
+            run = Run(len(inputs["positions"]), slots, steps_by_table(shape, inputs))
         else:
             run = Run(len(values[self.given[0].name]), inputs.get("adapter_slots"))
         for node, spent in self._nodes:
@@ -99,6 +98,9 @@ class TorchBackend:
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
         with self._on_device():
+            for table, source, target in batch.block_copies:
+                for blocks in self._blocks[table]:
+                    blocks[target] = blocks[source]
             pieces = []
             for indices, outputs in self._forward(batch.chunks, [readout.row for readout in batch.readouts]):
                 readouts = [batch.readouts[index] for index in indices]
@@ -136,9 +138,10 @@ class TorchBackend:
         )
         self._head = _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output])
         self._adapter_tables = weights.adapter_tables
+        self._blocks = lowering.blocks
         embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
         pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
-        self._maker = StepMaker(capacity.num_blocks, capacity.num_states, embedded, pairs)
+        self._maker = StepMaker(list(capacity.num_blocks.values()), capacity.num_states, embedded, pairs)
         contexts = self.plugin.context_buckets or [capacity.max_context]
         self._block_buckets = [-(-tokens // BLOCK_TOKENS) for tokens in contexts]
 

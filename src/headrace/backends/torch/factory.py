@@ -56,7 +56,8 @@ class TorchFactory:
         plugin, memory = self._usable_plugin(device_index), None
         if sizes := plugin.memory():
             free, total = sizes
-            memory = min(free, int(total * (self.options.gpu_memory_utilization or _USUAL_UTILIZATION)))
+            share = self.options.gpu_memory_utilization or _USUAL_UTILIZATION
+            memory = free if self.options.kv_cache_memory_bytes else min(free, int(total * share))
         if not (plugin.row_buckets and plugin.pads_prompts):
             return Limits(memory)
         return Limits(memory, max(plugin.row_buckets), max(plugin.context_buckets, default=None))

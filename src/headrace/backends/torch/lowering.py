@@ -38,6 +38,7 @@ class Lowering:
     ) -> None:
         self._plugin, self._weights, self._capacity, self._groups = plugin, weights, capacity, groups
         self._adapting = Adapting(plugin, capacity.num_adapters)
+        self.blocks: list[list[Tensor]] = [[] for _ in capacity.num_blocks]  # by table, its layers' caches
 
     def node(self, fused: Fused) -> Node:
         plugin, last = self._plugin, fused.ops[-1]
@@ -51,12 +52,11 @@ class Lowering:
             case [ops.Act() as act, ops.Mul() as mul]:
                 return Node([act.x, mul.b], [mul.out], lambda _, gate, up: plugin.gated_activation(gate, up, act.kind))
             case [ops.Rope() as q, ops.Rope() as k, ops.Attention() as op]:
-                layer, angles_of = self._layer(op), self._angles(q.rotation)
+                (layer, table), angles_of = self._layer(op), self._angles(q.rotation)
 
                 def attend(run: Run, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                    return plugin.attention(
-                        [plugin.rope_cache(q, k, v, angles_of(run), layer, run.step)], layer, run.step
-                    )
+                    step = run.steps[table]
+                    return plugin.attention([plugin.rope_cache(q, k, v, angles_of(run), layer, step)], layer, step)
 
                 return Node([q.x, k.x, op.v], [op.out], attend)
         return Node(last.inputs, [last.out], self._function(last))
@@ -81,11 +81,11 @@ class Lowering:
             case ops.LengthScale():
                 return lambda run, x: (x * _length_factors(op, run.step)).to(x.dtype)
             case ops.Attention():
-                layer = self._layer(op)
+                layer, table = self._layer(op)
 
                 def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
-                    plugin.cache(k, v, layer, run.step)
-                    return plugin.attention([q, *others], layer, run.step)
+                    plugin.cache(k, v, layer, run.steps[table])
+                    return plugin.attention([q, *others], layer, run.steps[table])
 
                 return attend
             case ops.Experts():
@@ -195,10 +195,15 @@ class Lowering:
         bias = weights.place(weights.floats(op.bias), "norm", op.bias.name) if op.bias else None
         return weights.place(stored + op.offset, "norm", name), bias, op.eps, op.centered
 
-    def _layer(self, op: ops.Attention) -> AttentionLayer:
-        sizes = self._capacity.num_blocks + 1, op.k.width // op.head_dim, op.head_dim
+    def _layer(self, op: ops.Attention) -> tuple[AttentionLayer, int]:
+        """With the index of its block table. Its cache ends with the spare block and the block of zeros."""
+        table = self._capacity.table_of(op.cache_group)
+        sizes = self._capacity.num_blocks[op.cache_group] + 2, op.k.width // op.head_dim, op.head_dim
         keys, values = (CachePlane(format, *sizes, self._plugin.device) for format in (op.keys, op.values))
-        return AttentionLayer(keys, values, op.head_dim, op.scale, **vars(op.visibility))
+        for blocks in (*keys.blocks(), *values.blocks()):
+            blocks[-1] = 0
+            self.blocks[table].append(blocks)
+        return AttentionLayer(keys, values, op.head_dim, op.scale, **vars(op.visibility)), table
 
     def _angles(self, rotation: ops.Rotation) -> Callable[[Run], Tensor]:
         table, device = self._weights.rope_table(rotation), self._plugin.device

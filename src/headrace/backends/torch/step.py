@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headrace.core.batch import BLOCK_TOKENS, Chunk
+from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, Chunk
 
 TILE_ROWS = 32  # of a prompt, which attend together
 
@@ -62,7 +62,11 @@ def bucket_for(count: int, buckets: Sequence[int]) -> int | None:
 
 @dataclass(frozen=True)
 class Step:
-    """All are int64 unless they say otherwise. Padding reads and writes a spare sequence, cache block and state."""
+    """All are int64 unless they say otherwise. Padding reads and writes a spare sequence, cache block and state.
+
+    `cache_slots` and `block_tables` are those of the layer that gets the step. Behind a layer's window, its table may
+    name a block of zeros.
+    """
 
     shape: StepShape
     # For each row that this rank computes.
@@ -94,19 +98,28 @@ class Step:
     frequencies: torch.Tensor | None = None  # float32 [row, pair], or -1 for the model's own
 
 
+def steps_by_table(shape: StepShape, inputs: Tensors) -> list[Step]:
+    """From `StepMaker.arrays`. The steps differ only in their cache group's tables and slots."""
+    shared = dict(inputs)
+    own: list[Tensors] = []
+    while f"block_tables_{len(own)}" in shared:
+        own.append({name: shared.pop(f"{name}_{len(own)}") for name in ("block_tables", "cache_slots")})
+    return [Step(shape, **shared, **tensors) for tensors in own]
+
+
 @dataclass
 class Run:
     """One pass over some rows. The head's has no step."""
 
     num_rows: int
     slots: torch.Tensor | None  # each row's adapter, if any has one
-    body: Step | None = None
+    steps: Sequence[Step] = ()  # one for each block table
     shared: dict[Any, Any] = field(default_factory=dict)  # what several ops would each work out
 
     @property
     def step(self) -> Step:
-        assert self.body
-        return self.body
+        """For an op that reads no block."""
+        return self.steps[0]
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
         return self.shared[key] if key in self.shared else self.shared.setdefault(key, make())
@@ -114,13 +127,13 @@ class Run:
 
 @dataclass(frozen=True)
 class StepMaker:
-    spare_block: int
+    spare_blocks: Sequence[int]  # of each block table; the block after it is all zeros, and stands in for holes
     spare_state: int
     embedding_width: int  # 0 on a later pipeline stage
     num_frequencies: int
 
     def arrays(self, chunks: Sequence[Chunk], shape: StepShape, own: range) -> Arrays:
-        """The fields of a Step. `own` are this rank's rows."""
+        """The fields of a Step, with each table's own numbered. `own` are this rank's rows."""
         spare = shape.num_sequences
 
         def by_sequence(values: Any, fill: int = 0) -> NDArray[np.int64]:
@@ -128,9 +141,6 @@ class StepMaker:
 
         lengths, starts = by_sequence(len(one.token_ids) for one in chunks), by_sequence(one.start for one in chunks)
         first_rows = np.cumsum(lengths) - lengths
-        tables = np.full((spare + 1, shape.num_blocks), self.spare_block, np.int64)
-        for table, chunk in zip(tables, chunks, strict=False):
-            table[: len(chunk.block_ids)] = chunk.block_ids[: shape.num_blocks]
         sequences = _padded(np.repeat(np.arange(spare + 1), lengths), shape.num_rows, spare)
         positions = np.where(sequences < spare, (starts - first_rows)[sequences] + np.arange(shape.num_rows), 0)
         by_row = {
@@ -152,9 +162,8 @@ class StepMaker:
         runs = np.clip([first_rows - own.start, first_rows + lengths - own.start], 0, len(own))
         return {
             **{name: values[own.start : own.stop] for name, values in by_row.items()},
-            "cache_slots": tables[sequences, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS,
+            **self._blocks(chunks, shape, sequences, positions),
             "all_sequences": sequences,
-            "block_tables": tables,
             "ends": starts + lengths,
             "prompt_lengths": by_sequence(one.prompt_length for one in chunks),
             "first_rows": first_rows,
@@ -167,6 +176,22 @@ class StepMaker:
             "decode_tiles": _padded(_tiles(decodes, *runs[:, decodes]), shape.num_decodes, (spare, 0, 0)),
             "prefill_tiles": _padded(_tiles(prefills, *runs[:, prefills]), shape.num_tiles, (spare, 0, 0)),
         }
+
+    def _blocks(
+        self, chunks: Sequence[Chunk], shape: StepShape, sequences: NDArray[Any], positions: NDArray[Any]
+    ) -> Arrays:
+        arrays: Arrays = {}
+        for index, spare_block in enumerate(self.spare_blocks):
+            tables = np.full((shape.num_sequences + 1, shape.num_blocks), spare_block, np.int64)
+            for table, chunk in zip(tables, chunks, strict=False):
+                blocks = chunk.block_tables[index][: shape.num_blocks]
+                table[: len(blocks)] = blocks
+            # The spare block may hold NaN, which a weight of zero would not hide.
+            tables[tables == NO_BLOCK] = spare_block + 1
+            arrays[f"block_tables_{index}"] = tables
+            own_blocks = tables[sequences, positions // BLOCK_TOKENS]
+            arrays[f"cache_slots_{index}"] = own_blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        return arrays
 
     def _injected(
         self, chunks: Sequence[Chunk], shape: StepShape, first_rows: NDArray[Any], positions: NDArray[Any]

@@ -1,0 +1,50 @@
+"""How a program's cache is divided into groups, and how much of each an engine has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.core.batch import count_blocks
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """The layers whose caches follow one rule. scheduler/cache has a file for each kind."""
+
+    kind: Literal["full_attention", "window", "recurrent"]
+    window: int = 0  # the latest keys that a row sees, its own among them
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a chunk has a block table for it. Otherwise a sequence has one state."""
+        return self.kind != "recurrent"
+
+    def most_blocks(self, num_tokens: int, max_rows: int) -> int:
+        """The most that a sequence of `num_tokens` holds at once, if a step has up to `max_rows` of them."""
+        if not self.window:
+            return count_blocks(num_tokens)
+        num_seen = self.window - 1 + max_rows  # by all of a step's rows; the first may be the last of its block
+        return min(count_blocks(num_tokens), 1 + count_blocks(num_seen - 1))
+
+
+FULL_ATTENTION = CacheGroup("full_attention")
+RECURRENT = CacheGroup("recurrent")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheLayout:
+    """The groups' blocks share `budget_bytes`, so the groups may not all be able to reach their sizes at once."""
+
+    sizes: Mapping[CacheGroup, int]  # the most blocks or states of each group, in the program's order
+    block_bytes: Mapping[CacheGroup, int]  # of the groups that have blocks
+    budget_bytes: int
+    max_rows: int  # in one step
+    num_tokens: int  # one sequence of this length fits
+
+    @property
+    def num_blocks(self) -> dict[CacheGroup, int]:
+        return {group: size for group, size in self.sizes.items() if group.has_blocks}
+
+    @property
+    def num_states(self) -> int:
+        return self.sizes.get(RECURRENT, 0)

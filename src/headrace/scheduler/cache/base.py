@@ -1,0 +1,58 @@
+"""What the cache manager asks of each kind of cache."""
+
+from collections.abc import Sequence
+
+from headrace.core.batch import Chunk
+from headrace.scheduler.sequence import SequenceState
+
+
+class Cache:
+    """The bookkeeping of one cache group. The defaults suit a kind that has no say in the matter.
+
+    Lengths and positions count a sequence's tokens. The methods come in the order of a sequence's life.
+    """
+
+    keeps_drafts = True  # whether it still has a draft that proves right, so that it need not be computed again
+
+    def find(self, sequence: SequenceState, limit: int) -> int:
+        """The greatest length, up to `limit`, that the sequence could go on from. Below `limit`, it ends a block."""
+        return limit
+
+    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+        """What it would take of the budget to compute all the tokens after `length`. None if it must wait anyway."""
+        return 0
+
+    def admit(self, sequence: SequenceState, length: int) -> None:
+        """Takes hold of what `find` found. It must not allocate, which could evict what another group has found."""
+
+    def resume(self, sequence: SequenceState, length: int) -> None:
+        """Follows `admit`, once every group has had that."""
+
+    def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
+        """Of each sequence's next `count` tokens, how many one chunk may have."""
+        return counts
+
+    def grow(self, sequence: SequenceState, start: int, end: int) -> bool:
+        """Finds memory for a chunk of the tokens from `start` to `end`. False if there is too little."""
+        return True
+
+    def begin(self, sequence: SequenceState, chunk: Chunk, end: int) -> None:
+        """The chunk will be run. Fills in any of its fields that are this kind's."""
+
+    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+        """The tokens from `start` to `end` are known and complete a block. Others may use them from now on."""
+
+    def finish(self, chunks: Sequence[Chunk]) -> None:
+        """A step has run these chunks."""
+
+    def leave_to_beams(self, sequence: SequenceState) -> None:
+        """Before a beam's release: makes `find` give exactly its computed length, even inside a block."""
+
+    def release(self, sequence: SequenceState) -> None:
+        """Of all that the sequence holds, which may be nothing."""
+
+    def forget_prefixes(self) -> None:
+        """Makes `find` find nothing."""
+
+    def restart(self) -> None:
+        """Drops everything, whatever state a failure has left it in."""

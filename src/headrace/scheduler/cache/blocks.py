@@ -1,0 +1,80 @@
+"""What the kinds of cache that keep keys and values in blocks have in common."""
+
+from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, count_blocks
+from headrace.core.cache_groups import CacheGroup, CacheLayout
+from headrace.scheduler.cache.base import Cache
+from headrace.scheduler.cache.block_pool import Budget
+from headrace.scheduler.sequence import SequenceState
+
+
+class BlockCache(Cache):
+    """Entry i of a sequence's table is the block of its tokens from 16 * i on. Only the leading ones may be holes."""
+
+    def __init__(self, group: CacheGroup, layout: CacheLayout, budget: Budget) -> None:
+        self._group = group
+        self._max_rows = layout.max_rows
+        self._index = len(budget.pools)  # of its table, among a sequence's
+        self._pool = budget.new_pool(layout.sizes[group], layout.block_bytes[group])
+
+    def _first_block(self, position: int) -> int:
+        """The index of the first block that the token at `position` attends to."""
+        return 0
+
+    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+        pool, num_tokens = self._pool, len(sequence.token_ids)
+        remaining = count_blocks(num_tokens) - self._first_block(length)
+        needed = min(remaining, self._group.most_blocks(num_tokens, self._max_rows))
+        needed -= sum(map(pool.is_used, self._found(sequence, length)))
+        return needed * pool.block_bytes if pool.num_used + needed <= pool.num_blocks else None
+
+    def admit(self, sequence: SequenceState, length: int) -> None:
+        blocks = self._found(sequence, length)
+        for block in blocks:
+            self._pool.hold(block)
+        sequence.block_tables.append([NO_BLOCK] * self._first_block(length) + blocks)
+
+    def resume(self, sequence: SequenceState, length: int) -> None:
+        """A beam may go on inside a block. It gets a copy, since other beams will write other tokens there."""
+        if length % BLOCK_TOKENS:
+            table = sequence.block_tables[self._index]
+            source = table.pop()
+            self._pool.release([source])
+            table.append(self._pool.allocate())  # which is the source itself, if there is no other
+            if table[-1] != source:
+                self._pool.copies.append((source, table[-1]))
+
+    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+        table = sequence.block_tables[self._index]
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            if table[index] != NO_BLOCK:
+                self._pool.publish(table[index], sequence.prefix_hash((index + 1) * BLOCK_TOKENS))
+
+    def leave_to_beams(self, sequence: SequenceState) -> None:
+        if (length := sequence.num_computed) % BLOCK_TOKENS:
+            block = sequence.block_tables[self._index][length // BLOCK_TOKENS]
+            self._pool.publish(block, sequence.prefix_hash(length))
+
+    def release(self, sequence: SequenceState) -> None:
+        if sequence.block_tables:  # the last block goes first, so that a prefix is evicted from its end
+            table = sequence.block_tables[self._index]
+            self._pool.release([block for block in reversed(table) if block != NO_BLOCK])
+
+    def forget_prefixes(self) -> None:
+        self._pool.forget_prefixes()
+
+    def restart(self) -> None:
+        self._pool.restart()
+
+    def _found(self, sequence: SequenceState, length: int) -> list[int]:
+        """The blocks that a sequence needs to go on from `length`, which `find` has given."""
+        starts = range(self._first_block(length) * BLOCK_TOKENS, length, BLOCK_TOKENS)
+        blocks = (self._pool.find(sequence.prefix_hash(min(start + BLOCK_TOKENS, length))) for start in starts)
+        return [block for block in blocks if block is not None]
+
+    def _extend(self, table: list[int], num_tokens: int) -> bool:
+        count = count_blocks(num_tokens) - len(table)
+        if not self._pool.has_room(count):
+            return False
+        for _ in range(count):
+            table.append(self._pool.allocate())
+        return True

@@ -1,0 +1,139 @@
+"""Answers the scheduler's questions about memory, for all of a program's cache groups together.
+
+How much of a sequence is already computed (`admit`), can it grow (`grow`), what may others now share (`share`), and
+`release`. base.py says what each method asks of a group.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk
+from headrace.core.cache_groups import CacheGroup, CacheLayout
+from headrace.scheduler.cache.adapter_slots import AdapterSlots
+from headrace.scheduler.cache.base import Cache
+from headrace.scheduler.cache.block_pool import Budget
+from headrace.scheduler.cache.full_attention import FullAttentionCache
+from headrace.scheduler.cache.recurrent import RecurrentCache
+from headrace.scheduler.cache.window import WindowCache
+from headrace.scheduler.sequence import SequenceState
+
+KINDS: dict[str, Callable[[CacheGroup, CacheLayout, Budget], Cache]] = {
+    "full_attention": FullAttentionCache,
+    "window": WindowCache,
+    "recurrent": RecurrentCache,
+}
+
+
+class CacheManager:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        *,
+        prefix_caching: bool,
+        adapters: AdapterSlots | None = None,
+        draft: Cache | None = None,
+    ) -> None:
+        self.num_tokens = layout.num_tokens
+        self.adapters = adapters
+        self.budget = Budget(layout.budget_bytes)
+        self._prefix_caching = prefix_caching
+        self._caches = [KINDS[group.kind](group, layout, self.budget) for group in layout.sizes]
+        self._caches += filter(None, [adapters, draft])
+        self.keeps_drafts = all(cache.keeps_drafts for cache in self._caches)
+
+    @property
+    def num_tokens_in_use(self) -> int:
+        """The share of `num_tokens` that running sequences hold of the budget."""
+        budget = self.budget
+        return self.num_tokens - budget.free_bytes * self.num_tokens // budget.num_bytes
+
+    def next_in_line(self, waiting: Collection[SequenceState]) -> SequenceState | None:
+        return self.adapters.next_in_line(waiting) if self.adapters else next(iter(waiting))
+
+    def admit(self, sequence: SequenceState) -> bool:
+        """Starts the sequence after its longest computed prefix, if all its tokens fit. Its first chunk can then grow.
+
+        After a RequestError, the sequence must be released.
+        """
+        sequence.is_shareable = self._prefix_caching or sequence.request.is_beam
+        length = self._find(sequence) if sequence.is_shareable else 0
+        free_bytes = self.budget.free_bytes
+        for cache in self._caches:
+            needed = cache.bytes_to_admit(sequence, length)
+            if needed is None or needed > free_bytes:
+                return False
+            free_bytes -= needed
+        for cache in self._caches:
+            cache.admit(sequence, length)
+        for cache in self._caches:
+            cache.resume(sequence, length)
+        sequence.num_computed = sequence.num_begun = length
+        return True
+
+    def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
+        for cache in self._caches:
+            counts = cache.cut(sequences, counts)
+        return counts
+
+    def grow(self, sequence: SequenceState, start: int, end: int) -> bool:
+        for cache in self._caches:  # noqa: SIM110, as a generator would double the time of this call
+            if not cache.grow(sequence, start, end):
+                return False
+        return True
+
+    def begin(self, sequence: SequenceState, chunk: Chunk, end: int) -> None:
+        """Its blocks are shared before they are computed, so that later chunks of the same step can use them."""
+        for cache in self._caches:
+            cache.begin(sequence, chunk, end)
+        if chunk.token_source < 0:
+            self.share(sequence, chunk.start, end)
+
+    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+        if start // BLOCK_TOKENS < end // BLOCK_TOKENS and sequence.is_shareable:
+            for cache in self._caches:
+                cache.share(sequence, start, end)
+
+    def new_batch(self) -> Batch:
+        """A batch with no chunks yet, but with what the back end must first do to its blocks. It must be run."""
+        batch = Batch()
+        for table, pool in enumerate(self.budget.pools):
+            if pool.copies:
+                batch.block_copies += [(table, source, target) for source, target in pool.copies]
+                pool.copies.clear()
+            for block in pool.take_discards():
+                batch.block_discards.append((table, block))
+        return batch
+
+    def finish(self, chunks: Sequence[Chunk]) -> None:
+        for cache in self._caches:
+            cache.finish(chunks)
+
+    def accept_drafts(self, sequence: SequenceState, start: int, end: int) -> None:
+        """The drafts from `start` to `end` have proved right. They count as computed if every group has kept them."""
+        sequence.num_computed = sequence.num_begun = end if self.keeps_drafts else start
+        self.share(sequence, start, sequence.num_computed)
+
+    def release(self, sequence: SequenceState) -> None:
+        if sequence.request.is_beam and 0 < sequence.num_computed == sequence.num_begun:
+            for cache in self._caches:
+                cache.leave_to_beams(sequence)
+        for cache in self._caches:
+            cache.release(sequence)
+        sequence.rewind()
+
+    def forget_prefixes(self) -> None:
+        for cache in self._caches:
+            cache.forget_prefixes()
+
+    def restart(self) -> None:
+        for cache in self._caches:
+            cache.restart()
+
+    def _find(self, sequence: SequenceState) -> int:
+        """The greatest length that every group can go on from. Only a beam can go on inside a block."""
+        limit = sequence.num_skippable
+        if not sequence.request.is_beam:
+            limit -= limit % BLOCK_TOKENS
+        length = sequence.num_shared_tokens = self._caches[0].find(sequence, limit)
+        while length and (agreed := min(cache.find(sequence, length) for cache in self._caches)) < length:
+            length = agreed
+        return length
