@@ -20,7 +20,7 @@ from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = (pooling.EmbeddingOutput, pooling.ClassificationOutput, pooling.ScoringOutput, pooling.RewardOutput)
-SERVERS_OWN = ("AsyncLLM.submit", "AsyncLLM.fail_all", "AsyncLLM.num_")
+SERVERS_OWN = ("AsyncLLM.submit", "AsyncLLM.fail_all", "AsyncLLM.num_sequences", "AsyncLLM.submission_sizes")
 # Those that are transformers'. Its other members are the engine's own.
 TOKENIZER_NAMES = """
     __call__ __len__ apply_chat_template batch_decode convert_ids_to_tokens convert_tokens_to_ids decode encode

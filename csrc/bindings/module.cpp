@@ -235,6 +235,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.def("blocks_to_records", &blocks_to_records);
   module.def("sample_edited", &sample_edited);
+  module.def("num_tasks_run", &ThreadPool::num_tasks_run);
   module.def("supported_isas", &supported_isas);
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())

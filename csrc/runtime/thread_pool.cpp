@@ -26,9 +26,10 @@ int claim(std::atomic<uint64_t>& share, bool from_front) {
 }  // namespace
 
 ThreadPool::ThreadPool(int num_threads)
-    : num_threads_(num_threads), process_(getpid()), shares_(num_threads), crew_(std::make_unique<Crew>()) {
+    : num_threads_(num_threads), process_(getpid()), shares_(num_threads), workers_(std::make_unique<Workers>()) {
   try {
-    for (int thread = 1; thread < num_threads; ++thread) crew_->threads.emplace_back(&ThreadPool::serve, this, thread);
+    for (int thread = 1; thread < num_threads; ++thread)
+      workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -39,18 +40,18 @@ ThreadPool::~ThreadPool() {
   if (getpid() == process_) {
     stop();
   } else {
-    static_cast<void>(crew_.release());
+    static_cast<void>(workers_.release());
   }
 }
 
 void ThreadPool::stop() {
   {
-    const std::lock_guard lock(crew_->mutex);
+    const std::lock_guard lock(workers_->mutex);
     stopping_ = true;
     ++num_loops_;
   }
-  crew_->wake.notify_all();
-  for (std::thread& thread : crew_->threads) thread.join();
+  workers_->wake.notify_all();
+  for (std::thread& thread : workers_->threads) thread.join();
 }
 
 void ThreadPool::dispatch(int num_tasks) {
@@ -61,8 +62,8 @@ void ThreadPool::dispatch(int num_tasks) {
   }
   ++num_loops_;
   if (num_sleeping_ > 0 && getpid() == process_) {
-    const std::lock_guard lock(crew_->mutex);
-    crew_->wake.notify_all();
+    const std::lock_guard lock(workers_->mutex);
+    workers_->wake.notify_all();
   }
   work(0);
   while (!spin_briefly([&] { return num_unfinished_.load(std::memory_order_acquire) == 0; })) {
@@ -81,6 +82,7 @@ void ThreadPool::work(int thread) {
     std::atomic<uint64_t>& share = shares_[(thread + offset) % num_threads_].range;
     for (int task; (task = claim(share, offset == 0)) >= 0; ++num_done) {
       patience = kEmptyShares;
+      if (thread == 0) count_task();
       try {
         call_(body_, task, thread);
       } catch (...) {
@@ -104,9 +106,9 @@ void ThreadPool::serve(int thread) {
 void ThreadPool::await_loop(uint64_t seen) {
   const auto started = [&] { return num_loops_ != seen; };
   if (spin_until(started)) return;
-  std::unique_lock lock(crew_->mutex);
+  std::unique_lock lock(workers_->mutex);
   ++num_sleeping_;
-  crew_->wake.wait(lock, started);
+  workers_->wake.wait(lock, started);
   --num_sleeping_;
 }
 

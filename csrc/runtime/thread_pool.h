@@ -23,12 +23,15 @@ class ThreadPool {
 
   int num_threads() const { return num_threads_; }
 
+  // The tasks that callers of any pool have run themselves. It tells a long step from one that is stuck.
+  static uint64_t num_tasks_run() { return num_tasks_run_.load(std::memory_order_relaxed); }
+
   // Calls body(task, thread) for every task, the caller being thread 0, and rethrows a task's exception.
   // One loop at a time.
   template <class Body>
   void run(int num_tasks, const Body& body) {
     if (num_tasks <= 1 || num_threads_ == 1) {
-      for (int task = 0; task < num_tasks; ++task) body(task, 0);
+      for (int task = 0; task < num_tasks; ++task, count_task()) body(task, 0);
       return;
     }
     body_ = &body;
@@ -42,22 +45,25 @@ class ThreadPool {
     std::atomic<uint64_t> range{0};
   };
   // Apart, because a forked child must abandon it: the threads that it names and that wait on it are not there.
-  struct Crew {
+  struct Workers {
     std::mutex mutex;
     std::condition_variable wake;
     std::vector<std::thread> threads;
   };
 
+  // Not one atomic addition, which would cost more. Two callers at once only make the count grow more slowly.
+  static void count_task() { num_tasks_run_.store(num_tasks_run() + 1, std::memory_order_relaxed); }
   void dispatch(int num_tasks);
   void work(int thread);
   void serve(int thread);
   void await_loop(uint64_t seen);
   void stop();
 
+  alignas(128) static inline std::atomic<uint64_t> num_tasks_run_{0};
   const int num_threads_;
   const pid_t process_;
   std::vector<Share> shares_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
   // A worker reads these only while it holds a task, so they belong to that task's loop.
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;

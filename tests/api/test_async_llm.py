@@ -124,6 +124,22 @@ def test_every_way_to_end_a_request_frees_its_blocks_and_its_id(engine, how):
     asyncio.run(main())
 
 
+def test_a_stream_that_is_not_read_waits_and_then_goes_on_unchanged(engine, llm):
+    params = replace(SHORT, max_tokens=3000, output_kind=RequestOutputKind.DELTA)
+
+    async def main():
+        stream = engine.generate("x", params, "a")
+        outputs = [await anext(stream)]
+        while (await engine.stats())["kv_cache_tokens_in_use"]:
+            pass
+        before = (await engine.stats())["num_generated_tokens"]
+        outputs += await gather(stream)
+        assert (await engine.stats())["num_generated_tokens"] > before
+        return [step for output in outputs for step in output.outputs[0].logprobs]
+
+    assert asyncio.run(main()) == llm.generate("x", params)[0].outputs[0].logprobs
+
+
 def test_bad_requests_harm_no_other(engine, llm):
     async def main():
         stream = engine.generate("x", ENDLESS, "a")

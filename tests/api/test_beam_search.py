@@ -67,6 +67,17 @@ def test_beams_share_their_blocks_and_one_beam_is_greedy(tiny):
     )
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3.5"])
+def test_a_beam_computes_one_row_a_step_whatever_the_options(tiny, family):
+    prompts, params, results = [random_tokens(70)], BeamSearchParams(3, 20, ignore_eos=True), []
+    for options in ({}, {"enable_prefix_caching": False, "logprobs_mode": "raw_logits"}):
+        llm = LLM(tiny(family), **options)
+        results.append(llm.beam_search(prompts, params))
+        stats = llm.stats()
+        assert stats["num_prompt_tokens"] - stats["num_cached_tokens"] == 70 + 3 * 19
+    assert results[0] == results[1]
+
+
 def test_the_context_ends_beams_and_bad_parameters_are_named(tiny):
     llm = LLM(tiny("qwen2"), max_model_len=16)
     results = llm.beam_search([random_tokens(14), random_tokens(16)], BeamSearchParams(2, 9, ignore_eos=True))

@@ -20,7 +20,9 @@ from headrace import (
     SamplingParams,
     TextPrompt,
     TokensPrompt,
+    Vector,
 )
+from headrace.server.metrics import render
 
 PARAMS = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=1, best_of=1, logits_processors=None)
 
@@ -102,3 +104,11 @@ def test_metrics_count_what_ran(tiny):
     assert (type(lengths), lengths.count, lengths.sum) == (Histogram, 2, 5)
     assert [lengths.buckets[bound] for bound in ("1.0", "2.0", "5.0", "+Inf")] == [0, 1, 2, 2]
     assert metrics["vllm:num_requests_running", None] == Gauge("vllm:num_requests_running", tokens.labels, 0)
+
+
+def test_accepted_drafts_are_counted_by_position(tiny):
+    llm = LLM(tiny("qwen2"), speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    llm.generate("a" * 20, SamplingParams(max_tokens=40, logit_bias={97: 100}))
+    (vector,) = (metric for metric in llm.get_metrics() if isinstance(metric, Vector))
+    assert (len(vector.values), sum(vector.values)) == (3, llm.stats()["num_accepted_draft_tokens"])
+    assert f'position="2"}} {vector.values[2]}.0' in render([vector]).decode()

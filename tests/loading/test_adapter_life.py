@@ -76,7 +76,7 @@ def test_waiting_for_a_slot_is_fair():
     running = []
     for finished in (0, 2, 1, 4, None):
         scheduler.schedule()
-        running.append(sorted(scheduler.running))
+        running.append(sorted(scheduler.queues.running))
         scheduler.remove(finished)
     assert running == [[0, 1, 4, 5], [1, 2, 4, 5], [1, 3, 4, 5], [3, 4, 5], [3, 5, 6]]
 

@@ -34,8 +34,10 @@ class FakeDrafter:
         assert sequence.token_ids[-1 - num_accepted : -1] == drafts[:num_accepted]
 
 
-def add(scheduler, request):
-    scheduler.add(SequenceState(request, scheduler.max_length))
+def add(scheduler, request, caller=0):
+    sequence = SequenceState(request, scheduler.max_length)
+    sequence.caller = caller
+    scheduler.add(sequence)
 
 
 def run(scheduler, backend, *prompts, **settings):
@@ -71,7 +73,12 @@ def test_random_workloads(seed, depth):
     windows = rng.choice([(0,), (0,), (2,), (40,), (0, 17), (0, 33), (16, 50)])
     layout = make_layout(rng.choice([6, 9, 40]), budget, num_states, windows)
     scheduler = make_scheduler(
-        layout, max_num_seqs=max_num_seqs, caching=seed % 4 > 0, speculator=speculator, depth=depth
+        layout,
+        max_num_seqs=max_num_seqs,
+        caching=seed % 4 > 0,
+        speculator=speculator,
+        depth=depth,
+        max_lead=seed % 3 or None,
     )
     results = deque()
     backend = FakeBackend(layout)
@@ -90,7 +97,11 @@ def test_random_workloads(seed, depth):
     arriving, outputs, scores, finished, cancelled = list(requests), {}, {}, set(), set()
     while arriving or scheduler.sequences:
         if arriving and rng.random() < 0.3:
-            add(scheduler, arriving.pop(0))
+            add(scheduler, arriving.pop(0), caller=rng.choice([0, 0, 0, 1, 2]) if seed % 2 else 0)
+        if scheduler.sequences and seed % 5 == 0 and rng.random() < 0.05:
+            scheduler.pause(rng.choice(list(scheduler.sequences)))
+        if scheduler.queues.paused and rng.random() < 0.1:
+            scheduler.resume(rng.choice(list(scheduler.queues.paused)))
         if scheduler.sequences and rng.random() < 0.005:
             cancelled.add(victim := rng.choice(list(scheduler.sequences)))
             scheduler.remove(victim)
@@ -99,7 +110,7 @@ def test_random_workloads(seed, depth):
             scheduler.restart()
             results.clear()
             continue
-        assert batch.chunks or results or not scheduler.sequences
+        assert batch.chunks or results or len(scheduler.sequences) == len(scheduler.queues.paused)
         assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
         assert len(batch.chunks) <= max_num_seqs
         results.extend([backend.step(batch)] if batch.chunks else [])
@@ -127,6 +138,25 @@ def test_a_long_prompt_does_not_stall_a_stream():
     add(scheduler, Request(id=1, prompt_token_ids=[2] * 400, max_tokens=1))
     for _ in range(12):
         assert [update.request_id for update in scheduler.update(backend.step(scheduler.schedule()))] == [0]
+
+
+@pytest.mark.parametrize("short_of", ["seats", "rows", "blocks", "nothing"])
+def test_a_caller_with_thousands_of_sequences_does_not_shut_out_another(short_of):
+    layout = make_layout(num_blocks=6 if short_of == "blocks" else 4000, budget=12 if short_of == "rows" else 500)
+    scheduler = make_scheduler(layout, max_num_seqs=8 if short_of == "seats" else 999, max_lead=16)
+    backend = FakeBackend(layout)
+    for index in range(2000):
+        add(scheduler, Request(id=index, prompt_token_ids=[1, 1][: 1 + (short_of == "nothing")], max_tokens=14))
+    scheduler.update(backend.step(scheduler.schedule()))
+    add(scheduler, Request(id=-1, prompt_token_ids=[2], max_tokens=5), caller=1)
+    sizes = []
+    while -1 in scheduler.sequences:
+        batch = scheduler.schedule()
+        sizes.append(len(batch.chunks))
+        scheduler.update(backend.step(batch))
+        audit(scheduler, layout)
+    assert len(sizes) == (5 if short_of == "nothing" else 6)
+    assert max(sizes[1:]) <= 18
 
 
 def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():

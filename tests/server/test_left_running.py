@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 
 import httpx
 import psutil
@@ -16,13 +17,32 @@ BEGINNINGS = [
     b"POST /v1/completions HTTP/1.1\r\nHo",
     b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{",
 ]
+# While the file HOLD exists, a step of three tokens spins, and one of five keeps the kernels busy.
+HELD_STEPS = """
+import os
+import numpy as np
+from headrace.backends.cpu import _native, backend, layouts
+from headrace.engine import watchdog
+
+def held(self, batch, step=backend.CpuBackend.step):
+    while (length := len(batch.chunks[0].token_ids)) > 1 and os.path.exists(HOLD):
+        if length == 5:
+            matrix = _native.Matrix(_native.Arena(1 << 16), *layouts.plain_layout("float32", (64, 64)), [])
+            matrix.fill_floats(_native.Runtime("portable", 1), 0, _native.Number.float32, np.zeros(1 << 14, np.uint8))
+    return step(self, batch)
+
+watchdog.SPINNING_TICKS, backend.CpuBackend.step = 5, held
+"""
+
+
+def patched(tmp_path, *lines):
+    """An environment in which each of the server's processes begins with these lines."""
+    (tmp_path / "sitecustomize.py").write_text("\n".join(lines))
+    return {"PYTHONPATH": str(tmp_path)}
 
 
 def impatient(tmp_path, **limits):
-    """An environment in which the server's limits are these."""
-    lines = [f"limits.{name} = {value}" for name, value in limits.items()]
-    (tmp_path / "sitecustomize.py").write_text("\n".join(["from headrace.server import limits", *lines]))
-    return {"PYTHONPATH": str(tmp_path)}
+    return patched(tmp_path, "from headrace.server import limits", f"vars(limits).update({limits})")
 
 
 def is_closed(connection):
@@ -75,6 +95,49 @@ def test_a_header_has_a_deadline_also_after_a_first_request(tiny, tmp_path):
             reused.sendall(BEGINNINGS[1])
             wait_for(lambda: is_closed(silent) and is_closed(reused))
         assert health(server) == 200
+
+
+def test_a_client_that_does_not_read_is_paused_and_at_last_dropped(slow_model, tmp_path):
+    body = ENDLESS | {"stream": True, "logprobs": 100, "max_tokens": 10_000, "return_tokens_as_token_ids": True}
+    small = ["--hf-overrides", '{"hidden_size": 96, "intermediate_size": 64}']
+    with Server(*slow_model, *small, env=impatient(tmp_path, MAX_PAUSE_SECONDS=12)) as server:
+
+        def is_paused():
+            return (server.metric("num_requests_waiting"), server.metric("kv_cache_usage_perc")) == (1, 0)
+
+        with server.open_request(PATH, **body) as reader:
+            wait_for(lambda: server.metric("generation_tokens_total") and is_paused())
+            num_tokens = server.metric("generation_tokens_total")
+            assert server.post(PATH, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
+            assert server.metric("generation_tokens_total") == num_tokens + 1 < 5000
+            while server.metric("generation_tokens_total") == num_tokens + 1:
+                assert reader.recv(1 << 18)
+            wait_for(lambda: server.metric("request_success_total", finished_reason="abort") == 1, 120)
+        assert "has read nothing" in server.log
+
+
+def test_a_request_with_thousands_of_sequences_does_not_shut_out_another(slow_model):
+    many = ENDLESS | {"prompt": ["a"] * 4096}
+    with Server(*slow_model, "--max-num-seqs", 32) as server, server.open_request(PATH, **many):
+        wait_for(lambda: server.metric("num_requests_running") == 32)
+        assert server.post(PATH, prompt="b", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
+        assert server.http.post(PATH, json=many).status_code == 429
+
+
+@pytest.mark.parametrize("flags", [[], ["--tensor-parallel-size", 2]])
+def test_health_tells_a_long_step_from_an_engine_that_spins(slow_model, tmp_path, flags):
+    hold = tmp_path / "hold"
+    with Server(*slow_model, *flags, env=patched(tmp_path, f"HOLD = {str(hold)!r}", HELD_STEPS)) as server:
+        for prompt in ("aaaaa", "bbb"):
+            hold.touch()
+            with server.open_request(PATH, prompt=prompt) as waiting:
+                if prompt == "bbb":
+                    wait_for(lambda: health(server) == 503)
+                for _ in range(8 if prompt == "aaaaa" else 0):
+                    time.sleep(1)
+                    assert health(server) == 200
+                hold.unlink()
+                assert (waiting.recv(12)[9:], health(server)) == (b"200", 200)
 
 
 @pytest.mark.parametrize("flags", [[], ["--tensor-parallel-size", 2]])

@@ -31,10 +31,14 @@ def make_layout(num_blocks=64, budget=32, num_states=0, windows=(0,)):
     )
 
 
-def make_scheduler(layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None):
+def make_scheduler(
+    layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None, max_lead=None
+):
     """A `depth` of 2 overlaps steps, and a greater one is a pipeline."""
     layout = layout or make_layout()
-    limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth)
+    limits = StepLimits(
+        max_rows=layout.max_rows, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth, max_lead=max_lead
+    )
     cache = CacheManager(layout, prefix_caching=caching, adapters=adapters)
     return Scheduler(cache, limits, max_model_len=1000, speculator=speculator, overlaps=depth == 2)
 
@@ -102,9 +106,14 @@ def blocks_held(sequence):
 
 def audit(scheduler, layout):
     """Every block and state is in exactly one place, and no sequence holds more than its groups need."""
-    assert [*scheduler.running, *scheduler.waiting] == list(scheduler.sequences)
-    assert not any(sequence.block_tables for sequence in scheduler.waiting.values())
-    running, budget = scheduler.running.values(), scheduler.cache.budget
+    queues, budget = scheduler.queues, scheduler.cache.budget
+    running, idle = queues.running.values(), [*queues.waiting(), *queues.paused.values()]
+    if not any(one.caller or one.epoch for one in scheduler.sequences.values()):
+        assert [one.request.id for one in (*running, *idle)] == list(scheduler.sequences)
+    assert sorted(one.request.id for one in (*running, *idle)) == sorted(scheduler.sequences)
+    assert queues.num_waiting + len(queues.paused) == len(idle)
+    assert dict(queues.num_running_by_caller) == Counter(one.caller for one in running)
+    assert not any(sequence.block_tables for sequence in idle)
     assert 0 <= budget.uncommitted_bytes <= budget.free_bytes
     for table, (group, pool) in enumerate(zip(layout.block_bytes, budget.pools, strict=True)):
         held = Counter(block for sequence in running for block in sequence.block_tables[table] if block != NO_BLOCK)

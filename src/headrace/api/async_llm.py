@@ -34,7 +34,8 @@ _check = Checker(RequestError)
 class AsyncLLM:
     """A loaded model. It is made outside an event loop or inside one, and any number of loops may use it.
 
-    The server also uses `inputs`, `client`, `submit`, `fail_all` and the two counts, which are not public.
+    The server also uses `inputs`, `client`, `submit`, `fail_all`, `num_sequences` and `submission_sizes`,
+    which are not public.
     """
 
     def __init__(self, engine_args: EngineArgs | EngineOptions) -> None:
@@ -129,9 +130,9 @@ class AsyncLLM:
     def num_sequences(self) -> int:
         return len(self._routes)
 
-    @property
-    def num_submissions(self) -> int:
-        return len(set(self._routes.copy().values()))
+    def submission_sizes(self) -> list[int]:
+        """The unfinished sequences of each call that has any."""
+        return [submission.num_unfinished for submission in set(self._routes.copy().values())]
 
     def submit(self, outputs: OutputProcessor) -> AsyncSubmission:
         """Starts requests that `inputs` has made."""
@@ -241,4 +242,4 @@ def _deliver(deliveries: Sequence[Delivery]) -> None:
 
 def _fill_inboxes(deliveries: Sequence[Delivery]) -> None:
     for submission, update in deliveries:
-        submission.inbox.put_nowait(update)
+        submission.receive(update)

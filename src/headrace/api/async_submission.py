@@ -9,6 +9,9 @@ from headrace.core.errors import HeadraceError
 from headrace.core.request import Update
 from headrace.frontend.outputs import Progress
 
+_MAX_BACKLOG = 256  # updates that may wait to be read, beyond one for each sequence
+_MAX_AT_ONCE = 64  # updates in one `progress`, after which the loop's other tasks get a turn
+
 
 class AsyncSubmission(Submission):
     """It belongs to the loop that made it. Leaving its `with` block cancels whatever has not finished."""
@@ -17,6 +20,8 @@ class AsyncSubmission(Submission):
         super().__init__(*arguments)
         self.loop = asyncio.get_running_loop()
         self.inbox: asyncio.Queue[Update | HeadraceError | None] = asyncio.Queue()
+        self._is_paused = False
+        self._max_backlog = _MAX_BACKLOG + len(self.outputs.requests)
 
     def __enter__(self) -> "AsyncSubmission":
         return self
@@ -24,15 +29,29 @@ class AsyncSubmission(Submission):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.cancel("error" if isinstance(error, HeadraceError) else "abort")
 
+    def receive(self, update: Update | HeadraceError) -> None:
+        """A reader that falls behind has its requests paused, so that what waits for it is bounded."""
+        self.inbox.put_nowait(update)
+        if self.inbox.qsize() > self._max_backlog and not self._is_paused:
+            self._is_paused = True
+            self.set_paused(True)
+
     def nudge(self) -> None:
         """Makes `progress` return, with nothing if nothing has happened."""
         if self.inbox.empty():
             self.inbox.put_nowait(None)
 
     async def progress(self) -> AsyncIterator[Progress]:
-        """Waits for an update, and yields the progress of all that have come."""
-        update = await self.inbox.get()
-        while True:
+        """Waits for an update, and yields the progress of those that have come."""
+        if not self.inbox.empty():
+            await asyncio.sleep(0)
+        if self._is_paused and self.inbox.qsize() <= _MAX_AT_ONCE:
+            self._is_paused = False
+            self.set_paused(False)
+        for count in range(_MAX_AT_ONCE):
+            if count and (self.inbox.empty() or self.finished):
+                return
+            update = await self.inbox.get()
             if isinstance(update, HeadraceError):
                 raise update
             if update and update.prompt_scores and self.wants(update):
@@ -40,6 +59,3 @@ class AsyncSubmission(Submission):
                 yield self.record(update, await asyncio.to_thread(self.outputs.process, update))
             elif update and (progress := self.process(update)):
                 yield progress
-            if self.inbox.empty() or self.finished:
-                return
-            update = self.inbox.get_nowait()

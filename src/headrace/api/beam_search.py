@@ -27,23 +27,17 @@ class BeamSearch:
         # So many that a full set of beams is left even if every end token is among them.
         self._num_candidates = max(2, 1 + len(self._end_ids)) * params.beam_width
         self._step_params = SamplingParams(max_tokens=1, logprobs=self._num_candidates)
-        base = inputs.request(prompt)
-        num_logprobs = inputs.settings(self._step_params).num_logprobs
-        self._request = replace(base, max_tokens=1, num_logprobs=num_logprobs)
-        self._max_tokens = min(params.max_tokens, inputs.max_length - len(base.prompt_token_ids))
+        self._num_logprobs = inputs.settings(self._step_params).num_logprobs
+        whole = inputs.request(prompt)
+        # Beams share blocks even with prefix caching off, but then with no other search.
+        self._salt = prompt.cache_salt + ("" if inputs.model.options.enable_prefix_caching else f"|{whole.id}")
+        self._max_tokens = min(params.max_tokens, inputs.max_length - len(whole.prompt_token_ids))
         first = BeamSearchSequence(list(prompt.token_ids), [])
         self._beams = [first] if self._max_tokens else []
         self._finished = [] if self._max_tokens else [replace(first, finish_reason="length")]
 
     def generations(self) -> list[Generation]:
-        virtual = self._request.prompt_token_ids[: self._request.num_virtual_tokens]
-        requests = (
-            replace(self._request, id=self._inputs.new_id(), prompt_token_ids=virtual + beam.tokens)
-            for beam in self._beams
-        )
-        return [
-            Generation([request], None, self._step_params, self._inputs.tokenization.tokenizer) for request in requests
-        ]
+        return list(map(self._generation, self._beams))
 
     def advance(self, generations: Sequence[Generation]) -> None:
         width = self._params.beam_width
@@ -73,6 +67,11 @@ class BeamSearch:
             shown = beam.tokens[:-1] if hides_end else beam.tokens
             beam.text = self._inputs.tokenizer.decode(shown, params.skip_special_tokens)
         return BeamSearchOutput(self._finished)
+
+    def _generation(self, beam: BeamSearchSequence) -> Generation:
+        request = self._inputs.request(Prompt(beam.tokens, cache_salt=self._salt))
+        request = replace(request, max_tokens=1, num_logprobs=self._num_logprobs, is_beam=True)
+        return Generation([request], None, self._step_params, self._inputs.tokenization.tokenizer)
 
     def _extended(
         self, cum_logprob: float, beam: BeamSearchSequence, token: int, step: dict[int, Logprob]

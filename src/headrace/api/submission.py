@@ -54,6 +54,13 @@ class Submission:
             self._client.abort([request_id])
         return progress
 
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._clocks)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._client.set_paused(list(self._clocks), is_paused)
+
     def abort(self) -> list[Update]:
         """Stops the engine's work. Processing the updates that it returns ends the completions with "abort"."""
         request_ids = list(self._clocks)

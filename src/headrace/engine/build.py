@@ -30,6 +30,8 @@ from headrace.scheduler.scheduler import Scheduler
 if TYPE_CHECKING:
     from headrace.parallel.worker_pool import WorkerPool
 
+_CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
+
 
 def load_engine(
     model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None
@@ -127,6 +129,7 @@ class _Loader:
             max_num_seqs=options.max_num_seqs,
             num_stages=self._layout.num_stages,
             whole_prompts=not program.is_causal,
+            max_lead=_CPU_LEAD if self._limits[0].device_bytes is None else None,
         )
         overlaps = options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator)
         return Scheduler(

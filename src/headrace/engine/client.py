@@ -7,9 +7,13 @@ from headrace.core.request import Request, Update
 
 
 class EngineClient(Protocol):
-    """`add` and `abort` may be called from any thread at any time. They take effect in order, between steps."""
+    """Any thread may call `add`, `set_paused` and `abort`. They take effect in order, between steps."""
 
-    def add(self, requests: Sequence[Request]) -> None: ...
+    def add(self, requests: Sequence[Request]) -> None:
+        """They count as one caller's, which takes turns with the others."""
+
+    def set_paused(self, request_ids: Sequence[int], is_paused: bool) -> None:
+        """For requests whose updates are not being read."""
 
     def abort(self, request_ids: Sequence[int]) -> None:
         """Frees their blocks. Updates that are on their way may still arrive. It is safe in a finalizer."""

@@ -1,7 +1,7 @@
 """The step loop. It speaks token ids."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -31,18 +31,31 @@ class EngineCore:
 
     @property
     def has_requests(self) -> bool:
-        return bool(self.scheduler.sequences)
+        """Apart from paused ones."""
+        return len(self.scheduler.sequences) > len(self.scheduler.queues.paused)
 
     def add(
-        self, request: Request, constraint: Constraint | None = None, processor: LogitsProcessor | None = None
+        self,
+        request: Request,
+        constraint: Constraint | None = None,
+        processor: LogitsProcessor | None = None,
+        caller: int = 0,
     ) -> None:
-        """`processor` is called during `step`, once for each token that the request generates."""
+        """`processor` is called during `step`, once for each token that is generated. Callers take turns."""
+        sequence: SequenceState
         if request.pooling:
-            self.scheduler.add(PoolingState(request, request.pooling))
-            return
-        processed = None if processor is None else ProcessedSampler(processor, self._sampler)
-        max_length = self.scheduler.max_length
-        self.scheduler.add(SequenceState(request, max_length, constraint, processed, self._logprobs_mode))
+            sequence = PoolingState(request, request.pooling)
+        else:
+            processed = None if processor is None else ProcessedSampler(processor, self._sampler)
+            mode = "raw_logprobs" if request.is_beam else self._logprobs_mode  # beams are ranked by them
+            sequence = SequenceState(request, self.scheduler.max_length, constraint, processed, mode)
+        sequence.caller = caller
+        self.scheduler.add(sequence)
+
+    def set_paused(self, request_ids: Iterable[int], is_paused: bool) -> None:
+        """A paused request gives up its blocks. Its output is the same once it goes on."""
+        for request_id in request_ids:
+            (self.scheduler.pause if is_paused else self.scheduler.resume)(request_id)
 
     def abort(self, request_id: int) -> None:
         """Ends a request and frees its blocks. One that has ended already is passed over."""
@@ -85,8 +98,8 @@ class EngineCore:
         return {
             **self._facts,
             "num_steps": self._num_steps,
-            "num_running": len(scheduler.running),
-            "num_waiting": len(scheduler.waiting),
+            "num_running": len(scheduler.queues.running),
+            "num_waiting": scheduler.queues.num_waiting,
             "kv_cache_tokens_in_use": scheduler.cache.num_tokens_in_use,
             "num_prompt_tokens": scheduler.num_prompt_tokens,
             "num_cached_tokens": scheduler.num_cached_tokens,
@@ -96,4 +109,5 @@ class EngineCore:
             "num_drafts": speculator.num_drafts if speculator else 0,
             "num_draft_tokens": speculator.num_draft_tokens if speculator else 0,
             "num_accepted_draft_tokens": speculator.num_accepted_tokens if speculator else 0,
+            "num_accepted_by_position": list(speculator.num_accepted_by_position) if speculator else [],
         }

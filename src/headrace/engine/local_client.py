@@ -30,15 +30,18 @@ class LocalClient:
             self._commands.get()(self._core)
         return self._core
 
-    def add(self, requests: Sequence[Request]) -> None:
+    def add(self, requests: Sequence[Request], caller: int | None = None) -> None:
         """Grammars are compiled and processors imported on the caller's thread. If one fails, nothing is added."""
         prepared = [(request, self._constrain(request), chain_of(request)) for request in requests]
 
         def add_all(core: EngineCore) -> None:
             for request, constraint, processor in prepared:
-                core.add(request, constraint, processor)
+                core.add(request, constraint, processor, requests[0].id if caller is None else caller)
 
         self.defer(add_all)
+
+    def set_paused(self, request_ids: Sequence[int], is_paused: bool) -> None:
+        self.defer(lambda core: core.set_paused(request_ids, is_paused))
 
     def abort(self, request_ids: Sequence[int]) -> None:
         def abort_all(core: EngineCore) -> None:

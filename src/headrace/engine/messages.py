@@ -15,6 +15,11 @@ class Add(NamedTuple):
     requests: list[Request]
 
 
+class SetPaused(NamedTuple):
+    request_ids: list[int]
+    is_paused: bool
+
+
 class Abort(NamedTuple):
     request_ids: list[int]
 
@@ -36,6 +41,10 @@ class Report(NamedTuple):
     updates: list[Update]
     stats: dict[str, Any]
     results: list[Any]  # of calls, in their order
+
+
+class Heartbeat(NamedTuple):
+    """Sent each second in which the kernels have got further, so that a long step is not taken for a hang."""
 
 
 class Failure(NamedTuple):

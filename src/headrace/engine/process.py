@@ -1,6 +1,5 @@
 """The engine's own process: a local client, driven over a socket. It ends when that socket closes."""
 
-import functools
 import os
 import pickle
 import queue
@@ -8,14 +7,17 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from headrace.core import heartbeat
 from headrace.core.errors import HeadraceError, ModelError, RequestError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Constraint, Request, Update
 from headrace.engine import messages
 from headrace.engine.build import load_engine
+from headrace.engine.core import EngineCore
 from headrace.engine.local_client import LocalClient
 from headrace.loading.model import Model
 from headrace.loading.tokenization import Tokenization, load_tokenization
@@ -24,29 +26,35 @@ _CHECK_SECONDS = 1.0
 
 
 class EngineProcess:
-    """The main thread steps, another reads the socket, and a third compiles grammars and imports logits processors."""
+    """The main thread steps, another reads the socket, a third compiles grammars and imports logits processors,
+    and a fourth reports that a long step is getting on.
+    """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, parent: int) -> None:
         self._connection = connection
+        self._parent = parent
         self._options: Future[EngineOptions] = Future()
         self._client: LocalClient
         self._pickled_tokenization = b""
-        self._unprepared: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._unprepared: queue.SimpleQueue[tuple[int, list[Request]]] = queue.SimpleQueue()  # with their caller
+        self._sending = threading.Lock()
         self._preparing: set[int] = set()  # the ids of those that have not been aborted meanwhile
-        # For the next report. Only the main thread touches these.
+        # Only the main thread touches these.
+        self._paused: set[int] = set()  # ids that were paused while they were being prepared
         self._refusals: list[Update] = []
         self._results: list[Any] = []
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._receive, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
         try:
             self._load()
             threading.Thread(target=self._prepare, daemon=True).start()
             self._serve()
         except HeadraceError as error:
-            self._connection.send(messages.Failure(error))
+            self._send(messages.Failure(error))
         except MemoryError:
-            self._connection.send(messages.Failure(ModelError("The engine ran out of memory. Lower kv_cache_tokens.")))
+            self._send(messages.Failure(ModelError("The engine ran out of memory. Lower kv_cache_tokens.")))
         except ConnectionError:
             pass
         except BaseException:
@@ -58,7 +66,7 @@ class EngineProcess:
 
         def describe() -> None:
             self._pickled_tokenization = pickle.dumps(load_tokenization(model))
-            self._connection.send(messages.Description(self._pickled_tokenization))
+            self._send(messages.Description(self._pickled_tokenization))
 
         self._client = LocalClient(load_engine(model, meanwhile=describe), self._constraint)
 
@@ -66,11 +74,27 @@ class EngineProcess:
         client, core = self._client, self._client.core
         updates: list[Update] = []
         while True:
-            self._connection.send(messages.Report(self._refusals + updates, core.stats(), self._results))
+            self._send(messages.Report(self._refusals + updates, core.stats(), self._results))
             self._refusals, self._results = [], []
             while not client.wait(_CHECK_SECONDS):
                 core.check()
             updates = client.updates()
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def _beat(self) -> None:
+        """It also watches the parent, since a process that the parent has forked keeps the socket open."""
+        try:
+            count = heartbeat.count()
+            while os.getppid() == self._parent:
+                time.sleep(_CHECK_SECONDS)
+                earlier, count = count, heartbeat.count()
+                if count != earlier:
+                    self._send(messages.Heartbeat())
+        finally:
+            os._exit(0)
 
     def _receive(self) -> None:
         try:
@@ -85,26 +109,38 @@ class EngineProcess:
                 self._options.set_result(options)
             case messages.Add(requests) if any(one.grammar or one.logits_processors for one in requests):
                 self._preparing.update(request.id for request in requests)
-                self._unprepared.put(requests[::-1])
+                self._unprepared.put((requests[0].id, requests[::-1]))
             case messages.Add(requests):
                 self._client.add(requests)
+            case messages.SetPaused(request_ids, is_paused):
+                self._client.defer(partial(self._set_paused, request_ids, is_paused))
             case messages.Abort(request_ids):
                 self._preparing.difference_update(request_ids)
                 self._client.abort(request_ids)
+                self._client.defer(partial(self._set_paused, request_ids, False))
             case messages.Call(name, arguments):
                 self._client.defer(lambda core: self._results.append(getattr(core, name)(*arguments)))
 
+    def _set_paused(self, request_ids: list[int], is_paused: bool, core: EngineCore) -> None:
+        if is_paused:
+            self._paused.update(self._preparing.intersection(request_ids))
+        else:
+            self._paused.difference_update(request_ids)
+        core.set_paused(request_ids, is_paused)
+
     def _prepare(self) -> None:
         """One sequence at a time, taking turns between calls, so that a call with many holds up no other."""
-        while requests := self._unprepared.get():
+        while True:
+            caller, requests = self._unprepared.get()
             if (request := requests.pop()).id in self._preparing:
-                self._add_slowly(request)
+                self._add_slowly(request, caller)
             if requests:
-                self._unprepared.put(requests)
+                self._unprepared.put((caller, requests))
 
-    def _add_slowly(self, request: Request) -> None:
+    def _add_slowly(self, request: Request, caller: int) -> None:
         try:
-            self._client.add([request])
+            self._client.add([request], caller)
+            self._client.defer(lambda core: core.set_paused(self._paused & {request.id}, True))
         except BaseException as error:  # whatever it is, it must end only this request
             reason = str(error) if isinstance(error, RequestError) else f"The request could not be set up: {error!r}"
             refusal = Update(request.id, [], 0, time.monotonic(), finish_reason="error", error=reason)
@@ -116,12 +152,13 @@ class EngineProcess:
     def _constraint(self, request: Request) -> Constraint | None:
         return self._tokenization.constraint(request) if request.grammar else None
 
-    @functools.cached_property
+    @cached_property
     def _tokenization(self) -> Tokenization:
         """A tokenizer takes memory, and only grammars need one here."""
         tokenization: Tokenization = pickle.loads(self._pickled_tokenization)
         return tokenization
 
 
-def main(descriptor: str) -> NoReturn:
-    EngineProcess(Connection(int(descriptor))).run()
+def main(argument: str) -> NoReturn:
+    descriptor, parent = map(int, argument.split())
+    EngineProcess(Connection(descriptor), parent).run()

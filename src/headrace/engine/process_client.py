@@ -38,7 +38,9 @@ class ProcessClient:
         reserve_standard_streams()
         ours, theirs = Pipe()
         with theirs:
-            self._process = start_child("headrace.engine.process", str(theirs.fileno()), [theirs.fileno()])
+            self._process = start_child(
+                "headrace.engine.process", f"{theirs.fileno()} {os.getpid()}", [theirs.fileno()]
+            )
         self._connection: Connection = ours
         self._outbox = Outbox(ours)
         self._calls: deque[Future[Any]] = deque()
@@ -47,7 +49,9 @@ class ProcessClient:
         self._owner = os.getpid()
         self._owes_report = False
         waits_for_ranks = options.num_ranks > 1 or options.distributed_executor_backend == "ray"
-        self._watchdog = Watchdog(self._process.pid, waits_for_ranks=waits_for_ranks)
+        self._watchdog = Watchdog(
+            self._process.pid, waits_for_ranks=waits_for_ranks, has_heartbeat=options.backend == "cpu"
+        )
         self._send(messages.Load(options))
 
     def wait_until_loaded(self) -> "Tokenization":
@@ -67,6 +71,9 @@ class ProcessClient:
         self.check_alive()
         self._send(messages.Add(list(requests)))
 
+    def set_paused(self, request_ids: Sequence[int], is_paused: bool) -> None:
+        self._send(messages.SetPaused(list(request_ids), is_paused))
+
     def abort(self, request_ids: Sequence[int]) -> None:
         self._send(messages.Abort(list(request_ids)))
 
@@ -83,12 +90,14 @@ class ProcessClient:
         try:
             while not self._connection.poll(TICK_SECONDS):
                 self._watch()
-            report: messages.Report = self._receive()
+            report: messages.Report | messages.Heartbeat = self._read()
         except Exception as error:
             raise self._end(error) from None
+        self._watchdog.reset()
+        if isinstance(report, messages.Heartbeat):
+            return []
         self.stats = report.stats
         self._owes_report = bool(report.stats["num_running"] or report.stats["num_waiting"])
-        self._watchdog.reset()
         for result in report.results:
             self._calls.popleft().set_result(result)
         return report.updates
@@ -119,6 +128,12 @@ class ProcessClient:
         self._outbox.put(pickle.dumps(message))
 
     def _receive(self) -> Any:
+        """The next message that is not a heartbeat."""
+        while isinstance(message := self._read(), messages.Heartbeat):
+            pass
+        return message
+
+    def _read(self) -> Any:
         try:
             message = self._connection.recv()
         except (EOFError, OSError):

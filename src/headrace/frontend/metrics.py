@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from headrace.core.metrics import Counter, Gauge, Histogram, Metric
+from headrace.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from headrace.core.request import Request, Update
 
 _SECONDS = (
@@ -44,10 +44,12 @@ _GAUGES = {
     "kv_cache_usage_perc": "The share of the cache in use, from 0 to 1.",
     "gpu_cache_usage_perc": "The former name of kv_cache_usage_perc.",
 }
+_BY_POSITION = "spec_decode_num_accepted_tokens_per_pos"
 DESCRIPTIONS = {
     **_HISTOGRAMS,
     **_GAUGES,
     **{name: description for name, (_, description) in _COUNTERS.items()},
+    _BY_POSITION: "Draft tokens accepted, by their position in the draft.",
     "request_success": "Sequences that have ended.",
 }
 
@@ -93,6 +95,7 @@ class Metrics:
                 Counter("vllm:request_success", labels(finished_reason=reason), count)
                 for reason, count in self.num_finished.items()
             ),
+            Vector(f"vllm:{_BY_POSITION}", labels(), stats["num_accepted_by_position"]),
             *(buckets.histogram(f"vllm:{name}", labels()) for name, buckets in self.histograms.items()),
         ]
 

@@ -13,6 +13,8 @@ from headrace.parallel.rank import Assignment, call, sample_digest
 from headrace.parallel.worker_pool import WorkerPool
 from headrace.program.program import Program
 
+_ADAPTER_COPIES = 3  # that a rank holds before it packs one: the message, its buffer, and the arrays
+
 
 class SplitBackend:
     """Steps run in the order in which they were begun, and each pipeline stage can have one."""
@@ -21,7 +23,6 @@ class SplitBackend:
         self._workers, self._layout = workers, layout
         self.isa = ""
         self._modules: list[frozenset[str]] = []  # by rank
-        self._unsent = [b""] * layout.num_ranks  # calls that go with the next step
 
     def begin_loading(
         self,
@@ -56,8 +57,7 @@ class SplitBackend:
         return finish
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
-        message, earlier, self._unsent = call("step", batch), self._unsent, [b""] * self._layout.num_ranks
-        ticket = self._workers.submit([unsent + message for unsent in earlier])
+        ticket = self._workers.submit([call("step", batch)] * self._layout.num_ranks)
 
         def finish() -> list[Result]:
             answers, size = self._workers.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
@@ -72,11 +72,17 @@ class SplitBackend:
         return self.begin_step(batch)()
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
+        """It raises MemoryError if a rank has no room, and the ranks go on."""
         calls = {
             own: call("set_adapter", slot, {module: deltas[module] for module in own & deltas.keys()})
             for own in set(self._modules)
         }
-        self._unsent = [unsent + calls[own] for unsent, own in zip(self._unsent, self._modules, strict=True)]
+        messages = [calls[own] for own in self._modules]
+        if not all(self._workers.ask([call("has_memory", _ADAPTER_COPIES * len(one)) for one in messages])):
+            raise MemoryError
+        if not all(self._workers.ask(messages)):
+            self._workers.ask([call("set_adapter", slot, {})] * len(messages))  # frees what the others have taken
+            raise MemoryError
 
     def check(self) -> None:
         self._workers.check()

@@ -16,11 +16,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
-from headrace.core import resources
+from headrace.core import heartbeat, resources
 from headrace.core.children import Outbox, how_it_ended, reserve_standard_streams, start_child
 from headrace.core.errors import OptionError
 from headrace.parallel.layout import Layout
-from headrace.parallel.rank import Failure
+from headrace.parallel.rank import PROGRESS, Failure
 from headrace.parallel.worker_pool import SILENT_TICKS, TICK_SECONDS, Host, WorkerPool, share_cores
 
 _PING_BYTES = 64
@@ -103,6 +103,8 @@ class LocalPool(WorkerPool):
                 data = b""
             if not data:
                 self._bury(worker)
+            if not is_answer and PROGRESS in data:
+                heartbeat.beat()
             yield worker.rank, data if is_answer else None
 
     def _accept(self, rank: int, answer: Any) -> None:

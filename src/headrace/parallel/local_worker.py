@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from headrace.backends.protocol import Group, Links
-from headrace.parallel.rank import Rank, bind_to
+from headrace.parallel.rank import PROGRESS, Progress, Rank, bind_to
 
 _PARENT_SECONDS = 2.0
 
@@ -29,10 +29,13 @@ def main(argument: str) -> NoReturn:
 def _watch(pings: socket.socket, parent: int) -> None:
     """A process that the parent has forked keeps the socket open, so its end is not the only sign."""
     pings.settimeout(_PARENT_SECONDS)
+    progress = Progress()
     try:
         while os.getppid() == parent:
             try:
-                pings.sendall(pings.recv(64) or os._exit(0))
+                if not pings.recv(64):
+                    break
+                pings.sendall(PROGRESS if progress.is_new() else b"?")
             except TimeoutError:
                 continue
     finally:

@@ -1,6 +1,6 @@
 """What a worker does, wherever it runs. Its messages are pickles, from and to the process that started it."""
 
-import io
+import mmap
 import os
 import pickle
 import traceback
@@ -9,9 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links
+from headrace.core import heartbeat, resources
+from headrace.core.adapters import Delta
+from headrace.core.batch import Batch, Result
 from headrace.core.errors import HeadraceError, ModelError
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
+
+PROGRESS = b"!"  # a local rank's answer to a ping, if it has made any
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,17 @@ class Failure:
     message: str
 
 
+class Progress:
+    """Whether this rank's kernels have got further since it was last asked, which it tells when it is pinged."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def is_new(self) -> bool:
+        earlier, self._count = self._count, heartbeat.count()
+        return self._count != earlier
+
+
 def sample_digest(source: WeightSource, weight: Weight) -> int:
     import xxhash
 
@@ -38,22 +54,20 @@ def sample_digest(source: WeightSource, weight: Weight) -> int:
 
 
 def call(method: str, *arguments: object) -> bytes:
-    """`method` is "limits", "load", or one of the back end's. Joined calls get the last one's answer."""
+    """`method` is one of `Rank`'s."""
     return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
 
 
 class Rank:
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._backend: Backend | None = None
+        self._backend: Backend
 
     def answer(self, message: bytes) -> bytes:
         result: Any
         try:
-            calls = io.BytesIO(message)
-            while calls.tell() < len(message):
-                method, arguments = pickle.load(calls)
-                result = getattr(self if method in ("limits", "load") else self._backend, method)(*arguments)
+            method, arguments = pickle.loads(message)
+            result = getattr(self, method)(*arguments)
         except HeadraceError as error:
             result = Failure(type(error), str(error))
         except MemoryError:
@@ -67,6 +81,25 @@ class Rank:
 
     def limits(self, factory: Factory, device_index: int) -> Limits:
         return factory.limits(device_index)
+
+    def step(self, batch: Batch) -> list[Result]:
+        return self._backend.step(batch)
+
+    def has_memory(self, num_bytes: int) -> bool:
+        """Asked before a large call is sent, since running out in the middle of a message would end this rank."""
+        try:
+            mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANON).close()
+        except (OSError, MemoryError):
+            return False
+        return num_bytes < resources.available_memory()
+
+    def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> bool:
+        """Whether it has fitted."""
+        try:
+            self._backend.set_adapter(slot, deltas)
+        except MemoryError:
+            return False
+        return True
 
     def load(self, assignment: Assignment) -> str:
         source = assignment.open_source()

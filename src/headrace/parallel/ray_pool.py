@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from headrace.core import heartbeat
 from headrace.core.checks import show
 from headrace.core.errors import OptionError
 from headrace.parallel.dealing import Deal, deal_groups
@@ -126,11 +127,14 @@ class RayPool(WorkerPool):
         for done in self._ray.wait(list(ranks), num_returns=wanted, timeout=seconds)[0] if ranks else ():
             rank = ranks[done]
             message = self._result(rank, done)
-            if message is None:
-                del self._pings[rank]
-            else:
+            if isinstance(message, bytes):
                 self._calls[rank].popleft()
-            yield rank, message
+                yield rank, message
+            else:
+                del self._pings[rank]
+                if message:
+                    heartbeat.beat()
+                yield rank, None
 
     def _accept(self, rank: int, answer: Any) -> None:
         if isinstance(answer, Failure) and answer.kind is ConnectionError:  # the fault is probably another rank's
@@ -142,9 +146,9 @@ class RayPool(WorkerPool):
                 self._lose(pings.index(silent[0]), "is cut off")
         super()._accept(rank, answer)
 
-    def _result(self, rank: int, call: Any) -> bytes | None:
+    def _result(self, rank: int, call: Any) -> bytes | bool:
         try:
-            result: bytes | None = self._ray.get(call, timeout=SILENT_TICKS * TICK_SECONDS)
+            result: bytes | bool = self._ray.get(call, timeout=SILENT_TICKS * TICK_SECONDS)
         except self._ray.exceptions.RayError as error:
             self._lose(rank, f"has been lost with its process or its node ({type(error).__name__})")
         return result

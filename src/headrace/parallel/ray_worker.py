@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.protocol import EXCHANGE_TIMEOUT, Group, Links
 from headrace.core import resources
-from headrace.parallel.rank import Rank, bind_to
+from headrace.parallel.rank import Progress, Rank, bind_to
 from headrace.parallel.worker_pool import STARTING_TICKS, TICK_SECONDS, share_cores
 
 _START_TIME = datetime.timedelta(seconds=STARTING_TICKS * TICK_SECONDS)
@@ -27,10 +27,11 @@ class RayWorker:
         self._rank, self._address = rank, address
         self._turn, self._num_answered = threading.Condition(), 0
         self._listener: socket.socket | None = None
+        self._progress = Progress()
         self._served: Rank | None = None
 
-    def ping(self) -> None:
-        pass
+    def ping(self) -> bool:
+        return self._progress.is_new()
 
     def settle(self, index: int, num_on_host: int, num_threads: int | None) -> tuple[int, int]:
         """Takes its share of the host. Returns its count of threads, and the host's free memory."""

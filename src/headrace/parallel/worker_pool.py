@@ -75,17 +75,19 @@ class WorkerPool(ABC):
     def collect(self, ticket: int) -> list[Any]:
         """By rank. The answers to earlier calls are dropped."""
         with self._talking():
-            due = time.monotonic() + TICK_SECONDS
-            while any(len(answers) < ticket - self._num_collected for answers in self._answers):
-                self._listen(TICK_SECONDS)
-                if time.monotonic() >= due:
-                    due = time.monotonic() + TICK_SECONDS
-                    self._tick()
+            self._wait_for(ticket)
             count, self._num_collected = ticket - self._num_collected, ticket
             return [[answers.popleft() for _ in range(count)][-1] for answers in self._answers]
 
+    def ask(self, calls: Sequence[bytes]) -> list[Any]:
+        """Submits, and waits for the answers. Those to earlier calls can still be collected."""
+        ticket = self.submit(calls)
+        with self._talking():
+            self._wait_for(ticket)
+            return [answers[-1] for answers in self._answers]
+
     def limits(self, factory: Factory) -> list[Limits]:
-        return self.collect(self.submit([call("limits", factory, device) for device in self.devices]))
+        return self.ask([call("limits", factory, device) for device in self.devices])
 
     def check(self) -> None:
         """For an idle pool, about once a tick. It raises if a rank has been lost."""
@@ -126,6 +128,14 @@ class WorkerPool(ABC):
             raise MemoryError
         else:
             self._lose(rank, f"has failed: {answer.message}")
+
+    def _wait_for(self, ticket: int) -> None:
+        due = time.monotonic() + TICK_SECONDS
+        while any(len(answers) < ticket - self._num_collected for answers in self._answers):
+            self._listen(TICK_SECONDS)
+            if time.monotonic() >= due:
+                due = time.monotonic() + TICK_SECONDS
+                self._tick()
 
     def _tick(self) -> None:
         for rank in range(len(self._silence)):

@@ -40,6 +40,7 @@ class SequenceState:
         self._no_candidate_message = _NO_CANDIDATE
         self._bans = Bans(request)
         self._penalizes = request.sampling.penalizes
+        self.caller = 0  # the same for all the requests that were added together
         self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)

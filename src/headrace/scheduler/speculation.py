@@ -45,6 +45,7 @@ class Speculator:
         self.drafter = drafter
         self._cost = cost
         self._max_sequences = max_sequences
+        self.num_accepted_by_position: list[int] = []
         self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
 
     def may_pay(self, num_rows: int, num_sequences: int) -> bool:
@@ -74,3 +75,7 @@ class Speculator:
         self.num_drafts += bool(num_run)
         self.num_draft_tokens += num_run
         self.num_accepted_tokens += num_accepted
+        counts = self.num_accepted_by_position
+        counts += [0] * (num_run - len(counts))
+        for position in range(num_accepted):
+            counts[position] += 1

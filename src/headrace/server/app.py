@@ -97,7 +97,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
 
     @app.get("/load")
     async def load() -> Response:
-        return json_response({"server_load": service.llm.num_submissions})
+        return json_response({"server_load": len(service.llm.submission_sizes())})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:

@@ -6,7 +6,7 @@ from typing import Any
 import prometheus_client
 from prometheus_client import core
 
-from headrace.core.metrics import Counter, Gauge, Histogram, Metric
+from headrace.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from headrace.frontend.metrics import DESCRIPTIONS
 
 _FAMILIES: dict[type[Metric], Any] = {
@@ -22,7 +22,7 @@ class _Snapshot(prometheus_client.registry.Collector):
 
     def collect(self) -> Iterable[core.Metric]:
         families: dict[str, Any] = {}
-        for metric in self._metrics:
+        for metric in (one for given in self._metrics for one in _without_vectors(given)):
             if metric.name not in families:
                 description = DESCRIPTIONS[metric.name.removeprefix("vllm:")]
                 families[metric.name] = _FAMILIES[type(metric)](metric.name, description, labels=list(metric.labels))
@@ -32,6 +32,14 @@ class _Snapshot(prometheus_client.registry.Collector):
             elif isinstance(metric, Counter | Gauge):
                 family.add_metric(labels, metric.value)
         return families.values()
+
+
+def _without_vectors(metric: Metric) -> list[Metric]:
+    if not isinstance(metric, Vector):
+        return [metric]
+    return [
+        Counter(metric.name, metric.labels | {"position": str(at)}, value) for at, value in enumerate(metric.values)
+    ]
 
 
 def render(metrics: Sequence[Metric]) -> bytes:

@@ -69,12 +69,12 @@ class PostHandler(Response):
             await response(scope, receive, send)
 
     async def _answer(self, data: bytearray, scope: Scope, send: Send) -> Response | None:
-        self._check_room()
+        self._check_room(1)
         reply = await self._bodies.prepare(data, lambda body: self._prepare(body, scope))
         if not isinstance(reply, Reply):
             return reply
         reply.job.request_id = scope["request_id"]
-        self._check_room()
+        self._check_room(len(reply.job.requests))
         if isinstance(reply, StreamableReply) and reply.stream:
             await self._stream(reply, self._service.llm.submit(reply.job), send)
             return None
@@ -88,11 +88,13 @@ class PostHandler(Response):
             return error_response(ApiError.of(error), scope["path"])
         return reply if isinstance(reply, Reply) else json_response(reply)
 
-    def _check_room(self) -> None:
+    def _check_room(self, num_sequences: int) -> None:
+        """No other request counts for more sequences than this one has, so a large one shuts out no small one."""
         llm = self._service.llm
         if self._route.uses_engine:
             llm.client.check_health()
-            if llm.num_sequences >= self._max_sequences:
+            sizes = llm.submission_sizes() if llm.num_sequences >= self._max_sequences else []
+            if sum(min(size, num_sequences) for size in sizes) >= self._max_sequences:
                 raise overloaded(f"{llm.num_sequences} sequences are running or waiting.")
 
     async def _stream(self, reply: StreamableReply, submission: AsyncSubmission, send: Send) -> None:

@@ -13,7 +13,7 @@ from headrace.backends.cpu.layouts import layout_of
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packing
 from headrace.backends.protocol import Capacity, Limits
-from headrace.core import resources
+from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.checks import Checker
@@ -26,6 +26,9 @@ def choose_isa() -> str:
     supported = _native.supported_isas()
     forced = os.environ.get("HEADRACE_ISA") or supported[0]
     return Checker(OptionError, "On this processor, ").choice("HEADRACE_ISA", forced, supported)
+
+
+heartbeat.watch(_native.num_tasks_run)
 
 
 class CpuBackend:

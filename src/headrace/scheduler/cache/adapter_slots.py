@@ -1,7 +1,7 @@
 """The back end's slots for adapters, which a sequence holds while it runs, as it does its blocks."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from headrace.core.adapters import AdapterRef
@@ -26,9 +26,9 @@ class AdapterSlots(Cache):
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest, the least recently used first
         self._pins: Counter[str] = Counter()
 
-    def next_in_line(self, waiting: Collection[SequenceState]) -> SequenceState | None:
+    def next_in_line(self, waiting: Iterator[SequenceState]) -> SequenceState | None:
         """The first, unless it must wait for a slot. Then a request that needs no further slot may pass it."""
-        first = next(iter(waiting))
+        first = next(waiting)
         ref = first.request.adapter
         if ref is None or ref.digest in self._pins or len(self._pins) < self._num_slots:
             return first

@@ -4,7 +4,7 @@ How much of a sequence is already computed (`admit`), can it grow (`grow`), what
 `release`. base.py says what each method asks of a group.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk
 from headrace.core.cache_groups import CacheGroup, CacheLayout
@@ -46,8 +46,8 @@ class CacheManager:
         budget = self.budget
         return self.num_tokens - budget.free_bytes * self.num_tokens // budget.num_bytes
 
-    def next_in_line(self, waiting: Collection[SequenceState]) -> SequenceState | None:
-        return self.adapters.next_in_line(waiting) if self.adapters else next(iter(waiting))
+    def next_in_line(self, waiting: Iterator[SequenceState]) -> SequenceState | None:
+        return self.adapters.next_in_line(waiting) if self.adapters else next(waiting)
 
     def admit(self, sequence: SequenceState) -> bool:
         """Starts the sequence after its longest computed prefix, if all its tokens fit. Its first chunk can then grow.
