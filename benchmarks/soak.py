@@ -1,5 +1,7 @@
 """Keeps a server overloaded with mixed, bad and abandoned requests, and fails unless it comes out unharmed.
 
+Beside them, 2,000 connections idle or crawl and 20 clients never read, while the server may open only 1024 files.
+
 python benchmarks/soak.py [--minutes 15] [--seed 0]
 
 The seed decides each client's requests; how they interleave is up to the machine.
@@ -10,6 +12,7 @@ import asyncio
 import contextlib
 import json
 import random
+import resource
 import statistics
 import sys
 import tempfile
@@ -23,6 +26,7 @@ import httpx
 from local_server import LocalServer, local_server
 from prometheus_client.parser import text_string_to_metric_families
 from random_adapters import write_adapters
+from soak_idlers import NUM_DEAF, NUM_IDLERS, deaf_client, idler
 from soak_requests import ADAPTERS, MAX_MODEL_LEN, TEXT, Case, Json, essence, random_case, token_ids
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +34,7 @@ NUM_CLIENTS, NUM_REPLAYS, NUM_WINDOWS = 16, 100, 5
 WARM_UP_SHARE, MAX_MEMORY_SPREAD = 0.25, 0.05
 # The cache is one context long, so that a single request can fill it.
 CROWDED = ["--kv-cache-tokens", MAX_MODEL_LEN, "--max-num-seqs", 12, "--max-num-batched-tokens", 128, "--max-loras", 2]
+SERVER_FILES, MAX_HEALTH_SECONDS = 1024, 1.0
 GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 ABANDONED_PROMPT_TOKENS = 900  # more than any other, so that the metrics show when it is admitted
 
@@ -39,6 +44,7 @@ class Soak:
         self.http = http
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
+        self.health_seconds: list[float] = []
         self.replies: list[tuple[Case, Any]] = []
 
     async def metrics(self) -> dict[str, float]:
@@ -97,7 +103,10 @@ class Soak:
         """Each second's resident bytes, by process."""
         sizes = []
         while time.monotonic() < end:
-            if (health := await self.http.get("/health")).status_code != 200:
+            started = time.monotonic()
+            health = await self.http.get("/health", headers={"Connection": "close"})
+            self.health_seconds.append(time.monotonic() - started)
+            if health.status_code != 200:
                 self.faults.append(f"/health said {health.text}")
             sizes.append([process.memory_info().rss for process in server.processes])
             await asyncio.sleep(1)
@@ -141,10 +150,12 @@ async def load(server: LocalServer, seconds: float, seed: int) -> Soak:
     async with _connect(server) as http:
         soak, rng = Soak(http), random.Random(seed)
         await soak.fill_cache(rng)  # its memory is committed on first use
-        end = time.monotonic() + seconds
+        end, port = time.monotonic() + seconds, httpx.URL(server.url).port or 0
         sizes, *_ = await asyncio.gather(
             soak.watch(server, end),
             soak.prefill_leaver(random.Random(rng.random()), end),
+            *(idler(port, random.Random(rng.random()), end, soak.counts) for _ in range(NUM_IDLERS)),
+            *(deaf_client(port, random.Random(rng.random()), end, soak.counts) for _ in range(NUM_DEAF)),
             *(soak.client(random.Random(rng.random()), end) for _ in range(NUM_CLIENTS)),
         )
         metrics, num_filled = await soak.settled_metrics(), await soak.fill_cache(rng)
@@ -154,6 +165,11 @@ async def load(server: LocalServer, seconds: float, seed: int) -> Soak:
     stressed = {"num_preemptions", "status 400", "left while queued", "left in prefill", "left in decode"}
     soak.report(stressed <= counts.keys(), ", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
     soak.faults += [log] if "Traceback" in (log := server.log.read_text()) else []
+    soak.faults += ["a slow client got a 5xx"] * soak.counts["server errors to slow clients"]
+    slowest = max(soak.health_seconds)
+    soak.report(
+        slowest < MAX_HEALTH_SECONDS, f"the slowest of {len(soak.health_seconds)} health checks took {slowest:.2f} s"
+    )
     soak.report(not soak.faults, "\n".join([f"{len(soak.faults)} server errors or wrong statuses", *soak.faults[:10]]))
     soak.report(not any(map(metrics.get, GAUGES)), ", ".join(f"{name}: {metrics[name]:g}" for name in GAUGES))
     soak.report(num_filled == MAX_MODEL_LEN, f"one sequence then filled {num_filled} of {MAX_MODEL_LEN} cache tokens")
@@ -187,11 +203,13 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.minutes >= 0.5:
         parser.error(f"--minutes is {arguments.minutes}, too few to judge memory. Give at least 0.5.")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * NUM_IDLERS, most) if most > 0 else 2 * NUM_IDLERS, most))
     with tempfile.TemporaryDirectory() as folder:
         adapters = write_adapters(MODEL, Path(folder), len(ADAPTERS))
         modules = [f"{name}={adapter.lora_path}" for name, adapter in zip(ADAPTERS, adapters, strict=True)]
         flags = ["-q", "int8", "--max-model-len", MAX_MODEL_LEN, "--enable-lora", "--lora-modules", *modules]
-        with local_server(MODEL, *flags, *CROWDED) as server:
+        with local_server(MODEL, *flags, *CROWDED, max_files=SERVER_FILES) as server:
             soak = asyncio.run(load(server, 60 * arguments.minutes, arguments.seed))
         with local_server(MODEL, *flags, "--no-enable-prefix-caching", "--max-num-batched-tokens", 4096) as server:
             asyncio.run(replay(server, soak, arguments.seed))
