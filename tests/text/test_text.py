@@ -97,7 +97,7 @@ def test_published_templates_render_as_in_transformers(published, tiny, qwen, na
 def test_templates_get_transformers_helpers(qwen):
     template = (
         "{% for m in messages %}\n  {% generation %}{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls }}"
-        "{% endgeneration %}{% if m.role == 'tool' %}{% break %}{% endif %}{{ m.content }}{% endfor %}"
+        "{% endgeneration %}{% if loop.index == 3 %}{% break %}{% endif %}{{ m.content }}{% endfor %}"
         "{{ eos_token }}{{ strftime_now('%%') }}{{ mood }}"
     )
     history = tool_history('{"z":"<北>","a":1}', None)
@@ -153,3 +153,25 @@ def test_a_chat_prompt_comes_as_a_dict_but_never_as_tensors(qwen):
     assert apply(messages, return_dict=True) == {"input_ids": apply(messages)}
     with pytest.raises(RequestError, match="return_tensors"):
         apply(messages, return_tensors="pt")
+
+
+def test_a_template_may_be_given_as_a_file(qwen, tmp_path):
+    (path := tmp_path / "x.jinja").write_text("Q: {{ messages[0].content }}")
+    assert [qwen.chat(HI, chat_template=given)[0].prompt for given in (path, str(path))] == ["Q: Hi"] * 2
+    with pytest.raises(RequestError, match="neither a file nor a Jinja template"):
+        qwen.chat(HI, chat_template="absent.jinja")
+
+
+def test_a_chat_prompt_is_cut_on_request(qwen):
+    apply = qwen.get_tokenizer().apply_chat_template
+    assert apply(HI, truncation=True, max_length=5) == apply(HI, max_length=3)[:5]
+    for name, keywords in (("max_length", {"truncation": True}), ("padding", {"padding": "max_length"})):
+        with pytest.raises(RequestError, match=name):
+            apply(HI, **keywords)
+
+
+def test_documents_are_shown_or_refused(qwen):
+    variables = {"documents": [{"text": "Paris"}]}
+    assert qwen.chat(HI, chat_template="{{ documents[0].text }}", chat_template_kwargs=variables)[0].prompt == "Paris"
+    with pytest.raises(RequestError, match="no place for documents"):
+        qwen.chat(HI, chat_template_kwargs=variables)

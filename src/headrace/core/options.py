@@ -67,6 +67,9 @@ class EngineOptions:
     convert: str = option("auto", "embed, or classify to score with a language model's yes and no.")
     pooler_config: str | None = option(None, 'A JSON object that says how to pool: {"pooling_type": "MEAN"}.')
     chat_template: str | None = option(None, "A Jinja chat template, or a file of one, in place of the model's.")
+    parse_special_tokens: bool = option(
+        False, "Read special tokens in messages and tools as such, not as text. Their writers can then forge turns."
+    )
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     override_generation_config: str | None = option(None, 'A JSON object of sampling defaults: {"temperature": 0.6}.')
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
@@ -198,6 +201,7 @@ class EngineOptions:
         self._check_device(check)
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.flag("enable_head_screening", self.enable_head_screening)
+        check.flag("parse_special_tokens", self.parse_special_tokens)
         check.flag("enable_lora", self.enable_lora)
         lora_dtype = str(self.lora_dtype).removeprefix("torch.")
         self.lora_dtype = check.choice("lora_dtype", lora_dtype, ("auto", "float32", "float16", "bfloat16"))

@@ -20,7 +20,7 @@ POOLING_TASKS = ("embed", "classify", "token_embed", "token_classify")
 class PoolingParams:
     dimensions: int | None = None  # keeps an embedding's leading values, before it is normalised
     normalize: bool | None = None  # an embedding, to length 1. None leaves it to the model
-    use_activation: bool | None = None  # False gives raw scores in place of probabilities
+    use_activation: bool | None = None  # False gives raw scores, and embeddings that are not normalised
     truncate_prompt_tokens: int | None = None
     task: str | None = None  # for `encode`: one of POOLING_TASKS. None is the model's own
 

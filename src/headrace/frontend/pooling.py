@@ -59,10 +59,13 @@ class PoolingBatch(Generic[Output]):
 
 
 class Pooler:
-    def __init__(self, inputs: InputProcessor, params: object, tokenization_kwargs: object = None) -> None:
+    def __init__(
+        self, inputs: InputProcessor, params: object, tokenization_kwargs: object = None, *, cache_salt: str = ""
+    ) -> None:
         if not isinstance(params, PoolingParams | None):
             _check.refuse("pooling_params", params, "a headrace.PoolingParams")
         self._inputs = inputs
+        self._cache_salt = cache_salt
         self._model = inputs.model
         self._task = self._model.task
         self._config = config = self._model.pooler_config
@@ -70,6 +73,7 @@ class Pooler:
         self._params = replace(
             given,
             dimensions=given.dimensions or config.dimensions,
+            normalize=given.use_activation if given.normalize is None else given.normalize,
             use_activation=config.use_activation if given.use_activation is None else given.use_activation,
         )
         self._tokenize_params = TokenizeParams.of(tokenization_kwargs, self._params.truncate_prompt_tokens)
@@ -133,6 +137,8 @@ class Pooler:
             )
         pairs = list(zip(queries * (len(documents) if len(queries) == 1 else 1), documents, strict=True))
         if self._task.head == "embed":
+            if instruction:  # each embedder has its own wording for one, which its files do not give
+                _check.refuse("instruction", instruction, "left out for an embedder, and written into the query")
             started = {text: self._start(text) for text in dict.fromkeys((*queries, *documents))}
             return PoolingBatch([[started[text] for text in pair] for pair in pairs], self._cosine)
         if self._width > 2:
@@ -142,15 +148,18 @@ class Pooler:
 
     def _start_pair(self, query: str, document: str, instruction: str | None) -> Generation:
         if (reranker := self._task.reranker) and not query.startswith(reranker.opening):
-            instruction = instruction or reranker.instruction
-            text = reranker.prompt.format(instruction=instruction, query=query, document=document)
-            return self._start(text, ending=reranker.prompt.partition("{document}")[2])
+            values = {"instruction": instruction or reranker.instruction, "query": query, "document": document}
+            return self._generation(self._inputs.prompts.read_form(reranker.prompt, values, self._tokenize_params))
         if instruction:
             _check.refuse("instruction", instruction, "left out for this model and query")
         return self._start(query + document)
 
-    def _start(self, given: Any, *, every_row: bool = False, ending: str = "") -> Generation:
-        prompt = self._inputs.prompts.read(given, self._tokenize_params, ending=ending)
+    def _start(self, given: Any, *, every_row: bool = False) -> Generation:
+        return self._generation(self._inputs.prompts.read(given, self._tokenize_params), every_row)
+
+    def _generation(self, prompt: Prompt, every_row: bool = False) -> Generation:
+        if self._cache_salt:
+            prompt = replace(prompt, cache_salt=self._cache_salt)
         if self._params.dimensions is not None:
             if self._task.head != "embed":
                 _check.refuse("dimensions", self._params.dimensions, "left out, since this model does not embed")

@@ -1,8 +1,8 @@
 """Reads a prompt in any of its forms, or a conversation, into token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +14,9 @@ from headrace.frontend.embeddings import read_coordinates, read_embeddings
 from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
+from headrace.text.markers import TaggedText
 from headrace.text.thoughts import Thinking
+from headrace.text.tokenizer import chat_data
 
 _check = Checker(RequestError)
 
@@ -49,11 +51,8 @@ class PromptReader:
         self._model = tokenization.model
         self._max_length = max_length
 
-    def read(self, given: Any, params: TokenizeParams = _PLAIN, *, ending: str = "") -> Prompt:
-        """From a string, token ids, or a mapping with either or with prompt_embeds.
-
-        `ending` is an end of the text that truncation must keep.
-        """
+    def read(self, given: Any, params: TokenizeParams = _PLAIN) -> Prompt:
+        """From a string, token ids, or a mapping with either or with prompt_embeds."""
         if isinstance(given, Mapping):
             return self._read_mapping(given, params)
         if isinstance(given, list | tuple | np.ndarray):
@@ -63,9 +62,8 @@ class PromptReader:
         prompt = Prompt(self._encode(given, params) if given else [], given)
         if params.truncate_prompt_tokens is None:
             return prompt
-        num_leading, num_trailing = self._added_tokens if params.add_special_tokens else (0, 0)
-        num_trailing += len(self._tokenization.require_tokenizer().encode(ending, False))
-        return self._truncate(prompt, params, num_leading, num_trailing)
+        leading, trailing = self._added_ids if params.add_special_tokens else ([], [])
+        return self._truncate(prompt, params, len(leading), len(trailing))
 
     def read_chat(
         self,
@@ -87,15 +85,25 @@ class PromptReader:
         variables = {**(chat_template_kwargs or {}), "tools": tools or None}
         variables["add_generation_prompt"] = add_generation_prompt
         tokenizer = self._tokenization.require_tokenizer()
-        text = tokenizer.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
-        template = chat_template or tokenizer.template_for(tools=bool(tools)) or ""
+        template = tokenizer.choose_template(chat_template, tools=bool(tools))
+        write = partial(tokenizer.write_chat, template, unfinished=continue_final_message)
+        rendered, token_ids = self._render(template, write, chat_data(template, messages, variables), params)
         dialect = dialect_of(template)
-        thinking = dialect.thoughts.state_after(text, template)
-        token_ids = self._encode(text, replace(params, add_special_tokens=False))  # the template writes any BOS
+        thinking = dialect.thoughts.state_after(rendered.tagged, template)
         # Templates drop the thoughts of earlier turns, so the next turn's prompt parts from this one there.
-        fleeting = tokenizer.encode(tail, False) if (tail := dialect.thoughts.tail_of(text)) else []
-        prompt = Prompt(token_ids, text, True, thinking, len(token_ids) - len(fleeting), dialect=dialect)
+        tail = replace(rendered, tagged=dialect.thoughts.tail_of(rendered.tagged)).text
+        fleeting = tokenizer.encode(tail, False) if tail else []
+        prompt = Prompt(token_ids, rendered.text, True, thinking, len(token_ids) - len(fleeting), dialect=dialect)
         return self._truncate(prompt, params)
+
+    def read_form(self, form: str, values: dict[str, str], params: TokenizeParams) -> Prompt:
+        """`form` is a template for `str.format`. Truncation keeps what follows its last field."""
+        rendered, token_ids = self._render(form, form.format_map, values, params)
+        tokenizer = self._tokenization.require_tokenizer()
+        leading, trailing = self._added_ids if params.add_special_tokens else ([], [])
+        num_trailing = len(trailing) + len(tokenizer.encode(form.rpartition("}")[2], False))
+        prompt = Prompt([*leading, *token_ids, *trailing], rendered.text)
+        return self._truncate(prompt, params, len(leading), num_trailing)
 
     def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
@@ -139,7 +147,23 @@ class PromptReader:
             self.check_context(len(given))  # before each is looked at
         return self.token_ids(given)
 
+    def _render(
+        self, template: str, write: Callable[[dict[str, Any]], str], data: dict[str, Any], params: TokenizeParams
+    ) -> tuple[TaggedText, list[int]]:
+        """The tokenizer adds no tokens of its own, since a chat template writes any BOS itself."""
+        if self._model.options.parse_special_tokens:
+            text = write(data)
+            return TaggedText(text), self._encode(text, replace(params, add_special_tokens=False))
+        markers = self._tokenization.markers(template)
+        rendered = markers.render(write, data)
+        self._check_text(rendered.text, params)
+        return rendered, markers.encode(rendered)
+
     def _encode(self, text: str, params: TokenizeParams) -> list[int]:
+        self._check_text(text, params)
+        return self._tokenization.require_tokenizer().encode(text, params.add_special_tokens)
+
+    def _check_text(self, text: str, params: TokenizeParams) -> None:
         """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
         _check.text("the prompt", text)
         tokenizer, context = self._tokenization.require_tokenizer(), self._model.max_model_len
@@ -151,13 +175,15 @@ class PromptReader:
                     f"length is {context} tokens. Shorten the prompt."
                 )
             size *= 2
-        return tokenizer.encode(text, params.add_special_tokens)
 
-    @cached_property
-    def _added_tokens(self) -> tuple[int, int]:
-        """How many special tokens the tokenizer puts before a text, and how many after it."""
-        mask = self._tokenization.require_tokenizer().backend_tokenizer.encode("a").special_tokens_mask
-        return (mask.index(0), mask[::-1].index(0)) if 0 in mask else (len(mask), 0)
+    @property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those after it."""
+        encoding = self._tokenization.require_tokenizer().backend_tokenizer.encode("a")
+        token_ids, mask = encoding.ids, encoding.special_tokens_mask
+        if 0 not in mask:
+            return token_ids, []
+        return token_ids[: mask.index(0)], token_ids[len(mask) - mask[::-1].index(0) :]
 
     def _truncate(self, prompt: Prompt, params: TokenizeParams, num_leading: int = 0, num_trailing: int = 0) -> Prompt:
         """The leading and trailing tokens stay, if there is room for them."""

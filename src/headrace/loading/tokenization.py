@@ -1,20 +1,18 @@
 """A model's tokenizer, chat template, end tokens and sampling defaults."""
 
 import json
-import os
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError, RequestError
+from headrace.core.locks import ForkSafeLock
 from headrace.core.request import Constraint, Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.loading.model_facts import ModelFacts
 from headrace.models.config import Fields
+from headrace.text.markers import Markers
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tokenizer_files import read_template
 
 if TYPE_CHECKING:
     from headrace.loading.model import Model
@@ -26,6 +24,8 @@ _OVERRIDABLE = {
     "max_new_tokens": "max_tokens",
     "eos_token_id": "stop_token_ids",
 }
+_MAX_TEMPLATES = 16  # whose markers are kept
+_COMPILER_LOCK = ForkSafeLock()
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Tokenization:
     chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
     sampling_defaults: dict[str, Any]  # for the parameters that are None unless a request sets them
     overrides: dict[str, Any]  # the other parameters that override_generation_config sets
+    _markers: dict[str, Markers] = field(default_factory=dict, init=False)  # by template
+    _compiler: "GrammarCompiler | None" = field(default=None, init=False)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -48,14 +50,24 @@ class Tokenization:
             )
         return self.tokenizer
 
-    def constraint(self, request: Request) -> Constraint | None:
-        return self._grammars.start(request.grammar) if request.grammar else None
+    def markers(self, template: str) -> Markers:
+        if (markers := self._markers.get(template)) is None:
+            if len(self._markers) >= _MAX_TEMPLATES:
+                self._markers.clear()
+            markers = self._markers[template] = Markers(self.require_tokenizer(), template)
+        return markers
 
-    @cached_property
+    def constraint(self, request: Request) -> Constraint | None:
+        return self._grammars().start(request.grammar) if request.grammar else None
+
     def _grammars(self) -> "GrammarCompiler":
         from headrace.text.constraint import GrammarCompiler
 
-        return GrammarCompiler(self.require_tokenizer(), self.vocab_size, self.end_ids | self.chat_end_ids)
+        with _COMPILER_LOCK:
+            if self._compiler is None:
+                end_ids = self.end_ids | self.chat_end_ids
+                self._compiler = GrammarCompiler(self.require_tokenizer(), self.vocab_size, end_ids)
+            return self._compiler
 
 
 def load_tokenization(model: "Model") -> Tokenization:
@@ -93,12 +105,9 @@ def load_tokenization(model: "Model") -> Tokenization:
 
 
 def _read_template(given: str) -> str:
-    from headrace.text.chat_template import compile_template
+    from headrace.text.chat_template import compile_template, template_source
 
-    if os.path.isfile(path := os.path.expanduser(given)):
-        given = read_template(Path(path), OptionError)
-    elif "{" not in given:
-        raise OptionError(f"chat_template {show(given)} is neither a file nor a Jinja template. Check the path.")
+    given = template_source(given, OptionError)
     try:
         compile_template(given)
     except RequestError as error:

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 
 from headrace.core.errors import RequestError
+from headrace.core.locks import ForkSafeLock
 from headrace.core.request import Grammar
 from headrace.text.tokenizer import Tokenizer
 
 _STACK_BYTES = 512 << 20  # reserved, not committed
-_STACK_SETTING = threading.Lock()
+_STACK_SETTING = ForkSafeLock()
 
 
 class _Vocabulary:

@@ -12,6 +12,7 @@ from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.messages import normalize_messages, plain_data, without_developer_role
+from headrace.text.roles import with_known_roles
 
 _check = Checker(RequestError)
 
@@ -21,6 +22,7 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_UNSUPPORTED_KEYWORDS = ("return_tensors", "padding", "return_assistant_tokens_mask", "tokenizer_kwargs")
 
 
 @contextmanager
@@ -36,6 +38,13 @@ def library_errors(explain: Callable[[str], Exception]) -> Iterator[None]:
 
 def _failure(reason: str) -> RequestError:
     return RequestError(f"The tokenizer fails on this text ({reason}). Download it again, or name another.")
+
+
+def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    texts = [_check.text("the text", text)]
+    with library_errors(_failure):  # the batch form releases the GIL and skips the offsets
+        batch = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return list(batch[0].ids)
 
 
 class Encoding(dict[str, Any]):
@@ -87,10 +96,7 @@ class Tokenizer:
         return dict(self.backend_tokenizer.get_vocab())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        texts = [_check.text("the text", text)]
-        with library_errors(_failure):  # the batch form releases the GIL and skips the offsets
-            batch = self.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return list(batch[0].ids)
+        return encode_with(self.backend_tokenizer, text, add_special_tokens)
 
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
@@ -144,18 +150,27 @@ class Tokenizer:
         continue_final_message: bool = False,
         tokenize: bool = True,
         return_dict: bool = False,
+        truncation: bool | str = False,
+        max_length: int | None = None,
         **variables: Any,
     ) -> Any:
-        """The prompt as token ids, or without `tokenize` as text; for a list of conversations, a list of those."""
+        """The prompt as token ids, or without `tokenize` as text; for a list of conversations, a list of those.
+
+        As in transformers, the ids are those of the whole text, so a special token in a message is read as one.
+        """
         if add_generation_prompt and continue_final_message:
             _check.refuse("add_generation_prompt", True, "false with continue_final_message")
-        if tensors := variables.get("return_tensors"):
-            _check.refuse("return_tensors", tensors, "left out, as the ids come in lists")
+        for name in _UNSUPPORTED_KEYWORDS:
+            if tokenize and variables.get(name) not in (None, False, {}, "do_not_pad"):
+                _check.refuse(name, variables[name], "left out, as the ids come in plain lists")
+        limit = None
+        if tokenize and truncation not in (None, False, "do_not_truncate"):
+            limit = _check.integer("max_length, with truncation,", max_length, 1)
         variables = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
 
         def apply(messages: Any) -> Any:
             text = self.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
-            return self.encode(text, add_special_tokens=False) if tokenize else text
+            return self.encode(text, add_special_tokens=False)[:limit] if tokenize else text
 
         result = [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
         return Encoding(input_ids=result) if return_dict and tokenize else result
@@ -170,24 +185,26 @@ class Tokenizer:
     def render_chat(
         self, conversation: Any, variables: Mapping[str, Any], *, template: str | None = None, unfinished: bool = False
     ) -> str:
-        from headrace.text.chat_template import render, render_unfinished
+        source = self.choose_template(template, tools=bool(variables.get("tools")))
+        return self.write_chat(source, chat_data(source, conversation, variables), unfinished=unfinished)
 
-        source = template or self.template_for(tools=bool(variables.get("tools")))
-        if not source:
+    def choose_template(self, given: str | None, *, tools: bool) -> str:
+        """The source of the template that is `given`, as itself or as a file, or else of the model's."""
+        from headrace.text.chat_template import template_source
+
+        if not (source := template_source(given, RequestError) if given else self.template_for(tools=tools)):
             raise RequestError(
                 "This model has no chat template, so it is probably a base model. "
                 "Give it a plain prompt, or pass a template as chat_template."
             )
-        messages = normalize_messages(conversation)
-        if "developer" not in _check.text("chat_template", source):
-            messages = without_developer_role(messages)
-        known = {
-            "tools": None,
-            "documents": None,
-            **self.special_tokens_map,
-            **plain_data("template arguments", variables),
-        }
-        return (render_unfinished if unfinished else render)(source, messages, known)
+        return source
+
+    def write_chat(self, source: str, data: Mapping[str, Any], *, unfinished: bool = False) -> str:
+        """`data` comes from `chat_data`."""
+        from headrace.text.chat_template import render, render_unfinished
+
+        known = {"tools": None, "documents": None, **self.special_tokens_map, **data}
+        return (render_unfinished if unfinished else render)(source, data["messages"], known)
 
     def _find_hidden_ids(self) -> frozenset[int]:
         """The special tokens, but for the markers of the templates' dialects and of the one that any model may get."""
@@ -221,6 +238,16 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         # Other decoders treat a text's first token apart, so take what a second copy adds.
         return self.decode([token_id, token_id])[len(self.decode(token_id)) :].encode()
+
+
+def chat_data(source: str, conversation: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a caller gives the template `source`, checked and made of JSON's types."""
+    messages = with_known_roles(normalize_messages(conversation), source, has_tools=bool(variables.get("tools")))
+    if "developer" not in source:
+        messages = without_developer_role(messages)
+    if variables.get("documents") and "documents" not in source:
+        raise RequestError("The chat template has no place for documents. Put their text in a message.")
+    return {**plain_data("template arguments", variables), "messages": messages}
 
 
 def is_batch(messages: Any) -> bool:

@@ -17,6 +17,7 @@ RESULT_OPTIONS = (
     "tokenizer_revision",
     "override_generation_config",
     "pooler_config",
+    "parse_special_tokens",
     "logprobs_mode",
 )
 

@@ -1,0 +1,67 @@
+"""Gives each message a role that its chat template shows, since many templates skip a role that they do not know."""
+
+from functools import lru_cache
+from typing import Any
+
+from headrace.core.checks import show
+from headrace.core.errors import RequestError
+from headrace.text.messages import Message
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_SYNONYMS = {
+    "human": "user",
+    **dict.fromkeys(("ai", "bot", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("function", "ipython", "observation"), "tool"),
+}
+_PROBE = "probe7c1e"
+_FUNCTION = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
+_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+
+
+def with_known_roles(messages: list[Message], template: str, *, has_tools: bool) -> list[Message]:
+    """A role that the template shows is kept as it is spelled."""
+    roles = [_role(index, message["role"], template, has_tools) for index, message in enumerate(messages)]
+    return [{**message, "role": role} for message, role in zip(messages, roles, strict=True)]
+
+
+def _role(index: int, role: str, template: str, has_tools: bool) -> str:
+    def shows(candidate: str) -> bool | None:
+        return _shows(template, candidate, index == 0, has_tools)
+
+    if role in ("user", "assistant", "developer"):
+        return role
+    if role not in ROLES:
+        if f"'{role}'" in template or f'"{role}"' in template or shows(role):
+            return role
+        if (usual := _SYNONYMS.get(role.strip().lower(), role.strip().lower())) in ROLES:
+            return _role(index, usual, template, has_tools)
+    if shows(role) is not False or not shows("user"):  # the template refuses it, or leaves out any turn in this place
+        return role
+    if role in ROLES:
+        return "user"
+    raise RequestError(
+        f"messages[{index}] has the role {show(role)}, which the chat template would leave out. "
+        f"Use one of {', '.join(ROLES)}."
+    )
+
+
+@lru_cache(maxsize=256)
+def _shows(template: str, role: str, is_first: bool, has_tools: bool) -> bool | None:
+    """Whether a short conversation's prompt has the content of a message of this role. None if it is refused."""
+    from headrace.text.chat_template import render
+
+    question, probe = {"role": "user", "content": "?"}, {"role": role, "content": _PROBE}
+    answer: dict[str, Any] = {"role": "assistant", "content": "!"}
+    if role == "tool":
+        answer["tool_calls"] = [_CALL]
+        probe |= {"name": "f", "tool_call_id": "call00000"}
+    if not is_first:
+        messages = [question, answer, probe]
+    else:
+        messages = [probe, answer, question] if role == "user" else [probe, question]
+    tools = [{"type": "function", "function": _FUNCTION}] if has_tools else None
+    variables = {"tools": tools, "documents": None, "bos_token": "", "eos_token": "", "add_generation_prompt": True}
+    try:
+        return _PROBE in render(template, messages, variables)
+    except RequestError:
+        return None
