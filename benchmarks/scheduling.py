@@ -26,6 +26,7 @@ def microseconds(num_running: int, num_queued: int) -> float:
         budget_bytes=NUM_BLOCKS,
         max_rows=512,
         num_tokens=NUM_BLOCKS * BLOCK_TOKENS,
+        max_length=NUM_BLOCKS * BLOCK_TOKENS,
     )
     limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=num_running)
     scheduler = Scheduler(CacheManager(layout, prefix_caching=True), limits, max_model_len=4096)

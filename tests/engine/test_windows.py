@@ -129,8 +129,10 @@ def test_the_cache_options_keep_their_meanings(windowed):
 
     given = {"kv_cache_memory_bytes": 160 * TOKEN_BYTES}
     # A window holds up to 6 blocks, which leaves the one full layer 4 * 10 - 3 * 6.
-    assert [load(num_full, **given).stats()["kv_cache_tokens"] for num_full in (4, 1, 0)] == [160, 22 * 16, 1024]
-    for llm, length in ((load(1, **given), 352), (load(1, kv_cache_tokens=160), 160)):
+    for num_full, length in ((4, 160), (1, 22 * 16), (0, 1024)):
+        stats = load(num_full, **given).stats()
+        assert (stats["kv_cache_tokens"], stats["max_sequence_len"]) == (160, length)
+    for llm, length in ((load(1, **given), 352), (load(1, kv_cache_tokens=160), 352)):
         (output,) = llm.generate(STEM[:150], SamplingParams(max_tokens=999, ignore_eos=True))[0].outputs
         assert (len(output.token_ids), output.finish_reason) == (length - 150, "length")
         with pytest.raises(RequestError, match=f"to {length} tokens"):

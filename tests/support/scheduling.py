@@ -27,7 +27,8 @@ def make_layout(num_blocks=64, budget=32, num_states=0, windows=(0,)):
         block_bytes=block_bytes,
         budget_bytes=budget_bytes,
         max_rows=budget,
-        num_tokens=max(num_blocks * BLOCK_TOKENS, next(fitting)),
+        num_tokens=num_blocks * BLOCK_TOKENS,
+        max_length=max(num_blocks * BLOCK_TOKENS, next(fitting)),
     )
 
 

@@ -44,7 +44,7 @@ class AsyncLLM:
         self.client = ProcessClient(options)
         tokenization = self.client.wait_until_loaded()
         self._close = weakref.finalize(self, self.client.close)
-        self.inputs = InputProcessor(tokenization, self.client.stats["kv_cache_tokens"], processors)
+        self.inputs = InputProcessor(tokenization, self.client.stats["max_sequence_len"], processors)
         self._metrics = Metrics()
         self._routes: dict[int, AsyncSubmission] = {}
         self._named: dict[str, _Ticket] = {}

@@ -39,7 +39,7 @@ class LocalEngine:
             core = load_engine(described, meanwhile=lambda: tokenizations.append(load_tokenization(described)))
         (tokenization,) = tokenizations
         self.client = LocalClient(core, tokenization.constraint)
-        self.inputs = InputProcessor(tokenization, core.stats()["kv_cache_tokens"], processors)
+        self.inputs = InputProcessor(tokenization, core.stats()["max_sequence_len"], processors)
         self._metrics = Metrics()
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()

@@ -33,7 +33,7 @@ class Work(NamedTuple):
 
 def _check_context(stats: dict[str, Any], rows: dict[str, Work]) -> None:
     needed = max(work.prompt_tokens + work.num_steps + 1 for work in rows.values())
-    if needed > (limit := min(stats["max_model_len"], stats["kv_cache_tokens"])):
+    if needed > (limit := stats["max_sequence_len"]):
         raise OptionError(
             f"The runs need {needed} tokens of context, but there are {limit}. "
             "Lower --input-len, --context-len or --output-len."

@@ -39,7 +39,8 @@ class CacheLayout:
     block_bytes: Mapping[CacheGroup, int]  # of the groups that have blocks
     budget_bytes: int
     max_rows: int  # in one step
-    num_tokens: int  # one sequence of this length fits
+    num_tokens: int  # that the budget would hold if every layer kept them all
+    max_length: int  # of one sequence. Windows make it more than `num_tokens`
 
     @property
     def num_blocks(self) -> dict[CacheGroup, int]:

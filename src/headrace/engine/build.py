@@ -169,7 +169,7 @@ class _Loader:
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
         self._capacity = Capacity(
             max_rows=max_rows,
-            max_context=min(model.max_model_len, self._cache_layout.num_tokens),
+            max_context=self._cache_layout.max_length,
             num_states=num_states,
             num_blocks=self._cache_layout.num_blocks,
             num_adapters=options.max_loras * options.enable_lora,
@@ -230,7 +230,7 @@ class _Loader:
             "" if num_threads == 1 else "s",
             backend.isa,
             cache_tokens,
-            format_bytes(self._num_blocks * BLOCK_TOKENS * token_bytes),
+            format_bytes(cache_tokens * token_bytes),
             ", committed as it is used" * (self._limits[0].device_bytes is None),
         )
         numerics = name if name in ("cpu", "reference") else backend.isa
@@ -243,6 +243,7 @@ class _Loader:
             "num_ranks": len(self._shares),
             "fingerprint": fingerprint(self._model, self._program, self._source, numerics),
             "max_model_len": self._model.max_model_len,
+            "max_sequence_len": self._cache_layout.max_length,
             "vocab_size": self._model.shape.vocab.size,
             "weight_bytes": sum(rank_bytes),
             "weight_bytes_by_rank": rank_bytes,

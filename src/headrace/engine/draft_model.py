@@ -27,7 +27,7 @@ class DraftModel:
         self.cache = DraftCache(CacheManager(layout, prefix_caching=prefix_caching))
         self._backend = backend
         self._max_tokens, self._max_rows = max_tokens, layout.max_rows
-        self._max_length = min(model.max_model_len, layout.num_tokens)
+        self._max_length = layout.max_length
         self._vocab_size, self._num_target_tokens = model.shape.vocab.size, num_target_tokens
         self._chances: WeakKeyDictionary[SequenceState, float] = WeakKeyDictionary()
 

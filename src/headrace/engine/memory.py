@@ -128,12 +128,12 @@ def lay_out_cache(
 ) -> CacheLayout:
     """Makes one budget of the bytes that `num_blocks` take in every group.
 
-    What windows do not need makes room for more sequences, and for a longer one unless kv_cache_tokens sets the length.
+    What windows do not need makes room for more sequences, and for longer ones.
     """
     options, groups = model.options, program.block_groups
     block_bytes = {group: BLOCK_TOKENS * max(1, program.group_bytes_per_token(group)) for group in groups}
     budget_bytes = num_blocks * sum(block_bytes.values())
-    wanted_length = 0 if options.kv_cache_tokens else min(model.max_model_len, limits.max_context or MAX_TOKENS)
+    wanted_length = min(model.max_model_len, limits.max_context or MAX_TOKENS)
     sizes = dict.fromkeys(groups, num_blocks)
     # Pipeline stages have the groups in different proportions, so bytes that one stage saves are of no use to another.
     if FULL_ATTENTION in groups and options.pipeline_parallel_size == 1:
@@ -156,5 +156,6 @@ def lay_out_cache(
         block_bytes=block_bytes,
         budget_bytes=budget_bytes,
         max_rows=max_rows,
-        num_tokens=max(num_blocks * BLOCK_TOKENS, longest),
+        num_tokens=num_blocks * BLOCK_TOKENS,
+        max_length=min(model.max_model_len, max(num_blocks * BLOCK_TOKENS, longest)),
     )

@@ -36,13 +36,13 @@ class InputProcessor:
     def __init__(
         self,
         tokenization: Tokenization,
-        kv_cache_tokens: int,
+        max_length: int,
         logits_processors: Sequence[Callable[..., Any] | str] = (),
     ) -> None:
         self.tokenization = tokenization
         self.model = tokenization.model
         self.max_model_len = self.model.max_model_len
-        self.max_length = min(self.max_model_len, kv_cache_tokens)
+        self.max_length = max_length  # what both the context and the cache allow
         self.prompts = PromptReader(tokenization, self.max_length)
         self._logits_processors = tuple(logits_processors)
         self._seeds = random.Random(self.model.options.seed)

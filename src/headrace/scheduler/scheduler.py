@@ -39,7 +39,7 @@ class Scheduler:
         self.speculator = speculator
         self._limits = limits
         self._overlaps = overlaps
-        self.max_length = min(max_model_len, cache.num_tokens)  # so the oldest request can always finish
+        self.max_length = min(max_model_len, cache.max_length)  # so the oldest request can always finish
         self.max_steps_in_flight = 2 if overlaps else limits.num_stages
         self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
         self.queues = Queues()

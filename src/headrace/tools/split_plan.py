@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.backends.choice import choose_backend
-from headrace.backends.protocol import Limits
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.errors import ModelError
 from headrace.core.weight import FloatFormat, Quantized, StoredFormat
 from headrace.engine.drafting import open_draft_model
-from headrace.engine.memory import Tenancy, lay_out_cache
+from headrace.engine.memory import Tenancy
 from headrace.loading.match_tensors import bind, bind_ties
 from headrace.loading.model import Model
 from headrace.loading.precision import apply_precision
@@ -59,10 +58,7 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
         *(Tenancy(*host, weight_bytes) for host in hosts[1:]),
     ]
     try:
-        num_blocks = min(tenancy.size_caches(model)[0] for tenancy in tenancies)
-        max_rows = min(model.options.max_num_batched_tokens, num_blocks * BLOCK_TOKENS)
-        limits = Limits(discards_blocks=model.options.backend == "cpu")  # the devices need not be on this machine
-        cache_tokens = lay_out_cache(model, program, num_blocks, 0, max_rows, limits).num_tokens
+        cache_tokens = BLOCK_TOKENS * min(tenancy.size_caches(model)[0] for tenancy in tenancies)
     except ModelError as error:
         cache_tokens = 0
         hints.append(f"{error} --memory-gb plans for other machines.")

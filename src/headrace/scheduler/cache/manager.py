@@ -33,6 +33,7 @@ class CacheManager:
         draft: Cache | None = None,
     ) -> None:
         self.num_tokens = layout.num_tokens
+        self.max_length = layout.max_length
         self.adapters = adapters
         self.budget = Budget(layout.budget_bytes)
         self._prefix_caching = prefix_caching
