@@ -16,7 +16,6 @@ from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
-from headrace.engine.draft_model import DraftModel
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
 from headrace.loading.model import Model
@@ -28,6 +27,7 @@ from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from headrace.engine.draft_model import DraftModel
     from headrace.parallel.worker_pool import WorkerPool
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
@@ -113,7 +113,7 @@ class _Loader:
         scheduler = self._scheduler(backend, drafter)
         return EngineCore(backend, self._factory, scheduler, self._facts(backend), options.logprobs_mode)
 
-    def _scheduler(self, backend: Backend, drafter: DraftModel | None) -> Scheduler:
+    def _scheduler(self, backend: Backend, drafter: "DraftModel | None") -> Scheduler:
         options, program = self._model.options, self._program
         speculator = None
         if speculation := options.speculation:
@@ -190,9 +190,11 @@ class _Loader:
         finish()
         return backend
 
-    def _load_drafter(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> DraftModel | None:
+    def _load_drafter(self, backend: Backend, on_loaded: Callable[[Weight], None]) -> "DraftModel | None":
         if not (self._draft and self._drafting and (speculation := self._model.options.speculation)):
             return None
+        from headrace.engine.draft_model import DraftModel
+
         program, source = self._drafting
         max_rows = self._capacity.max_rows
         layout = lay_out_cache(self._draft, program, self._num_blocks, DRAFT_STATES, max_rows, self._limits[0])

@@ -89,13 +89,11 @@ class SequenceState:
     def prefix_hash(self, length: int) -> bytes:
         """Names its first `length` tokens."""
         hashes, num_blocks = self._block_hashes, length // BLOCK_TOKENS
+        if not hashes:
+            hashes.append(salt_hash(self.request.cache_salt))
         while len(hashes) <= num_blocks:
             end = len(hashes) * BLOCK_TOKENS
-            hashes.append(
-                chain_hash(hashes[-1], self.chunk(end - BLOCK_TOKENS, end))
-                if end
-                else salt_hash(self.request.cache_salt)
-            )
+            hashes.append(chain_hash(hashes[-1], self.chunk(end - BLOCK_TOKENS, end)))
         if length % BLOCK_TOKENS:
             return chain_hash(hashes[num_blocks], self.chunk(num_blocks * BLOCK_TOKENS, length))
         return hashes[num_blocks]
