@@ -60,13 +60,16 @@ class _Reader:
             raise OptionError(
                 "Two models would each reserve all of Ray's CPUs. Set --num-threads to half a rank's share."
             )
-        self._model, self._backend = model, load_engine(model).backend
+        engine = load_engine(model)
+        self._model, self._backend = model, engine.backend
+        self._num_blocks = [pool.num_blocks for pool in engine.scheduler.cache.budget.pools]
 
     def logprobs(self, windows: Sequence[list[int]]) -> Iterator[tuple[Floats, list[int]]]:
         """Some rows at a time, with the tokens that follow them."""
         self._model.check_token_ids(windows)
         for window in windows:
-            tables = [list(range(count_blocks(len(window))))] * len(self._model.program.block_groups)
+            # A windowed group may have fewer blocks than the text, and then uses each again once it is out of sight.
+            tables = [[index % size for index in range(count_blocks(len(window)))] for size in self._num_blocks]
             frequencies = self._model.rotary.for_prompt(len(window))[0]
             for start in range(0, len(window) - 1, STEP_TOKENS):
                 targets = window[start + 1 : start + 1 + STEP_TOKENS]
