@@ -30,6 +30,28 @@ def closest(name: str, known: Iterable[str]) -> str | None:
 
 
 @dataclass(frozen=True)
+class Range:
+    """The integers, or the finite numbers, in [low, high], or with `above` in (low, high]."""
+
+    kind: type[int] | type[float]
+    low: float
+    high: float | None = None
+    above: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        ceiling = math.inf if self.kind is int else sys.float_info.max
+        is_high_enough = value > self.low if self.above else value >= self.low
+        return is_high_enough and value <= (ceiling if self.high is None else self.high)
+
+    def __str__(self) -> str:
+        low, high = self.low, self.high
+        if self.kind is int:
+            return f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
+        lower = f"above {low:g}" if self.above else f"of at least {low:g}"
+        return f"a finite number {lower}" + ("" if high is None else f" and at most {high:g}")
+
+
+@dataclass(frozen=True)
 class Checker:
     """Raises `error`, with `context` before the value's name."""
 
@@ -39,13 +61,16 @@ class Checker:
     def refuse(self, name: str, value: object, expected: str) -> NoReturn:
         raise self.error(f"{self.context}{name} must be {expected}, but is {show(value)}.")
 
+    def within(self, name: str, value: Any, allowed: Range) -> Any:
+        """`value` as a Python number of the range's kind."""
+        is_kind = isinstance(value, numbers.Integral if allowed.kind is int else numbers.Real)
+        given = value.item() if is_kind and hasattr(value, "item") else value  # NumPy's
+        if not is_kind or isinstance(value, bool) or given not in allowed:
+            self.refuse(name, value, str(allowed))
+        return allowed.kind(given)
+
     def integer(self, name: str, value: object, low: int, high: int | None = None) -> int:
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not whole or (number := int(value)) < low or (high is not None and number > high):  # type: ignore[call-overload]
-            self.refuse(
-                name, value, f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}"
-            )
-        return int(number)
+        return int(self.within(name, value, Range(int, low, high)))
 
     def token_ids(self, name: str, values: Iterable[object], last: int) -> list[int]:
         return [
@@ -55,12 +80,7 @@ class Checker:
 
     def number(self, name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
         """A finite number in [low, high], or with `above` in (low, high]."""
-        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        given: Any = value.item() if real and hasattr(value, "item") else value  # NumPy's
-        if not (real and (given > low if above else given >= low) and given <= min(high, sys.float_info.max)):
-            lower = f"above {low:g}" if above else f"of at least {low:g}"
-            self.refuse(name, value, f"a finite number {lower}" + (f" and at most {high:g}" if high < math.inf else ""))
-        return float(given)
+        return float(self.within(name, value, Range(float, low, high if high < math.inf else None, above)))
 
     def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from headrace.core.checks import Checker
+from headrace.core.checks import Checker, Range
 from headrace.core.errors import RequestError
 from headrace.core.tokenize_params import check_truncation
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Output = TypeVar("Output")
 
 POOLING_TASKS = ("embed", "classify", "token_embed", "token_classify")
+DIMENSIONS_RANGE = Range(int, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class PoolingParams:
         if self.task is not None:
             check.choice("the pooling task", self.task, POOLING_TASKS)
         if self.dimensions is not None:
-            check.integer("dimensions", self.dimensions, 1)
+            check.within("dimensions", self.dimensions, DIMENSIONS_RANGE)
         for name in ("normalize", "use_activation"):
             if getattr(self, name) is not None:
                 check.flag(name, getattr(self, name))

@@ -3,19 +3,39 @@
 import copy
 import enum
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.core.checks import Checker
+from headrace.core.checks import Checker, Range
 from headrace.core.errors import RequestError
 from headrace.core.options import option
 from headrace.core.structured import StructuredOutputsParams
 from headrace.core.tokenize_params import check_truncation
 
 MAX_SAMPLES = 4096
-_MAX_BAD_WORDS, _MAX_WORD_CHARACTERS = 256, 256
+MAX_BAD_WORDS, MAX_WORD_CHARACTERS = 256, 256
 _MAX_ID = (1 << 31) - 1
+
+# The server's request schemas take their bounds from these too.
+RANGES = {
+    "temperature": Range(float, 0),
+    "top_p": Range(float, 0, 1, above=True),
+    "top_k": Range(int, -1),
+    "min_p": Range(float, 0, 1),
+    "repetition_penalty": Range(float, 0, above=True),
+    "presence_penalty": Range(float, -2, 2),
+    "frequency_penalty": Range(float, -2, 2),
+    "seed": Range(int, -(1 << 63), (1 << 64) - 1),
+    "max_tokens": Range(int, 0),
+    "min_tokens": Range(int, 0),
+    "logprobs": Range(int, -1),  # -1 is the whole vocabulary
+    "prompt_logprobs": Range(int, -1),
+}
+BIAS_RANGE = Range(float, -1e30, 1e30)
+TOKEN_KEY_PATTERN = "[0-9]{1,10}"  # a token id as a key of logit_bias in JSON
+_NEVER_NONE = ("presence_penalty", "frequency_penalty", "min_tokens")
 
 
 class RequestOutputKind(enum.Enum):
@@ -72,14 +92,14 @@ class SamplingParams:
             check.refuse("output_kind", self.output_kind, "a headrace.RequestOutputKind")
         check_truncation(self.truncate_prompt_tokens)
         check_logits_processors(check, self.logits_processors)
-        self._check_distribution(check)
+        for name, allowed in RANGES.items():
+            if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
+                setattr(self, name, check.within(name, value, allowed))
+        self._check_bias(check)
         self._check_bans(check)
         self._check_ending(check)
         if self.structured_outputs is not None:
             self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                setattr(self, name, check.integer(name, count, -1))  # -1 is the whole vocabulary
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
             check.flag(name, getattr(self, name))
 
@@ -87,21 +107,7 @@ class SamplingParams:
         """A deep copy, which shares the logits processors themselves."""
         return copy.deepcopy(self, {id(processor): processor for processor in self.logits_processors or ()})
 
-    def _check_distribution(self, check: Checker) -> None:
-        if self.temperature is not None:
-            self.temperature = check.number("temperature", self.temperature, 0)
-        if self.top_p is not None:
-            self.top_p = check.number("top_p", self.top_p, 0, 1, above=True)
-        if self.top_k is not None:
-            self.top_k = check.integer("top_k", self.top_k, -1)
-        if self.min_p is not None:
-            self.min_p = check.number("min_p", self.min_p, 0, 1)
-        if self.repetition_penalty is not None:
-            self.repetition_penalty = check.number("repetition_penalty", self.repetition_penalty, 0, above=True)
-        self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        if self.seed is not None:
-            self.seed = check.integer("seed", self.seed, -(1 << 63), (1 << 64) - 1)
+    def _check_bias(self, check: Checker) -> None:
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 check.refuse("logit_bias", self.logit_bias, "a mapping from token ids to numbers")
@@ -115,14 +121,11 @@ class SamplingParams:
         words = [] if self.bad_words is None else self.bad_words
         if not isinstance(words, list | tuple | set) or not all(words):
             check.refuse("bad_words", self.bad_words, "a list of strings, none of them empty")
-        check.integer("the number of bad_words", len(words), 0, _MAX_BAD_WORDS)
+        check.integer("the number of bad_words", len(words), 0, MAX_BAD_WORDS)
         self.bad_words = [check.text("each of bad_words", word) for word in words]
-        check.integer("the length of each of bad_words", max(map(len, words), default=0), 0, _MAX_WORD_CHARACTERS)
+        check.integer("the length of each of bad_words", max(map(len, words), default=0), 0, MAX_WORD_CHARACTERS)
 
     def _check_ending(self, check: Checker) -> None:
-        if self.max_tokens is not None:
-            self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
-        self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             check.refuse("min_tokens", self.min_tokens, f"at most max_tokens, {self.max_tokens}")
         stops = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
@@ -150,9 +153,9 @@ def _token_ids(check: Checker, name: str, given: object) -> list[int]:
 
 
 def _bias_entry(check: Checker, token: object, bias: object) -> tuple[int, float]:
-    if isinstance(token, str) and token.isascii() and token.isdigit() and len(token) <= 10:  # as JSON has its keys
+    if isinstance(token, str) and re.fullmatch(TOKEN_KEY_PATTERN, token):
         token = int(token)
     token_id = check.integer("a token id in logit_bias", token, 0, _MAX_ID)
     if isinstance(bias, float) and bias == -math.inf:  # the usual way to ban a token
         return token_id, -math.inf
-    return token_id, check.number(f"logit_bias[{token_id}]", bias, -1e30, 1e30)
+    return token_id, check.within(f"logit_bias[{token_id}]", bias, BIAS_RANGE)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from headrace.core.checks import Checker, show
+from headrace.core.checks import Checker, Range, show
 from headrace.core.errors import RequestError
+
+TRUNCATION_RANGE = Range(int, -1)  # without 0
 
 _check = Checker(RequestError)
 
@@ -46,5 +48,5 @@ class TokenizeParams:
 
 
 def check_truncation(count: object) -> None:
-    if count is not None and _check.integer("truncate_prompt_tokens", count, -1) == 0:
+    if count is not None and _check.within("truncate_prompt_tokens", count, TRUNCATION_RANGE) == 0:
         _check.refuse("truncate_prompt_tokens", count, "at least 1, or -1 for as many as fit")

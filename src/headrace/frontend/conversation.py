@@ -4,19 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.core.checks import Checker, show
+from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.grammar import Grammars, structured_grammar
 from headrace.text.tools import Expansion, Function, Toolbox
 
-_check = Checker(RequestError)
-
 
 @dataclass(kw_only=True)
 class Conversation:
-    """Messages and tools in the form of OpenAI's chat API, which templates expect."""
+    """Checked messages and tools, in the form of OpenAI's chat API, which templates expect."""
 
     messages: list[Any]
     tools: list[Any] = field(default_factory=list)
@@ -47,14 +45,8 @@ class Conversation:
 
 
 def _function(tool: Any, expansion: Expansion) -> Function:
-    match tool:
-        case {"function": {"name": str(name)} as function} if name and tool.get("type", "function") == "function":
-            if not name.isprintable() or "<" in name or ">" in name:
-                _check.refuse("a function's name", name, "printable, and without angle brackets")
-            if not isinstance(parameters := function.get("parameters") or {}, dict):
-                _check.refuse(f"the parameters of {show(name)}", parameters, "a JSON schema")
-            return Function(name, parameters, function.get("strict") is True, expansion)
-    _check.refuse("a tool", tool, "a function with a name")
+    function = tool["function"]
+    return Function(function["name"], function.get("parameters") or {}, function.get("strict") is True, expansion)
 
 
 def call_grammars(dialect: Dialect, toolbox: Toolbox, params: SamplingParams) -> Grammars | None:

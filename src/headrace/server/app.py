@@ -9,6 +9,7 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import PlainTextResponse
 
 from headrace import __version__
 from headrace.core.checks import show
@@ -88,9 +89,9 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
     def card(name: str) -> dict[str, Any]:
         return {"id": name, **facts, "parent": None if name in service.model_names else service.model_names[0]}
 
-    @app.get("/health")
-    @app.get("/ping")
-    @app.post("/ping")
+    @app.get("/health", response_class=Response)
+    @app.get("/ping", response_class=Response)
+    @app.post("/ping", response_class=Response)
     async def health() -> Response:
         await service.llm.check_health()
         return Response()
@@ -107,7 +108,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
     async def version() -> Response:
         return json_response({"version": __version__})
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(render(service.metrics()), media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 

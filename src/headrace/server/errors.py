@@ -1,6 +1,7 @@
 """Errors with an HTTP status, and their bodies in each API's shape."""
 
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.log import logger
@@ -14,6 +15,36 @@ _TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+
+
+@dataclass
+class OpenAiError:
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+@dataclass
+class OpenAiRefusal:
+    error: OpenAiError
+
+
+@dataclass
+class AnthropicError:
+    type: str
+    message: str
+
+
+@dataclass
+class AnthropicRefusal:
+    type: Literal["error"]
+    error: AnthropicError
+
+
+def refusal_type(path: str) -> type[OpenAiRefusal | AnthropicRefusal]:
+    """It goes by the path, since a request may be refused before it has a route."""
+    return AnthropicRefusal if "/v1/messages" in path else OpenAiRefusal
 
 
 class ApiError(HeadraceError):
@@ -40,13 +71,13 @@ class ApiError(HeadraceError):
         return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
 
     def openai(self) -> dict[str, Any]:
-        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
+        return asdict(OpenAiRefusal(OpenAiError(str(self), self.kind, self.param, str(self.code))))
 
     def anthropic(self) -> dict[str, Any]:
-        return {"type": "error", "error": {"type": self.kind, "message": str(self)}}
+        return asdict(AnthropicRefusal("error", AnthropicError(self.kind, str(self))))
 
     def body_for(self, path: str) -> dict[str, Any]:
-        return self.anthropic() if "/v1/messages" in path else self.openai()
+        return self.anthropic() if refusal_type(path) is AnthropicRefusal else self.openai()
 
 
 def overloaded(reason: str) -> ApiError:

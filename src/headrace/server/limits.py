@@ -1,5 +1,7 @@
 """Bounds on what clients send, well above real use. docs/limits.md lists them."""
 
+import msgspec
+
 from headrace.core.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20  # by default; and of a line in a batch file
@@ -43,3 +45,7 @@ MAX_TEXT_BYTES, MAX_PROMPT_BYTES, BYTES_PER_CONTEXT_TOKEN = 2 << 20, 512 << 10, 
 def at_most(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise RequestError(f"The request has {count} {what}, but the limit is {limit}. Send fewer.")
+
+
+def check_tool_bytes(tools: object) -> None:
+    at_most("bytes of tools", len(msgspec.json.encode(tools)), MAX_TOOL_BYTES)

@@ -2,30 +2,45 @@
 
 from collections.abc import Mapping
 
-from headrace.server import shapes
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import TaggedUnionSchema
+
+from headrace.core.schema import building
+from headrace.server.errors import refusal_type
 from headrace.server.options import ServerOptions
-from headrace.server.protocols.common import Body, Json
+from headrace.server.protocols.common import Json
 from headrace.server.protocols.routes import Route
 from headrace.server.served_model import ServedModel
 
 _JSON = "application/json"
+_NULL = {"type": "null"}
+_REFERENCE = "#/components/schemas/{model}"
 
 
-def describe(outline: Json, routes: Mapping[str, Route], service: ServedModel, options: ServerOptions) -> Json:
-    """`outline` is FastAPI's own document, which has the paths and knows nothing of their bodies."""
-    models = shapes.words(*service.model_names, *service.adapters.by_name)
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False  # it would only repeat the field's name
+
+    def tagged_union_schema(self, schema: TaggedUnionSchema) -> Json:
+        """A function chooses the member, so more than one may fit, which oneOf would forbid."""
+        return {"anyOf": [self.generate_inner(member) for member in schema["choices"].values()]}
+
+
+def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, options: ServerOptions) -> Json:
+    """`outline` is FastAPI's own document. It has the paths and each one's `response_class`, but none of the bodies."""
     paths = {
-        path: {method: operation | _operation(path, routes.get(path)) for method, operation in item.items()}
+        path: {method: operation | _operation(path, operation, routes.get(path)) for method, operation in item.items()}
         for path, item in outline["paths"].items()
     }
+    bodies = dict.fromkeys(route.body_type for route in routes.values())
+    schemas = _schemas([*bodies, *dict.fromkeys(map(refusal_type, paths))])
+    for body_type in bodies:
+        _allow_nulls(schemas[body_type.__name__])
     most = options.max_logprobs
-    schemas = {
-        **{route.body_type.__name__: _body_schema(route.body_type) for route in routes.values()},
-        "Model": models,
-        "TokenId": shapes.integer(0, service.inputs.tokenization.vocab_size - 1),
-        "NumAlternatives": shapes.integer(0, most) if most >= 0 else shapes.integer(-1),
-        "JsonSchema": shapes.COMMON_KEYWORDS,
-    }
+    schemas["Model"]["enum"] = [*served.model_names, *served.adapters.by_name]
+    schemas["TokenId"] |= {"minimum": 0, "maximum": served.inputs.tokenization.vocab_size - 1}
+    schemas["NumAlternatives"] |= {"minimum": 0, "maximum": most} if most >= 0 else {"minimum": -1}
     document = outline | {"paths": paths, "components": {"schemas": schemas}}
     if options.root_path:
         document["servers"] = [{"url": options.root_path}]
@@ -35,35 +50,38 @@ def describe(outline: Json, routes: Mapping[str, Route], service: ServedModel, o
     return document
 
 
-def _operation(path: str, route: Route | None) -> Json:
-    reply: Json = {} if path == "/health" else {"text/plain": {}} if path == "/metrics" else _json(shapes.OBJECT)
+def _operation(path: str, outline: Json, route: Route | None) -> Json:
+    media_types = outline["responses"]["200"].get("content", {})
+    reply: Json = {kind: {"schema": {"type": "object"}} if kind == _JSON else {} for kind in media_types}
     if route and route.uses_engine and "stream" in route.body_type.model_fields:
         reply["text/event-stream"] = {}
-    error = shapes.ANTHROPIC_ERROR if path.startswith("/v1/messages") else shapes.OPENAI_ERROR
     responses = {
         "200": {"description": "The reply.", "content": reply},
-        "default": {"description": "A refusal, with its cause and a remedy.", "content": _json(error)},
+        "default": {"description": "A refusal, with its cause and a remedy.", "content": _content(refusal_type(path))},
     }
     if route is None:
         return {"responses": responses}
-    body = {"required": True, "content": _json(_reference(route.body_type.__name__))}
-    return {"requestBody": body, "responses": responses}
+    return {"requestBody": {"required": True, "content": _content(route.body_type)}, "responses": responses}
 
 
-def _body_schema(body_type: type[Body]) -> Json:
-    schema = body_type.model_json_schema()
-    known = {**shapes.FIELDS, "model": _reference("Model"), **shapes.OWN_FIELDS.get(body_type.__name__, {})}
-    for name, given in schema["properties"].items():
-        default = {} if given.get("default") is None else {"default": given["default"]}
-        own = known.get(name) or {key: value for key, value in given.items() if key not in ("title", "default")}
-        is_complete = name in schema.get("required", ()) or shapes.NULL in own.get("anyOf", ())
-        schema["properties"][name] = (own if is_complete else shapes.either(own, shapes.NULL)) | default
-    return schema
+def _schemas(types: list[type]) -> Json:
+    """By name, with those of the types that are nested in them."""
+    with building:
+        _, document = TypeAdapter.json_schemas(
+            [(kind, "validation", TypeAdapter(kind)) for kind in types],
+            ref_template=_REFERENCE,
+            schema_generator=_Generator,
+        )
+    return dict(document["$defs"])
 
 
-def _reference(name: str) -> Json:
-    return {"$ref": f"#/components/schemas/{name}"}
+def _allow_nulls(body: Json) -> None:
+    """`Body.read` takes null for omitted, whatever the field's type."""
+    for name, field in body["properties"].items():
+        if name not in body.get("required", ()) and _NULL not in field.get("anyOf", ()):
+            default = field.pop("default", None)
+            body["properties"][name] = {"anyOf": [field, _NULL], "default": default}
 
 
-def _json(schema: Json) -> Json:
-    return {_JSON: {"schema": schema}}
+def _content(kind: type) -> Json:
+    return {_JSON: {"schema": {"$ref": _REFERENCE.format(model=kind.__name__)}}}

@@ -104,7 +104,7 @@ class ServedModel:
     def chat_prompt(self, conversation: Conversation, tokenizing: TokenizeParams | None = None) -> Prompt:
         limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
         limits.at_most("tools", len(conversation.tools), limits.MAX_TOOLS)
-        limits.at_most("bytes of tools", len(msgspec.json.encode(conversation.tools)), limits.MAX_TOOL_BYTES)
+        limits.check_tool_bytes(conversation.tools)
         contents = [message.get("content") for message in conversation.messages if isinstance(message, dict)]
         self.check_text(len(msgspec.json.encode(conversation)), len(msgspec.json.encode(contents)))
         return self.inputs.prompts.read_chat(

@@ -1,8 +1,6 @@
 """Builds a tokenizer from a GGUF file's metadata. It splits text as llama.cpp does: without normalising it."""
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
@@ -10,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from headrace.core.checks import Checker
+from headrace.core.collector import collector_paused
 from headrace.core.errors import ModelError
 from headrace.text.tokenizer import Tokenizer, library_errors
 from headrace.text.tokenizer_files import splits_of, wrap_texts
@@ -100,24 +99,12 @@ def gguf_end_ids(metadata: Mapping[str, Any], tokenizer: Tokenizer | None) -> li
     return [token for token in (*named, *spelled) if token is not None]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each few hundred new tuples would have it look through the whole vocabulary again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _byte_level(check: Checker, vocab: dict[str, int], merges: list[str], split: str) -> tokenizers.Tokenizer:
     joined = " ".join(merges)
     if merges and joined.count(" ") != 2 * len(merges) - 1:
         check.refuse("merges", next(merge for merge in merges if merge.count(" ") != 1), "two tokens each")
     halves = iter(joined.split(" ") if merges else ())
-    with _collector_paused():
+    with collector_paused():
         pairs = list(zip(halves, halves, strict=True))
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs, ignore_merges=split in _LLAMA3_NAMES))
         del pairs

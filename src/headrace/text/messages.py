@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.core.checks import Checker, show
+from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 
 Message = dict[str, Any]
 
 _check = Checker(RequestError)
+_PLAIN_TYPES = {"role": str, "content": str}
 
 
 def plain_data(name: str, value: Any) -> Any:
@@ -30,9 +31,11 @@ def plain_data(name: str, value: Any) -> Any:
 
 def normalize_messages(messages: Any) -> list[Message]:
     messages = plain_data("messages", messages)
-    if not isinstance(messages, list) or not messages:
-        _check.refuse("messages", messages, "a list of at least one message")
-    return [_normalize(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    if not _is_plain(messages):
+        messages = _flatten(messages)
+    for index, message in enumerate(messages):
+        _check.text(f"messages[{index}].content", message["content"])
+    return list(messages)
 
 
 def without_developer_role(messages: list[Message]) -> list[Message]:
@@ -46,48 +49,38 @@ def without_developer_role(messages: list[Message]) -> list[Message]:
     return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]
 
 
-def _normalize(name: str, given: Any) -> Message:
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        _check.refuse(name, given, "an object with a role and content")
-    message = {key: value for key, value in given.items() if value is not None}
-    if "content" not in message and message["role"] != "assistant":
-        _check.refuse(f"{name}.content", None, "a string or a list of text parts")
-    message["content"] = text_of(f"{name}.content", message.get("content", ""))
-    if "reasoning" in message:
-        message.setdefault("reasoning_content", message["reasoning"])
-    if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            _check.refuse(f"{name}.tool_calls", calls, "a list")
-        message["tool_calls"] = [_tool_call(f"{name}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
-    return message
+def _is_plain(messages: Any) -> bool:
+    """Whether each has only a role and a string. That usual case does not wait for pydantic to be imported."""
+    if not isinstance(messages, list) or not messages:
+        return False
+    return all(
+        isinstance(message, dict) and {key: type(value) for key, value in message.items()} == _PLAIN_TYPES
+        for message in messages
+    )
 
 
-def text_of(name: str, content: Any) -> str:
-    if not isinstance(content, list):
-        return _check.text(name, content)
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            kind = part.get("type", "text")
-            if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
-                raise RequestError(
-                    f"{name} has a part of type {show(kind)}, but only text is supported. Send text parts."
-                )
-            part = part.get("refusal" if kind == "refusal" else "text")
-        texts.append(_check.text(f"a text part of {name}", part))
-    return "\n".join(texts)
+def _flatten(given: Any) -> list[Message]:
+    """Checks the messages, drops their nulls and joins their text parts. The calls in `given` are changed in place."""
+    from headrace.text.message_schema import History, ToolCall, text_of
+
+    messages = []
+    for checked in History.read({"messages": given}).messages:
+        message = {key: value for key, value in checked.given.items() if value is not None}
+        message["content"] = text_of(checked.content or "")
+        if "reasoning" in message:
+            message.setdefault("reasoning_content", message["reasoning"])
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = calls
+        for call, shape in zip(calls or (), checked.tool_calls or (), strict=True):
+            function = call["function"] if isinstance(shape, ToolCall) else call
+            function["arguments"] = _decode_arguments(function.get("arguments") or {})
+        messages.append(message)
+    return messages
 
 
-def _tool_call(name: str, call: Any) -> Any:
+def _decode_arguments(arguments: Any) -> Any:
     """The API carries arguments as a JSON string; templates want the mapping."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        _check.refuse(name, call, "an object whose function has a name")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):  # a call that was cut short must not block the rest of its conversation
-            arguments = {"unparsed": arguments}
-    function["arguments"] = arguments
-    return call
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):  # a call that was cut short must not block the rest of its conversation
+        return {"unparsed": arguments}

@@ -2,11 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 import pydantic
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
+from headrace.core.schema import Sized
 from headrace.server import limits
 from headrace.server.protocols.common import Body, Json
 from headrace.server.served_model import ServedModel
@@ -19,23 +21,24 @@ class UnloadBody(Body):
     lora_name: str
 
 
-class LoadBody(UnloadBody):
+class LoadBody(Body):
+    lora_name: Annotated[str, Sized("character", limits.MAX_NAME_CHARACTERS, may_be_empty=False)]
     lora_path: str = pydantic.Field(max_length=limits.MAX_PATH_CHARACTERS)
     load_inplace: bool = False
 
 
-def load(service: ServedModel, body: LoadBody) -> Json:
-    root, given = Path(os.path.realpath(service.adapters.root)), body.lora_path
+def load(served: ServedModel, body: LoadBody) -> Json:
+    root, given = Path(os.path.realpath(served.adapters.root)), body.lora_path
     folder = root / given
     # Links count as what they lead to. The message is the same whether or not something is there.
     if not (os.path.isdir(folder) and all(_is_inside(folder / name, root) for name in _PARTS)):
         raise RequestError(f"lora_path {show(given)} is not a folder inside the server's --lora-root. Put it there.")
-    service.adapters.load(body.lora_name, os.path.realpath(folder), replace=body.load_inplace)
+    served.adapters.load(body.lora_name, os.path.realpath(folder), replace=body.load_inplace)
     return {"lora_name": body.lora_name, "loaded": True}
 
 
-def unload(service: ServedModel, body: UnloadBody) -> Json:
-    service.adapters.unload(body.lora_name)
+def unload(served: ServedModel, body: UnloadBody) -> Json:
+    served.adapters.unload(body.lora_name)
     return {"lora_name": body.lora_name, "loaded": False}
 
 

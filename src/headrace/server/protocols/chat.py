@@ -1,14 +1,18 @@
 """/v1/chat/completions"""
 
-from typing import Any, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from headrace.core.outputs import CompletionOutput, Logprob
+from headrace.core.schema import Items, Sized, Unchecked
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.outputs import Progress
 from headrace.frontend.reply import Block, Choice
+from headrace.server import limits
 from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
-from headrace.server.protocols.common import Json, check, finite, thinking_variables
+from headrace.server.protocols.common import Json, as_given, finite, thinking_variables
+from headrace.server.protocols.fields import FEW_TOOLS, Messages, NumAlternatives, TemplateVariables, Tool
+from headrace.server.protocols.tool_choice import ToolChoice, choose_tools
 from headrace.server.served_model import ServedModel
 
 
@@ -23,24 +27,28 @@ class ChatBody(ChoicesBody):
         "web_search_options",
     )
 
-    messages: list[Any]
-    tools: list[Any] | None = None
-    tool_choice: str | Json = "auto"
+    messages: Messages
+    tools: Annotated[Items[Tool], FEW_TOOLS] | None = None
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: int = 0
-    modalities: list[Any] | None = None
+    top_logprobs: NumAlternatives = 0
+    modalities: Annotated[Items[Literal["text"]], Sized("modality", 1)] | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool = True
-    documents: list[Any] | None = None
-    chat_template_kwargs: Json | None = None
+    documents: list[Unchecked[dict[str, str]]] | None = None
+    chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
+    @classmethod
+    def read(cls, data: Json) -> "ChatBody":
+        if isinstance(data.get("tools"), list):
+            limits.check_tool_bytes(data["tools"])  # like every size, before what is inside
+        return super().read(data)
 
-def prepare(service: ServedModel, body: ChatBody) -> "ChatReply":
-    if body.modalities and body.modalities != ["text"]:
-        check.refuse("modalities", body.modalities, '["text"]')
+
+def prepare(served: ServedModel, body: ChatBody) -> "ChatReply":
     params = body.sampling_params(
         body.response_format,
         n=body.n,
@@ -50,37 +58,15 @@ def prepare(service: ServedModel, body: ChatBody) -> "ChatReply":
     )
     variables = {**thinking_variables(body.reasoning_effort), "documents": body.documents}
     conversation = Conversation(
-        messages=body.messages,
-        tools=body.tools or [],
+        messages=[message.given for message in body.messages],
+        tools=[tool.given for tool in body.tools or ()],
         parallel_tool_calls=body.parallel_tool_calls,
-        template_variables=variables | (body.chat_template_kwargs or {}),
+        template_variables=variables | (as_given(body.chat_template_kwargs) or {}),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
     choose_tools(conversation, body.tool_choice)
-    return ChatReply(service.chat_job(conversation, params, body), service, body)
-
-
-def choose_tools(conversation: Conversation, tool_choice: Any) -> None:
-    """Reads tool_choice as the chat API or the Responses API spells it."""
-    match tool_choice:
-        case "auto" | "none" | "required":
-            conversation.tool_choice = tool_choice
-        case {"function": {"name": name}} | {"type": "function", "name": name}:
-            conversation.force_call(name)
-        case {"allowed_tools": {"mode": "auto" | "required"} as allowed}:
-            choose_tools(conversation, {"mode": allowed["mode"], "tools": allowed.get("tools")})
-        case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
-            conversation.tool_choice, conversation.allowed_tools = mode, list(map(_tool_name, tools))
-        case _:
-            check.refuse("tool_choice", tool_choice, '"auto", "none", "required" or a named function')
-
-
-def _tool_name(tool: Any) -> Any:
-    match tool:
-        case {"function": {"name": name}} | {"name": name}:
-            return name
-    return tool
+    return ChatReply(served.chat_job(conversation, params, body), served, body)
 
 
 class ChatReply(ChoicesReply):
@@ -88,8 +74,8 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, service: ServedModel, body: ChatBody) -> None:
-        super().__init__(job, service, body)
+    def __init__(self, job: Job, served: ServedModel, body: ChatBody) -> None:
+        super().__init__(job, served, body)
         self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 else None
         self._shows_reasoning = body.include_reasoning
 

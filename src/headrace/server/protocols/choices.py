@@ -1,30 +1,43 @@
 """The envelope that OpenAI's chat and text completions share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from headrace.core.checks import Range
 from headrace.core.outputs import CompletionOutput, RequestOutput
+from headrace.core.schema import Schema, Truthy, Within
 from headrace.frontend.outputs import Progress
 from headrace.frontend.reply import Choice
+from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
+from headrace.server.protocols.fields import Format, MaxTokens, NumAlternatives
 from headrace.server.served_model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
 
 
+class StreamOptions(Schema):
+    include_usage: Truthy = False
+    continuous_usage_stats: Truthy = False
+
+
 class ChoicesBody(GenerationBody):
-    n: int = 1
+    n: Annotated[int, Within(Range(int, 1, limits.MAX_N))] = 1
     best_of: int | None = None
-    max_completion_tokens: int | None = None
-    response_format: Json | None = None
-    stream_options: Json | None = None
-    prompt_logprobs: int | None = None
+    max_completion_tokens: MaxTokens | None = None
+    response_format: Format | None = None
+    stream_options: StreamOptions | None = None
+    prompt_logprobs: NumAlternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    @classmethod
+    def unused(cls, data: Json) -> Collection[str]:
+        return () if data.get("max_completion_tokens") is None else ("max_tokens",)
 
     def token_limit(self, default: int | None) -> int | None:
         if self.best_of not in (None, 1, self.n):
@@ -37,15 +50,16 @@ class ChoicesReply(StreamableReply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job, service: ServedModel, body: ChoicesBody) -> None:
-        super().__init__(job, service.model_name(body.model), stream=body.stream)
+    def __init__(self, job: Job, served: ServedModel, body: ChoicesBody) -> None:
+        super().__init__(job, served.model_name(body.model), stream=body.stream)
         self.body = body
-        self._tokenizer = service.inputs.tokenization.tokenizer
+        self._tokenizer = served.inputs.tokenization.tokenizer
         self._begun: set[int] = set()
         self._held: dict[str, list[Progress]] = {}
-        self._usage_at_end = bool((body.stream_options or {}).get("include_usage"))
-        self._usage_throughout = self._usage_at_end and bool((body.stream_options or {}).get("continuous_usage_stats"))
-        self._fingerprint = service.fingerprint
+        options = body.stream_options
+        self._usage_at_end = bool(options and options.include_usage)
+        self._usage_throughout = bool(options and options.include_usage and options.continuous_usage_stats)
+        self._fingerprint = served.fingerprint
 
     @cached_property
     def _envelope(self) -> Json:

@@ -2,21 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 import pydantic
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.sampling_params import SamplingParams
+from headrace.core.sampling_params import MAX_BAD_WORDS, MAX_WORD_CHARACTERS, RANGES, SamplingParams
+from headrace.core.schema import FieldError, Items, Schema, Sized, Verbatim, Within
 from headrace.core.structured import StructuredOutputsParams
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.outputs import Progress
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
+from headrace.server.protocols import fields
 from headrace.text.grammar import check_size
 
 Json = dict[str, Any]
@@ -24,28 +26,38 @@ BodyType = TypeVar("BodyType", bound="Body")
 
 check = Checker(RequestError)
 
+_BadWord = Annotated[str, Sized("character", MAX_WORD_CHARACTERS, may_be_empty=False)]
+_AllowedIds = Annotated[Items[fields.TokenId], Sized("token id", limits.MAX_LISTED_TOKENS, may_be_empty=False)]
 
-class Body(pydantic.BaseModel):
+
+class Body(Schema):
     """Null means omitted. Unknown fields are ignored, but known ones that cannot be honoured are refused."""
 
     unsupported: ClassVar[tuple[str, ...]] = ()
 
-    model: str | None = None
+    model: fields.Model | None = None
 
     @classmethod
     def read(cls: type[BodyType], data: Json) -> BodyType:
         for name in cls.unsupported:
             if data.get(name):
                 raise ApiError(400, f"{name} is not supported, but is {show(data[name])}. Leave it out.", param=name)
+        given = {name: value for name, value in data.items() if value is not None}
         try:
-            return cls.model_validate({name: value for name, value in data.items() if value is not None})
-        except pydantic.ValidationError as failure:
-            first = failure.errors(include_url=False)[0]
-            name = str(first["loc"][0])
-            problem = (
-                "is missing. Add it" if first["type"] == "missing" else f"is {show(first['input'])}. {first['msg']}"
-            )
-            raise ApiError(400, f"{name} {problem}.", param=name) from None
+            try:
+                return super().read(given)
+            except FieldError as error:
+                unused = cls.unused(given)
+                if error.is_wrong_type or error.field not in unused:
+                    raise
+            return super().read({name: value for name, value in given.items() if name not in unused})
+        except FieldError as error:
+            raise ApiError(400, str(error), param=error.field if error.is_wrong_type else None) from None
+
+    @classmethod
+    def unused(cls, data: Json) -> Collection[str]:
+        """The fields that have no effect on this request. Any value of the right type passes for them."""
+        return ()
 
 
 class GenerationBody(Body):
@@ -60,31 +72,31 @@ class GenerationBody(Body):
     )
 
     stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Json | None = None
-    allowed_token_ids: list[Any] | None = None
-    bad_words: list[Any] | None = None
-    seed: int | None = None
-    min_tokens: int = 0
+    temperature: Annotated[float, Within(RANGES["temperature"])] | None = None
+    top_p: Annotated[float, Within(RANGES["top_p"])] | None = None
+    top_k: Annotated[int, Within(RANGES["top_k"])] | None = None
+    min_p: Annotated[float, Within(RANGES["min_p"])] | None = None
+    repetition_penalty: Annotated[float, Within(RANGES["repetition_penalty"])] | None = None
+    presence_penalty: Annotated[float, Within(RANGES["presence_penalty"])] = 0.0
+    frequency_penalty: Annotated[float, Within(RANGES["frequency_penalty"])] = 0.0
+    logit_bias: fields.LogitBias | None = None
+    allowed_token_ids: _AllowedIds | None = None
+    bad_words: Annotated[Items[_BadWord], Sized("word", MAX_BAD_WORDS)] | None = None
+    seed: Annotated[int, Within(RANGES["seed"])] | None = None
+    min_tokens: Annotated[int, Within(RANGES["min_tokens"])] = 0
     ignore_eos: bool = False
-    stop: str | list[Any] | None = None
-    stop_token_ids: list[Any] | None = None
+    stop: fields.Stop | fields.Stops | None = None
+    stop_token_ids: Annotated[Items[fields.TokenId], Sized("token id", limits.MAX_STOPS)] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    structured_outputs: Json | None = None
-    guided_json: Json | str | None = None
+    structured_outputs: fields.StructuredOutputs = None
+    guided_json: fields.JsonSchema | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[Any] | None = None
+    guided_choice: fields.Choices | None = None
     guided_grammar: str | None = None
     cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
-    max_tokens: int | None = None
-    truncate_prompt_tokens: int | None = None
+    max_tokens: fields.MaxTokens | None = None
+    truncate_prompt_tokens: fields.Truncation = None
     truncation_side: Literal["left", "right"] | None = None
 
     def tokenize_params(self, params: SamplingParams, *, add_special_tokens: bool = True) -> TokenizeParams:
@@ -95,25 +107,18 @@ class GenerationBody(Body):
             max_tokens=params.max_tokens,
         )
 
-    def sampling_params(self, response_format: Any = None, **others: Any) -> SamplingParams:
+    def sampling_params(self, response_format: fields.Format | None, **others: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         values = {name: getattr(self, name) for name in shared} | others
         stops = [values["stop"]] if isinstance(values["stop"], str) else values["stop"] or []
-        limits.at_most("stop strings", len(stops), limits.MAX_STOPS)
-        longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
-        limits.at_most("characters in a stop string", longest, limits.MAX_STOP_CHARACTERS)
-        limits.at_most("stop token ids", len(self.stop_token_ids or ()), limits.MAX_STOPS)
-        num_listed = len(self.logit_bias or ()) + len(self.allowed_token_ids or ())
-        limits.at_most(limits.LISTED_TOKENS, num_listed, limits.MAX_LISTED_TOKENS)
-        check.integer("n", values.get("n", 1), 1, limits.MAX_N)
         values["stop"] = [stop for stop in stops if stop != ""]  # some clients send an empty one for none
         values["structured_outputs"] = self._constraint(response_format)
         return SamplingParams(**values)
 
-    def _constraint(self, response_format: Any) -> StructuredOutputsParams | None:
-        guided = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
-        sources = [self.structured_outputs or {}, guided, _format_constraint(response_format)]
-        given = [source for source in sources if any(value not in (None, False) for value in source.values())]
+    def _constraint(self, response_format: fields.Format | None) -> StructuredOutputsParams | None:
+        guided = {kind: as_given(getattr(self, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")}
+        sources = [as_given(self.structured_outputs), guided, response_format and response_format.constraint()]
+        given = [source for source in sources if source and not fields.asks_for_nothing(source)]
         if len(given) > 1:
             raise RequestError("The request has more than one of structured_outputs, guided_* and a format. Keep one.")
         if not given:
@@ -122,18 +127,9 @@ class GenerationBody(Body):
         return StructuredOutputsParams.of(given[0])
 
 
-def _format_constraint(response_format: Any) -> Json:
-    """From chat's response_format, the Responses API's text.format or Anthropic's output format."""
-    match response_format:
-        case None | {"type": "text"}:
-            return {}
-        case {"type": "json_object"}:
-            return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json": schema}
-        case {"type": "json_schema", "schema": dict(schema)}:
-            return {"json": schema}
-    check.refuse("the response format", response_format, "of type text, json_object, or json_schema with a schema")
+def as_given(value: Any) -> Any:
+    """A field's value as the client sent it."""
+    return value.given if isinstance(value, Verbatim) else value
 
 
 def thinking_variables(effort: Any) -> Json:
@@ -147,13 +143,6 @@ def finite(logprob: float) -> float:
 
 def event(data: Json, name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
-
-
-def prompts_of(given: str | list[Any]) -> list[Any]:
-    """From a string, token ids, or a list of either."""
-    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    limits.at_most("prompts", len(prompts), limits.MAX_SEQUENCES)
-    return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
 
 
 class Reply(ABC):

@@ -1,27 +1,28 @@
 """/v1/completions"""
 
 import codecs
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
 from headrace.frontend.outputs import Progress
 from headrace.frontend.reply import Choice
 from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
-from headrace.server.protocols.common import Json, finite, prompts_of
+from headrace.server.protocols.common import Json, finite
+from headrace.server.protocols.fields import NumAlternatives, Prompts, prompts_of
 from headrace.server.served_model import ServedModel
 
 
 class CompletionBody(ChoicesBody):
     unsupported: ClassVar[tuple[str, ...]] = (*ChoicesBody.unsupported, "suffix")
 
-    prompt: str | list[Any]
+    prompt: Prompts
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: NumAlternatives | None = None
     add_special_tokens: bool = True
 
 
-def prepare(service: ServedModel, body: CompletionBody) -> "CompletionReply":
+def prepare(served: ServedModel, body: CompletionBody) -> "CompletionReply":
     echoed = body.logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,
@@ -30,10 +31,10 @@ def prepare(service: ServedModel, body: CompletionBody) -> "CompletionReply":
         logprobs=body.logprobs,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
     )
-    params = service.with_overrides(params, body)
+    params = served.with_overrides(params, body)
     tokenizing = body.tokenize_params(params, add_special_tokens=body.add_special_tokens)
-    job = service.text_job(prompts_of(body.prompt), params, tokenizing, body.cache_salt)
-    return CompletionReply(job, service, body)
+    job = served.text_job(prompts_of(body.prompt), params, tokenizing, body.cache_salt)
+    return CompletionReply(job, served, body)
 
 
 class _Offsets:
@@ -53,8 +54,8 @@ class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: Job, service: ServedModel, body: CompletionBody) -> None:
-        super().__init__(job, service, body)
+    def __init__(self, job: Job, served: ServedModel, body: CompletionBody) -> None:
+        super().__init__(job, served, body)
         self._echo = body.echo
         self._offsets = [_Offsets() for _ in job.choices]
 

@@ -1,108 +1,197 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
+import pydantic
 
+from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Truthy, Unchecked, Verbatim
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.reply import Block, new_id
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
-from headrace.server.protocols.common import GenerationBody, Json, check
+from headrace.server.protocols.common import GenerationBody, Json, as_given
+from headrace.server.protocols.fields import (
+    FEW_TOOLS,
+    Format,
+    FunctionName,
+    JsonSchema,
+    MaxTokens,
+    Stops,
+    TemplateVariables,
+)
 from headrace.server.served_model import ServedModel
-from headrace.text.messages import text_of
+from headrace.text.message_schema import Content, Part, RefusalPart, TextPart, text_of
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class CountBody(GenerationBody):
+class ToolUseBlock(Schema):
+    type: Literal["tool_use"]
+    id: Unchecked[str | None] = None
+    name: str
+    input: Unchecked[Json | None] = None
+
+
+class ToolResultBlock(Schema):
+    type: Literal["tool_result"]
+    tool_use_id: Unchecked[str | None] = None
+    content: OrEmpty[Content] = None
+
+
+class ThinkingBlock(Schema):
+    type: Literal["thinking"]
+    thinking: Content
+
+
+class RedactedBlock(Schema):
+    type: Literal["redacted_thinking"]
+
+
+InputBlock = (
+    str
+    | Annotated[
+        TextPart | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedBlock | RefusalPart,
+        FirstOf("a text, thinking, tool_use or tool_result block, since only text is supported"),
+    ]
+)
+
+
+class Turn(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: InputBlock | Items[InputBlock]
+
+
+class CountedTool(Verbatim):
+    """Nothing will be called, so only the chat template reads it."""
+
+    name: Unchecked[str | None] = None
+    description: Unchecked[str | None] = None
+    input_schema: Unchecked[JsonSchema | None]
+    strict: Unchecked[bool | None] = None
+
+
+class CallableTool(CountedTool):
+    name: FunctionName
+    input_schema: OrEmpty[JsonSchema]
+
+
+class ToolMode(Schema):
+    type: Literal["auto", "none", "any"]
+    disable_parallel_tool_use: Truthy = False
+
+
+class ForcedTool(Schema):
+    type: Literal["tool"]
+    name: Unchecked[str]  # it is looked for among the tools
+
+
+_ToolChoice = Annotated[
+    Annotated[ToolMode | ForcedTool, FirstOf("of type auto, none, any, or tool with a name")] | None,
+    pydantic.BeforeValidator(lambda given: None if given == {} else given),
+]
+
+
+class Thinking(Verbatim):
+    type: Unchecked[Literal["enabled", "adaptive", "disabled"]] = "enabled"
+
+
+class OutputConfig(Schema):
+    format: OrEmpty[Format] = None
+
+
+class _ConversationBody(GenerationBody):
     unsupported: ClassVar[tuple[str, ...]] = (*GenerationBody.unsupported, "container", "mcp_servers")
 
-    messages: list[Any]
-    system: str | list[Any] | None = None
-    tools: list[Any] | None = None
-    tool_choice: Json | None = None
-    thinking: Json | None = None
-    chat_template_kwargs: Json | None = None
+    messages: Annotated[Items[Turn], Sized("message", limits.MAX_MESSAGES, may_be_empty=False)]
+    system: Content | None = None
+    tool_choice: _ToolChoice = None
+    thinking: Thinking | None = None
+    chat_template_kwargs: TemplateVariables | None = None
 
 
-class MessagesBody(CountBody):
-    max_tokens: int
-    stop_sequences: list[Any] | None = None
-    output_config: Json | None = None
-    output_format: Json | None = None
+class CountBody(_ConversationBody):
+    tools: Annotated[Items[CountedTool], FEW_TOOLS] | None = None
+
+    @classmethod
+    def unused(cls, data: Json) -> Collection[str]:
+        return GenerationBody.model_fields.keys() - {"model"}
 
 
-def prepare(service: ServedModel, body: MessagesBody) -> "MessagesReply":
-    response_format = (body.output_config or {}).get("format") or body.output_format
-    params = body.sampling_params(response_format, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
-    job = service.chat_job(_conversation(body), params, body)
-    return MessagesReply(job, service.model_name(body.model), stream=body.stream)
+class MessagesBody(_ConversationBody):
+    max_tokens: MaxTokens
+    tools: Annotated[Items[CallableTool], FEW_TOOLS] | None = None
+    stop_sequences: Stops | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = None
+
+    @classmethod
+    def unused(cls, data: Json) -> Collection[str]:
+        config = data.get("output_config")
+        overruled = {
+            "stop": data.get("stop_sequences"),
+            "output_format": isinstance(config, dict) and config.get("format"),
+        }
+        return [name for name, is_overruled in overruled.items() if is_overruled]
 
 
-def count_tokens(service: ServedModel, body: CountBody) -> Json:
-    return {"input_tokens": len(service.chat_prompt(_conversation(body)).token_ids)}
+def prepare(served: ServedModel, body: MessagesBody) -> "MessagesReply":
+    response_format = (body.output_config.format if body.output_config else None) or body.output_format
+    params = body.sampling_params(response_format, stop=body.stop_sequences or body.stop)
+    job = served.chat_job(_conversation(body), params, body)
+    return MessagesReply(job, served.model_name(body.model), stream=body.stream)
 
 
-def _conversation(body: CountBody) -> Conversation:
-    limits.at_most("messages", len(body.messages), limits.MAX_MESSAGES)
-    if not body.messages:
-        check.refuse("messages", body.messages, "a list of at least one message")
-    messages = [{"role": "system", "content": text_of("system", body.system)}] if body.system else []
-    for index, message in enumerate(body.messages):
-        messages += _turns(f"messages[{index}]", message)
-    thinking = {"enable_thinking": body.thinking.get("type") != "disabled"} if body.thinking else {}
+def count_tokens(served: ServedModel, body: CountBody) -> Json:
+    return {"input_tokens": len(served.chat_prompt(_conversation(body)).token_ids)}
+
+
+def _conversation(body: CountBody | MessagesBody) -> Conversation:
+    messages = [{"role": "system", "content": text_of(body.system)}] if body.system else []
+    for turn in body.messages:
+        messages += _messages(turn)
+    thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking and body.thinking.given else {}
     conversation = Conversation(
         messages=messages,
-        tools=list(map(_tool, body.tools or ())),
-        template_variables=thinking | (body.chat_template_kwargs or {}),
+        tools=[_tool(tool.given) for tool in body.tools or ()],
+        template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
     )
-    match choice := body.tool_choice or {"type": "auto"}:
-        case {"type": "auto" | "none" | "any" as mode}:
-            conversation.tool_choice = "required" if mode == "any" else mode
-            conversation.parallel_tool_calls = not choice.get("disable_parallel_tool_use")
-        case {"type": "tool", "name": name}:
-            conversation.force_call(name)
-        case _:
-            check.refuse("tool_choice", choice, "of type auto, none, any, or tool with a name")
+    match choice := body.tool_choice:
+        case ToolMode():
+            conversation.tool_choice = "required" if choice.type == "any" else choice.type
+            conversation.parallel_tool_calls = not choice.disable_parallel_tool_use
+        case ForcedTool():
+            conversation.force_call(choice.name)
     return conversation
 
 
-def _tool(tool: Any) -> Json:
-    if not isinstance(tool, dict) or "input_schema" not in tool:
-        check.refuse("a tool", tool, "an object with a name and an input_schema")
+def _tool(tool: Json) -> Json:
     names = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
     return {"type": "function", "function": {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}}
 
 
-def _turns(name: str, message: Any) -> list[Json]:
-    """Tool results become turns of their own, before the rest of their message."""
-    if not isinstance(message, dict) or message.get("role") not in ("user", "assistant", "system"):
-        check.refuse(name, message, "an object with the role user or assistant")
-    content = message.get("content")
-    turn: Json = {"role": message["role"]}
+def _messages(turn: Turn) -> list[Json]:
+    """Tool results become messages of their own, before the rest of their turn."""
+    message: Json = {"role": turn.role}
     results: list[Json] = []
-    texts: list[Any] = []
-    for block in content if isinstance(content, list) else [content]:
+    texts: list[Part] = []
+    for block in turn.content if isinstance(turn.content, list) else [turn.content]:
         match block:
-            case {"type": "tool_use", "name": function, **rest}:
-                call = {"name": function, "arguments": rest.get("input")}
-                turn.setdefault("tool_calls", []).append({"id": rest.get("id"), "type": "function", "function": call})
-            case {"type": "tool_result", **rest}:
-                results.append(
-                    {"role": "tool", "tool_call_id": rest.get("tool_use_id"), "content": rest.get("content") or ""}
-                )
-            case {"type": "thinking", "thinking": thought}:
-                turn["reasoning_content"] = text_of(name, thought)
-            case {"type": "redacted_thinking"}:
-                pass
-            case _:
+            case str() | TextPart() | RefusalPart():
                 texts.append(block)
-    return results if results and not texts else [*results, turn | {"content": text_of(f"{name}.content", texts)}]
+            case ToolUseBlock():
+                call = {"name": block.name, "arguments": block.input}
+                message.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": call})
+            case ToolResultBlock():
+                content = text_of(block.content or "")
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+            case ThinkingBlock():
+                message["reasoning_content"] = text_of(block.thinking)
+    return results if results and not texts else [*results, message | {"content": text_of(texts)}]
 
 
 class MessagesReply(BlocksReply):

@@ -1,19 +1,70 @@
 """/v1/responses, without stored state: each request brings its whole conversation."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
+import pydantic
+
+from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Unchecked, Verbatim
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.reply import Block, new_id
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
-from headrace.server.protocols.chat import choose_tools
-from headrace.server.protocols.common import GenerationBody, Json, check, thinking_variables
+from headrace.server.protocols.common import GenerationBody, Json, as_given, thinking_variables
+from headrace.server.protocols.fields import FEW_TOOLS, Format, Function, MaxTokens, TemplateVariables
+from headrace.server.protocols.tool_choice import ToolChoice, choose_tools
 from headrace.server.served_model import ServedModel
-from headrace.text.messages import text_of
+from headrace.text.message_schema import Content, text_of
+
+
+class CallItem(Schema):
+    type: Literal["function_call"]
+    call_id: Unchecked[str | None] = None
+    name: str
+    arguments: Unchecked[str]
+
+
+class CallOutputItem(Schema):
+    type: Literal["function_call_output"]
+    call_id: Unchecked[str | None] = None
+    output: Content
+
+
+class ReasoningItem(Schema):
+    type: Literal["reasoning"]
+    content: OrEmpty[Content] = None
+    summary: OrEmpty[Content] = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_unused_summary(cls, given: Any) -> Any:
+        return given | {"summary": None} if isinstance(given, dict) and given.get("content") else given
+
+
+class MessageItem(Schema):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+Item = Annotated[
+    CallItem | CallOutputItem | ReasoningItem | MessageItem,
+    FirstOf("a message, function_call, function_call_output or reasoning item"),
+]
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class TextOptions(Verbatim):
+    format: Format | None = None
+
+
+class ReasoningOptions(Verbatim):
+    effort: Unchecked[str | None] = None
 
 
 class ResponsesBody(GenerationBody):
@@ -26,35 +77,38 @@ class ResponsesBody(GenerationBody):
         "top_logprobs",
     )
 
-    input: str | list[Any]
+    input: str | Annotated[Items[Item], Sized("item", limits.MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: int | None = None
-    tools: list[Any] | None = None
-    tool_choice: str | Json = "auto"
+    max_output_tokens: MaxTokens | None = None
+    tools: Annotated[Items[FunctionTool], FEW_TOOLS] | None = None
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: Json | None = None
-    reasoning: Json | None = None
-    metadata: Json | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    metadata: dict[str, Unchecked[str]] | None = None
     truncation: Literal["disabled"] = "disabled"
-    chat_template_kwargs: Json | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+
+    @classmethod
+    def unused(cls, data: Json) -> Collection[str]:
+        return () if data.get("max_output_tokens") is None else ("max_tokens",)
 
 
-def prepare(service: ServedModel, body: ResponsesBody) -> "ResponsesReply":
+def prepare(served: ServedModel, body: ResponsesBody) -> "ResponsesReply":
     limit = body.max_tokens if body.max_output_tokens is None else body.max_output_tokens
-    params = body.sampling_params((body.text or {}).get("format"), max_tokens=limit)
+    params = body.sampling_params(body.text.format if body.text else None, max_tokens=limit)
+    thinking = thinking_variables(body.reasoning.effort if body.reasoning else None)
     conversation = Conversation(
         messages=_messages(body),
-        tools=list(map(_tool, body.tools or ())),
+        tools=[_tool(tool.given) for tool in body.tools or ()],
         parallel_tool_calls=body.parallel_tool_calls,
-        template_variables=thinking_variables((body.reasoning or {}).get("effort")) | (body.chat_template_kwargs or {}),
+        template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
     )
     choose_tools(conversation, body.tool_choice)
-    return ResponsesReply(service.chat_job(conversation, params, body), service.model_name(body.model), body)
+    return ResponsesReply(served.chat_job(conversation, params, body), served.model_name(body.model), body)
 
 
-def _tool(tool: Any) -> Json:
-    if not isinstance(tool, dict) or tool.get("type") != "function":
-        check.refuse("a tool", tool, "of type function")
+def _tool(tool: Json) -> Json:
     return {
         "type": "function",
         "function": {key: value for key, value in tool.items() if key != "type" and value is not None},
@@ -62,8 +116,6 @@ def _tool(tool: Any) -> Json:
 
 
 def _messages(body: ResponsesBody) -> list[Json]:
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    limits.at_most("input items", len(items), limits.MAX_MESSAGES)
     messages: list[Json] = [{"role": "system", "content": [body.instructions]}] if body.instructions else []
 
     def turn_of(role: str) -> Json:
@@ -71,29 +123,21 @@ def _messages(body: ResponsesBody) -> list[Json]:
             messages.append({"role": role, "content": []})
         return messages[-1]
 
-    for index, item in enumerate(items):
-        name = f"input[{index}]"
+    for item in [body.input] if isinstance(body.input, str) else body.input:
         match item:
-            case {"type": "function_call", "name": function, "arguments": arguments}:
-                call = {
-                    "id": item.get("call_id"),
-                    "type": "function",
-                    "function": {"name": function, "arguments": arguments},
-                }
+            case CallItem():
+                function = {"name": item.name, "arguments": item.arguments}
+                call = {"id": item.call_id, "type": "function", "function": function}
                 turn_of("assistant").setdefault("tool_calls", []).append(call)
-            case {"type": "function_call_output", "output": output}:
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
-            case {"type": "reasoning"}:
-                turn_of("assistant")["reasoning_content"] = text_of(
-                    name, item.get("content") or item.get("summary") or ""
-                )
-            case {"role": "system" | "developer" | "assistant" as role, "content": content}:
-                turn = turn_of("assistant" if role == "assistant" else "system")  # some templates allow one system turn
-                turn["content"].append(text_of(name, content))
-            case {"role": "user", "content": content}:
-                messages.append({"role": "user", "content": content})
-            case _:
-                check.refuse(name, item, "a message, function_call, function_call_output or reasoning item")
+            case CallOutputItem():
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+            case ReasoningItem():
+                turn_of("assistant")["reasoning_content"] = text_of(item.content or item.summary or "")
+            case str(content) | MessageItem(role="user", content=content):
+                messages.append({"role": "user", "content": text_of(content)})
+            case MessageItem():
+                role = "assistant" if item.role == "assistant" else "system"  # some templates allow one system turn
+                turn_of(role)["content"].append(text_of(item.content))
     for message in messages:
         if message["role"] in ("system", "assistant"):
             message["content"] = "\n\n".join(filter(None, message["content"]))
@@ -106,9 +150,9 @@ class ResponsesReply(BlocksReply):
         self._id = new_id("")
         self._sequence_numbers = itertools.count()
         echoed = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}
-        self._settings = {name: getattr(body, name) for name in (*echoed, "reasoning", "truncation")} | {
-            "tools": body.tools or [],
-            "text": body.text or {"format": {"type": "text"}},
+        self._settings = {name: as_given(getattr(body, name)) for name in (*echoed, "reasoning", "truncation")} | {
+            "tools": [tool.given for tool in body.tools or ()],
+            "text": as_given(body.text) or {"format": {"type": "text"}},
             "metadata": body.metadata or {},
             "store": False,
         }

@@ -1,4 +1,4 @@
-"""The POST routes, for the server and for batch files."""
+"""The routes that take a body. A row here is all that the server, batch files and /openapi.json need of one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,16 @@ from headrace.server.served_model import ServedModel
 
 @dataclass(frozen=True)
 class Route:
+    """`handler` gets the checked body. It returns the answer, or with `uses_engine` a reply whose job is yet to run."""
+
     body_type: type[Body]
     handler: Callable[[ServedModel, Any], Reply | Json]
     uses_engine: bool = True
 
-    def prepare(self, service: ServedModel, data: Json) -> Reply | Json:
+    def prepare(self, served: ServedModel, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
         body = self.body_type.read(data)
-        return self.handler(service.for_model(body.model), body)
+        return self.handler(served.for_model(body.model), body)
 
 
 ROUTES = {

@@ -1,11 +1,13 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from headrace.core.errors import RequestError
+from headrace.core.schema import Items, Unchecked
 from headrace.frontend.conversation import Conversation
 from headrace.server import limits
-from headrace.server.protocols.common import Body, Json
+from headrace.server.protocols.common import Body, Json, as_given
+from headrace.server.protocols.fields import Messages, TemplateVariables, TokenId, Tool
 from headrace.server.served_model import ServedModel
 
 
@@ -14,49 +16,49 @@ class TokenizeBody(Body):
 
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Any] | None = None
-    tools: list[Any] | None = None
-    chat_template_kwargs: Json | None = None
+    messages: Messages | None = None
+    tools: list[Unchecked[Tool]] | None = None  # nothing will be called, so only the template reads them
+    chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: list[Any]
+    tokens: Items[TokenId]
 
 
-def tokenize(service: ServedModel, body: TokenizeBody) -> Json:
-    tokenizer = service.inputs.tokenizer
+def tokenize(served: ServedModel, body: TokenizeBody) -> Json:
+    tokenizer = served.inputs.tokenizer
     if body.messages is not None:
         conversation = Conversation(
-            messages=body.messages,
+            messages=[message.given for message in body.messages],
             tools=body.tools or [],
-            template_variables=body.chat_template_kwargs or {},
+            template_variables=as_given(body.chat_template_kwargs) or {},
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
-        tokens = service.chat_prompt(conversation).token_ids
+        tokens = served.chat_prompt(conversation).token_ids
     elif body.prompt is not None:
-        service.check_text(len(body.prompt.encode()))
+        served.check_text(len(body.prompt.encode()))
         tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
     else:
         raise RequestError("There is nothing to tokenize. Add a prompt or messages.")
     spelled = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
-        "max_model_len": service.inputs.max_model_len,
+        "max_model_len": served.inputs.max_model_len,
         "tokens": tokens,
         "token_strs": spelled,
     }
 
 
-def detokenize(service: ServedModel, body: DetokenizeBody) -> Json:
-    limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, service.inputs.max_model_len))
-    return {"prompt": service.inputs.tokenizer.decode(service.inputs.prompts.token_ids(body.tokens, "tokens"))}
+def detokenize(served: ServedModel, body: DetokenizeBody) -> Json:
+    limits.at_most("tokens", len(body.tokens), max(limits.MAX_DETOKENIZED, served.inputs.max_model_len))
+    return {"prompt": served.inputs.tokenizer.decode(served.inputs.prompts.token_ids(body.tokens, "tokens"))}
 
 
-def tokenizer_info(service: ServedModel) -> Json:
-    tokenizer = service.inputs.tokenizer
+def tokenizer_info(served: ServedModel) -> Json:
+    tokenizer = served.inputs.tokenizer
     named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.special_tokens_map}
-    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": service.inputs.max_model_len}
+    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": served.inputs.max_model_len}
