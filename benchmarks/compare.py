@@ -15,13 +15,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import cpuinfo
 import peers
 from models import CACHE, MODELS, checkpoint_of, gguf_of
 from peers import Run, Work
 
 from headrace import LLM
+from headrace.backends.cpu.backend import choose_isa
 
-EngineCore = Callable[[Work], AbstractContextManager[list[Run]]]
+Engine = Callable[[Work], AbstractContextManager[list[Run]]]
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Row:
         return f"{median:.{int(median < 20)}f}" + (f" ({self.ratio(engine):.2f}×)" if engine != "Headrace" else "")
 
 
-def alternate(engines: dict[str, EngineCore], work: Work, num_rounds: int) -> list[Row]:
+def alternate(engines: dict[str, Engine], work: Work, num_rounds: int) -> list[Row]:
     """A first round tries all of each peer's settings, and later ones only those that were best for a row."""
     with ExitStack() as stack:
         runs = {name: stack.enter_context(engine(work)) for name, engine in engines.items()}
@@ -95,6 +97,13 @@ def draw(rows: list[Row], title: str, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
+def processor() -> str:
+    """With its family and model numbers, since a virtual machine's name for it may not give the generation."""
+    info = cpuinfo.get_cpu_info()
+    numbers = [f"{key} {info[key]}" for key in ("family", "model") if key in info]
+    return ", ".join([info.get("brand_raw", info["arch"]), *numbers])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default=MODELS[0])
@@ -114,6 +123,8 @@ def main() -> None:
         name or Path(path).name: Path(path) for name, _, path in (one.rpartition("=") for one in arguments.llama_bench)
     }
     names = ["Headrace", "llama.cpp", *programs, *["OpenVINO GenAI"] * bool(arguments.openvino)]
+    machine = f"{processor()}; {choose_isa()} kernels"
+    print(f"{arguments.model} on {machine}\n")
     print(f"| Weights | Work | {' | '.join(names)} | Of the limit |\n{'|---' * (len(names) + 3)}|")
     for weights in arguments.weights:
         works = [Work(1, arguments.prefill, 0)] * bool(arguments.prefill)
@@ -135,7 +146,7 @@ def main() -> None:
                     share = statistics.median(row.rates["Headrace"]) / limit
                     print(f"| {weights} | {row.name} | {' | '.join(map(row.cell, names))} | {share:.0%} |", flush=True)
         if arguments.chart and weights == arguments.weights[0]:
-            draw(table, f"Tokens a second: {arguments.model}, {weights}, {threads} threads", arguments.chart)
+            draw(table, f"Tokens a second: {arguments.model}, {weights}, {threads} threads\n{machine}", arguments.chart)
 
 
 if __name__ == "__main__":
