@@ -1,5 +1,7 @@
 """The fingerprint changes with whatever changes a logprob, and with nothing in the code but the numerics revision."""
 
+import json
+
 import numpy as np
 import pytest
 from support import pinned, seeded
@@ -58,3 +60,40 @@ def test_whatever_changes_a_logprob_changes_it(tmp_path, monkeypatch):
 def test_a_copy_with_options_that_change_no_bit_has_the_same(tmp_path, options):
     copy = write(tmp_path / "copy", {"transformers_version": "4.0", "_name_or_path": "elsewhere"})
     assert fingerprint(copy, **options) == fingerprint(write(tmp_path / "original"))
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_one_byte_in_the_middle_of_a_weight_changes_it(tmp_path, kind):
+    if kind == "gguf":
+        model = path = seeded.write_gguf(tmp_path, pinned.LLAMA | seeded.WIDE, "Q4_K")
+    else:
+        model, path = write(tmp_path / "model"), tmp_path / "model/model.safetensors"
+    first, data = fingerprint(model), bytearray(path.read_bytes())
+    data[len(data) // 4 * 2] ^= 1
+    path.write_bytes(data)
+    assert fingerprint(model) != first
+
+
+def test_so_does_one_value_of_a_model_in_memory(tiny):
+    from transformers import AutoModelForCausalLM
+
+    module = AutoModelForCausalLM.from_pretrained(tiny("qwen2"))
+    first, again = fingerprint(module), fingerprint(module)
+    module.model.layers[1].mlp.up_proj.weight.data[20, 20] += 1
+    assert first == again != fingerprint(module)
+
+
+def test_the_tokenizer_and_the_end_tokens_change_it(tmp_path):
+    plain, ending, other = (write(tmp_path / name) for name in ("plain", "ending", "other"))
+    for folder in (plain, ending, other):
+        seeded.write_tokenizer(folder)
+    assert fingerprint(plain, tokenizer=str(other)) == fingerprint(plain)
+    (ending / "generation_config.json").write_text('{"eos_token_id": [7]}')
+    settings = json.loads((other / "tokenizer.json").read_text())
+    (other / "tokenizer.json").write_text(json.dumps(settings | {"normalizer": {"type": "Lowercase"}}))
+    all_of_them = [
+        *map(fingerprint, (plain, ending)),
+        fingerprint(plain, tokenizer=str(other)),
+        fingerprint(plain, override_generation_config={"eos_token_id": 8}),
+    ]
+    assert len(set(all_of_them)) == len(all_of_them)

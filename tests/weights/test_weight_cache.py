@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import shutil
 from functools import partial
 
 import pytest
@@ -121,3 +122,15 @@ def test_a_folder_that_cannot_be_written_only_warns(load, folder, caplog):
     folder.write_text("a file in the way")
     assert load() == load(weight_cache_gb=0)
     assert "Cannot keep the packed weights" in caplog.text
+
+
+def test_only_their_owner_can_read_the_entries(load, folder):
+    load()
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+
+
+def test_a_copy_of_a_model_uses_its_entries(load, qwen_copy):
+    logprobs, _ = load()
+    moved = qwen_copy.rename(qwen_copy.with_name("moved"))
+    shutil.copytree(moved, qwen_copy)
+    assert load() == (logprobs, 0)

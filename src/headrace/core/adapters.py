@@ -15,7 +15,7 @@ class AdapterRef:
 
     name: str
     folder: bytes  # on this host
-    identity: str  # of its files when they had this content
+    version: str  # of its files when they had this content
     digest: str
 
 

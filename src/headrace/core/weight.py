@@ -103,7 +103,9 @@ class Weight:
 
 
 class WeightSource(Protocol):
-    identity: str  # the same only for the same tensors; empty if that cannot be known
+    @property
+    def identity(self) -> str:
+        """The same only for the same tensors, on any host and in any release. Finding it may read all of them."""
 
     def stored_format(self, name: str) -> StoredFormat: ...
 
@@ -112,9 +114,6 @@ class WeightSource(Protocol):
 
     def column_order(self, name: str) -> NDArray[np.int32] | None:
         """The input that each stored column reads, or -1 for none: [columns], or [expert, columns]."""
-
-    def sample(self, weight: Weight) -> bytes:
-        """A little of the tensor, which is quick to read and differs between models."""
 
     def cache_scale(self, scope: str, part: str, format: str) -> float:
         """The scale for an attention's "k" or "v" in that cache format, or 0 if the checkpoint has none."""

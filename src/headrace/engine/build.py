@@ -110,8 +110,10 @@ class _Loader:
 
             backend = self._load_backend(on_loaded)
             drafter = self._load_drafter(backend, on_loaded)
-        scheduler = self._scheduler(backend, drafter)
-        return EngineCore(backend, self._factory, scheduler, self._facts(backend), options.logprobs_mode)
+        scheduler, facts = self._scheduler(backend, drafter), self._facts(backend)
+        for model in filter(None, (self._model, self._draft)):
+            model.check_unchanged()
+        return EngineCore(backend, self._factory, scheduler, facts, options.logprobs_mode)
 
     def _scheduler(self, backend: Backend, drafter: "DraftModel | None") -> Scheduler:
         options, program = self._model.options, self._program
@@ -175,7 +177,7 @@ class _Loader:
             num_adapters=options.max_loras * options.enable_lora,
             num_threads=own_threads(options),
             may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
-            weight_cache=weight_cache(options),
+            weight_cache=weight_cache(model),
         )
 
     def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Backend:
@@ -199,7 +201,12 @@ class _Loader:
         max_rows = self._capacity.max_rows
         layout = lay_out_cache(self._draft, program, self._num_blocks, DRAFT_STATES, max_rows, self._limits[0])
         capacity = replace(
-            self._capacity, num_blocks=layout.num_blocks, num_states=layout.num_states, num_adapters=0, beside=backend
+            self._capacity,
+            num_blocks=layout.num_blocks,
+            num_states=layout.num_states,
+            num_adapters=0,
+            beside=backend,
+            weight_cache=weight_cache(self._draft),
         )
         return DraftModel(
             self._draft,

@@ -59,7 +59,7 @@ class AdapterCatalog:
         with blaming(name):
             if not adapter or os.path.exists(path):  # one whose folder has gone may still be in its slot
                 files = AdapterFiles.find(path, self._model.options.download_dir, self._model.options.hf_token)
-                if not adapter or adapter.ref.identity != files.identity():
+                if not adapter or adapter.ref.version != files.version():
                     adapter = self._read(name, files, targets)
         with self._lock:
             self._known[key] = adapter
@@ -69,13 +69,11 @@ class AdapterCatalog:
         return replace(adapter, ref=replace(adapter.ref, name=name))
 
     def _read(self, name: str, files: AdapterFiles, targets: Targets) -> Adapter:
-        identity, contents, digest = files.identity(), files.read(targets), files.digest()
-        if files.identity() != identity:
-            raise ModelError("Its files changed while they were read. Try again once they are whole.")
+        contents = files.read(targets)
         if self._model.lacks_head and ("score" not in contents.deltas or contents.deltas["score"].weight is None):
             raise ModelError("It brings no score.weight, and this checkpoint has none. Save it with task_type SEQ_CLS.")
         virtual = contents.virtual_tokens
-        ref = AdapterRef(name, os.fsencode(files.config.parent), identity, digest)
+        ref = AdapterRef(name, os.fsencode(files.config.path.absolute().parent), files.version(), files.digest())
         return Adapter(
             ref, bool(contents.deltas), *((b"", 0) if virtual is None else (virtual.tobytes(), len(virtual)))
         )

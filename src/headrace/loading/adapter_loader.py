@@ -1,7 +1,8 @@
 """Puts an adapter into a back end's slot, as the program's formats and scalings need it."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from headrace.backends.protocol import Backend
 from headrace.core.adapters import AdapterRef, Delta
 from headrace.core.errors import ModelError
-from headrace.core.weight import WeightSource
+from headrace.core.weight import Weight, WeightSource
 from headrace.loading.adapter_catalog import blaming
 from headrace.loading.int4_rescale import Balanced, Scaling
 from headrace.loading.model import Model
@@ -20,7 +21,10 @@ from headrace.program.program import Program
 from headrace.weights.adapters.folder import AdapterFiles
 from headrace.weights.adapters.modules import Contents
 from headrace.weights.floats import read_pieces
+from headrace.weights.identity import digest_of_arrays
 from headrace.weights.tensor import dtype_of
+
+_RUN_VALUES = 1 << 21
 
 
 class AdapterLoader:
@@ -30,14 +34,20 @@ class AdapterLoader:
         self._weights = {module: weight.take(()) for op in program.ops for module, weight in op.modules.items()}
         self._rounding = {module for op in program.ops if getattr(op, "rounds_input", False) for module in op.modules}
         self._scaling = source.scaling if isinstance(source, Balanced) else Scaling({})
-        self._open_base: Callable[[], WeightSource] | None = source_opener(model, source) if source.identity else None
+        self._open_base = source_opener(model, source) if model.has_weight_files else None
+        self._base_identity = source.identity
+        # Adapters often hold a copy of these. Their digests spare a running engine from reading the model's files.
+        tables = {weight.name: weight for weight in self._weights.values() if weight.axes[0].name == "vocab"}
+        self._table_digests = {
+            name: _table_digest(model, source, weight) for name, weight in tables.items() if self._open_base
+        }
 
     def __call__(self, slot: int, ref: AdapterRef) -> None:
         """Raises RequestError, with the slot holding nothing usable."""
         with blaming(ref.name):
             files = AdapterFiles.find(os.fsdecode(ref.folder))
             contents = files.read(self._targets)
-            if files.identity() != ref.identity and files.digest() != ref.digest:
+            if files.version() != ref.version and files.digest() != ref.digest:
                 raise ModelError("Its files have changed since it was loaded. Load it again.")
             self._settle_bases(contents)
             deltas = contents.deltas
@@ -59,11 +69,15 @@ class AdapterLoader:
     def _is_unchanged(self, module: str, saved: NDArray[np.float32]) -> bool:
         if not self._open_base or module in self._targets.biased:
             return False
-        first = 0
-        for piece in read_pieces(self._open_base(), replace(self._weights[module], format="float32")):
-            if not np.array_equal(piece, saved[first : (first := first + len(piece))]):
-                return False
-        return True
+        weight = self._weights[module]
+        if (digest := self._table_digests.get(weight.name)) is None:
+            if (base := self._open_base()).identity != self._base_identity:
+                raise ModelError(
+                    f"It holds a copy of {weight.name}, and the model's files, with which that is compared, have "
+                    "changed since they were loaded. Save it without the base's weights, or load the model again."
+                )
+            digest = _digest_of_values(read_pieces(base, replace(weight, format="float32")))
+        return digest == _digest_of_values(np.array_split(saved, 1 + saved.size // _RUN_VALUES))
 
     def _fitted(self, module: str, delta: Delta) -> Delta:
         columns, rows = self._scaling.of(self._weights[module].name)
@@ -79,6 +93,18 @@ class AdapterLoader:
         if dtype == "float16" and any(half is not None and np.isinf(half).any() for half in (down, up)):
             raise ModelError(f"Its values for {module} are beyond float16's range. Use another lora_dtype.")
         return Delta(down, up, _narrowed(weight, None), bias)
+
+
+def _table_digest(model: Model, source: WeightSource, weight: Weight) -> str:
+    return model.digests.once(
+        f"values of {weight.name} in {source.identity}",
+        lambda: _digest_of_values(read_pieces(source, replace(weight, format="float32"))),
+        4 * math.prod(weight.shape),
+    )
+
+
+def _digest_of_values(runs: Iterable[NDArray[np.float32]]) -> str:
+    return digest_of_arrays(run + np.float32(0) for run in runs)  # the sum turns -0 into 0
 
 
 def _narrowed(values: NDArray[Any] | None, dtype: str | None) -> NDArray[Any] | None:

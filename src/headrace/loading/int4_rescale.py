@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from headrace.backends.cpu.packing import build_id
@@ -24,6 +23,7 @@ from headrace.program.patterns import Junction, junctions
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
 from headrace.weights.floats import Floats, read_pieces
+from headrace.weights.identity import digest_of_arrays
 from headrace.weights.tensor import dtype_of
 
 Sums = NDArray[np.float64]
@@ -50,7 +50,7 @@ def balance(
     factors = {
         one: part.reshape(shape) for one, part, shape in zip(chosen, np.split(flat, ends[:-1]), shapes, strict=True)
     }
-    entry = cache.entry(repr((build_id(), source.identity, program.ops))) if cache and source.identity else None
+    entry = cache.entry(repr((build_id(), source.identity, program.ops))) if cache else None
     if not (entry and entry.read(flat.view(np.uint8))):
         with np.errstate(all="ignore"), progress_bar("Balancing", 2, enabled=show_progress) as progress:
             sizes = _probe(program, source, chosen, num_threads, progress)
@@ -136,8 +136,7 @@ class Balanced:
         self._source = source
         self.scaling = Scaling(factors)
         self._columns, self._rows = self.scaling.columns, self.scaling.rows
-        digest = xxhash.xxh3_128_hexdigest(b"".join(own.tobytes() for own in factors.values()))
-        self.identity = source.identity and f"{source.identity} {digest}"
+        self.identity = f"{source.identity} {digest_of_arrays(factors.values())}"
 
     def changes(self, name: str) -> bool:
         return name in self._columns or name in self._rows
@@ -147,9 +146,6 @@ class Balanced:
 
     def column_order(self, name: str) -> NDArray[np.int32] | None:
         return self._source.column_order(name)
-
-    def sample(self, weight: Weight) -> bytes:
-        return self._source.sample(weight)
 
     def cache_scale(self, scope: str, part: str, format: str) -> float:
         return self._source.cache_scale(scope, part, format)

@@ -17,8 +17,10 @@ from headrace.loading.readers import Folder, open_origin
 from headrace.models.registry import build_program, family_of, language_fields
 from headrace.program import ops
 from headrace.text.tokenizer import Tokenizer
+from headrace.weights.cache import WeightCache
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
+from headrace.weights.identity import Digests
 from headrace.weights.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -30,8 +32,10 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 class Model:
     """A checkpoint's files, config and program. `module` is a transformers model that stands in for the files."""
 
-    def __init__(self, options: EngineOptions, module: Any = None) -> None:
+    def __init__(self, options: EngineOptions, module: Any = None, *, digests: Digests | None = None) -> None:
         self.options = options
+        self.digests = digests or Digests(WeightCache.of(options))
+        self.has_weight_files = module is None and options.load_format != "dummy"
         if module is None:
             self.origin = open_origin(
                 options.model, revision=options.revision, download_dir=options.download_dir, token=options.hf_token
@@ -42,6 +46,7 @@ class Model:
             )
         else:
             self.origin = Folder(ModelFiles(options.model), module)
+        self._tokenizer_origin = self.origin
         original = self.origin.config()
         config = apply_overrides(original, json.loads(options.hf_overrides or "{}"))
         self.fields = language_fields(config, self.described("config.json"))
@@ -99,7 +104,7 @@ class Model:
         if not (options.tokenizer or options.tokenizer_revision):
             return self.origin.tokenizer()
         name = options.tokenizer or options.model
-        origin = open_origin(
+        origin = self._tokenizer_origin = open_origin(
             name,
             revision=options.tokenizer_revision or (options.revision if name == options.model else None),
             download_dir=options.download_dir,
@@ -111,6 +116,17 @@ class Model:
         if isinstance(origin, Folder):
             origin.files.refuse_missing("tokenizer.json")
         raise ModelError(f"{name} holds no tokenizer. Name another.")
+
+    @property
+    def tokenizer_identity(self) -> dict[str, str]:
+        """A digest of each file that the tokenizer was read from."""
+        files = {} if self.tokenizer is None else self._tokenizer_origin.tokenizer_files
+        return {name: self.digests.of_files([file]) for name, file in files.items()}
+
+    def check_unchanged(self) -> None:
+        """Call it after the last read. It raises unless all that was read is of one version of the model."""
+        self.origin.check_unchanged()
+        self._tokenizer_origin.check_unchanged()
 
     def token_id(self, token: str) -> int:
         token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
@@ -129,7 +145,7 @@ class Model:
 
     def open_checkpoint(self) -> Checkpoint:
         options = self.options
-        checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format)
+        checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format, self.digests)
         if self.lacks_head:
             shape = self.program.output.width, self.shape.hidden.size
             zeros = Tensor("float32", shape, lambda _, count: np.zeros((count, shape[1]), np.float32))

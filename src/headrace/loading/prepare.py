@@ -1,14 +1,10 @@
 """From a model's files to the program that a back end gets, and the source of its weights."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-
-import xxhash
 
 from headrace.core import resources
 from headrace.core.options import EngineOptions
@@ -21,9 +17,10 @@ from headrace.program import ops
 from headrace.program.passes import take_rows_early
 from headrace.program.patterns import Junction
 from headrace.program.program import Program
-from headrace.weights.cache import WeightCache, default_folder
+from headrace.weights.cache import WeightCache
 from headrace.weights.dummy import DummyWeights
 from headrace.weights.floats import Floats
+from headrace.weights.identity import Digests, digest_of_fields
 
 _NUMERICS_REVISION = 2  # raise it with any change to the results of a family, a kernel, a quantiser or the sampler
 _PROVENANCE_FIELDS = ("_name_or_path", "transformers_version")  # of a config
@@ -40,7 +37,7 @@ def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, Weig
     program = apply_precision(program, source, options)
     if options.quantization == "int4" and options.load_format != "dummy":
         program, source = balance(
-            program, source, weight_cache(options), own_threads(options), show_progress=show_progress
+            program, source, weight_cache(model), own_threads(options), show_progress=show_progress
         )
     return take_rows_early(program), source
 
@@ -51,11 +48,11 @@ def source_opener(model: Model, source: WeightSource) -> Callable[[], WeightSour
         return partial(DummyWeights, declared_dtype(model))
     name = os.path.expanduser(model.options.model)
     options = replace(model.options, model=os.path.abspath(name)) if os.path.exists(name) else model.options
-    return partial(_open_source, options, source.scaling.factors if isinstance(source, Balanced) else {})
+    return partial(_open_source, options, model.digests, source.scaling.factors if isinstance(source, Balanced) else {})
 
 
-def _open_source(options: EngineOptions, factors: Mapping[Junction, Floats]) -> WeightSource:
-    checkpoint = Model(options).open_checkpoint()
+def _open_source(options: EngineOptions, digests: Digests, factors: Mapping[Junction, Floats]) -> WeightSource:
+    checkpoint = Model(options, digests=digests).open_checkpoint()
     return Balanced(checkpoint, factors) if factors else checkpoint
 
 
@@ -72,20 +69,22 @@ def own_threads(options: EngineOptions) -> int:
     return max(options.num_threads, min(options.num_threads * options.num_ranks, resources.usable_cores()))
 
 
-def weight_cache(options: EngineOptions) -> WeightCache | None:
-    folder = Path(os.path.expanduser(options.weight_cache_dir or default_folder())).absolute()
-    max_bytes = int(options.weight_cache_gb * 1e9)
-    return WeightCache(folder, max_bytes, _NUMERICS_REVISION) if options.weight_cache_gb else None
+def weight_cache(model: Model) -> WeightCache | None:
+    """Weights that are not on disk already are not put there."""
+    return WeightCache.of(model.options, _NUMERICS_REVISION) if model.has_weight_files else None
 
 
 def fingerprint(model: Model, program: Program, source: WeightSource, backend: str) -> str:
-    """Changes with whatever can change a logprob. Of each weight it reads only a sample.
+    """The loaded model's identity. It changes with whatever can change a token id, a logprob or where an output ends.
 
     Stored work is keyed by it, so it describes what the program was made from and not the ops, whose form may change.
     Leave a new entry out where it has its usual value, so that existing fingerprints stay as they are.
     """
     attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
-    samples = {weight.name: xxhash.xxh3_64_hexdigest(source.sample(weight)) for weight in program.weights}
+    generation_configs = (
+        model.origin.generation_config(model.tokenizer),
+        json.loads(model.options.override_generation_config or "{}"),
+    )
     described = {
         "numerics": _NUMERICS_REVISION,
         "backend": backend,
@@ -94,9 +93,11 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
         "float32_activations": model.options.dtype == "float32",
         "caches": [[cache.number, cache.scale] for op in attentions for cache in (op.keys, op.values)],
         "formats": sorted({(weight.name, _spelled(weight.format)) for weight in program.weights}),
-        "samples": samples,
+        "weights": source.identity,
+        "tokenizer": model.tokenizer_identity,
+        "end_tokens": [config.get("eos_token_id") for config in generation_configs],
     }
-    return hashlib.blake2b(json.dumps(described, sort_keys=True).encode(), digest_size=6).hexdigest()
+    return digest_of_fields(described)[:12]
 
 
 def _spelled(format: Format) -> str:

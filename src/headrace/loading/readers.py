@@ -1,7 +1,7 @@
 """Where a model's config, tokenizer and tensors come from: a transformers checkpoint or GGUF files."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults
 from headrace.weights.gguf.container import read_contents
 from headrace.weights.gguf.layout import original_tensors
+from headrace.weights.identity import Digests, digest_of_fields
 from headrace.weights.quantized.scheme import Scheme, read_scheme
+from headrace.weights.stored import StoredFile
 
 
 class Folder:
@@ -30,6 +32,9 @@ class Folder:
     def __init__(self, files: ModelFiles, module: Any = None) -> None:
         self.files = files
         self.find = files.find
+        self.check_unchanged = files.check_unchanged
+        self.tokenizer_files: dict[str, StoredFile] = {}  # what `tokenizer` has read, by name
+        self.weight_files: list[StoredFile] = []  # what `checkpoint` reads, in transformers' layout
         self._module = module
 
     @cached_property
@@ -45,12 +50,17 @@ class Folder:
         return tensorrt.original_config(stored, TENSORRT_VARIANTS) if self.is_tensorrt else stored
 
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.find, BARE_VOCABULARIES)
+        def find(filename: str) -> Path | None:
+            if path := self.find(filename):
+                self.tokenizer_files[filename] = self.files.stored(path)
+            return path
+
+        return load_tokenizer(find, BARE_VOCABULARIES)
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         return self.files.json("generation_config.json")
 
-    def checkpoint(self, fields: Fields, shape: Shape, load_format: str) -> Checkpoint:
+    def checkpoint(self, fields: Fields, shape: Shape, load_format: str, digests: Digests) -> Checkpoint:
         name, hidden_size = self.files.name, shape.hidden.size
         settings = fields.section("quantization_config") or fields.section("compression_config")
         scheme = read_scheme(settings, name)
@@ -62,12 +72,15 @@ class Folder:
             heads = {"num_attention_heads": shape.num_heads, "num_key_value_heads": shape.num_kv_heads}
             variant = family_of(fields).tensorrt or tensorrt.Variant()
             ranks = tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}, variant)
-            return Checkpoint(name, ranks.tensors(), hidden_size)
+            identify = partial(_identity, digests, ranks.files, fields.values)
+            return Checkpoint(name, ranks.tensors(), hidden_size, identify=identify)
         stem = settings.get("model_file_base_name")
-        tensors, paths = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
+        tensors, self.weight_files = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
         if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
-            scheme = read_scheme(self._separate_settings(), name)
-        return Checkpoint(name, tensors, hidden_size, scheme, paths)
+            settings = self._separate_settings()
+            scheme = read_scheme(settings, name)
+        identify = partial(_identity, digests, self.weight_files, settings)
+        return Checkpoint(name, tensors, hidden_size, scheme, identify)
 
     def _separate_settings(self) -> Mapping[str, Any]:
         """Some quantisers write theirs to a file of their own."""
@@ -82,6 +95,11 @@ class GgufFiles:
     def __init__(self, name: str, paths: Sequence[Path]) -> None:
         self._name = name
         self._contents = read_contents(paths)
+        self.tokenizer_files = {"metadata": self._contents.files[0]}
+
+    def check_unchanged(self) -> None:
+        for file in self._contents.files:
+            file.check_unchanged()
 
     def find(self, filename: str) -> Path | None:
         """What lies beside the file may belong to any model."""
@@ -96,12 +114,12 @@ class GgufFiles:
         return original_config(self._contents, self._architecture)
 
     def tokenizer(self) -> Tokenizer | None:
-        return load_gguf_tokenizer(self._contents.metadata, str(self._contents.paths[0]))
+        return load_gguf_tokenizer(self._contents.metadata, str(self._contents.files[0].path))
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
         return sampling_defaults(self._contents) | {"eos_token_id": gguf_end_ids(self._contents.metadata, tokenizer)}
 
-    def checkpoint(self, fields: Fields, shape: Shape, load_format: str) -> Checkpoint:
+    def checkpoint(self, fields: Fields, shape: Shape, load_format: str, digests: Digests) -> Checkpoint:
         contents = self._contents
         for kind, count in contents.widened.items():
             logger.info(
@@ -109,7 +127,13 @@ class GgufFiles:
                 *(kind.name, count, kind.format.values),
             )
         tensors = original_tensors(contents, self._architecture, self.config())
-        return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), contents.paths)
+        identify = partial(_identity, digests, contents.files, {})
+        return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), identify)
+
+
+def _identity(digests: Digests, files: Sequence[StoredFile], settings: Mapping[str, Any]) -> str:
+    """`settings` are those from elsewhere that say how the files' bytes become tensors."""
+    return digest_of_fields([digests.of_files(files), settings])
 
 
 def open_origin(

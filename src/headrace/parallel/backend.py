@@ -9,7 +9,7 @@ from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.weight import WeightSource
 from headrace.parallel.layout import Layout
-from headrace.parallel.rank import Assignment, call, sample_digest
+from headrace.parallel.rank import Assignment, call
 from headrace.parallel.worker_pool import WorkerPool
 from headrace.program.program import Program
 
@@ -34,19 +34,15 @@ class SplitBackend:
     ) -> Callable[[], None]:
         """Each rank reads from its own `open_source()`, which must be like `source`."""
         self._modules = [frozenset(module for op in share.ops for module in op.modules) for share in shares]
-        whole = [[replace(weight, rows=(), outputs=None) for weight in share.weights] for share in shares]
-        digests = {weight: sample_digest(source, weight) for weight in set().union(*whole)}
         assignments = (
             Assignment(
                 factory,
                 share,
                 open_source,
-                {weight: digests[weight] for weight in weights},
+                source.identity,
                 replace(capacity, num_threads=num_threads, device_index=device),
             )
-            for share, weights, num_threads, device in zip(
-                shares, whole, self._workers.num_threads, self._workers.devices, strict=True
-            )
+            for share, num_threads, device in zip(shares, self._workers.num_threads, self._workers.devices, strict=True)
         )
         ticket = self._workers.submit([call("load", assignment) for assignment in assignments])
 

@@ -13,7 +13,7 @@ from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.errors import HeadraceError, ModelError
-from headrace.core.weight import Weight, WeightSource
+from headrace.core.weight import WeightSource
 from headrace.program.program import Program
 
 PROGRESS = b"!"  # a local rank's answer to a ping, if it has made any
@@ -24,7 +24,7 @@ class Assignment:
     factory: Factory
     program: Program
     open_source: Callable[[], WeightSource]
-    samples: Mapping[Weight, int]  # `sample_digest` where the program was made
+    identity: str  # of the source where the program was made
     capacity: Capacity
 
 
@@ -45,12 +45,6 @@ class Progress:
     def is_new(self) -> bool:
         earlier, self._count = self._count, heartbeat.count()
         return self._count != earlier
-
-
-def sample_digest(source: WeightSource, weight: Weight) -> int:
-    import xxhash
-
-    return xxhash.xxh3_64_intdigest(source.sample(weight))
 
 
 def call(method: str, *arguments: object) -> bytes:
@@ -103,13 +97,8 @@ class Rank:
 
     def load(self, assignment: Assignment) -> str:
         source = assignment.open_source()
-        for weight, digest in assignment.samples.items():
-            try:
-                is_same = sample_digest(source, weight) == digest
-            except KeyError:
-                is_same = False
-            if not is_same:
-                raise ModelError(f"Its copy of the model differs in {weight.name}. Give every host the same files.")
+        if source.identity != assignment.identity:
+            raise ModelError("Its copy of the model differs. Give every host the same files, and let none change.")
         capacity = replace(assignment.capacity, links=self._links)
         self._backend = assignment.factory(assignment.program, source, capacity, lambda _: None)
         return self._backend.isa

@@ -1,7 +1,6 @@
 """The compressed-tensors checkpoint, under the source's own tensor names."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -20,7 +19,6 @@ from headrace.weights.checkpoint import language_name
 from headrace.weights.floats import Floats
 from headrace.weights.tensor import NUMBER_TYPES, Tensors, dtype_of
 
-_PIECE_VALUES = 1 << 22
 _ENTRY_BYTES = 112  # of a header's entry, without its name
 
 
@@ -78,11 +76,8 @@ class Output:
             if tensor.dtype not in NUMBER_TYPES:
                 continue  # an attention mask: the binding has refused whatever else is not a number
             dtype = dtype_of(str(tensor.dtype))
-            num_rows, step = (*tensor.shape, 1)[0], max(1, _PIECE_VALUES // max(1, math.prod(tensor.shape[1:])))
-            pieces = (tensor.read(first, min(step, num_rows - first)) for first in range(0, num_rows, step))
-            self._shards.add_pieces(
-                name, dtype, tensor.shape, [changed[name].astype(dtype)] if name in changed else pieces
-            )
+            pieces = [changed[name].astype(dtype)] if name in changed else tensor.pieces()
+            self._shards.add_pieces(name, dtype, tensor.shape, pieces)
         self._shards.finish()
         floats = [
             name.removesuffix(".weight")

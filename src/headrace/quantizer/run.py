@@ -15,7 +15,7 @@ from headrace.loading.model import Model
 from headrace.loading.readers import Folder
 from headrace.program.ops import Experts
 from headrace.quantizer.calibration import SEQUENCE_TOKENS, sample_sequences, with_random_tokens
-from headrace.quantizer.destination import new_folder
+from headrace.quantizer.destination import limit_access, new_folder
 from headrace.quantizer.grid import Grid
 from headrace.quantizer.methods import Quantizer, matrices_of
 from headrace.quantizer.options import QuantizeOptions
@@ -57,6 +57,8 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
             quantizer = Quantizer(program, matrices, checkpoint, options, write)
             quantizer.run(sequences)
         output.finish(origin.config(), quantizer.vectors, quantizer.levels)
+        model.check_unchanged()
+        limit_access(folder, origin.weight_files)
 
 
 def _sample(model: Model, options: QuantizeOptions) -> list[list[int]]:

@@ -1,13 +1,17 @@
 """The adapters that a server offers as models."""
 
+import dataclasses
+import tempfile
 import threading
 from collections.abc import Collection
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.loading.adapter_catalog import Adapter, AdapterCatalog
+from headrace.core.log import logger
+from headrace.loading.adapter_catalog import Adapter, AdapterCatalog, blaming
 from headrace.server import limits
 from headrace.server.errors import ApiError
+from headrace.weights.adapters.copies import AdapterCopies
 
 _check = Checker(RequestError)
 
@@ -19,6 +23,7 @@ class ServedAdapters:
         self._catalog, self._base_names = catalog, base_names
         self.root = root or ""
         self.by_name: dict[str, Adapter] = {}  # replaced whole, so that readers need no lock
+        self._copies = AdapterCopies()
         self._lock = threading.Lock()
 
     def load(self, name: str, path: str, *, replace: bool = False) -> None:
@@ -32,7 +37,20 @@ class ServedAdapters:
                 )
             if len(self.by_name.keys() | {name}) > limits.MAX_ADAPTERS:
                 raise RequestError(f"{limits.MAX_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
-            self.by_name = {**self.by_name, name: adapter}
+            self.by_name = {**self.by_name, name: self._copied(adapter)}
+
+    def _copied(self, adapter: Adapter) -> Adapter:
+        if not adapter.has_deltas:  # then all of it is in memory
+            return adapter
+        with blaming(adapter.ref.name):
+            try:
+                return dataclasses.replace(adapter, ref=self._copies.copy(adapter.ref))
+            except OSError as error:
+                logger.warning(
+                    "Cannot copy the adapter %s to %s (%s), so its requests will fail if its files change. Set TMPDIR.",
+                    *(show(adapter.ref.name), tempfile.tempdir or "a temporary folder", error.strerror),
+                )
+                return adapter
 
     def unload(self, name: str) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
-"""A disposable cache of packed weights, so that quantising or repacking a model is done once.
+"""A disposable cache of packed weights, so that quantising, repacking or hashing a model is done once.
 
 An entry is one file: each buffer in turn, followed by a hash of the entry's key, its number and its bytes.
+Only its owner can read it, since the model may be private.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from headrace.core.log import logger
+from headrace.core.options import EngineOptions
 
 Buffer = NDArray[np.uint8]
 
@@ -28,15 +30,18 @@ _HASH_BYTES = 16
 _ABANDONED_SECONDS = 600  # since a partial file was last written to
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
-
-
 @dataclass(frozen=True)
 class WeightCache:
     folder: Path
     max_bytes: int
     numerics_revision: int
+
+    @classmethod
+    def of(cls, options: EngineOptions, numerics_revision: int = 0) -> "WeightCache | None":
+        """None if it is turned off."""
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "headrace"
+        folder = Path(os.path.expanduser(options.weight_cache_dir or usual)).absolute()
+        return cls(folder, int(options.weight_cache_gb * 1e9), numerics_revision) if options.weight_cache_gb else None
 
     def entry(self, key: str) -> "Entry":
         """`key` names the source, the formats and the native build. The revisions stand for the Python code."""
@@ -98,7 +103,7 @@ class Entry:
                 self._write(buffers)
         except OSError as error:
             logger.warning(
-                "Cannot keep the packed weights in %s (%s), so the next load will pack them again. "
+                "Cannot keep the packed weights in %s (%s), so the next load will hash or pack them again. "
                 "Set weight_cache_dir, or weight_cache_gb=0.",
                 self._cache.folder,
                 error.strerror,

@@ -16,9 +16,8 @@ _NUM_OFFSETS = 1 << 20
 class DummyWeights:
     """Each row is a window on one stretch of noise, which is far quicker than drawing billions of numbers."""
 
-    identity = ""
-
     def __init__(self, stored_format: FloatFormat) -> None:
+        self.identity = f"dummy {stored_format}"
         self._format = stored_format
         self._noise: NDArray[Any] = np.empty(0)
 
@@ -27,9 +26,6 @@ class DummyWeights:
 
     def column_order(self, name: str) -> None:
         return None
-
-    def sample(self, weight: Weight) -> bytes:
-        return self._format.encode()
 
     def cache_scale(self, scope: str, part: str, format: str) -> float:
         return 0.0

@@ -42,7 +42,7 @@ def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
         parts = list(map(as_floats, parts))
     stacked = concatenate(name, [part.as_one_row() for part in parts])
     orders = [part.order for part in parts if part.order is not None]
-    return replace(stacked, order=np.stack(orders) if orders else None, witness=parts[0].witness)
+    return replace(stacked, order=np.stack(orders) if orders else None)
 
 
 def _with_order(part: Tensor) -> Tensor:

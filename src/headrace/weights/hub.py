@@ -23,19 +23,25 @@ class Repository:
         self._name, self._revision, self._token = name, revision, token
         self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
         self._state: Literal["unreachable", "unchanged", "reachable"] | None = None
+        self._commit: str | None = None
 
     def find(self, filename: str) -> Path | None:
+        """All files come from the commit that the first came from, even if the branch moves on."""
+        path = self._fetch(filename, self._commit or self._revision)
+        if path and not self._commit:
+            self._commit = path.parents[len(Path(filename).parts) - 1].name
+        return path
+
+    def _fetch(self, filename: str, revision: str | None) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
             self._state = self._state or self._ask(filename)
             if self._state != "reachable":
-                cached = try_to_load_from_cache(self._name, filename, self._cache, self._revision)
+                cached = try_to_load_from_cache(self._name, filename, self._cache, revision)
                 if cached is not None or self._state == "unreachable":  # the cache also knows what the hub lacks
                     return Path(cached) if isinstance(cached, str) else None
-            path = hf_hub_download(
-                self._name, filename, revision=self._revision, cache_dir=self._cache, token=self._token
-            )
+            path = hf_hub_download(self._name, filename, revision=revision, cache_dir=self._cache, token=self._token)
             return Path(path)
         except errors.HFValidationError:
             raise ModelError(f"{show(self._name)} is neither a folder nor a hub name of the form owner/name.") from None
@@ -68,7 +74,7 @@ class Repository:
         from huggingface_hub import list_repo_files
 
         self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
-        with contextlib.suppress(Exception):  # as in `find`
+        with contextlib.suppress(Exception):  # as in `_fetch`
             if self._state != "unreachable":
                 return list_repo_files(self._name, revision=self._revision, token=self._token)
         snapshot = self._cached_snapshot(self._revision)
@@ -115,7 +121,7 @@ class Repository:
         try:
             timeout = _PATIENCE_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
             commit = get_hf_file_metadata(url, token=self._token, timeout=timeout).commit_hash
-        except Exception as error:  # as in `find`
+        except Exception as error:  # as in `_fetch`
             response = getattr(error, "response", None)
             if response is None or (cached and (response.status_code == 429 or response.status_code >= 500)):
                 if cached:

@@ -3,6 +3,7 @@
 import warnings
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from numpy.typing import NDArray
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
-from headrace.weights.stored import damaged, read_opening
+from headrace.weights.stored import StoredFile, damaged
 from headrace.weights.tensor import Tensor, dtype_of, is_plausible
 
 _FIRST_SAFE_TORCH = (2, 6)  # before it, the weights-only loader could be made to run code (CVE-2025-32434)
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
+def read_file(file: StoredFile) -> dict[str, Tensor]:
+    path = file.path
     try:
         import torch
     except ImportError:
@@ -26,11 +28,11 @@ def read_file(path: Path) -> dict[str, Tensor]:
         ) from None
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _FIRST_SAFE_TORCH:
         raise ModelError(f"PyTorch {torch.__version__} cannot read {path} safely. Upgrade it to 2.6 or later.")
-    read_opening(path, 0)  # which explains a Git LFS pointer, or a file that cannot be read
+    file.read_opening(0)  # which explains a Git LFS pointer, or a file that cannot be read
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=_is_mappable(path))
+            state = torch.load(file.real_path, map_location="cpu", weights_only=True, mmap=_is_mappable(path))
     except ModelError:
         raise
     except Exception as error:  # unpickling can fail in any way
@@ -40,7 +42,19 @@ def read_file(path: Path) -> dict[str, Tensor]:
     for name, tensor in state.items():
         if not (isinstance(name, str) and _is_stored_whole(tensor) and is_plausible(name, tensor.shape)):
             raise damaged(path, f"its entry {show(name)} is not a plain tensor with a name")
-    return from_state_dict(state)
+    return {name: _checked(tensor, file) for name, tensor in from_state_dict(state).items()}
+
+
+def _checked(tensor: Tensor, file: StoredFile) -> Tensor:
+    """PyTorch maps the file, so a tensor would follow whatever is written to it."""
+
+    def read(first: int, count: int) -> NDArray[Any]:
+        file.check_unchanged()  # reading past the end of a mapped file would end the process
+        rows = tensor.read(first, count)
+        file.check_unchanged()
+        return rows
+
+    return replace(tensor, read=read)
 
 
 def _is_mappable(path: Path) -> bool:

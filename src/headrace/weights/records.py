@@ -64,9 +64,7 @@ def decode_records(format: Quantized, records: Bytes, num_columns: int) -> NDArr
         return np.asarray(values * scales[..., spans])
 
 
-def grouped_tensor(
-    format: Quantized, num_outputs: int, groups: Order, read: Callable[[int, int], Parts], witness: Tensor
-) -> Tensor:
+def grouped_tensor(format: Quantized, num_outputs: int, groups: Order, read: Callable[[int, int], Parts]) -> Tensor:
     """A matrix whose input i has the scale numbered groups[i]. The span of `format` is chosen here.
 
     The kernels want each scale's inputs side by side, 16 or a multiple of 32 of them. Where they are not, as with
@@ -77,7 +75,7 @@ def grouped_tensor(
     span = 16 if widest <= 16 and format.values != "float8" else -(-widest // GROUP_SIZE) * GROUP_SIZE
     format, shape = replace(format, span=span), (num_outputs, len(groups))
     if np.array_equal(groups, np.arange(len(groups)) // span):
-        return Tensor(format, shape, lambda *rows: to_records(format, *read(*rows)), witness=witness)
+        return Tensor(format, shape, lambda *rows: to_records(format, *read(*rows)))
 
     order = np.full(len(sizes) * span, -1, np.int32)
     order[(np.arange(span) < sizes[:, None]).reshape(-1)] = np.argsort(groups, kind="stable")
@@ -86,4 +84,4 @@ def grouped_tensor(
         levels, scales, zero_points = read(first, count)
         return to_records(format, levels.take(order, axis=1), scales, zero_points)
 
-    return Tensor(replace(format, num_columns=len(order)), shape, read_ordered, order, witness)
+    return Tensor(replace(format, num_columns=len(order)), shape, read_ordered, order)

@@ -2,10 +2,9 @@
 
 import json
 import math
-from pathlib import Path
 
 from headrace.core.checks import show
-from headrace.weights.stored import FileRows, damaged, read_opening
+from headrace.weights.stored import FileRows, StoredFile, damaged
 from headrace.weights.tensor import Tensor, Tensors, dtype_of, is_plausible
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -22,12 +21,12 @@ DTYPE_NAMES = {
 }
 
 
-def read_file(path: Path) -> Tensors:
-    opening, file_bytes = read_opening(path, 8)
-    header_bytes = int.from_bytes(opening, "little")
+def read_file(file: StoredFile) -> Tensors:
+    path, file_bytes = file.path, file.version.num_bytes
+    header_bytes = int.from_bytes(file.read_opening(8), "little")
     if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
         raise damaged(path, f"it has {file_bytes} bytes, and gives its safetensors header {header_bytes}")
-    text = read_opening(path, 8 + header_bytes)[0][8:]
+    text = file.read_opening(8 + header_bytes)[8:]
     try:
         header = json.loads(text)
     except (ValueError, RecursionError):
@@ -36,7 +35,7 @@ def read_file(path: Path) -> Tensors:
         raise damaged(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
     start = end = 8 + header_bytes
-    tensors = {name: _locate(path, name, entry, start) for name, entry in header.items()}
+    tensors = {name: _locate(file, name, entry, start) for name, entry in header.items()}
     # The format allows no gaps or overlaps, which shows any damage to an offset or to the header's length.
     for (first, last), name in sorted((entry["data_offsets"], name) for name, entry in header.items()):
         if start + first != end:
@@ -48,7 +47,7 @@ def read_file(path: Path) -> Tensors:
     return tensors
 
 
-def _locate(path: Path, name: str, entry: object, data_offset: int) -> Tensor:
+def _locate(file: StoredFile, name: str, entry: object, data_offset: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, begin, end)
@@ -56,7 +55,7 @@ def _locate(path: Path, name: str, entry: object, data_offset: int) -> Tensor:
             element = dtype_of(DTYPE_NAMES.get(dtype, "uint8"))  # a tensor of another type is never read
             num_values, num_bytes = math.prod(shape), end - begin
             if num_bytes == num_values * element.itemsize if dtype in DTYPE_NAMES else num_values <= 2 * num_bytes:
-                read = FileRows(path, data_offset + begin, element, shape[1:])
+                read = FileRows(file, data_offset + begin, element, shape[1:])
                 # A code such as "float32" must not pass for one of our own names.
                 return Tensor(DTYPE_NAMES.get(dtype, dtype.upper()[:16]), tuple(shape), read)
-    raise damaged(path, f"its entry for {show(name)}, {show(entry)}, is inconsistent")
+    raise damaged(file.path, f"its entry for {show(name)}, {show(entry)}, is inconsistent")

@@ -1,14 +1,17 @@
-"""Reads runs of a weight file.
+"""Reads runs of one version of a weight file.
 
 They are read, not mapped: mapped pages would count towards the process's peak memory, and a file that shrank would
 end it with SIGBUS.
 """
 
+import io
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,24 +20,65 @@ from headrace.core.errors import ModelError
 from headrace.core.text_files import LFS_SIGNATURE, lfs_message
 
 
-def read_opening(path: Path, num_bytes: int) -> tuple[bytes, int]:
-    """Up to `num_bytes` from the start, and the file's size."""
-    try:
-        file_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(max(min(num_bytes, file_bytes), len(LFS_SIGNATURE)))
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    if opening.startswith(LFS_SIGNATURE):
-        raise ModelError(lfs_message(path))
-    return opening[:num_bytes], file_bytes
+class Version(NamedTuple):
+    """Changes when a file is written to or replaced. It has no inode number, which some network mounts do not keep."""
+
+    num_bytes: int
+    modified_ns: int
+    changed_ns: int  # unlike the other time, no program can set this one back
+
+    @classmethod
+    def of(cls, file: Path | int) -> "Version":
+        state = os.stat(file)
+        return cls(state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+
+
+class StoredFile:
+    """A file as it was when it was found. A read gives that version's bytes, or raises."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.real_path = Path(os.path.realpath(path))
+        with self._explaining():
+            self.version = Version.of(self.real_path)
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """What was read is sound only once the block has ended."""
+        with self._explaining(), self.real_path.open("rb") as file:
+            yield file
+            if Version.of(file.fileno()) != self.version:
+                raise changed(self.path)
+
+    def check_unchanged(self) -> None:
+        """For what has been read by other means, through either path."""
+        with self._explaining():
+            if {Version.of(self.path), Version.of(self.real_path)} != {self.version}:
+                raise changed(self.path)
+
+    def read_opening(self, num_bytes: int) -> bytes:
+        """Up to `num_bytes` from the start."""
+        with self.open() as file:
+            opening = file.read(max(min(num_bytes, self.version.num_bytes), len(LFS_SIGNATURE)))
+        if opening.startswith(LFS_SIGNATURE):
+            raise ModelError(lfs_message(self.path))
+        return opening[:num_bytes]
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ModelError(
+                f"Cannot read {self.path}: {error.strerror}. Check the file and its permissions."
+            ) from None
 
 
 @dataclass(frozen=True, eq=False)
 class FileRows:
     """Reads a tensor whose rows lie one after another from `offset`."""
 
-    path: Path
+    file: StoredFile
     offset: int
     dtype: np.dtype[Any]
     row_shape: Sequence[int]
@@ -45,29 +89,17 @@ class FileRows:
 
     def __call__(self, first: int, count: int) -> NDArray[Any]:
         rows = np.empty((count, *self.row_shape), self.dtype)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first * self.row_bytes)
-                num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise _unreadable(self.path, error) from None
+        with self.file.open() as file:
+            file.seek(self.offset + first * self.row_bytes)
+            num_bytes = file.readinto(rows.reshape(-1).view(np.uint8).data)
         if num_bytes != rows.nbytes:
-            raise damaged(self.path, "it has shrunk while it was being read")
+            raise changed(self.file.path)
         return rows
 
 
-def identity(paths: Sequence[Path]) -> str:
-    """Changes when any of the files is written to or replaced."""
-    try:
-        states = [(path.resolve(), path.stat()) for path in paths]
-    except OSError as error:
-        raise _unreadable(Path(error.filename), error) from None
-    return repr([(path, at.st_ino, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for path, at in states])
+def changed(path: Path) -> ModelError:
+    return ModelError(f"{path} changed while it was being read. Try again once nothing is writing or replacing it.")
 
 
 def damaged(path: Path, reason: str) -> ModelError:
     return ModelError(f"{path} is truncated or damaged: {reason}. Delete it and download it again.")
-
-
-def _unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.")

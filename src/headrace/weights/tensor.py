@@ -1,7 +1,7 @@
 """A stored tensor that is read a few rows at a time, and views that rearrange tensors without reading them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, cast
@@ -18,6 +18,7 @@ Order = NDArray[np.int32]
 NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "int8", "uint8", "int16", "int32", "int64")
 MAX_NAME_CHARACTERS = 512
 _MAX_AXES = 8
+_PIECE_VALUES = 1 << 22
 _MAX_EMPTY_VALUES = 1 << 24
 
 
@@ -37,10 +38,14 @@ class Tensor:
     # `count` rows from `first`, as a new contiguous array. A quantised tensor's last axis is bytes.
     read: Callable[[int, int], NDArray[Any]]
     order: Order | None = None  # [columns], or [expert, columns]: the input that each stored column reads, or -1
-    witness: "Tensor | None" = None  # a part that is quicker to read, and differs between models
 
     def whole(self) -> NDArray[Any]:
         return self.read(0, self.shape[0] if self.shape else 1)
+
+    def pieces(self) -> Iterator[NDArray[Any]]:
+        """All of it, in runs of rows that take little memory."""
+        num_rows, step = (*self.shape, 1)[0], max(1, _PIECE_VALUES // max(1, math.prod(self.shape[1:])))
+        return (self.read(first, min(step, num_rows - first)) for first in range(0, num_rows, step))
 
     def rows(self, first: int, count: int) -> "Tensor":
         return replace(self, shape=(count, *self.shape[1:]), read=lambda start, n: self.read(first + start, n))

@@ -91,7 +91,8 @@ class Ranks:
         self._config, self._variant = config, variant
         self._num_experts = _check.integer("moe.num_experts", config["num_experts"] or 0, 0)
         self._num_labels = _check.integer("num_labels", config.get("num_labels", 1), 1)
-        self._ranks = [safetensors.read_file(files.require(f"rank{rank}.safetensors")) for rank in range(self._tp * pp)]
+        self.files = [files.stored(files.require(f"rank{rank}.safetensors")) for rank in range(self._tp * pp)]
+        self._ranks = list(map(safetensors.read_file, self.files))
 
     def tensors(self) -> Tensors:
         tensors: Tensors = {}

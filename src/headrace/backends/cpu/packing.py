@@ -45,16 +45,19 @@ def packing(
             for batch in _batches(direct)
         ]
         yield matrices
-        for batch, is_sound in batches:
+        for batch, filling in batches:
+            is_sound = filling.result()
+            for file in {rows.file for weight in batch if (rows := _file_rows(source, weight))}:
+                file.check_unchanged()
             for weight in batch:
-                if not is_sound.result():
+                if not is_sound:
                     _fill(runtime, matrices[weight], source, weight)  # which names the fault
                 on_loaded(weight)
     finally:
         thread.shutdown(cancel_futures=True)
     cached = [weight for weight in weights if _is_slow_to_pack(weight)]
     entry = None
-    if weight_cache and cached and source.identity:
+    if weight_cache and cached:
         entry = weight_cache.entry(repr((build_id(), source.identity, cached)))
     for weight in (weight for weight in weights if weight not in direct):
         if not (entry and _is_slow_to_pack(weight) and entry.read(matrices[weight].bytes())):
@@ -73,20 +76,22 @@ def _batches(weights: Iterable[Weight]) -> list[list[Weight]]:
     return list(batches.values())
 
 
-def _file_runs(matrix: _native.Matrix, source: WeightSource, weight: Weight) -> list[_native.FileRun]:
-    """Empty unless the weight lies in a file as the matrix takes it."""
+def _file_rows(source: WeightSource, weight: Weight) -> FileRows | None:
+    """None unless the weight lies in a file as its matrix takes it."""
     tensor = source.tensors[weight.name] if isinstance(source, Checkpoint) else None
-    if not (tensor and isinstance(file := tensor.read, FileRows) and tensor.dtype == weight.format):
-        return []
-    if len(weight.row_ranges) > 1:
+    return tensor.read if tensor and isinstance(tensor.read, FileRows) and tensor.dtype == weight.format else None
+
+
+def _file_runs(matrix: _native.Matrix, source: WeightSource, weight: Weight) -> list[_native.FileRun]:
+    if (stored := _file_rows(source, weight)) is None or len(weight.row_ranges) > 1:
         return []
     (rows,), blocks = weight.row_ranges, weight.format.blocks if isinstance(weight.format, Quantized) else ""
     starts, count = (rows[:1], len(rows)) if len(weight.axes) == 2 else (rows, weight.shape[1])
-    path, offset = os.fsencode(file.path), file.offset
+    path, offset = os.fsencode(stored.file.real_path), stored.offset
     if weight.outputs:
-        offset += weight.outputs.start * file.row_bytes // weight.stored_shape[1]
+        offset += weight.outputs.start * stored.row_bytes // weight.stored_shape[1]
     return [
-        _native.FileRun(matrix, index * whole_panels(count), count, blocks, path, offset + row * file.row_bytes)
+        _native.FileRun(matrix, index * whole_panels(count), count, blocks, path, offset + row * stored.row_bytes)
         for index, row in enumerate(starts)
     ]
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.core.errors import ModelError
-from headrace.weights import pytorch, safetensors, stored
+from headrace.weights import pytorch, safetensors
 from headrace.weights.adapters.config import AdapterConfig
 from headrace.weights.adapters.modules import Contents, ModuleReader, Targets
 from headrace.weights.files import ModelFiles
+from headrace.weights.identity import digest_of_fields
+from headrace.weights.stored import StoredFile
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -16,8 +18,8 @@ WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    config: Path
-    weights: Path
+    config: StoredFile
+    weights: StoredFile
 
     @classmethod
     def find(cls, name: str, download_dir: str | None = None, token: str | None = None) -> "AdapterFiles":
@@ -27,22 +29,24 @@ class AdapterFiles:
         files = ModelFiles(name, download_dir=download_dir, token=token)
         config = files.require(CONFIG_NAME)
         weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.refuse_missing(WEIGHT_NAMES[0])
-        return cls(config.absolute(), weights.absolute())
+        return cls(files.stored(config), files.stored(weights))
 
-    def identity(self) -> str:
+    def version(self) -> str:
         """Changes when either is written to."""
-        return stored.identity([self.config, self.weights])
+        return digest_of_fields([[str(file.real_path), *file.version] for file in (self.config, self.weights)])
 
     def digest(self) -> str:
-        """A collision would give one adapter's users another's cached prefixes."""
-        digest = hashlib.sha256(b"%d " % self.config.stat().st_size)
-        for path in (self.config, self.weights):
-            with path.open("rb") as file:
-                while piece := file.read(1 << 20):
+        """A collision would give one adapter's users another's cached prefixes. Old journals' keys depend on it."""
+        digest = hashlib.sha256(b"%d " % self.config.version.num_bytes)
+        for file in (self.config, self.weights):
+            with file.open() as opened:
+                while piece := opened.read(1 << 20):
                     digest.update(piece)
         return digest.hexdigest()
 
     def read(self, targets: Targets) -> Contents:
-        config = AdapterConfig(self.config)
-        read_file = safetensors.read_file if self.weights.suffix == ".safetensors" else pytorch.read_file
-        return ModuleReader(config, read_file(self.weights), targets).read()
+        config = AdapterConfig(self.config.path)
+        read_file = safetensors.read_file if self.weights.path.suffix == ".safetensors" else pytorch.read_file
+        contents = ModuleReader(config, read_file(self.weights), targets).read()
+        self.config.check_unchanged()
+        return contents

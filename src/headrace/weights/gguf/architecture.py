@@ -39,7 +39,7 @@ class Settings:
     """A file's metadata under its architecture's name."""
 
     def __init__(self, contents: Contents, name: str) -> None:
-        self.check = Checker(ModelError, f"In {contents.paths[0]}, ")
+        self.check = Checker(ModelError, f"In {contents.files[0].path}, ")
         self.name = name
         self.tensors = contents.tensors
         prefix = f"{name}."

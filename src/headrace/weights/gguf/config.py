@@ -43,7 +43,7 @@ _SAMPLING = {
 
 
 def architecture_of(contents: Contents, known: Mapping[str, Architecture]) -> Architecture:
-    check, metadata = Checker(ModelError, f"In {contents.paths[0]}, "), contents.metadata
+    check, metadata = Checker(ModelError, f"In {contents.files[0].path}, "), contents.metadata
     check.choice("general.type", metadata.get("general.type", "model"), ("model",))
     return known[check.choice("general.architecture", metadata.get("general.architecture"), known)]
 
@@ -90,12 +90,12 @@ def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: 
     ]
     if unusual := unusual + [key for key in contents.metadata if ".hadamard." in key]:
         raise ModelError(
-            f"In {contents.paths[0]}, {show(unusual[0])} is {show(contents.metadata[unusual[0]])}, "
+            f"In {contents.files[0].path}, {show(unusual[0])} is {show(contents.metadata[unusual[0]])}, "
             "which Headrace does not implement. Use a model without it."
         )
     if "token_embd.weight" not in contents.tensors:
         raise ModelError(
-            f"{contents.paths[0]} has no token_embd.weight. Name a file that holds a whole language model."
+            f"{contents.files[0].path} has no token_embd.weight. Name a file that holds a whole language model."
         )
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
-from headrace.weights.stored import FileRows, damaged, read_opening
+from headrace.weights.stored import FileRows, StoredFile, damaged
 from headrace.weights.tensor import MAX_NAME_CHARACTERS, Tensor, Tensors, dtype_of
 
 MAGIC = b"GGUF"
@@ -30,45 +30,48 @@ _MAX_ITEMS = 1 << 21  # in all the arrays; a vocabulary of 250,000 has about thr
 
 @dataclass
 class Contents:
-    paths: Sequence[Path]
+    files: Sequence[StoredFile]
     metadata: dict[str, Any]
     tensors: Tensors = field(default_factory=dict)
     widened: Counter[BlockType] = field(default_factory=Counter)  # tensors, by their type
 
 
 def read_contents(paths: Sequence[Path]) -> Contents:
-    first, *others = (_read_file(path) for path in paths)
+    files = list(map(StoredFile, paths))
+    first, *others = map(_read_file, files)
     for number, part in enumerate((first, *others)):
         position = (part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1)
         if position != (number, len(paths)):
             raise ModelError(
-                f"{part.paths[0]} is part {show(position[0])} (from 0) of a model in {show(position[1])} files, but "
+                f"{paths[number]} is part {show(position[0])} (from 0) of a model in {show(position[1])} files, but "
                 f"is named as part {number} of {len(paths)}. Give the files their names, NAME-00001-of-0000N.gguf."
             )
     for part in others:
         if repeated := first.tensors.keys() & part.tensors.keys():
-            raise damaged(part.paths[0], f"its tensor {show(min(repeated))} is in another part too")
+            raise damaged(part.files[0].path, f"its tensor {show(min(repeated))} is in another part too")
         first.tensors |= part.tensors
         first.widened += part.widened
-    first.paths = paths
+    first.files = files
     return first
 
 
-def _read_file(path: Path) -> Contents:
+def _read_file(file: StoredFile) -> Contents:
+    path = file.path
     for limit in (_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES):
-        data, file_bytes = read_opening(path, limit)
+        data = file.read_opening(limit)
         if not data.startswith(MAGIC):
             raise ModelError(f"{path} is not a GGUF file: it begins with {show(data[:4])}. Download it again.")
         try:
-            return _Header(path, data, file_bytes).parse()
+            return _Header(file, data).parse()
         except struct.error:  # the data has run out
             continue
     raise damaged(path, f"its header does not end within its first {len(data)} bytes")
 
 
 class _Header:
-    def __init__(self, path: Path, data: bytes, file_bytes: int) -> None:
-        self._path, self._data, self._file_bytes = path, data, file_bytes
+    def __init__(self, file: StoredFile, data: bytes) -> None:
+        self._file, self._data = file, data
+        self._path, self._file_bytes = file.path, file.version.num_bytes
         self._offset, self._num_items = len(MAGIC), 0
 
     def parse(self) -> Contents:
@@ -80,7 +83,7 @@ class _Header:
             )
         if max(num_tensors, num_values) > _MAX_ENTRIES:
             raise damaged(self._path, f"it counts {num_tensors} tensors and {num_values} settings, over {_MAX_ENTRIES}")
-        contents = Contents([self._path], {})
+        contents = Contents([self._file], {})
         for _ in range(num_values):
             (key,) = self._strings(1)
             if key in contents.metadata:
@@ -113,7 +116,7 @@ class _Header:
 
     def _tensor(self, name: str, number: int, shape: tuple[int, ...], offset: int) -> tuple[Tensor, int]:
         if dtype := FLOAT_TYPES.get(number):
-            read = FileRows(self._path, offset, dtype_of(dtype), shape[1:])
+            read = FileRows(self._file, offset, dtype_of(dtype), shape[1:])
             return Tensor(dtype, shape, read), math.prod(shape) * dtype_of(dtype).itemsize
         if (kind := BLOCK_TYPES.get(number)) is None:
             raise ModelError(
@@ -123,11 +126,10 @@ class _Header:
         if len(shape) < 2 or shape[-1] % kind.num_values:
             raise damaged(self._path, f"its tensor {show(name)} is not a matrix of whole {kind.name} blocks")
         stored = (*shape[:-1], shape[-1] // kind.num_values * kind.num_bytes)
-        read = FileRows(self._path, offset, dtype_of("uint8"), stored[1:])
+        read = FileRows(self._file, offset, dtype_of("uint8"), stored[1:])
         if kind.format.blocks:
             return Tensor(kind.format, shape, read), math.prod(stored)
-        witness = Tensor("uint8", stored, read)
-        return Tensor(kind.format, shape, lambda *run: widen_blocks(kind, read(*run)), None, witness), math.prod(stored)
+        return Tensor(kind.format, shape, lambda *run: widen_blocks(kind, read(*run))), math.prod(stored)
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._offset)

@@ -9,7 +9,7 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.weights.files import ModelFiles
 from headrace.weights.gguf.container import MAGIC
-from headrace.weights.stored import read_opening
+from headrace.weights.stored import StoredFile
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|^(?!.*(?:q\d|f16|f32)).*imatrix", re.IGNORECASE)
@@ -24,7 +24,7 @@ def locate(
     if os.path.isdir(path):
         return []
     if os.path.isfile(path):
-        if not (name.lower().endswith(".gguf") or read_opening(path, len(MAGIC))[0] == MAGIC):
+        if not (name.lower().endswith(".gguf") or StoredFile(path).read_opening(len(MAGIC)) == MAGIC):
             return []
         return _parts(ModelFiles(os.path.abspath(path.parent)), path.name)
     source, colon, wanted = name.rpartition(":")

@@ -121,7 +121,7 @@ class _Module:
 
         symmetric = scheme.symmetric and bool((zero_points(0, outputs) == 1 << (bits - 1)).all())
         groups = self._groups(inputs, num_groups, scheme.column_spans) if indices is None else indices
-        return grouped_tensor(_format(f"int{bits}", scales, not symmetric), outputs, groups, read, scales)
+        return grouped_tensor(_format(f"int{bits}", scales, not symmetric), outputs, groups, read)
 
     def packed(self) -> Tensor:
         words, shape = self._matrix("weight_packed", ["int32"]), self._take("weight_shape", ["int64", "int32"])
@@ -156,7 +156,7 @@ class _Module:
             grid = whole(scales).reshape(num_rows, num_groups)
             return read_levels(first, count), grid[wanted], zeros()[wanted] if zeros else None
 
-        return grouped_tensor(_format(values, scales, bool(zeros)), outputs, groups, read, scales)
+        return grouped_tensor(_format(values, scales, bool(zeros)), outputs, groups, read)
 
     def _zero_points(self, values: str, scales: Tensor, num_rows: int, num_groups: int) -> Callable[[], Bytes] | None:
         if not self._has("weight_zero_point"):
