@@ -68,7 +68,7 @@ def test_it_resumes_after_a_kill(slow_model, tmp_path):
         process.kill()
     assert not (tmp_path / "out").exists()
     journal.write_bytes(journal.read_bytes()[:-20])  # as if killed in the middle of a row
-    finished = [json.loads(record.partition(b" ")[2]) for record in journal.read_bytes().split(b"\n")[1:-1]]
+    finished = [json.loads(record.split(b" ", 2)[2]) for record in journal.read_bytes().split(b"\n")[1:-1]]
     changed = finished.pop()
     lines[int(changed["custom_id"])] = request(changed["custom_id"], prompt="x", max_tokens=1)
     (tmp_path / "in").write_bytes(b"\n".join(lines))

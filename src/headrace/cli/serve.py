@@ -37,7 +37,12 @@ def run_batch(
     input_file: Annotated[
         Path, typer.Option("--input-file", "-i", help="Requests in OpenAI's batch format, or prompts.")
     ],
-    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Appears when every line has its row.")],
+    output_file: Annotated[
+        str,
+        typer.Option(
+            "--output-file", "-o", metavar="PATH", help="Appears when every line has its row. - is standard output."
+        ),
+    ],
     model: OptionalModelArgument = None,
     model_option: ModelOption = None,
     chat: Annotated[

@@ -14,6 +14,7 @@ from headrace.core.checks import show
 from headrace.core.errors import OptionError, RequestError
 from headrace.core.text_files import open_text, text_lines
 from headrace.server import limits
+from headrace.server.batch.full_disk import no_temporary_room
 from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Json, Reply, check
 from headrace.server.protocols.routes import ROUTES
@@ -37,7 +38,15 @@ class BatchFile:
         self.repeats: dict[int, int] = {}  # for a line whose custom_id is taken, the line that took it
         self._first_uses: dict[bytes, int] = {}
         # The lines are read several times, and the input may be a pipe or change meanwhile.
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
+        try:
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
+            self.is_json = self._copy_lines()
+        except OSError as error:
+            raise no_temporary_room(error) from None
+
+    def _copy_lines(self) -> bool:
+        """Returns whether they are JSON, though some may be broken."""
+        path = self.path
         num_objects, has_batch_keys = 0, False
         for line in _read_lines(path):
             start = line.data.strip()
@@ -51,7 +60,8 @@ class BatchFile:
                 self._note_names(line)
         if not self.num_lines:
             raise OptionError(f"{path} has no requests. Put one on each line.")
-        self.is_json = has_batch_keys or 2 * num_objects > self.num_lines  # though some may be broken
+        self._copy.flush()
+        return has_batch_keys or 2 * num_objects > self.num_lines
 
     def close(self) -> None:
         self._copy.close()

@@ -14,21 +14,21 @@ from itertools import product
 from typing import Any
 
 from headrace.core.log import logger
-from headrace.core.options import EngineOptions
 from headrace.server.batch.input_file import BatchFile, Line
-from headrace.server.batch.journal import Journal, is_error
-from headrace.server.batch.row_keys import RowKeys, changed_result_options, length_limit
+from headrace.server.batch.journal import Journal, Length, is_error
+from headrace.server.batch.lengths import length_limit
+from headrace.server.batch.row_keys import RowKeys, changed_result_options
 from headrace.server.protocols.common import Json
 from headrace.server.served_model import ServedModel
 
-RunLine = Callable[[Line], Awaitable[Json]]
+RunLine = Callable[[Line], Awaitable[tuple[Json, Length]]]
 
 # Two precisions of one model choose the same token most of the time, but almost never give it the same logprob.
 _ENOUGH_TOKENS = 1024
 _TOKENS_PER_LOGPROB = 128
 
 _FINGERPRINT = re.compile(rb'"system_fingerprint":"(fp_[0-9a-f]{12})"')
-_OLD_RESULT_OPTIONS = {"tokenizer", "seed", "lora_dtype"}
+_OLD_RESULT_OPTIONS = {"seed", "lora_dtype"}
 _OLD_SAMPLING_ORDER = (
     *("n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("seed", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos"),
@@ -39,14 +39,12 @@ _OLD_SAMPLING_ORDER = (
 class Migration:
     """It writes nothing: a row stays where it is, and the journal learns its new key for this run."""
 
-    def __init__(
-        self, journal: Journal, batch: BatchFile, keys: RowKeys, service: ServedModel, engine_options: EngineOptions
-    ) -> None:
+    def __init__(self, journal: Journal, batch: BatchFile, keys: RowKeys, service: ServedModel) -> None:
         self._journal = journal
         self._batch = batch
-        self._keys = keys
+        self._keys = keys.by_number
         self._service = service
-        self._engine_options = engine_options
+        self._engine_options = service.inputs.model.options
 
     async def run(self, run_line: RunLine) -> None:
         kept: dict[bytes, bytes] = {}
@@ -54,13 +52,9 @@ class Migration:
             for setting in self._old_settings():
                 kept |= await self._proven_rows(setting, run_line)
         for key, old_key in kept.items():
-            self._journal.alias(key, old_key)
+            self._journal.rename(old_key, key)
         num_rows = len(self._journal.old_keys)
-        logger.info(
-            "Kept %d of the %d rows that an earlier release left in %s.", len(kept), num_rows, self._journal.path
-        )
-        if len(kept) < num_rows:
-            logger.info("The others are errors, or could not be shown to come from the same line, flags and model.")
+        logger.info("Of %d rows from an earlier release, %d are shown to come from this model.", num_rows, len(kept))
 
     async def _proven_rows(self, setting: bytes, run_line: RunLine) -> dict[bytes, bytes]:
         """The old key of each row that is this model's, by its new key."""
@@ -68,18 +62,18 @@ class Migration:
         witnesses: dict[Line, Any] = {}  # the choices of the rows that run again
         evidence = 0
         for line, old_key, row in self._rows_made_with(setting):
-            found[self._keys.of(line)] = old_key
+            found[self._keys[line.number]] = old_key
             if evidence < _ENOUGH_TOKENS and self._is_repeatable(line):
                 body = json.loads(row)["response"]["body"]
                 if "choices" in body and (num_tokens := _evidence_in(body)):
                     witnesses[line] = body["choices"]
                     evidence += num_tokens
         rows = await asyncio.gather(*map(run_line, witnesses))
-        for choices, again in zip(witnesses.values(), rows, strict=True):
+        for choices, (again, _) in zip(witnesses.values(), rows, strict=True):
             if again["error"] or not _agrees(choices, again["response"]["body"]["choices"]):
                 return {}
         if evidence < _ENOUGH_TOKENS:
-            return {key: found[key] for key in map(self._keys.of, witnesses)}
+            return {key: found[key] for key in (self._keys[line.number] for line in witnesses)}
         return found
 
     def _rows_made_with(self, setting: bytes) -> Iterator[tuple[Line, bytes, bytes]]:
@@ -99,7 +93,10 @@ class Migration:
         service, options = self._service, self._service.options
         matches = (_FINGERPRINT.search(self._journal.read(key)) for key in self._journal.old_keys)
         fingerprints = {match[1].decode() for match in matches if match}
-        max_lengths = {service.inputs.max_length, length_limit(service, self._engine_options)}
+        max_lengths = {service.inputs.max_length, length_limit(service)}
+        path = self._engine_options.model
+        spellings = sorted({path, path.rstrip("/"), path.rstrip("/") + "/"})
+        all_names = [options.served_model_name] if options.served_model_name else [[name] for name in spellings]
         spelled_options = (
             f"ServiceOptions(served_model_name={options.served_model_name!r}, max_logprobs={options.max_logprobs}, "
             f"default_chat_template_kwargs={options.default_chat_template_kwargs!r}, "
@@ -109,8 +106,8 @@ class Migration:
         tokenization = service.inputs.tokenization
         template = None if tokenization.tokenizer is None else tokenization.tokenizer.chat_template
         defaults = _in_old_order(tokenization.sampling_defaults)
-        for fingerprint, max_length in product(sorted(fingerprints), sorted(max_lengths)):
-            served = f"{fingerprint!r}, {service.model_names!r}, {max_length}, {spelled_options}"
+        for fingerprint, names, max_length in product(sorted(fingerprints), all_names, sorted(max_lengths)):
+            served = f"{fingerprint!r}, {names!r}, {max_length}, {spelled_options}"
             rest = f"{adapters!r}, {defaults!r}, {self._engine_options.seed}"
             yield hashlib.blake2b(f"(({served}, {template!r}), {rest})".encode()).digest()
 

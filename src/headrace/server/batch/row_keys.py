@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections import Counter
 
+from headrace.core.errors import RequestError
 from headrace.core.options import EngineOptions
 from headrace.server.batch.input_file import BatchFile, Line
 from headrace.server.protocols.common import Json
@@ -11,10 +13,8 @@ from headrace.server.served_model import ServedModel
 # The engine options that can change a row, other than through the fingerprint or the facts in `RowKeys`.
 # One that has its default is left out of the key, so adding a name here orphans no journal.
 RESULT_OPTIONS = (
-    "tokenizer",
     "seed",
     "lora_dtype",
-    "tokenizer_revision",
     "override_generation_config",
     "pooler_config",
     "parse_special_tokens",
@@ -27,35 +27,58 @@ def changed_result_options(options: EngineOptions) -> Json:
     return {name: getattr(options, name) for name in RESULT_OPTIONS if getattr(options, name) != getattr(usual, name)}
 
 
-def length_limit(service: ServedModel, options: EngineOptions) -> int:
-    """Where the options cut an output. The default size of the cache is no part of it: that varies with free memory."""
-    max_model_len = service.inputs.max_model_len
-    return min(max_model_len, options.kv_cache_tokens or max_model_len)
-
-
 class RowKeys:
-    def __init__(self, batch: BatchFile, service: ServedModel, engine_options: EngineOptions) -> None:
+    """A key holds nothing that leaves its row as it is, such as where the line stands or how the model's path is spelt.
+
+    The length of the context is judged for each row, in lengths.py.
+    """
+
+    def __init__(self, batch: BatchFile, service: ServedModel) -> None:
+        self._batch = batch
+        self._service = service
+        self.by_number: dict[int, bytes] = {}  # in the order of the lines
+        self.unnamed: set[int] = set()  # the numbers of those without a custom_id
+        setting = hashlib.blake2b(json.dumps(self._setting(), sort_keys=True).encode()).digest()
+        num_seen: Counter[bytes] = Counter()  # equal lines are each sampled for themselves
+        for line in batch.lines():
+            content = hashlib.blake2b(setting + line.data, digest_size=16).digest()
+            num_seen[content] += 1
+            context = json.dumps([num_seen[content], line.number in batch.repeats, *self._read(line)]).encode()
+            self.by_number[line.number] = hashlib.blake2b(content + context, digest_size=16).hexdigest().encode()
+
+    def _setting(self) -> Json:
+        batch, service = self._batch, self._service
         tokenization = service.inputs.tokenization
         task, tokenizer = tokenization.model.task, tokenization.tokenizer
-        templates = [] if tokenizer is None else [tokenizer.chat_template, tokenizer.template_for(tools=True)]
-        setting = {
+        return {
             "fingerprint": service.fingerprint,
-            "engine_options": changed_result_options(engine_options),
-            "model_names": service.model_names,
-            "adapters": {name: adapter.ref.digest for name, adapter in service.adapters.by_name.items()},
-            "length_limit": length_limit(service, engine_options),
-            "max_logprobs": service.options.max_logprobs,
-            "chat_templates": templates,
+            "engine_options": changed_result_options(tokenization.model.options),
+            "chat_templates": []
+            if tokenizer is None
+            else [tokenizer.chat_template, tokenizer.template_for(tools=True)],
             "template_variables": json.dumps(service.options.template_defaults),  # a template can see their order
-            "end_ids": [sorted(tokenization.end_ids), sorted(tokenization.chat_end_ids)],
-            "model_defaults": tokenization.sampling_defaults,
+            "model_defaults": tokenization.sampling_defaults | tokenization.overrides,
             "pooling": [task.modes, task.normalize, task.reranker is not None],
             "body_defaults": batch.defaults,
             "lines": "requests" if batch.is_json else "messages" if batch.chat else "prompts",
         }
-        self._setting = hashlib.blake2b(json.dumps(setting, sort_keys=True).encode()).digest()
-        self._repeats = batch.repeats
 
-    def of(self, line: Line) -> bytes:
-        place = b"%d %d " % (line.number, self._repeats.get(line.number, 0))
-        return hashlib.blake2b(self._setting + place + line.data, digest_size=16).hexdigest().encode()
+    def _read(self, line: Line) -> list[object]:
+        """What the line's model and seed come to. Nothing if the line is bad."""
+        try:
+            request = self._batch.request(line)
+            body = self._batch.body(line, request)
+        except RequestError:
+            return []
+        if request.get("custom_id") is None:
+            self.unnamed.add(line.number)
+        is_greedy = (self._service.inputs.tokenization.sampling_defaults | body).get("temperature") == 0
+        return [self._model_of(body.get("model")), None if is_greedy else body.get("seed")]
+
+    def _model_of(self, asked: object) -> object:
+        service = self._service
+        if not asked:
+            return service.model_names[0] if service.options.served_model_name else None  # the row states it
+        if adapter := service.adapters.by_name.get(str(asked)):
+            return adapter.ref.digest
+        return asked in service.model_names
