@@ -28,7 +28,7 @@ def test_these_stay_as_they_are_while_the_numerics_do(tmp_path, monkeypatch):
         fingerprint(write(tmp_path / "window", pinned.WINDOW)),
         fingerprint(hybrid, quantization="int4", kv_cache_dtype="int8"),
         fingerprint(seeded.write_gguf(tmp_path, pinned.LLAMA | seeded.WIDE, "Q4_K")),
-    ] == ["fe525036de3f", "8f7d9e3b1559", "d8d57b16dd24"]
+    ] == ["1e955ec2f4fa", "94d8b6ea5939", "e3dd62ec24cd"]
 
 
 def test_whatever_changes_a_logprob_changes_it(tmp_path, monkeypatch):

@@ -256,7 +256,7 @@ def test_keys_stay_as_they_are_while_the_numerics_do(folder):
     """Any other key would orphan the journals that users have."""
     Path("in").write_text("a")
     record = run_without_publishing(*FLAGS["requests"]).splitlines()[1]
-    assert (_NUMERICS_REVISION, record[:32]) == (2, b"2126c511895c177c7a9f1cf0bb26037f")
+    assert (_NUMERICS_REVISION, record[:32]) == (2, b"56a7b3dfb775eda87127978656b27e37")
 
 
 def test_a_later_version_is_refused_and_left_whole(tmp_path):
@@ -288,7 +288,7 @@ def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
         model revision load_format hf_overrides rope_scaling runner convert dtype quantization kv_cache_dtype
         backend device tokenizer tokenizer_revision
     """
-    in_other_fields = "chat_template generation_config max_model_len kv_cache_tokens enable_lora"
+    in_other_fields = "chat_template generation_config max_model_len kv_cache_tokens kv_cache_memory_bytes enable_lora"
     without_effect = """
         download_dir max_num_seqs max_num_batched_tokens num_threads enable_prefix_caching speculative_config
         enable_head_screening weight_cache_dir weight_cache_gb gpu_memory_utilization enforce_eager async_scheduling

@@ -118,7 +118,7 @@ def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
     result = subprocess.run(limited, capture_output=True, text=True)
     assert (result.returncode, "Make room" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
     assert not (tmp_path / "out").exists()
-    first = json.loads((tmp_path / "out.partial").read_bytes().splitlines()[1].partition(b" ")[2])
+    first = json.loads((tmp_path / "out.partial").read_bytes().splitlines()[1].split(b" ", 2)[2])
     rows = run(tmp_path, *flags)
     assert (len(rows), first in rows) == (30, True)
 

@@ -7,8 +7,8 @@ from headrace.server.served_model import ServedModel
 
 def length_limit(service: ServedModel) -> int:
     """Where the options cut an output. The default size of the cache is no part of it: that varies with free memory."""
-    max_model_len = service.inputs.max_model_len
-    return max_model_len if service.inputs.model.options.kv_cache_tokens is None else service.inputs.max_length
+    inputs, options = service.inputs, service.inputs.model.options
+    return inputs.max_length if options.kv_cache_tokens or options.kv_cache_memory_bytes else inputs.max_model_len
 
 
 def length_needed(service: ServedModel, job: Job | None, *, is_truncated: bool) -> Length:
