@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import pinned, seeded
+from support import engines, pinned, seeded
 
 from headrace.loading import prepare
 
@@ -97,3 +97,10 @@ def test_the_tokenizer_and_the_end_tokens_change_it(tmp_path):
         fingerprint(plain, override_generation_config={"eos_token_id": 8}),
     ]
     assert len(set(all_of_them)) == len(all_of_them)
+
+
+def test_an_engine_that_takes_only_token_ids_loads_beside_a_damaged_tokenizer(tmp_path):
+    """As that of `headrace bench` does."""
+    expected = fingerprint(write(tmp_path))
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert engines.open_engine(str(tmp_path), kv_cache_tokens=64).stats()["fingerprint"] != expected

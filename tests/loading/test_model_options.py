@@ -16,9 +16,10 @@ def test_the_token_and_the_tokenizers_revision_reach_the_hub(tiny, tmp_path, mon
         LLM("ours/tiny", revision="v1", tokenizer_revision="v2", hf_token="hf_secret\n", download_dir=tmp_path)
     assert hub.authorizations == {"Bearer hf_secret"}
     revisions = {
-        name: {path.split("/")[4] for path in hub.requests if name in path} for name in ("tokenizer.json", ".safet")
+        name: {path.split("/")[4] for path in hub.requests if name in path}
+        for name in ("tokenizer.json", "/config.json", ".safet")
     }
-    assert revisions == {"tokenizer.json": {"v2"}, ".safet": {"v1"}}
+    assert revisions == {"tokenizer.json": {"v2"}, "/config.json": {"v1"}, ".safet": {hub.commit}}
 
 
 def test_the_token_is_never_shown():

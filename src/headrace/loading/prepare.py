@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.core import resources
+from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.core.weight import FloatFormat, Format, Quantized, WeightSource
 from headrace.loading.int4_rescale import Balanced, balance
@@ -81,10 +82,6 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
     Leave a new entry out where it has its usual value, so that existing fingerprints stay as they are.
     """
     attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
-    generation_configs = (
-        model.origin.generation_config(model.tokenizer),
-        json.loads(model.options.override_generation_config or "{}"),
-    )
     described = {
         "numerics": _NUMERICS_REVISION,
         "backend": backend,
@@ -94,10 +91,22 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
         "caches": [[cache.number, cache.scale] for op in attentions for cache in (op.keys, op.values)],
         "formats": sorted({(weight.name, _spelled(weight.format)) for weight in program.weights}),
         "weights": source.identity,
-        "tokenizer": model.tokenizer_identity,
-        "end_tokens": [config.get("eos_token_id") for config in generation_configs],
+        **_text_fields(model),
     }
     return digest_of_fields(described)[:12]
+
+
+def _text_fields(model: Model) -> dict[str, object]:
+    """Empty if the files are damaged. Only tools that measure a model on token ids get this far with such files."""
+    try:
+        generation_config = model.origin.generation_config(model.tokenizer)
+    except ModelError:
+        return {}
+    overrides = json.loads(model.options.override_generation_config or "{}")
+    return {
+        "tokenizer": model.tokenizer_identity,
+        "end_tokens": [config.get("eos_token_id") for config in (generation_config, overrides)],
+    }
 
 
 def _spelled(format: Format) -> str:
