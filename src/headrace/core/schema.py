@@ -1,6 +1,6 @@
 """The types in which JSON input is declared. One declaration both validates a value and gives its JSON schema.
 
-Importing this module imports pydantic, which takes a tenth of a second, so the Python API does that only on demand.
+Importing this module imports pydantic, which takes about 0.2 seconds, so the Python API does that only on demand.
 """
 
 import threading
