@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+from headrace.core.collector import collector_paused
 from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError, ModelError, OptionError, RequestError
 from headrace.core.lora_request import LoRARequest
 from headrace.core.metrics import Counter, Gauge, Histogram, Metric, Vector
@@ -19,20 +19,21 @@ if TYPE_CHECKING:
     from headrace.api.engine_args import AsyncEngineArgs, EngineArgs
     from headrace.api.llm import LLM
     from headrace.api.llm_engine import LLMEngine
+    from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 else:  # these are imported on first use, so that `headrace --help` does not wait for the engine
     _MODULES = {
-        "AsyncEngineArgs": "engine_args",
-        "AsyncLLM": "async_llm",
-        "AsyncLLMEngine": "async_llm",
-        "EngineArgs": "engine_args",
-        "LLM": "llm",
-        "LLMEngine": "llm_engine",
+        "LLM": "api.llm",
+        "LLMEngine": "api.llm_engine",
+        **dict.fromkeys(("AsyncLLM", "AsyncLLMEngine"), "api.async_llm"),
+        **dict.fromkeys(("AsyncEngineArgs", "EngineArgs"), "api.engine_args"),
+        **dict.fromkeys(("BeamSearchOutput", "BeamSearchParams", "BeamSearchSequence"), "core.beam_search"),
     }
 
     def __getattr__(name: str) -> type:
         if name not in _MODULES:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"headrace.api.{_MODULES[name]}"), name)
+        with collector_paused():
+            return getattr(importlib.import_module(f"headrace.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*globals(), *_MODULES]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from headrace.api.async_submission import AsyncSubmission
-from headrace.api.engine_args import EngineArgs, keywords_of, split_processors
+from headrace.api.engine_args import EngineArgs, keywords_of
 from headrace.api.named_request import NamedRequest, check_new_id, listed_ids, note_priority
 from headrace.core.checks import Checker
 from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError, OptionError, RequestError
@@ -19,7 +19,7 @@ from headrace.core.outputs import RequestOutput
 from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
 from headrace.core.prompts import PromptType
 from headrace.core.request import Update
-from headrace.core.sampling_params import SamplingParams
+from headrace.core.sampling_params import SamplingParams, split_processors
 from headrace.engine.process_client import ProcessClient
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics

@@ -2,17 +2,14 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
 from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
 from headrace.core.ignored_options import IGNORED_OPTIONS, NEUTRAL_OPTIONS
 from headrace.core.options import EngineOptions, check_option_names
-from headrace.core.sampling_params import check_logits_processors
 
 Args = TypeVar("Args", bound="EngineArgs")
-Processors = tuple[Callable[..., Any] | str, ...]
 
 _OWN_FIELDS = dataclasses.fields(EngineOptions)
 _DEFAULTS = {
@@ -64,11 +61,3 @@ def keywords_of(engine_args: object) -> dict[str, Any]:
     if not isinstance(engine_args, EngineArgs):
         Checker(OptionError).refuse("engine_args", engine_args, "a headrace.EngineArgs")
     return dict(vars(engine_args))
-
-
-def split_processors(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Processors]:
-    """Logits processors belong to the front end, which adds them to each request. The rest are the engine's."""
-    others = dict(keywords)
-    processors = others.pop("logits_processors", None)
-    check_logits_processors(Checker(OptionError), processors)
-    return others, tuple(processors or ())

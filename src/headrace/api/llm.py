@@ -5,14 +5,11 @@ import os
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.api.beam_search import BeamSearch
-from headrace.api.engine_args import EngineArgs, keywords_of
 from headrace.api.local_engine import LocalEngine
 from headrace.api.named_request import note_priority
 from headrace.api.stream import Stream
-from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.lora_request import LoRARequest
@@ -37,6 +34,10 @@ from headrace.frontend.pooling import Output, Pooler, PoolingBatch
 from headrace.frontend.prompts import Prompt, PromptReader
 from headrace.text.tokenizer import Tokenizer, is_batch
 
+if TYPE_CHECKING:  # few programs use these, and all would wait for their import
+    from headrace.api.engine_args import EngineArgs
+    from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams
+
 T = TypeVar("T")
 Prompts = PromptType | Sequence[PromptType]
 Conversation = Sequence[Mapping[str, Any]]
@@ -60,7 +61,9 @@ class LLM:
         self._inputs = self._engine.inputs
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+    def from_engine_args(cls, engine_args: "EngineArgs") -> "LLM":
+        from headrace.api.engine_args import keywords_of
+
         return cls(**keywords_of(engine_args))
 
     def generate(
@@ -133,12 +136,15 @@ class LLM:
     def beam_search(
         self,
         prompts: Prompts,
-        params: BeamSearchParams,
+        params: "BeamSearchParams",
         lora_request: Adapters = None,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
-    ) -> list[BeamSearchOutput]:
+    ) -> list["BeamSearchOutput"]:
         """The best `beam_width` sequences for each prompt. At most `concurrency_limit` prompts are searched at once."""
+        from headrace.api.beam_search import BeamSearch
+        from headrace.core.beam_search import BeamSearchParams
+
         if not isinstance(params, BeamSearchParams):
             _check.refuse("params", params, "a headrace.BeamSearchParams")
         if concurrency_limit is None:  # the beams of further prompts would only push these out of the cache

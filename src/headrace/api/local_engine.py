@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from headrace.api.engine_args import split_processors
 from headrace.api.submission import Submission
 from headrace.core.errors import HeadraceError
 from headrace.core.metrics import Metric
+from headrace.core.sampling_params import split_processors
 from headrace.engine.build import load_engine
 from headrace.engine.local_client import LocalClient
 from headrace.frontend.inputs import InputProcessor

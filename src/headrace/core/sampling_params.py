@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.core.checks import Checker, Range
-from headrace.core.errors import RequestError
+from headrace.core.errors import OptionError, RequestError
 from headrace.core.options import option
 from headrace.core.structured import StructuredOutputsParams
 from headrace.core.tokenize_params import check_truncation
@@ -144,6 +144,14 @@ def check_logits_processors(check: Checker, given: object) -> None:
     for processor in given or ():
         if not (callable(processor) or isinstance(processor, str)):
             check.refuse("each of logits_processors", processor, "a callable or its import path, 'module:name'")
+
+
+def split_processors(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[Callable[..., Any] | str, ...]]:
+    """Logits processors belong to the front end, which adds them to each request. The rest are the engine's."""
+    others = dict(keywords)
+    processors = others.pop("logits_processors", None)
+    check_logits_processors(Checker(OptionError), processors)
+    return others, tuple(processors or ())
 
 
 def _token_ids(check: Checker, name: str, given: object) -> list[int]:

@@ -1,6 +1,6 @@
 """A completion as the chat APIs show it: blocks of reasoning, content and tool calls."""
 
-import uuid
+import os
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from headrace.text.reply_parser import Fragment, ReplyParser
 
 
 def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex
+    return prefix + os.urandom(16).hex()
 
 
 @dataclass
