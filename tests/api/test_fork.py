@@ -63,3 +63,15 @@ in_child(lambda: asyncio.run(engine.stats()))
 print(asyncio.run(finishes()))
 """
     assert run(tiny("qwen2"), script) == ["refused", "refused", "True"]
+
+
+def test_a_grammar_compiles_although_the_parent_was_compiling_one(tiny):
+    script = """
+from headrace.loading.tokenization import _COMPILER_LOCK
+from headrace.text.constraint import _STACK_SETTING
+llm = LLM(sys.argv[1], num_threads=1)
+choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))
+with _COMPILER_LOCK, _STACK_SETTING:
+    in_child(lambda: [print(llm.generate("a", choice, use_tqdm=False)[0].outputs[0].text, flush=True), os._exit(0)])
+"""
+    assert run(tiny("qwen2"), script) == ["yes"]

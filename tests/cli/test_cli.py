@@ -6,9 +6,11 @@ import json
 import threading
 
 import pytest
+import typer
 from support.commands import headrace
 from support.scoring import complete
 
+from headrace.cli.main import app
 from headrace.cli.values import count
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
@@ -116,6 +118,36 @@ def test_a_bad_config_file_is_explained(tmp_path, text, message):
     (tmp_path / "flags.yaml").write_text(text)
     status, _, errors = headrace("serve", "--config", tmp_path / "flags.yaml")
     assert (status, message in errors) == (2, True)
+
+
+def serve_flags(path, text):
+    path.write_text(text)
+    return typer.main.get_command(app).commands["serve"].make_context("serve", ["--config", str(path)]).params
+
+
+def test_a_config_file_s_values_are_read_as_typed(tmp_path):
+    text = "api-key: [0123, no]\nserved-model-name: 1.10\nrevision: 12e3\nenable-lora: yes\nhf-overrides: {a: 1.5}"
+    flags = serve_flags(tmp_path / "flags.yaml", text)
+    assert (list(flags["api_key"]), list(flags["served_model_name"])) == (["0123", "no"], ["1.10"])
+    assert (flags["revision"], flags["enable_lora"], flags["hf_overrides"]) == ("12e3", True, '{"a": 1.5}')
+
+
+@pytest.mark.parametrize(
+    "rest", ["", " []", " [~]", " #s3cret", " !s3cret", " *s3cret", ' "s3cret', " s3cret: x", "s3cret:"]
+)
+def test_a_blank_or_broken_key_is_refused_and_never_printed(tmp_path, rest):
+    with pytest.raises(typer.BadParameter, match=r"blank|line 2|not a flag") as refusal:
+        serve_flags(tmp_path / "flags.yaml", f"port: 1\napi-key:{rest}\n")
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"), [(["--max-tokens", 3], "3 tokens. Raise"), (["--kv-cache-tokens", 32], "cache")]
+)
+def test_generate_says_that_its_text_was_cut(tiny, flags, hint):
+    status, output, errors = headrace("generate", tiny("qwen2"), "-p", "a", "--ignore-eos", *flags)
+    assert (status, "was cut" in output) == (0, False)
+    assert hint in errors.partition("The text was cut after")[2]
 
 
 def test_counts_have_units():

@@ -213,3 +213,71 @@ def test_references_cannot_multiply_a_tool_without_bound():
     ):
         with pytest.raises(RequestError, match=message):
             templates.FORMS["tags"].call_grammar(Toolbox({"f": Function("f", parameters)}))
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+_BIT = {"enum": [0, 1]}
+_PETS = {"cat": closed(kind={"const": "cat"}, a=_BIT), "dog": closed(kind={"enum": ["dog", "pup"]}, a=_BIT)}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$defs": _PETS, "oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}]},
+        {"oneOf": [{"const": 1}, {"const": 2}, {"const": True}, {"type": "null"}]},
+        {"type": "integer", "oneOf": [{"minimum": 0, "exclusiveMaximum": 3}, {"minimum": 3, "maximum": 5}]},
+        {"oneOf": [closed(a=_BIT), closed(a=_BIT, b=_BIT), {"anyOf": [{"type": "null"}, {"type": "boolean"}]}]},
+        closed(a=_BIT, b=_BIT) | {"required": [], "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    ],
+)
+def test_output_fits_exactly_one_branch(qwen, schema):
+    values = [json.loads(text) for text in sample(qwen, json=schema)]
+    assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values))
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [{"type": "integer"}, {"type": "number"}],
+        [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}],
+        [{"const": [1]}, {"const": [1.0]}],
+        [{"type": "array", "items": {"type": "string"}}, {"type": "array", "items": {"type": "null"}}],
+        [{"required": ["a"]}, {"required": ["b"]}],  # any string fits both
+        [closed(a=_BIT), closed(a={"type": "integer"})],
+    ],
+)
+def test_branches_that_overlap_are_refused(qwen, branches):
+    with pytest.raises(RequestError, match=r"oneOf at #/properties/x may both fit"):
+        sample(qwen, json=closed(x={"oneOf": branches}))
+
+
+def test_a_count_of_keys_that_repeating_one_would_meet_is_refused(qwen):
+    with pytest.raises(RequestError, match="minProperties"):
+        sample(qwen, json={"type": "object", "minProperties": 2})
+
+
+def test_stops_do_not_cut_json_but_do_cut_a_regex(qwen):
+    stops = {"stop": [","], "stop_token_ids": [ord(":")], "max_tokens": 200}
+    schema = closed(a=_BIT, b=_BIT)
+    whole = complete(qwen, "x", structured_outputs=StructuredOutputsParams(json=schema), **stops)
+    jsonschema.validate(json.loads(whole.text), schema)
+    assert complete(qwen, "x", structured_outputs=StructuredOutputsParams(regex="a,b"), **stops).text == "a"
+
+
+def test_the_engine_can_keep_json_on_one_line(tiny):
+    config = {"backend": "xgrammar", "disable_any_whitespace": True}
+    with LLM(tiny("qwen2"), structured_outputs_config=config, kv_cache_tokens=2048) as llm:
+        assert set(sample(llm, json=closed(a={"const": 1}, b={"const": 2}))) == {'{"a": 1, "b": 2}'}
+
+
+@pytest.mark.parametrize("form", ["json", "tags"])
+@pytest.mark.parametrize(
+    ("keyword", "value"), [("dependentRequired", {"a": ["b"]}), ("oneOf", [{"required": ["a"]}, {}]), ("not", {})]
+)
+def test_a_strict_tool_is_refused_what_would_not_be_enforced(qwen, form, keyword, value):
+    toolbox = Toolbox({"f": Function("f", closed(a=_BIT) | {keyword: value}, strict=True)}, required=True)
+    with pytest.raises((RequestError, GenerationError), match=keyword):
+        forced_calls(qwen, form, toolbox, SamplingParams())

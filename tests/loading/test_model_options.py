@@ -6,7 +6,7 @@ from support.checkpoints import edit_json
 from support.hub import Hub, point_at
 from support.scoring import complete, random_tokens
 
-from headrace import LLM, EngineArgs, OptionError, PoolerConfig, PoolingParams, SamplingParams
+from headrace import LLM, EngineArgs, ModelError, OptionError, PoolerConfig, PoolingParams, RequestError, SamplingParams
 from headrace.core.options import EngineOptions
 
 
@@ -57,6 +57,44 @@ def test_overrides_beat_the_generation_config_and_requests_beat_them(qwen_copy):
     assert alone.get_default_sampling_params() == SamplingParams(top_p=0.5)
 
 
+@pytest.mark.parametrize("place", ["file", "option"])
+def test_a_generation_config_can_be_greedy_short_and_ban_tokens(qwen, qwen_copy, place):
+    first = complete(qwen, "a", max_tokens=1).token_ids[0]
+    config = {"do_sample": False, "max_new_tokens": 5, "suppress_tokens": [first], "min_new_tokens": 5, "num_beams": 1}
+    edit_json(qwen_copy / "generation_config.json", temperature=5.0, **(config if place == "file" else {}))
+    llm = LLM(qwen_copy, override_generation_config=config if place == "option" else None, kv_cache_tokens=1024)
+    expected = complete(qwen, "a", max_tokens=5, min_tokens=5, logit_bias={first: -1e9}).token_ids
+    for params in (None, SamplingParams(max_tokens=None, min_tokens=5)):
+        assert llm.generate("a", params)[0].outputs[0].token_ids == expected
+    asked = complete(llm, "a", max_tokens=7, logit_bias={first: 100})
+    assert asked.token_ids == [first] * 7
+
+
+def test_a_generation_config_that_cannot_be_followed_is_refused_until_it_is_overridden(qwen_copy):
+    edit_json(qwen_copy / "generation_config.json", no_repeat_ngram_size=3, do_sample=False)
+    with pytest.raises(ModelError, match="no_repeat_ngram_size is 3"):
+        LLM(qwen_copy, kv_cache_tokens=1024)
+    overrides = {"no_repeat_ngram_size": 0, "temperature": 0.5}
+    llm = LLM(qwen_copy, override_generation_config=overrides, kv_cache_tokens=1024)
+    assert llm.get_default_sampling_params() == SamplingParams(temperature=0.5)
+
+
+def test_hf_overrides_may_hold_max_model_len(tiny):
+    llm = LLM(tiny("qwen2"), hf_overrides={"max_model_len": 100, "is_matryoshka": True}, kv_cache_tokens=1024)
+    assert llm.stats()["max_model_len"] == 100
+
+
+def test_an_embedder_takes_use_activation_for_normalize_and_no_instruction(tiny):
+    llm = LLM(tiny("qwen2"), runner="pooling", kv_cache_tokens=1024)
+    raw, same, unit = (
+        llm.embed("abc", pooling_params=PoolingParams(**params))[0].outputs
+        for params in ({"use_activation": False}, {"normalize": False}, {})
+    )
+    assert raw == same != unit
+    with pytest.raises(RequestError, match="instruction"):
+        llm.score("a", "b", instruction="Find")
+
+
 def test_pooler_config_chooses_the_rows_and_their_scale(tiny):
     def embed(config, **params):
         llm = LLM(tiny("qwen2"), runner="pooling", pooler_config=config)
@@ -83,7 +121,11 @@ def test_pooler_config_calibrates_a_classifier(tiny):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"override_generation_config": {"num_beams": 4}}, "cannot set 'num_beams'"),
+        ({"override_generation_config": {"num_beams": 4}}, "num_beams is 4"),
+        ({"override_generation_config": {"beams": 4}}, "cannot set 'beams'"),
+        ({"hf_overrides": {"rope_thetta": 5}}, "'rope_thetta'.*Did you mean 'rope_theta'"),
+        ({"hf_overrides": {"text_config": {"context": 5}}}, "'context'"),
+        ({"structured_outputs_config": {"enable_in_reasoning": True}}, "enable_in_reasoning"),
         ({"override_generation_config": {"top_p": 7}}, "top_p.*7"),
         ({"pooler_config": {"pooling_type": "MEAN"}}, "runner='pooling'"),
         ({"pooler_config": {"pooling_type": "MEDIAN"}}, "MEDIAN"),

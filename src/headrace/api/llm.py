@@ -244,7 +244,9 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values that this model's generation config and `override_generation_config` set."""
-        return SamplingParams(**self._inputs.tokenization.sampling_defaults, **self._inputs.tokenization.overrides)
+        defaults = self._inputs.tokenization.sampling_defaults | self._inputs.tokenization.other_defaults
+        usual_limit = max(SamplingParams.max_tokens or 0, defaults.get("min_tokens", 0))
+        return SamplingParams(**{"max_tokens": usual_limit, **defaults})
 
     def get_metrics(self) -> list[Metric]:
         """What a server shows at /metrics."""

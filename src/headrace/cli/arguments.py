@@ -14,7 +14,7 @@ from headrace.core.options import JSON_OPTIONS
 _VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
 _JSON_NAMES = (
     *JSON_OPTIONS,
-    *("default_chat_template_kwargs", "compilation_config", "structured_outputs_config", "limit_mm_per_prompt"),
+    *("default_chat_template_kwargs", "compilation_config", "limit_mm_per_prompt"),
 )
 _JSON_FLAGS = {"--" + name.replace("_", "-") for name in _JSON_NAMES}
 

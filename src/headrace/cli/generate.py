@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, cast
 
 import typer
@@ -45,13 +45,14 @@ def generate(
     adapter = _adapter(lora, engine)
     with headrace.LLM(model, **engine) as llm:
         llm.get_tokenizer()
+        params = _with_defaults(params, llm)
         if as_chat or system:
             deltas = llm.stream_chat(
                 [*_opening(system), {"role": "user", "content": prompt}], params, lora_request=adapter
             )
         else:
             deltas = llm.stream(prompt, params, lora_request=adapter)
-        _print_completions(deltas, params.n)
+        _print_completions(deltas, params)
 
 
 @engine_flags
@@ -72,6 +73,7 @@ def chat(
         )
     adapter = _adapter(lora, engine)
     with headrace.LLM(model, **engine) as llm:
+        params = _with_defaults(params, llm)
         # These fail now if they would later.
         llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "?"}])
         llm.stream("?", params, lora_request=adapter).close()
@@ -82,7 +84,7 @@ def chat(
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _print_reply(llm.stream_chat(asked, params, lora_request=adapter))
+                reply = _print_reply(llm.stream_chat(asked, params, lora_request=adapter), params)
             except (RequestError, GenerationError) as error:
                 print(f"error: {error} /clear begins a new conversation.", file=sys.stderr)
             else:
@@ -92,6 +94,16 @@ def chat(
 def _adapter(path: str | None, engine: dict[str, Any]) -> LoRARequest | None:
     engine["enable_lora"] |= path is not None
     return None if path is None else LoRARequest(path, 1, path)
+
+
+def _with_defaults(params: SamplingParams, llm: "headrace.LLM") -> SamplingParams:
+    """The generation config's values for the flags that were left out. Without one, max_tokens is unbounded."""
+    usual, defaults = vars(SamplingParams()), vars(llm.get_default_sampling_params())
+    left_out = [name for name in usual if name != "max_tokens" and getattr(params, name) == usual[name]]
+    values = vars(params) | {name: defaults[name] for name in left_out}
+    if params.max_tokens is not None:
+        values["min_tokens"] = min(values["min_tokens"], params.max_tokens)
+    return SamplingParams(**values)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
@@ -117,22 +129,38 @@ def _typed_lines() -> Iterator[str]:
             yield input("> ")
 
 
-def _print_reply(deltas: Iterable[CompletionOutput]) -> str:
-    pieces = []
+def _print_reply(deltas: Iterable[CompletionOutput], params: SamplingParams) -> str:
+    received = []
     with contextlib.suppress(KeyboardInterrupt):
         for delta in deltas:
-            pieces.append(delta.text)
+            received.append(delta)
             print(delta.text, end="", flush=True)
     print(flush=True)
-    return "".join(pieces)
+    _report_cut(received, params, "The reply")
+    return "".join(delta.text for delta in received)
 
 
-def _print_completions(deltas: Iterable[CompletionOutput], count: int) -> None:
+def _print_completions(deltas: Iterable[CompletionOutput], params: SamplingParams) -> None:
     """The first as it comes, and then the others, each after a blank line."""
-    later: list[list[str]] = [[] for _ in range(count - 1)]
+    received: list[list[CompletionOutput]] = [[] for _ in range(params.n)]
     for delta in deltas:
-        if delta.index:
-            later[delta.index - 1].append(delta.text)
-        else:
+        received[delta.index].append(delta)
+        if not delta.index:
             print(delta.text, end="", flush=True)
-    print("".join("\n\n" + "".join(pieces) for pieces in later), flush=True)
+    print("".join("\n\n" + "".join(delta.text for delta in later) for later in received[1:]), flush=True)
+    for number, completion in enumerate(received, 1):
+        _report_cut(completion, params, f"Completion {number}" if params.n > 1 else "The text")
+
+
+def _report_cut(deltas: Sequence[CompletionOutput], params: SamplingParams, subject: str) -> None:
+    if not deltas or deltas[-1].finish_reason != "length":
+        return
+    num_tokens = sum(len(delta.token_ids) for delta in deltas)
+    if num_tokens == params.max_tokens:
+        reason = ". Raise --max-tokens for more"
+    elif params.max_tokens is None:
+        reason = ", by the context, the KV cache or the model's max_new_tokens"
+        reason += ". See --max-model-len, --kv-cache-tokens and --max-tokens"
+    else:
+        reason = ", where the context or the KV cache was full. See --max-model-len and --kv-cache-tokens"
+    print(f"headrace: {subject} was cut after {num_tokens} tokens{reason}.", file=sys.stderr)

@@ -33,26 +33,47 @@ def number(given: Any) -> float:
 def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
     if path is None:
         return
-    import yaml
-
-    try:
-        values = json.loads(json.dumps(yaml.safe_load(read_text(path, typer.BadParameter)), default=str))
-    except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
-        raise typer.BadParameter(f"{path} is not valid YAML. Repair it: {error}") from None
-    if not isinstance(values, dict | None):
-        raise typer.BadParameter(f"{path} must have a line such as `port: 8000` for each flag.")
     flags = {name.removeprefix("--"): flag for flag in context.command.params for name in flag.opts}
     context.default_map = {}
-    for key, value in (values or {}).items():
+    for key, value in _read_config(path):
         if not (flag := flags.get(key.replace("_", "-"))) or flag.is_eager:
-            raise typer.BadParameter(f"{path} has {show(key)}, which is not a flag. --help lists them.")
+            word = re.split(r"[^\w.-]", key)[0]  # the rest may be a key whose colon or space was left out
+            raise typer.BadParameter(f"{path} has {show(word)}, which is not a flag. --help lists them.")
+        several = value if isinstance(value, list) else [value]
+        if flag.name == "api_key" and not (several and all(several)):
+            raise typer.BadParameter(f"{path} has a blank {key}, which would guard nothing. Give one in quotes.")
         if value is not None:
-            several = value if isinstance(value, list) else [value]
-            context.default_map[flag.name] = list(map(_as_typed, several)) if flag.multiple else _as_typed(value)
+            context.default_map[flag.name] = list(map(_as_text, several)) if flag.multiple else _as_text(value)
 
 
-def _as_typed(value: object) -> str:
-    return json.dumps(value) if isinstance(value, dict | list) else str(value)
+def _read_config(path: Path) -> list[tuple[str, Any]]:
+    """A flag's value is the text that was typed, since YAML would make 83 of 0123 and 1.1 of 1.10."""
+    import yaml
+
+    def value_of(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == "tag:yaml.org,2002:null" else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return list(map(value_of, node.value))
+        return json.loads(json.dumps(loader.construct_document(node), default=str))
+
+    try:
+        loader = yaml.SafeLoader(read_text(path, typer.BadParameter))
+        if (root := loader.get_single_node()) is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise typer.BadParameter(f"{path} must have a line such as `port: 8000` for each flag.")
+        loader.flatten_mapping(root)
+        return [(str(value_of(key)), value_of(value)) for key, value in root.value]
+    except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
+        # The parser's own message quotes the line, which may hold a key.
+        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise typer.BadParameter(f"{path} is not valid YAML{place}. Check its quotes and indentation.") from None
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 CONFIG_OPTION = typer.Option(

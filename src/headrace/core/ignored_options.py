@@ -23,7 +23,6 @@ IGNORED_OPTIONS = {
     "use_tqdm_on_load": "a slow load always shows its progress",
     "prefix_caching_hash_algo": "prefixes are hashed with BLAKE2",
     "guided_decoding_backend": "llguidance follows all grammars",
-    "structured_outputs_config": "llguidance follows all grammars",
     "limit_mm_per_prompt": "prompts are text",
     "enable_prompt_embeds": "LLM always takes prompt_embeds",
     "calculate_kv_scales": "an 8-bit cache scales each token as it is stored",
@@ -31,6 +30,14 @@ IGNORED_OPTIONS = {
     "max_cpu_loras": "an adapter that loses its slot is read from its files again",
     "fully_sharded_loras": "adapters are split as their matrices are",
     "block_size": "a cache block always holds 16 tokens",
+}
+# Fields of structured_outputs_config.
+IGNORED_STRUCTURED_FIELDS = {
+    "backend": "llguidance follows all grammars",
+    "disable_fallback": "llguidance follows all grammars",
+    **dict.fromkeys(
+        ("reasoning_parser", "reasoning_parser_plugin"), "the chat template shows whether the model reasons"
+    ),
 }
 # Those that only the torch back end uses.
 DEVICE_OPTIONS = {

@@ -10,7 +10,13 @@ from typing import Any, TypeVar, cast
 from headrace.core.batch import LOGPROBS_MODES
 from headrace.core.checks import Checker, closest, show
 from headrace.core.errors import OptionError
-from headrace.core.ignored_options import DEVICE_OPTIONS, IGNORED_OPTIONS, NEUTRAL_OPTIONS, note_ignored
+from headrace.core.ignored_options import (
+    DEVICE_OPTIONS,
+    IGNORED_OPTIONS,
+    IGNORED_STRUCTURED_FIELDS,
+    NEUTRAL_OPTIONS,
+    note_ignored,
+)
 from headrace.core.pooler_config import PoolerConfig
 from headrace.core.speculation import Speculation
 
@@ -37,7 +43,14 @@ _TEXT_OPTIONS = (
     "chat_template",
     "ray_address",
 )
-JSON_OPTIONS = ("hf_overrides", "rope_scaling", "pooler_config", "override_generation_config", "speculative_config")
+JSON_OPTIONS = (
+    "hf_overrides",
+    "rope_scaling",
+    "pooler_config",
+    "override_generation_config",
+    "speculative_config",
+    "structured_outputs_config",
+)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -72,6 +85,9 @@ class EngineOptions:
     )
     generation_config: str = option("auto", "auto takes sampling defaults from the model; none or vllm does not.")
     override_generation_config: str | None = option(None, 'A JSON object of sampling defaults: {"temperature": 0.6}.')
+    structured_outputs_config: str | None = option(
+        None, 'A JSON object. {"disable_any_whitespace": true} keeps structured JSON on one line.'
+    )
     seed: int | None = option(None, "Makes the seeds of requests that bring none repeatable.")
     logprobs_mode: str = option(
         "raw_logprobs",
@@ -155,7 +171,17 @@ class EngineOptions:
         for name, reason in DEVICE_OPTIONS.items():
             if given.get(name) and options.backend in ("cpu", "reference"):
                 note_ignored(name, reason)
+        for name in json.loads(options.structured_outputs_config or "{}").keys() & IGNORED_STRUCTURED_FIELDS:
+            note_ignored(f"structured_outputs_config.{name}", IGNORED_STRUCTURED_FIELDS[name])
         return options
+
+    @property
+    def compact_json(self) -> bool:
+        config = json.loads(self.structured_outputs_config or "{}")
+        for name in config.keys() - {"disable_any_whitespace", *IGNORED_STRUCTURED_FIELDS}:
+            if config[name]:
+                raise OptionError(f"{show(name)} in structured_outputs_config is not supported. Leave it out.")
+        return Checker(OptionError).flag("disable_any_whitespace", config.get("disable_any_whitespace", False))
 
     @property
     def speculation(self) -> Speculation | None:
@@ -245,7 +271,9 @@ class EngineOptions:
                 raise OptionError("rope_scaling is given both by itself and in hf_overrides. Keep one.")
             self.hf_overrides = json.dumps(overrides | {"rope_scaling": json.loads(self.rope_scaling)})
             self.rope_scaling = None
-        _ = self.speculation, self.pooler  # which checks them
+        if self.max_model_len is None:  # vLLM's examples give it here
+            self.max_model_len = json.loads(self.hf_overrides or "{}").get("max_model_len")
+        _ = self.speculation, self.pooler, self.compact_json  # which checks them
 
     def _check_device(self, check: Checker) -> None:
         self.device = str(self.device)  # which may be torch's object

@@ -47,3 +47,7 @@ class StructuredOutputsParams:
         if not isinstance(given, Mapping) or any(key not in names and value for key, value in given.items()):
             Checker(RequestError).refuse("structured_outputs", given, f"an object with one of {', '.join(names)}")
         return cls(**{name: given[name] for name in names if given.get(name) is not None})
+
+
+def asks_for_json(params: StructuredOutputsParams | None) -> bool:
+    return params is not None and (params.json is not None or bool(params.json_object))

@@ -7,6 +7,7 @@ from typing import Any
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
+from headrace.core.structured import asks_for_json
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.grammar import Grammars, structured_grammar
 from headrace.text.tools import Expansion, Function, Toolbox
@@ -22,6 +23,7 @@ class Conversation:
     allowed_tools: list[Any] | None = None  # the names that may be called, if not all
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    max_thought_tokens: int | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -56,5 +58,4 @@ def call_grammars(dialect: Dialect, toolbox: Toolbox, params: SamplingParams) ->
     if structured is None:
         is_strict = any(function.strict for function in toolbox.functions.values())
         return dialect.call_grammar(toolbox) if is_strict else None
-    is_json = structured.json is not None or structured.json_object
-    return dialect.call_grammar(toolbox, structured_grammar(structured)) if is_json else None
+    return dialect.call_grammar(toolbox, structured_grammar(structured)) if asks_for_json(structured) else None

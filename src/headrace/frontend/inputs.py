@@ -9,12 +9,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from headrace.core.checks import Checker
+from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.log import logger
 from headrace.core.lora_request import LoRARequest
 from headrace.core.request import Grammar, Pooling, Request
 from headrace.core.sampling_params import SamplingParams
+from headrace.core.structured import asks_for_json
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.outputs import Generation
 from headrace.frontend.prompts import Prompt, PromptReader, refuse_length
@@ -49,7 +50,10 @@ class InputProcessor:
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
         self._tenant = 0
-        if listed := ", ".join(f"{name}={value}" for name, value in tokenization.sampling_defaults.items()):
+        defaults = tokenization.sampling_defaults | tokenization.other_defaults
+        if tokenization.banned_runs:
+            defaults["bad_words_ids"] = show(tokenization.banned_runs)
+        if listed := ", ".join(f"{name}={value}" for name, value in defaults.items()):
             logger.info("Sampling defaults: %s. generation_config='none' turns the model's off.", listed)
 
     @property
@@ -121,10 +125,16 @@ class InputProcessor:
         settings: SamplingSettings,
         *,
         tool_grammar: grammar.Grammars | None = None,
+        forces_call: bool = False,
+        max_thought_tokens: int | None = None,
         new_parser: Callable[[], ReplyParser] | None = None,
     ) -> Generation:
         """`tool_grammar` takes the place of the parameters' `structured_outputs`."""
-        params, tokenization = settings.params, self.tokenization
+        params, tokenization, stop_ids = settings.params, self.tokenization, settings.stop_ids
+        if forces_call or asks_for_json(params.structured_outputs):
+            # JSON that was cut at a stop would seem to be whole. The grammar allows an end token only after it.
+            stop_ids &= tokenization.end_ids | tokenization.chat_end_ids
+            params = replace(params, stop=None) if params.stop else params
         if params.prompt_logprobs is not None and not prompt.has_token_ids:
             raise RequestError("prompt_logprobs needs the prompt's tokens. Add prompt_token_ids beside prompt_embeds.")
         base = self.request(prompt)
@@ -138,12 +148,12 @@ class InputProcessor:
             max_tokens=self.max_model_len if params.max_tokens is None else min(params.max_tokens, self.max_model_len),
             sampling=sampling,
             min_tokens=min(params.min_tokens, self.max_model_len),
-            end_ids=end_ids | settings.stop_ids,
+            end_ids=end_ids | stop_ids,
             allowed_mask=settings.allowed_mask,
             bad_words=settings.bad_words,
             num_logprobs=settings.num_logprobs,
             num_prompt_logprobs=settings.num_prompt_logprobs,
-            grammar=self._grammar(prompt, params, tool_grammar),
+            grammar=self._grammar(prompt, params, tool_grammar, max_thought_tokens),
             logits_processors=(*self._logits_processors, *(params.logits_processors or ())),
         )
         others = [
@@ -157,22 +167,30 @@ class InputProcessor:
         """`generation` for a prompt as the Python interface takes it."""
         return self.generation(self.prompts.read(given, tokenize_params(settings, tokenization_kwargs)), settings)
 
-    def _grammar(self, prompt: Prompt, params: SamplingParams, grammars: grammar.Grammars | None) -> Grammar | None:
+    def _grammar(
+        self, prompt: Prompt, params: SamplingParams, grammars: grammar.Grammars | None, max_thought_tokens: int | None
+    ) -> Grammar | None:
         """JSON and tool calls let the model reason first. Other constraints do only if the prompt has begun to."""
-        thoughts, reasons = prompt.dialect.thoughts, prompt.thinking != "none"
-        if grammars is None:
-            if (structured := params.structured_outputs) is None:
-                return None
-            grammars = grammar.structured_grammar(structured)
-            if source := grammars[0].get("lark_grammar"):
-                reasons = prompt.thinking == "open" and thoughts.mention not in source
-        if not reasons:
-            return Grammar(grammar.serialize(grammars))
+        thoughts, reasons, opened = prompt.dialect.thoughts, prompt.thinking != "none", prompt.thinking == "open"
+        markers = thoughts.opening, thoughts.closing
         room = self.max_length - self._num_virtual_tokens - len(prompt.token_ids)
         room = room if params.max_tokens is None else min(room, params.max_tokens)
-        opened = prompt.thinking == "open"
+        budget = room if max_thought_tokens is None else max_thought_tokens
+        if grammars is None and params.structured_outputs is not None:
+            grammars = grammar.structured_grammar(params.structured_outputs)
+            if source := grammars[0].get("lark_grammar"):
+                reasons = opened and thoughts.mention not in source
+        if grammars is None:
+            if not reasons or budget >= room:
+                return None
+            # A constraint is what closes a thought at its budget, so the reply gets one that allows any text.
+            return Grammar(
+                grammar.serialize([grammar.lark("reply", f"start: {grammar.ANY_TEXT}")]), budget, opened, markers
+            )
+        if not reasons:
+            return Grammar(grammar.serialize(grammars))
         text = grammar.serialize(thoughts.grammar_before(grammars, opened=opened))
-        return Grammar(text, max(room // 2, room - _ANSWER_TOKENS), opened, (thoughts.opening, thoughts.closing))
+        return Grammar(text, min(budget, max(room // 2, room - _ANSWER_TOKENS)), opened, markers)
 
     @property
     def _num_virtual_tokens(self) -> int:

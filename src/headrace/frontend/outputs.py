@@ -100,7 +100,8 @@ class Generation:
         if self._tokenizer is not None:
             detokenizer = self._detokenizers[output.index]
             spelled = self._tokenizer.token_bytes(token, params.skip_special_tokens)
-            delta.text += detokenizer.push(spelled, may_stop=len(output.token_ids) > params.min_tokens)
+            may_stop = len(output.token_ids) > params.min_tokens and not self.choices[output.index].is_in_call
+            delta.text += detokenizer.push(spelled, may_stop=may_stop)
             if detokenizer.stopped_by:
                 output.finish_reason, output.stop_reason = "stop", detokenizer.stopped_by
 

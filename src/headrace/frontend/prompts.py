@@ -62,7 +62,7 @@ class PromptReader:
         prompt = Prompt(self._encode(given, params) if given else [], given)
         if params.truncate_prompt_tokens is None:
             return prompt
-        leading, trailing = self._added_ids if params.add_special_tokens else ([], [])
+        leading, trailing = self.added_ids if params.add_special_tokens else ([], [])
         return self._truncate(prompt, params, len(leading), len(trailing))
 
     def read_chat(
@@ -100,7 +100,7 @@ class PromptReader:
         """`form` is a template for `str.format`. Truncation keeps what follows its last field."""
         rendered, token_ids = self._render(form, form.format_map, values, params)
         tokenizer = self._tokenization.require_tokenizer()
-        leading, trailing = self._added_ids if params.add_special_tokens else ([], [])
+        leading, trailing = self.added_ids if params.add_special_tokens else ([], [])
         num_trailing = len(trailing) + len(tokenizer.encode(form.rpartition("}")[2], False))
         prompt = Prompt([*leading, *token_ids, *trailing], rendered.text)
         return self._truncate(prompt, params, len(leading), num_trailing)
@@ -177,7 +177,7 @@ class PromptReader:
             size *= 2
 
     @property
-    def _added_ids(self) -> tuple[list[int], list[int]]:
+    def added_ids(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those after it."""
         encoding = self._tokenization.require_tokenizer().backend_tokenizer.encode("a")
         token_ids, mask = encoding.ids, encoding.special_tokens_mask

@@ -50,6 +50,10 @@ class Choice:
     def finish_reason(self) -> str | None:
         return "tool_calls" if self.calls and self.output.finish_reason == "stop" else self.output.finish_reason
 
+    @property
+    def is_in_call(self) -> bool:
+        return self._parser is not None and self._parser.is_in_call
+
     def text_of(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 

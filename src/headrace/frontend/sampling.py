@@ -22,12 +22,16 @@ class SamplingSettings:
         if not isinstance(params, SamplingParams):
             Checker(RequestError).refuse("sampling_params", params, "a headrace.SamplingParams")
         self.params = params = replace(params)  # a checked copy: the caller may have changed it, and may again
+        if params.max_tokens is None and (limit := tokenization.other_defaults.get("max_tokens")) is not None:
+            params.max_tokens = max(limit, params.min_tokens)
+        if params.structured_outputs is not None and tokenization.model.options.compact_json:
+            params.structured_outputs = replace(params.structured_outputs, disable_any_whitespace=True)
         self._tokenization = tokenization
         self._check_ids = check_ids
         self.stop_ids = frozenset(check_ids(params.stop_token_ids, "stop_token_ids"))
         self.sampling = self._sampling(params)  # without its seed
         self.allowed_mask = self._allowed_mask(params.allowed_token_ids)
-        self.bad_words = self._bad_words(params.bad_words or ())
+        self.bad_words = self._bad_words(params.bad_words or ()) + self._banned_runs(params)
         self.num_logprobs = self._num_logprobs(params.logprobs)
         self.num_prompt_logprobs = self._num_logprobs(params.prompt_logprobs)
 
@@ -43,6 +47,11 @@ class SamplingSettings:
         spellings = {word if word.isspace() else space + word.lstrip() for word in words for space in ("", " ")}
         encoded = (self._tokenization.require_tokenizer().encode(spelling, False) for spelling in sorted(spellings))
         return tuple(tuple(self._check_ids(token_ids, "bad_words")) for token_ids in encoded if token_ids)
+
+    def _banned_runs(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """The model's bans are defaults, so a request that names a token lifts the ban on it."""
+        named = {*(params.logit_bias or ()), *(params.allowed_token_ids or ())}
+        return tuple(run for run in self._tokenization.banned_runs if run[-1] not in named)
 
     def _num_logprobs(self, count: int | None) -> int | None:
         vocab_size = self._tokenization.vocab_size

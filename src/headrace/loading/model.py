@@ -10,7 +10,7 @@ import numpy as np
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
-from headrace.loading.hf_overrides import apply_overrides
+from headrace.loading.hf_overrides import apply_overrides, check_override_names
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
@@ -48,7 +48,8 @@ class Model:
             self.origin = Folder(ModelFiles(options.model), module)
         self._tokenizer_origin = self.origin
         original = self.origin.config()
-        config = apply_overrides(original, json.loads(options.hf_overrides or "{}"))
+        overrides = json.loads(options.hf_overrides or "{}")
+        config = apply_overrides(original, overrides)
         self.fields = language_fields(config, self.described("config.json"))
         self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)
@@ -58,6 +59,7 @@ class Model:
         self.program, trunk = build_program(
             self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
         )
+        check_override_names(overrides, original, self.fields.asked)
         self.shape, self.rotary = trunk.shape, trunk.rotary
         self.max_model_len = options.max_model_len or self.rotary.context_length
         if self.max_model_len > (MAX_TOKENS if self.rotary.extends else self.rotary.context_length):

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from headrace.core.checks import show
-from headrace.core.errors import ModelError, OptionError, RequestError
+from headrace.core.checks import Checker
+from headrace.core.errors import OptionError, RequestError
 from headrace.core.locks import ForkSafeLock
 from headrace.core.request import Constraint, Request
-from headrace.core.sampling_params import SamplingParams
+from headrace.loading.generation_config import read_defaults
 from headrace.loading.model_facts import ModelFacts
 from headrace.models.config import Fields
 from headrace.text.markers import Markers
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
     from headrace.loading.model import Model
     from headrace.text.constraint import GrammarCompiler
 
-INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_OVERRIDABLE = {
-    **{name: name for name in (*INHERITED_PARAMETERS, "presence_penalty", "frequency_penalty", "skip_special_tokens")},
-    "max_new_tokens": "max_tokens",
-    "eos_token_id": "stop_token_ids",
-}
 _MAX_TEMPLATES = 16  # whose markers are kept
 _COMPILER_LOCK = ForkSafeLock()
 
@@ -38,7 +32,9 @@ class Tokenization:
     end_ids: frozenset[int]
     chat_end_ids: frozenset[int]  # further ones, for a model that was not trained to end its turn
     sampling_defaults: dict[str, Any]  # for the parameters that are None unless a request sets them
-    overrides: dict[str, Any]  # the other parameters that override_generation_config sets
+    other_defaults: dict[str, Any]  # for the other parameters
+    banned_runs: tuple[tuple[int, ...], ...]  # of tokens, as the generation config gives them
+    max_tokens_ceiling: int | None  # for a server's clients
     _markers: dict[str, Markers] = field(default_factory=dict, init=False)  # by template
     _compiler: "GrammarCompiler | None" = field(default=None, init=False)
 
@@ -84,12 +80,16 @@ def load_tokenization(model: "Model") -> Tokenization:
             tokenizer.use_chat_template(plain.template)
 
     generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
-    overrides = _read_overrides(options.override_generation_config)
-    defaults = _sampling_defaults(generation) if options.generation_config == "auto" else {}
-    defaults |= {name: overrides.pop(name) for name in INHERITED_PARAMETERS if name in overrides}
+    overrides = json.loads(options.override_generation_config or "{}")
+    applies = options.generation_config == "auto" and model.task.head == "generate"
+    defaults = read_defaults(generation if applies else Fields({}, generation.origin), overrides)
+    if overrides.get("eos_token_id") is None:
+        generation_end_ids = _end_ids(generation, generation.check)
+    else:
+        generation_end_ids = _end_ids(overrides, Checker(OptionError, "In override_generation_config, "))
     end_ids = [
-        *_end_ids(model.fields),
-        *overrides.pop("stop_token_ids", _end_ids(generation)),
+        *_end_ids(model.fields, model.fields.check),
+        *generation_end_ids,
         tokenizer.eos_token_id if tokenizer is not None else None,
     ]
     vocab = range(model.shape.vocab.size)
@@ -99,8 +99,10 @@ def load_tokenization(model: "Model") -> Tokenization:
         vocab_size=len(vocab),
         end_ids=frozenset(token for token in end_ids if token is not None and token in vocab),
         chat_end_ids=frozenset(token for token in chat_end_ids if token is not None and token in vocab),
-        sampling_defaults=defaults,
-        overrides=overrides,
+        sampling_defaults=defaults.inherited,
+        other_defaults=defaults.others,
+        banned_runs=tuple(run for run in defaults.banned if max(run) in vocab),
+        max_tokens_ceiling=defaults.max_tokens_ceiling,
     )
 
 
@@ -115,32 +117,6 @@ def _read_template(given: str) -> str:
     return given
 
 
-def _read_overrides(text: str | None) -> dict[str, Any]:
-    """Under the names that `SamplingParams` has for them."""
-    given = {name: value for name, value in json.loads(text or "{}").items() if value is not None}
-    for name in given.keys() - _OVERRIDABLE:
-        raise OptionError(f"override_generation_config cannot set {show(name)}. It takes {', '.join(_OVERRIDABLE)}.")
-    if "eos_token_id" in given and not isinstance(given["eos_token_id"], list):
-        given["eos_token_id"] = [given["eos_token_id"]]
-    overrides = {_OVERRIDABLE[name]: value for name, value in given.items()}
-    try:
-        SamplingParams(**overrides)
-    except RequestError as error:
-        raise OptionError(f"In override_generation_config, {error}") from None
-    return overrides
-
-
-def _end_ids(fields: Fields) -> list[int]:
-    given = fields.get("eos_token_id", [])
-    return [
-        fields.check.integer("eos_token_id", token, -1) for token in (given if isinstance(given, list) else [given])
-    ]
-
-
-def _sampling_defaults(generation: Fields) -> dict[str, Any]:
-    defaults = {name: generation.get(name) for name in INHERITED_PARAMETERS if generation.get(name) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise ModelError(f"In {generation.origin}, {error} Correct it, or pass generation_config='none'.") from None
-    return defaults
+def _end_ids(config: Fields | dict[str, Any], check: Checker) -> list[int]:
+    given = config.get("eos_token_id", [])
+    return [check.integer("eos_token_id", token, -1) for token in (given if isinstance(given, list) else [given])]

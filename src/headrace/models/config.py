@@ -28,12 +28,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Fields:
     """Typed access to a JSON object. A field that is absent or null takes the default that the caller gives."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+    def __init__(self, values: Mapping[str, Any], origin: str, asked: set[str] | None = None) -> None:
         self.values = values
         self.origin = origin
+        self.asked = set() if asked is None else asked  # the names that have been looked up
         self.check = Checker(ModelError, f"In {origin}, ")
 
     def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
         return default if self.values.get(name) is None else self.values[name]
 
     def size(self, name: str, default: int | None = None, *, high: int = MAX_TOKENS) -> int:
@@ -58,7 +60,7 @@ class Fields:
 
     def with_defaults(self, **defaults: Any) -> "Fields":
         """Defaults for absent fields only: an explicit null often means something else."""
-        return Fields({**defaults, **self.values}, self.origin)
+        return Fields({**defaults, **self.values}, self.origin, self.asked)
 
     def unsupported(self, name: str, feature: str) -> NoReturn:
         raise ModelError(

@@ -123,11 +123,13 @@ class ServedModel:
         template = self.inputs.tokenizer.template_for(tools=True) or ""
         if (toolbox := conversation.toolbox()) and "tools" not in template:
             self._warn("The chat template does not show tools to the model, so it calls them only when forced to.")
-        params = self._within_limits([prompt], params)
+        settings = self.inputs.settings(self._within_limits([prompt], params))
         generation = self.inputs.generation(
             prompt,
-            self.inputs.settings(params),
-            tool_grammar=call_grammars(prompt.dialect, toolbox, params) if toolbox else None,
+            settings,
+            tool_grammar=call_grammars(prompt.dialect, toolbox, settings.params) if toolbox else None,
+            forces_call=bool(toolbox and toolbox.required),
+            max_thought_tokens=conversation.max_thought_tokens,
             new_parser=lambda: prompt.dialect.new_parser(prompt.thinking, toolbox),
         )
         self._check_settings(generation, 1)
@@ -145,12 +147,12 @@ class ServedModel:
         return Job([first, *generations])
 
     def with_overrides(self, params: SamplingParams, body: "GenerationBody") -> SamplingParams:
-        """Those of `override_generation_config` are defaults, but as in vLLM its max_new_tokens is also a ceiling."""
-        overrides = self.inputs.tokenization.overrides
-        values = {name: value for name, value in overrides.items() if name not in body.model_fields_set}
-        if (ceiling := overrides.get("max_tokens")) is not None:
-            values["max_tokens"] = ceiling if params.max_tokens is None else min(ceiling, params.max_tokens)
-            values["min_tokens"] = min(ceiling, params.min_tokens)
+        """The generation config's defaults for what the request leaves out, and the option's ceiling."""
+        tokenization = self.inputs.tokenization
+        values = {name: value for name, value in tokenization.other_defaults.items() if not body.sets(name)}
+        bounds = values.get("max_tokens", params.max_tokens), tokenization.max_tokens_ceiling
+        if (limit := min((bound for bound in bounds if bound is not None), default=None)) is not None:
+            values |= {"max_tokens": limit, "min_tokens": min(limit, values.get("min_tokens", params.min_tokens))}
         return replace(params, **values) if values else params
 
     async def finish(self, job: Job) -> None:

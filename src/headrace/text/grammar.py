@@ -9,6 +9,7 @@ from typing import Any
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.structured import StructuredOutputsParams
+from headrace.text.exclusive_schema import exclusive_schema
 from headrace.text.messages import plain_data
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -40,6 +41,8 @@ def json_grammar(
     spacing: dict[str, Any] = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,16}"}
     if compact:
         spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    if not lenient:
+        schema = exclusive_schema(schema)
     return {
         "name": name,
         "json_schema": {**schema, "x-guidance": {**spacing, "coerce_one_of": True, "lenient": lenient}},

@@ -12,6 +12,7 @@ class JsonCallParser(ReplyParser):
         yield from scanner.skip()
         if not (yield from scanner.accept("{")):
             return
+        self.is_in_call = True
         name, arguments, begun, streamed = None, None, False, False
         while isinstance(key := parse_json((yield from self._json_text())), str) and (yield from scanner.accept(":")):
             yield from scanner.skip()

@@ -44,6 +44,8 @@ AnyCall = Annotated[ToolCall | CalledFunction, FirstOf("an object whose function
 class _Message(Verbatim):
     reasoning: Unchecked[str | None] = None
     tool_calls: OrEmpty[Items[AnyCall]] = None
+    function_call: OrEmpty[CalledFunction] = None  # the older form of one call
+    refusal: Unchecked[str | None] = None
     tool_call_id: Unchecked[str | None] = None
 
 

@@ -66,7 +66,7 @@ def _flatten(given: Any) -> list[Message]:
     messages = []
     for checked in History.read({"messages": given}).messages:
         message = {key: value for key, value in checked.given.items() if value is not None}
-        message["content"] = text_of(checked.content or "")
+        message["content"] = text_of(checked.content or (checked.refusal if isinstance(checked.refusal, str) else ""))
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
         if calls := message.pop("tool_calls", None):
@@ -74,6 +74,10 @@ def _flatten(given: Any) -> list[Message]:
         for call, shape in zip(calls or (), checked.tool_calls or (), strict=True):
             function = call["function"] if isinstance(shape, ToolCall) else call
             function["arguments"] = _decode_arguments(function.get("arguments") or {})
+        if (older := checked.function_call) and not calls:  # a client that sends both means one call
+            del message["function_call"]
+            function = {"name": older.name, "arguments": _decode_arguments(older.arguments or {})}
+            message["tool_calls"] = [{"type": "function", "function": function}]
         messages.append(message)
     return messages
 

@@ -27,6 +27,7 @@ class ReplyParser(ABC):
 
     def __init__(self, thoughts: ThoughtBlock, thinking: Thinking, toolbox: Toolbox | None) -> None:
         self.scanner = Scanner()
+        self.is_in_call = False  # where stop strings do not apply
         self._fragments: list[tuple[Kind, list[str]]] = []
         self._blanks: list[str] = []  # whitespace that is dropped if a marker follows it
         self._num_calls = 0
@@ -66,7 +67,9 @@ class ReplyParser(ABC):
         """Runs `call`. Unless that names a function, what it read is content: reading it again could be quadratic."""
         num_calls = self._num_calls
         self.scanner.record()
+        self.is_in_call = bool(marker)
         yield from call
+        self.is_in_call = False
         if self._num_calls == num_calls:
             self._emit_content(marker + self.scanner.recorded())
         return self._num_calls > num_calls

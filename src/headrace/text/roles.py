@@ -13,6 +13,7 @@ _SYNONYMS = {
     **dict.fromkeys(("ai", "bot", "gpt", "model"), "assistant"),
     **dict.fromkeys(("function", "ipython", "observation"), "tool"),
 }
+_MAX_ROLE_CHARACTERS = 64  # that are probed, and so kept in the cache
 _PROBE = "probe7c1e"
 _FUNCTION = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -26,7 +27,7 @@ def with_known_roles(messages: list[Message], template: str, *, has_tools: bool)
 
 def _role(index: int, role: str, template: str, has_tools: bool) -> str:
     def shows(candidate: str) -> bool | None:
-        return _shows(template, candidate, index == 0, has_tools)
+        return _shows(template, candidate[:_MAX_ROLE_CHARACTERS], index == 0, has_tools)
 
     if role in ("user", "assistant", "developer"):
         return role

@@ -18,6 +18,7 @@ RESULT_OPTIONS = (
     "override_generation_config",
     "pooler_config",
     "parse_special_tokens",
+    "structured_outputs_config",
     "logprobs_mode",
 )
 
@@ -50,6 +51,7 @@ class RowKeys:
         batch, service = self._batch, self._service
         tokenization = service.inputs.tokenization
         task, tokenizer = tokenization.model.task, tokenization.tokenizer
+        bans = {"banned_runs": tokenization.banned_runs} if tokenization.banned_runs else {}
         return {
             "fingerprint": service.fingerprint,
             "engine_options": changed_result_options(tokenization.model.options),
@@ -57,7 +59,7 @@ class RowKeys:
             if tokenizer is None
             else [tokenizer.chat_template, tokenizer.template_for(tools=True)],
             "template_variables": json.dumps(service.options.template_defaults),  # a template can see their order
-            "model_defaults": tokenization.sampling_defaults | tokenization.overrides,
+            "model_defaults": tokenization.sampling_defaults | tokenization.other_defaults | bans,
             "pooling": [task.modes, task.normalize, task.reranker is not None],
             "body_defaults": batch.defaults,
             "lines": "requests" if batch.is_json else "messages" if batch.chat else "prompts",

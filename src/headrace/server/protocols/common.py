@@ -1,5 +1,6 @@
 """What the APIs share: reading a body, the sampling fields, and the interface of a reply."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
@@ -10,6 +11,7 @@ import pydantic
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
+from headrace.core.log import log_rarely
 from headrace.core.sampling_params import MAX_BAD_WORDS, MAX_WORD_CHARACTERS, RANGES, SamplingParams
 from headrace.core.schema import FieldError, Items, Schema, Sized, Verbatim, Within
 from headrace.core.structured import StructuredOutputsParams
@@ -28,6 +30,11 @@ check = Checker(RequestError)
 
 _BadWord = Annotated[str, Sized("character", MAX_WORD_CHARACTERS, may_be_empty=False)]
 _AllowedIds = Annotated[Items[fields.TokenId], Sized("token id", limits.MAX_LISTED_TOKENS, may_be_empty=False)]
+_OTHER_NAMES = {"max_tokens": ("max_completion_tokens", "max_output_tokens"), "stop": ("stop_sequences",)}
+# Fields that only label or route a request, which are passed over without a notice.
+_LABELS = frozenset(
+    ["metadata", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "store", "user"]
+)
 
 
 class Body(Schema):
@@ -43,6 +50,8 @@ class Body(Schema):
             if data.get(name):
                 raise ApiError(400, f"{name} is not supported, but is {show(data[name])}. Leave it out.", param=name)
         given = {name: value for name, value in data.items() if value is not None}
+        if ignored := [name for name in given.keys() - _names_in(cls) - _LABELS if given[name]]:
+            log_rarely("A request has fields that are ignored here: %s.", show(sorted(ignored)))
         try:
             try:
                 return super().read(given)
@@ -60,13 +69,25 @@ class Body(Schema):
         return ()
 
 
+@functools.cache
+def _names_in(body_type: type[Body]) -> set[object]:
+    aliases = [field.validation_alias for field in body_type.model_fields.values()]
+    others = [name for alias in aliases if isinstance(alias, pydantic.AliasChoices) for name in alias.choices]
+    return {*body_type.model_fields, *others}
+
+
 class GenerationBody(Body):
     """OpenAI's sampling fields and vLLM's extensions, which every generating route takes."""
 
     unsupported: ClassVar[tuple[str, ...]] = (
         "chat_template",
+        "guided_whitespace_pattern",
         "logits_processors",
+        "logprob_token_ids",
+        "mm_payload",
         "prompt_embeds",
+        "repetition_detection",
+        "structural_tag",
         "thinking_token_budget",
         "use_beam_search",
     )
@@ -99,6 +120,10 @@ class GenerationBody(Body):
     truncate_prompt_tokens: fields.Truncation = None
     truncation_side: Literal["left", "right"] | None = None
 
+    def sets(self, parameter: str) -> bool:
+        """Whether the request gives this one of `SamplingParams`, under any of its names."""
+        return not self.model_fields_set.isdisjoint((parameter, *_OTHER_NAMES.get(parameter, ())))
+
     def tokenize_params(self, params: SamplingParams, *, add_special_tokens: bool = True) -> TokenizeParams:
         return TokenizeParams(
             add_special_tokens=add_special_tokens,
@@ -130,6 +155,11 @@ class GenerationBody(Body):
 def as_given(value: Any) -> Any:
     """A field's value as the client sent it."""
     return value.given if isinstance(value, Verbatim) else value
+
+
+def add_reasoning(message: Json, text: str) -> None:
+    """A turn may have several thoughts, and a template has one place for them."""
+    message["reasoning_content"] = "\n\n".join(filter(None, (message.get("reasoning_content"), text)))
 
 
 def thinking_variables(effort: Any) -> Json:

@@ -6,14 +6,15 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 import pydantic
 
-from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Truthy, Unchecked, Verbatim
+from headrace.core.checks import Range
+from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Truthy, Unchecked, Verbatim, Within
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.reply import Block, new_id
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
-from headrace.server.protocols.common import GenerationBody, Json, as_given
+from headrace.server.protocols.common import GenerationBody, Json, add_reasoning, as_given
 from headrace.server.protocols.fields import (
     FEW_TOOLS,
     Format,
@@ -40,6 +41,13 @@ class ToolResultBlock(Schema):
     type: Literal["tool_result"]
     tool_use_id: Unchecked[str | None] = None
     content: OrEmpty[Content] = None
+    is_error: Truthy = False
+
+    @property
+    def text(self) -> str:
+        """Templates have no mark for a failure, so the text has to say it."""
+        text = text_of(self.content or "")
+        return f"Error: {text}" if self.is_error and not text.lower().startswith("error") else text
 
 
 class ThinkingBlock(Schema):
@@ -97,6 +105,7 @@ _ToolChoice = Annotated[
 
 class Thinking(Verbatim):
     type: Unchecked[Literal["enabled", "adaptive", "disabled"]] = "enabled"
+    budget_tokens: Annotated[int, Within(Range(int, 0))] | None = None
 
 
 class OutputConfig(Schema):
@@ -158,6 +167,7 @@ def _conversation(body: CountBody | MessagesBody) -> Conversation:
         messages=messages,
         tools=[_tool(tool.given) for tool in body.tools or ()],
         template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
+        max_thought_tokens=body.thinking.budget_tokens if body.thinking else None,
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
     )
     match choice := body.tool_choice:
@@ -187,10 +197,9 @@ def _messages(turn: Turn) -> list[Json]:
                 call = {"name": block.name, "arguments": block.input}
                 message.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": call})
             case ToolResultBlock():
-                content = text_of(block.content or "")
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": block.text})
             case ThinkingBlock():
-                message["reasoning_content"] = text_of(block.thinking)
+                add_reasoning(message, text_of(block.thinking))
     return results if results and not texts else [*results, message | {"content": text_of(texts)}]
 
 

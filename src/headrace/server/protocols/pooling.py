@@ -24,9 +24,18 @@ _Texts = str | Annotated[Items[str], _SOME_TEXTS]
 
 
 class PoolingBody(Body):
-    unsupported: ClassVar[tuple[str, ...]] = ("messages",)
+    unsupported: ClassVar[tuple[str, ...]] = (
+        "chat_template",
+        "chat_template_kwargs",
+        "late_chunking_params",
+        "max_tokens_per_doc",
+        "max_tokens_per_query",
+        "messages",
+        "padding",
+    )
 
     add_special_tokens: bool = True
+    cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
     dimensions: Annotated[int, Within(DIMENSIONS_RANGE)] | None = None
     normalize: bool | None = None
     use_activation: bool | None = None
@@ -35,10 +44,12 @@ class PoolingBody(Body):
 
     def pooler(self, served: ServedModel) -> Pooler:
         params = PoolingParams(dimensions=self.dimensions, normalize=self.normalize, use_activation=self.use_activation)
-        return Pooler(served.inputs, params, self.model_dump(include=_TOKENIZATION_FIELDS))
+        return Pooler(served.inputs, params, self.model_dump(include=_TOKENIZATION_FIELDS), cache_salt=self.cache_salt)
 
 
 class InputBody(PoolingBody):
+    unsupported: ClassVar[tuple[str, ...]] = (*PoolingBody.unsupported, "instruction")
+
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"

@@ -13,7 +13,7 @@ from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
-from headrace.server.protocols.common import GenerationBody, Json, as_given, thinking_variables
+from headrace.server.protocols.common import GenerationBody, Json, add_reasoning, as_given, thinking_variables
 from headrace.server.protocols.fields import FEW_TOOLS, Format, Function, MaxTokens, TemplateVariables
 from headrace.server.protocols.tool_choice import ToolChoice, choose_tools
 from headrace.server.served_model import ServedModel
@@ -72,6 +72,7 @@ class ResponsesBody(GenerationBody):
         *GenerationBody.unsupported,
         "background",
         "conversation",
+        "previous_input_messages",
         "previous_response_id",
         "prompt",
         "top_logprobs",
@@ -132,7 +133,7 @@ def _messages(body: ResponsesBody) -> list[Json]:
             case CallOutputItem():
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
             case ReasoningItem():
-                turn_of("assistant")["reasoning_content"] = text_of(item.content or item.summary or "")
+                add_reasoning(turn_of("assistant"), text_of(item.content or item.summary or ""))
             case str(content) | MessageItem(role="user", content=content):
                 messages.append({"role": "user", "content": text_of(content)})
             case MessageItem():

@@ -6,7 +6,7 @@ from headrace.core.errors import RequestError
 from headrace.core.schema import Items, Unchecked
 from headrace.frontend.conversation import Conversation
 from headrace.server import limits
-from headrace.server.protocols.common import Body, Json, as_given
+from headrace.server.protocols.common import Body, Json, as_given, thinking_variables
 from headrace.server.protocols.fields import Messages, TemplateVariables, TokenId, Tool
 from headrace.server.served_model import ServedModel
 
@@ -18,6 +18,8 @@ class TokenizeBody(Body):
     add_special_tokens: bool = True
     messages: Messages | None = None
     tools: list[Unchecked[Tool]] | None = None  # nothing will be called, so only the template reads them
+    reasoning_effort: str | None = None
+    documents: list[Unchecked[dict[str, str]]] | None = None
     chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -31,14 +33,19 @@ class DetokenizeBody(Body):
 def tokenize(served: ServedModel, body: TokenizeBody) -> Json:
     tokenizer = served.inputs.tokenizer
     if body.messages is not None:
+        variables = {**thinking_variables(body.reasoning_effort), "documents": body.documents}
         conversation = Conversation(
             messages=[message.given for message in body.messages],
             tools=body.tools or [],
-            template_variables=as_given(body.chat_template_kwargs) or {},
+            template_variables=variables | (as_given(body.chat_template_kwargs) or {}),
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
         tokens = served.chat_prompt(conversation).token_ids
+        # For messages it is off by default, since the template writes any BOS.
+        if body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
+            leading, trailing = served.inputs.prompts.added_ids
+            tokens = [*leading, *tokens, *trailing]
     elif body.prompt is not None:
         served.check_text(len(body.prompt.encode()))
         tokens = tokenizer.encode(body.prompt, body.add_special_tokens)

@@ -8,6 +8,7 @@ from headrace.core.errors import RequestError
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.hermes import CLOSING, OPENING
 from headrace.text.dialects.think import THINK
+from headrace.text.exclusive_schema import exclusive_schema
 from headrace.text.grammar import literal
 from headrace.text.reply_parser import ReplyParser, parse_json
 from headrace.text.scanner import Scan
@@ -83,11 +84,22 @@ def _typed_json(text: str, types: set[str]) -> str:
 
 class _Writer(CallWriter):
     def call(self, function: Function) -> str:
+        if function.strict:
+            self._check_strict(function)
         forms = " | ".join(f"({self._tags(function, *form)})" for form in function.forms())
         return literal(f"\n<function={function.name}>\n") + f" ({forms})"
 
     def reply_rules(self, *, parallel: bool) -> tuple[list[str], str]:
         return marked_reply_rules(OPENING, parallel=parallel)
+
+    def _check_strict(self, function: Function) -> None:
+        """Here the parameters are not one JSON value, so nothing else would look at the keywords that join them."""
+        if exclusive_schema(function.parameters).get("oneOf") != function.parameters.get("oneOf"):
+            raise RequestError(
+                f"The strict tool {show(function.name)} has a oneOf whose branches overlap, which cannot be enforced "
+                "in this model's form of call. Use anyOf, or leave strict out."
+            )
+        self.arguments(function)  # no rule refers to this schema, but llguidance refuses what it could not enforce
 
     def _tags(self, function: Function, properties: dict[str, Schema], required: list[str]) -> str:
         parts = []
