@@ -56,8 +56,9 @@ def test_after_a_cache_hit(load, alone):
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_under_preemption(load, alone, caching):
-    llm = load(kv_cache_tokens=800, enable_prefix_caching=caching)
+def test_under_preemption(load, alone, caching, request):
+    is_windowed = "window" in request.node.callspec.id  # and so needs less
+    llm = load(kv_cache_tokens=480 if is_windowed else 800, enable_prefix_caching=caching)
     assert in_a_crowd(llm) == alone
     assert llm.stats()["num_preemptions"] > 0
 

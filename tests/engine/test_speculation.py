@@ -135,8 +135,8 @@ def test_the_server_reports_acceptance(tiny, qwen):
         }
         assert server.post("/v1/completions", **body)["usage"]["completion_tokens"] == 31
         lines = [line.split() for line in server.http.get("/metrics").text.splitlines() if line.startswith("vllm:spec")]
-    drafts, tokens, accepted = (float(line[-1]) for line in lines)
-    assert 0 < drafts < accepted <= tokens
+    drafts, tokens, accepted, *by_position = (float(line[-1]) for line in lines)
+    assert 0 < drafts < accepted == sum(by_position) <= tokens
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,9 @@ class AsyncLLM:
     which are not public.
     """
 
-    def __init__(self, engine_args: EngineArgs | EngineOptions) -> None:
-        """It returns when the model has loaded."""
-        options, processors = _read_args(engine_args)
-        self.client = ProcessClient(options)
+    def __init__(self, engine_args: EngineArgs | ProcessClient) -> None:
+        """It returns when the model has loaded. The server gives it an engine that has already begun to load."""
+        self.client, processors = _start_engine(engine_args)
         tokenization = self.client.wait_until_loaded()
         self._close = weakref.finalize(self, self.client.close)
         self.inputs = InputProcessor(tokenization, self.client.stats["max_sequence_len"], processors)
@@ -198,12 +197,13 @@ class _Ticket:
             _deliver([(submission, update) for update in submission.abort()])
 
 
-def _read_args(engine_args: EngineArgs | EngineOptions) -> tuple[EngineOptions, Sequence[Any]]:
-    if isinstance(engine_args, EngineOptions):
+def _start_engine(engine_args: EngineArgs | ProcessClient) -> tuple[ProcessClient, Sequence[Any]]:
+    """It also returns the logits processors for all requests."""
+    if isinstance(engine_args, ProcessClient):
         return engine_args, ()
     keywords, processors = split_processors(keywords_of(engine_args))
     _check_importable(Checker(OptionError), processors)
-    return EngineOptions.from_keywords(keywords), processors
+    return ProcessClient(EngineOptions.from_keywords(keywords)), processors
 
 
 def _check_importable(check: Checker, processors: Iterable[object]) -> None:

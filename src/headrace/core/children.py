@@ -12,7 +12,8 @@ from multiprocessing.connection import Connection
 _BOOTSTRAP = """
 import sys
 sys.path[:] = sys.argv[2:]
-import signal
+import gc, signal
+gc.disable()  # until the imports are done, since they make many objects and no garbage
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 """
@@ -34,7 +35,7 @@ def start_child(
     and it ends when its parent does. It has a session of its own, so the terminal's other signals miss it too.
     The current folder stays off its path: a checkpoint's code could lie there.
     """
-    bootstrap = f"{_BOOTSTRAP}\nfrom {module} import main\nmain(sys.argv[1])"
+    bootstrap = f"{_BOOTSTRAP}\nfrom {module} import main\ngc.enable()\nmain(sys.argv[1])"
     return subprocess.Popen(
         [sys.executable, "-c", bootstrap, argument, *filter(None, sys.path)],
         pass_fds=descriptors,

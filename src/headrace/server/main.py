@@ -1,141 +1,32 @@
-"""The server's life: bind, load, serve, drain."""
+"""The server's life: bind, load, serve."""
 
-import asyncio
 import contextlib
-import logging
-import signal
-import socket
-from collections.abc import Callable, Iterator
-from typing import Any
 
-import uvicorn
-
-from headrace.core.log import log_rarely, logger
+from headrace.core.collector import collector_paused
+from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
-from headrace.server import limits
-from headrace.server.app import create_app
-from headrace.server.connections import Connections, NewProtocol
-from headrace.server.errors import ApiError
-from headrace.server.heap import keep_trimmed
-from headrace.server.listener import check_tls, is_local, listening
-from headrace.server.options import ServerOptions
-from headrace.server.served_model import ServedModel
-
-_UNHEALTHY_SECONDS = 5.0  # for which /health says 503 after the engine's death, so that a monitor can see why
-_FAREWELL_SECONDS = 2.0  # for the last error events to be sent
-
-
-class _Server(uvicorn.Server):
-    """It gets no socket of its own: `Connections` accepts them, and hands each to uvicorn's HTTP protocol."""
-
-    def __init__(self, config: uvicorn.Config, connections: Connections, listener: socket.socket) -> None:
-        super().__init__(config)
-        self.connections = connections
-        self._listener = listener
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """They are ours: uvicorn would raise one again after draining, and so exit with a failure."""
-        yield
-
-    async def main_loop(self) -> None:
-        accepting = asyncio.create_task(self.connections.accept(self._listener, self._protocols(), self.config.ssl))
-        await super().main_loop()
-        accepting.cancel()
-        await asyncio.wait([accepting])
-        self._listener.close()
-
-    def _protocols(self) -> NewProtocol:
-        server = self
-
-        class Protocol(self.config.http_protocol_class):  # type: ignore[name-defined,misc]
-            def __init__(self, state: dict[str, Any], on_lost: Callable[[], None]) -> None:
-                super().__init__(config=server.config, server_state=server.server_state, app_state=state)
-                self._on_lost = on_lost
-
-            def connection_lost(self, exc: Exception | None) -> None:
-                self._on_lost()
-                super().connection_lost(exc)
-
-        return Protocol
+from headrace.engine.process_client import ProcessClient
+from headrace.server.listener import check_tls, listening
+from headrace.server.options import ServerOptions, ServiceOptions
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     check_tls(options)
     # The address is bound before the load, so that a port in use is known at once.
-    with listening(options) as listener, ServedModel.open(engine_options, options) as service:
-        asyncio.run(_serve(service, options, listener))
+    with listening(options) as listener, start_engine(engine_options, options) as client:
+        with collector_paused():  # these take half a second to import, in which the engine loads the model
+            import asyncio
+
+            from headrace.api.async_llm import AsyncLLM
+            from headrace.server.http_server import serve_http
+            from headrace.server.served_model import ServedModel
+
+        served = ServedModel(AsyncLLM(client), options)  # outside the event loop, so that Ctrl-C stops the load
+        asyncio.run(serve_http(served, options, listener))
 
 
-async def _serve(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
-    connections = Connections(create_app(service, options, is_local=is_local(listener)))
-    config = uvicorn.Config(
-        connections,
-        log_level=options.uvicorn_log_level,
-        access_log=not options.disable_uvicorn_access_log,
-        root_path=options.root_path,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
-        ssl_certfile=options.ssl_certfile,
-        ssl_keyfile=options.ssl_keyfile,
-        ssl_ca_certs=options.ssl_ca_certs,
-        ssl_cert_reqs=options.ssl_cert_reqs,
-    )
-    logging.getLogger("uvicorn.error").addFilter(_without_repeats)
-    server = _Server(config, connections, listener)
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    listener.listen(config.backlog)
-    _announce(service, options, listener)
-    stopping = _stop_when_due(server, service, signals, options.shutdown_timeout)
-    chores = list(map(asyncio.create_task, (stopping, keep_trimmed(), connections.sweep())))
-    await server.serve([])
-    for chore in chores:
-        chore.cancel()
-    service.llm.client.check_alive()
-
-
-async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float) -> None:
-    async def next_signal(seconds: float) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(signals.get(), seconds)
-
-    signalled, death = asyncio.create_task(signals.get()), asyncio.wrap_future(service.llm.client.ended)
-    causes: list[asyncio.Future[Any]] = [signalled, death]
-    try:
-        await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        signalled.cancel()
-        death.cancel()  # or the engine's end would call into a closed loop
-    if not death.cancelled():
-        logger.error("%s", death.result())
-        await next_signal(_UNHEALTHY_SECONDS)
-        server.should_exit = True
-    else:
-        logger.info("Finishing %d sequences. Another signal stops them.", service.llm.num_sequences)
-        server.should_exit = True
-        await next_signal(timeout)
-        service.llm.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
-    await asyncio.sleep(_FAREWELL_SECONDS)
-    server.force_exit = True
-    server.connections.drop_all()
-
-
-def _without_repeats(record: logging.LogRecord) -> bool:
-    """uvicorn warns of every malformed request, of which a client can send any number."""
-    if record.levelno == logging.WARNING:
-        log_rarely(str(record.msg), *(record.args or ()))
-    return record.levelno != logging.WARNING
-
-
-def _announce(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
-    if options.uds:
-        logger.info("Serving %s on the Unix socket %s, with the API under /v1.", service.model_names[0], options.uds)
-        return
-    host, port = listener.getsockname()[:2]
-    url = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    logger.info("Serving %s at %s, with a chat page there and the API under /v1.", service.model_names[0], url)
-    if not options.api_key and not is_local(listener):
-        logger.warning("Anyone who can reach %s may use this server. --api-key guards it.", url)
+def start_engine(engine_options: EngineOptions, options: ServiceOptions) -> contextlib.closing[ProcessClient]:
+    """It does not wait for the load."""
+    if (options.adapter_paths or getattr(options, "lora_root", None)) and not engine_options.enable_lora:
+        raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
+    return contextlib.closing(ProcessClient(engine_options))

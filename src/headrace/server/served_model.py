@@ -2,8 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +9,9 @@ import msgspec
 
 from headrace.api.async_llm import AsyncLLM
 from headrace.core.checks import Checker, show
-from headrace.core.errors import OptionError, RequestError
+from headrace.core.errors import RequestError
 from headrace.core.log import logger
 from headrace.core.metrics import Metric
-from headrace.core.options import EngineOptions
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.conversation import Conversation, call_grammars
@@ -45,18 +42,6 @@ class ServedModel:
         self._warn = functools.cache(logger.warning)  # each message once
         for name, path in options.adapter_paths:
             self.adapters.load(name, path)
-
-    @classmethod
-    @contextmanager
-    def open(cls, engine_options: EngineOptions, options: ServiceOptions) -> Iterator["ServedModel"]:
-        """Outside the event loop, so that Ctrl-C stops the load."""
-        if (options.adapter_paths or getattr(options, "lora_root", None)) and not engine_options.enable_lora:
-            raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
-        llm = AsyncLLM(engine_options)
-        try:
-            yield cls(llm, options)
-        finally:
-            llm.shutdown()
 
     def for_tenant(self, tenant: int) -> "ServedModel":
         """As the holder of one API key sees it."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from headrace.api.async_llm import AsyncLLM
 from headrace.core.errors import HeadraceError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
@@ -22,6 +23,7 @@ from headrace.server.batch.migration import Migration
 from headrace.server.batch.output_file import OutputStream, open_output, replace_file
 from headrace.server.batch.row_keys import RowKeys
 from headrace.server.errors import ApiError
+from headrace.server.main import start_engine
 from headrace.server.options import ServiceOptions
 from headrace.server.protocols.common import Json, Reply
 from headrace.server.served_model import ServedModel
@@ -35,7 +37,8 @@ def run_batch(batch: BatchFile, output_name: str, engine_options: EngineOptions,
         stream = None if isinstance(output, Path) else stack.enter_context(contextlib.closing(output))
         journal = stack.enter_context(Journal(journal_path(output, batch.path) if isinstance(output, Path) else None))
         try:
-            with ServedModel.open(engine_options, options) as service:
+            with start_engine(engine_options, options) as client:
+                service = ServedModel(AsyncLLM(client), options)
                 _accept_other_spellings(service, batch)
                 run = _Run(batch, journal, service, stream)
                 asyncio.run(run.finish())
