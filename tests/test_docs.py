@@ -27,7 +27,7 @@ from headrace.core.options import EngineOptions
 from headrace.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
 OTHER_PROGRAMS = ("docker", "export", "lm_eval", "make", "pip", "python", "ray")
 ELSEWHERE = re.compile("cuda|--ray-address|mychip")  # these need a GPU, a cluster or a chip, so are only parsed
 
@@ -104,7 +104,7 @@ def test_links_lead_somewhere(name):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/(\w+\.md)\)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md", "CHANGELOG.md"}
 
 
 @pytest.mark.parametrize("options", [EngineOptions, SamplingParams, ServerOptions])
