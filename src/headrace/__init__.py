@@ -33,6 +33,7 @@ else:  # these are imported on first use, so that `headrace --help` does not wai
         if name not in _MODULES:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
         with collector_paused():
+            importlib.import_module("numpy")  # first, since from deep in a chain of imports it took 40 ms longer
             return getattr(importlib.import_module(f"headrace.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
