@@ -104,7 +104,10 @@ def test_links_lead_somewhere(name):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/(\w+\.md)\)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md", "CHANGELOG.md"}
+    assert set(re.findall(r"\(docs/(\w+\.md)\)", PAGES["README.md"].read_text())) == PAGES.keys() - {
+        "README.md",
+        "CHANGELOG.md",
+    }
 
 
 @pytest.mark.parametrize("options", [EngineOptions, SamplingParams, ServerOptions])
