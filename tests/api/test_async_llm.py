@@ -124,6 +124,34 @@ def test_every_way_to_end_a_request_frees_its_blocks_and_its_id(engine, how):
     asyncio.run(main())
 
 
+def test_an_id_is_free_as_soon_as_its_generator_is_dropped(engine):
+    async def main():
+        for _ in range(3):
+            async for _ in engine.generate("x", ENDLESS, "a"):
+                break
+        assert (await gather(engine.generate("x", SHORT, "a")))[-1].finished
+        await assert_idle(engine)
+
+    asyncio.run(main())
+
+
+def test_what_came_before_an_error_is_yielded_first(engine):
+    async def main():
+        stream = engine.generate("x", ENDLESS, "a")
+        first = await anext(stream)
+        (submission,) = engine._routes.values()
+        while submission.inbox.empty():
+            await asyncio.sleep(0.001)
+        engine.fail_all(EngineDeadError("gone"))
+        await asyncio.sleep(0)
+        assert len((await anext(stream)).outputs[0].token_ids) > len(first.outputs[0].token_ids)
+        with pytest.raises(EngineDeadError, match="gone"):
+            await gather(stream)
+        await assert_idle(engine)
+
+    asyncio.run(main())
+
+
 def test_a_stream_that_is_not_read_waits_and_then_goes_on_unchanged(engine, llm):
     params = replace(SHORT, max_tokens=3000, output_kind=RequestOutputKind.DELTA)
 

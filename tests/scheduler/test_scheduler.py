@@ -159,6 +159,31 @@ def test_a_caller_with_thousands_of_sequences_does_not_shut_out_another(short_of
     assert max(sizes[1:]) <= 18
 
 
+@pytest.mark.parametrize(("max_num_seqs", "num_steps"), [(8, 7), (1, 52)])
+def test_a_caller_waits_out_a_queue_once_unless_that_would_shut_it(max_num_seqs, num_steps):
+    """Its ten sequences come before 400 callers of one. With one place, the callers take turns strictly."""
+    scheduler, backend = make_scheduler(max_num_seqs=max_num_seqs), FakeBackend()
+    for index in range(410):
+        length = 1 if index < 10 else 9 if max_num_seqs > 1 else 1
+        add(scheduler, Request(id=index, prompt_token_ids=[1], max_tokens=length), caller=max(9, index))
+    for _ in range(num_steps):
+        scheduler.update(backend.step(scheduler.schedule()))
+    assert sum(index not in scheduler.sequences for index in range(10)) == (7 if max_num_seqs > 1 else 1)
+
+
+def test_waiting_for_a_snapshot_displaces_nobody():
+    layout = make_layout(budget=500, num_states=30)
+    scheduler, backend = make_scheduler(layout), FakeBackend(layout)
+    for index in range(6):
+        prompt, caller = ([index], 0) if index < 4 else ([9] * 70, 1)
+        add(scheduler, Request(id=index, prompt_token_ids=prompt, max_tokens=5), caller)
+        if index == 3:
+            scheduler.update(backend.step(scheduler.schedule()))
+    while scheduler.sequences:
+        scheduler.update(backend.step(scheduler.schedule()))
+    assert (scheduler.num_preemptions, scheduler.num_cached_tokens) == (0, 64)
+
+
 def test_a_pipeline_shares_streams_and_a_long_prompt_between_its_steps():
     scheduler = make_scheduler(depth=3)
     for index in range(6):

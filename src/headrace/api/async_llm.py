@@ -69,7 +69,7 @@ class AsyncLLM:
             _check.refuse("sampling_params", sampling_params, "a headrace.SamplingParams")
         _check_importable(_check, sampling_params.logits_processors or ())
         note_priority(priority)
-        return self._run(request_id, prompt, sampling_params, lora_request, tokenization_kwargs)
+        return self._stream(request_id, prompt, sampling_params, lora_request, tokenization_kwargs)
 
     def encode(
         self,
@@ -85,7 +85,7 @@ class AsyncLLM:
         if not isinstance(pooling_params, PoolingParams):
             _check.refuse("pooling_params", pooling_params, "a headrace.PoolingParams")
         note_priority(priority)
-        return self._run(request_id, prompt, pooling_params, lora_request, tokenization_kwargs)
+        return self._stream(request_id, prompt, pooling_params, lora_request, tokenization_kwargs)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each generator yields a last output with the finish reason "abort". Ids not in use are passed over."""
@@ -142,12 +142,22 @@ class AsyncLLM:
     def fail_all(self, error: HeadraceError) -> None:
         _fail_all(self._routes, error)
 
-    async def _run(
+    def _stream(
         self, request_id: str, prompt: PromptType, params: object, *others: object
     ) -> AsyncGenerator[Any, None]:
+        ticket = _Ticket()
+        generator = self._run(ticket, request_id, prompt, params, *others)
+        ticket.generator = weakref.ref(generator)
+        return generator
+
+    async def _run(
+        self, ticket: "_Ticket", request_id: str, prompt: PromptType, params: object, *others: object
+    ) -> AsyncGenerator[Any, None]:
         self.client.check_alive()
-        check_new_id(request_id, self._named)
-        ticket = self._named[request_id] = _Ticket()
+        earlier = self._named.get(request_id) if isinstance(request_id, str) else None
+        # A generator that has been dropped is closed only at a later turn of the loop, but its id is free at once.
+        check_new_id(request_id, [request_id] if earlier and earlier.generator() else [])
+        self._named[request_id] = ticket
         try:
             loop = asyncio.get_running_loop()
             request = await loop.run_in_executor(self._reader, self._read, request_id, prompt, params, *others)
@@ -183,6 +193,7 @@ class _Ticket:
     """Holds a request's id from before its prompt has been read, so that an early abort is not lost."""
 
     def __init__(self) -> None:
+        self.generator: weakref.ref[AsyncGenerator[Any, None]]
         self._submission: AsyncSubmission | None = None
         self._is_aborted = False
 

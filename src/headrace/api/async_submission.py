@@ -9,7 +9,8 @@ from headrace.core.errors import HeadraceError
 from headrace.core.request import Update
 from headrace.frontend.outputs import Progress
 
-_MAX_BACKLOG = 256  # updates that may wait to be read, beyond one for each sequence
+_MAX_BACKLOG = 256  # updates that may wait to be read, beyond those of so many steps:
+_BACKLOG_STEPS = 16
 _MAX_AT_ONCE = 64  # updates in one `progress`, after which the loop's other tasks get a turn
 
 
@@ -20,8 +21,9 @@ class AsyncSubmission(Submission):
         super().__init__(*arguments)
         self.loop = asyncio.get_running_loop()
         self.inbox: asyncio.Queue[Update | HeadraceError | None] = asyncio.Queue()
+        self._error: HeadraceError | None = None  # which waits until the progress before it has been used
         self._is_paused = False
-        self._max_backlog = _MAX_BACKLOG + len(self.outputs.requests)
+        self._max_backlog = _MAX_BACKLOG + _BACKLOG_STEPS * len(self.outputs.requests)
 
     def __enter__(self) -> "AsyncSubmission":
         return self
@@ -43,6 +45,8 @@ class AsyncSubmission(Submission):
 
     async def progress(self) -> AsyncIterator[Progress]:
         """Waits for an update, and yields the progress of those that have come."""
+        if self._error:
+            raise self._error
         if not self.inbox.empty():
             await asyncio.sleep(0)
         if self._is_paused and self.inbox.qsize() <= _MAX_AT_ONCE:
@@ -53,7 +57,8 @@ class AsyncSubmission(Submission):
                 return
             update = await self.inbox.get()
             if isinstance(update, HeadraceError):
-                raise update
+                self._error = update
+                return
             if update and update.prompt_scores and self.wants(update):
                 # A prompt's scores can take seconds to process, which the other streams must not wait for.
                 yield self.record(update, await asyncio.to_thread(self.outputs.process, update))

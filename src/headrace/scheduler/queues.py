@@ -8,6 +8,10 @@ from collections.abc import Iterator
 
 from headrace.scheduler.sequence import SequenceState
 
+# While so many other places turn over, a caller keeps its one place for its next sequence. Otherwise it would wait out
+# a standing queue once for each. With fewer, keeping it could shut the other callers out.
+_ENOUGH_PLACES = 4
+
 
 class Queues:
     def __init__(self) -> None:
@@ -52,6 +56,8 @@ class Queues:
                 del self.num_running_by_caller[caller]
                 if caller in self._waiting:
                     self._unserved[caller] = None
+                    if len(self.running) >= _ENOUGH_PLACES:
+                        self._unserved.move_to_end(caller, last=False)
         elif not self.paused.pop(request_id, None):
             del self._waiting[caller][request_id]
             self.num_waiting -= 1

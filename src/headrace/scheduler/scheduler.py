@@ -150,7 +150,9 @@ class Scheduler:
                 return
             try:
                 if is_full or not self.cache.admit(sequence):
-                    self._displaced_caller = policy.caller_to_displace(queues.num_running_by_caller, sequence.caller)
+                    if is_full or not self.cache.is_computing_prefix(sequence):
+                        counts = queues.num_running_by_caller
+                        self._displaced_caller = policy.caller_to_displace(counts, sequence.caller)
                     return
             except RequestError as error:
                 self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", str(error)))

@@ -26,6 +26,7 @@ from headrace.server.post_handler import error_response
 NewProtocol = Callable[[dict[str, Any], Callable[[], None]], asyncio.Protocol]
 
 _SWEEP_SECONDS = 1.0
+_KERNEL_BYTES = 128 << 10  # of unsent output. With the usual megabytes, a slow reader would seem to read nothing
 _GRACE_SECONDS = 1.0  # for which a new connection is not taken for an idle one
 
 
@@ -114,6 +115,9 @@ class Connections:
                     "%d connections are open, so idle ones are being closed. `ulimit -n` sets that.", self._limit
                 )
                 self._drop(min((one for one in self._open if not one.is_served), key=_worth, default=None))
+            if accepted.family != socket.AF_UNIX:
+                with contextlib.suppress(OSError):  # it may have been reset already
+                    accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
             connection = _Connection()
             self._open.add(connection)
             connection.opening = asyncio.create_task(self._connect(connection, accepted, new_protocol, tls))
@@ -139,7 +143,10 @@ class Connections:
             self._drop(connection)
 
     def _check(self, connection: _Connection, now: float) -> None:
-        unsent = connection.transport.get_write_buffer_size() if connection.transport else 0
+        transport = connection.transport
+        unsent = 0
+        with contextlib.suppress(AttributeError):  # which Python 3.10 raises for a TLS connection that has just closed
+            unsent = transport.get_write_buffer_size() if transport else 0
         if not unsent or unsent < connection.num_unsent_bytes:
             connection.drained_at = now
         connection.num_unsent_bytes = unsent

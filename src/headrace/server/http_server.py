@@ -10,6 +10,7 @@ from typing import Any
 
 import uvicorn
 
+from headrace.core.errors import OptionError
 from headrace.core.log import log_rarely, logger
 from headrace.server import limits
 from headrace.server.app import create_app
@@ -79,7 +80,10 @@ async def serve_http(service: ServedModel, options: ServerOptions, listener: soc
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    listener.listen(config.backlog)
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # two servers can bind one port while they load, and the first to listen has it
+        raise OptionError(f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --port.") from None
     _announce(service, options, listener)
     stopping = _stop_when_due(server, service, signals, options.shutdown_timeout)
     chores = list(map(asyncio.create_task, (stopping, keep_trimmed(), connections.sweep())))

@@ -99,6 +99,7 @@ class PostHandler(Response):
 
     async def _stream(self, reply: StreamableReply, submission: AsyncSubmission, send: Send) -> None:
         loop, interval = asyncio.get_running_loop(), self._keep_alive_seconds
+        events = bytearray()  # that have not been sent, and must come before any error
         try:
             with submission:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -106,16 +107,19 @@ class PostHandler(Response):
                 while not submission.finished:
                     timer = loop.call_at(due, submission.nudge)
                     try:
-                        events = b"".join([await _events(reply, progress) async for progress in submission.progress()])
+                        async for progress in submission.progress():
+                            events += await _events(reply, progress)
                     finally:
                         timer.cancel()
                     if events or loop.time() >= due:
-                        await send({"type": "http.response.body", "body": events or b": ping\n\n", "more_body": True})
+                        body = bytes(events) or b": ping\n\n"
+                        events.clear()
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
                         due = loop.time() + interval
             ending = b"".join(reply.closing_events())
         except Exception as error:
             ending = b"".join(reply.error_events(ApiError.of(error)))
-        await send({"type": "http.response.body", "body": ending})
+        await send({"type": "http.response.body", "body": bytes(events) + ending})
 
 
 async def _events(reply: StreamableReply, progress: Progress) -> bytes:

@@ -18,6 +18,10 @@ class Cache:
         """The greatest length, up to `limit`, that the sequence could go on from. Below `limit`, it ends a block."""
         return limit
 
+    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+        """Whether a step under way will let it skip more of its prompt, which is worth waiting for."""
+        return False
+
     def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
         """What it would take of the budget to compute all the tokens after `length`. None if it must wait anyway."""
         return 0

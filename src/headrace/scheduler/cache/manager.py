@@ -70,6 +70,10 @@ class CacheManager:
         sequence.num_computed = sequence.num_begun = length
         return True
 
+    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+        """After `admit` has said no: whether that was only to wait for a step, and not for lack of memory."""
+        return any(cache.is_computing_prefix(sequence) for cache in self._caches)
+
     def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
         for cache in self._caches:
             counts = cache.cut(sequences, counts)

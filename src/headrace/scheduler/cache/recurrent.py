@@ -36,13 +36,14 @@ class RecurrentCache(Cache):
             length = (length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
         return length
 
-    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
-        """If a step is about to take a snapshot of the sequence's prefix, waiting for it saves reading that again."""
-        is_awaited = any(
+    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+        return any(
             end <= sequence.num_shared_tokens and sequence.prefix_hash(end) == prefix_hash
             for end, prefix_hash in self._awaited.values()
         )
-        return 0 if self._has_slot and not is_awaited else None
+
+    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+        return 0 if self._has_slot and not self.is_computing_prefix(sequence) else None
 
     def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
         return [_cut_at_snapshot(sequence, count) for sequence, count in zip(sequences, counts, strict=True)]
