@@ -12,7 +12,7 @@ from headrace.core.request import Request
 from headrace.scheduler.cache.manager import CacheManager
 from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 NUM_STEPS = 1000
 NUM_BLOCKS = 20_000
@@ -36,7 +36,7 @@ def microseconds(num_running: int, num_queued: int) -> float:
             prompt = rng.choices(range(50_000), k=64)
             next_id += 1
             request = Request(id=next_id, prompt_token_ids=prompt, max_tokens=rng.randint(50, 150))
-            scheduler.add(SequenceState(request, scheduler.max_length))
+            scheduler.add(TokenSequence(request, scheduler.max_length))
         started = time.perf_counter()
         scheduler.update([Sample(1, 0.0, 0, [])] * len(scheduler.schedule().readouts))
         total += time.perf_counter() - started

@@ -71,7 +71,7 @@ def test_linear_on_a_checkpoints_own_quantisation(values, sizes, span, scales, f
     grid = (outputs, groups.max() + 1)
     factors = normal(*grid) / (448 if values == "float8" else top) / inputs**0.5
     parts = levels.astype(np.uint8), factors, rng.integers(0, top, grid, np.uint8)
-    tensor = grouped_tensor(format, outputs, groups, lambda first, n: [part[first : first + n] for part in parts], None)
+    tensor = grouped_tensor(format, outputs, groups, lambda first, n: [part[first : first + n] for part in parts])
     s = Sketch(np.sign(normal(rows, 1)).repeat(inputs, 1) if extreme else normal(rows, inputs))
     s.check(s.g.linear(s.x, s.stored(tensor)), rounds_input=rounds)
 

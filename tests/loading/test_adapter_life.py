@@ -17,7 +17,7 @@ from headrace import LLM, GenerationError, LoRARequest, RequestError, SamplingPa
 from headrace.core.adapters import AdapterRef
 from headrace.core.request import Request
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 PROMPT = random_tokens(50)
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -71,7 +71,7 @@ def test_waiting_for_a_slot_is_fair():
     for index, name in enumerate(["a", "b", "c", "a", "b", None, "d"]):
         adapter = name and AdapterRef(name, b"", "", name)
         scheduler.add(
-            SequenceState(Request(id=index, prompt_token_ids=[1], max_tokens=9, adapter=adapter), scheduler.max_length)
+            TokenSequence(Request(id=index, prompt_token_ids=[1], max_tokens=9, adapter=adapter), scheduler.max_length)
         )
     running = []
     for finished in (0, 2, 1, 4, None):

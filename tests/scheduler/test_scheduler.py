@@ -8,7 +8,7 @@ from support.scheduling import FakeBackend, audit, blocks_held, make_layout, mak
 
 from headrace.core.request import Request
 from headrace.scheduler.policy import Load, StepLimits, share_rows
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 from headrace.scheduler.speculation import Speculator, StepCost
 
 
@@ -35,7 +35,7 @@ class FakeDrafter:
 
 
 def add(scheduler, request, caller=0):
-    sequence = SequenceState(request, scheduler.max_length)
+    sequence = TokenSequence(request, scheduler.max_length)
     sequence.caller = caller
     scheduler.add(sequence)
 

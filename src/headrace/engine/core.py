@@ -9,9 +9,9 @@ from headrace.backends.protocol import Backend, Factory, Remote
 from headrace.core.batch import Batch, Result
 from headrace.core.request import Constraint, LogitsProcessor, Request, Update
 from headrace.scheduler.logits_processor import ProcessedSampler
-from headrace.scheduler.pooling import PoolingState
+from headrace.scheduler.pooling import PoolingSequence
 from headrace.scheduler.scheduler import Scheduler
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 
 class EngineCore:
@@ -42,13 +42,13 @@ class EngineCore:
         caller: int = 0,
     ) -> None:
         """`processor` is called during `step`, once for each token that is generated. Callers take turns."""
-        sequence: SequenceState
+        sequence: TokenSequence
         if request.pooling:
-            sequence = PoolingState(request, request.pooling)
+            sequence = PoolingSequence(request, request.pooling)
         else:
             processed = None if processor is None else ProcessedSampler(processor, self._sampler)
             mode = "raw_logprobs" if request.is_beam else self._logprobs_mode  # beams are ranked by them
-            sequence = SequenceState(request, self.scheduler.max_length, constraint, processed, mode)
+            sequence = TokenSequence(request, self.scheduler.max_length, constraint, processed, mode)
         sequence.caller = caller
         self.scheduler.add(sequence)
 

@@ -10,7 +10,7 @@ from headrace.core.cache_groups import CacheLayout
 from headrace.loading.model import Model
 from headrace.scheduler.cache.draft import DraftCache
 from headrace.scheduler.cache.manager import CacheManager
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 _FIRST_CHANCE = 0.75
 _LEARNING_RATE = 0.1
@@ -29,14 +29,14 @@ class DraftModel:
         self._max_tokens, self._max_rows = max_tokens, layout.max_rows
         self._max_length = layout.max_length
         self._vocab_size, self._num_target_tokens = model.shape.vocab.size, num_target_tokens
-        self._chances: WeakKeyDictionary[SequenceState, float] = WeakKeyDictionary()
+        self._chances: WeakKeyDictionary[TokenSequence, float] = WeakKeyDictionary()
 
-    def chances(self, sequence: SequenceState) -> list[float]:
+    def chances(self, sequence: TokenSequence) -> list[float]:
         is_unreadable = sequence.request.num_embedded_tokens > sequence.request.num_virtual_tokens
         count = 0 if is_unreadable else min(self._max_tokens, self._max_length - len(sequence.token_ids))
         return [self._chances.setdefault(sequence, _FIRST_CHANCE)] * count
 
-    def learn(self, sequence: SequenceState, drafts: Sequence[int], num_accepted: int) -> None:
+    def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_accepted: int) -> None:
         chance = self._chances[sequence]
         for index in range(min(len(drafts), num_accepted + 1)):
             chance += _LEARNING_RATE * ((index < num_accepted) - chance)
@@ -46,9 +46,9 @@ class DraftModel:
             chance += _FORGETTING_RATE * (1 - chance)
         self._chances[sequence] = chance
 
-    def draft(self, sequences: Sequence[SequenceState], lengths: Sequence[int]) -> list[list[int]]:
+    def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         wanted = {sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length}
-        drafts: dict[SequenceState, list[int]] = {sequence: [] for sequence in sequences}
+        drafts: dict[TokenSequence, list[int]] = {sequence: [] for sequence in sequences}
         chunks, room = {}, self._max_rows
         for sequence, length in wanted.items():  # one with a long prompt to catch up on takes several steps over it
             if room and (chunk := self.cache.catch_up(sequence, room, length, wanted)):
@@ -67,8 +67,8 @@ class DraftModel:
         return list(drafts.values())
 
     def _step(
-        self, chunks: dict[SequenceState, Chunk], drafts: dict[SequenceState, list[int]]
-    ) -> dict[SequenceState, int]:
+        self, chunks: dict[TokenSequence, Chunk], drafts: dict[TokenSequence, list[int]]
+    ) -> dict[TokenSequence, int]:
         """The next draft of each sequence that has caught up, if it is a token that the target has."""
         batch, readers, num_rows = self.cache.manager.new_batch(), [], 0
         for sequence, chunk in chunks.items():
@@ -95,7 +95,7 @@ class DraftModel:
         """Models of one family pad their vocabulary differently."""
         return [token if token < self._vocab_size else 0 for token in tokens]
 
-    def _readout(self, sequence: SequenceState, drafts: list[int], row: int, position: int) -> Readout:
+    def _readout(self, sequence: TokenSequence, drafts: list[int], row: int, position: int) -> Readout:
         """With the target's noise, so that the two agree wherever their distributions nearly do."""
         sampling = sequence.request.sampling
         if sampling.logit_bias:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 # The chance that a guess is right, by the length of its match, until a sequence has shown its own.
 _FIRST_CHANCES = (0.0, 0.15, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85)
@@ -32,9 +32,9 @@ class NgramDrafter:
 
     def __init__(self, max_tokens: int, shortest_match: int, longest_match: int) -> None:
         self._max_tokens, self._lengths = max_tokens, range(shortest_match, longest_match + 1)
-        self._histories: WeakKeyDictionary[SequenceState, _History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[TokenSequence, _History] = WeakKeyDictionary()
 
-    def chances(self, sequence: SequenceState) -> list[float]:
+    def chances(self, sequence: TokenSequence) -> list[float]:
         tokens, history = sequence.token_ids, self._histories.setdefault(sequence, _History())
         history.text += "".join(chr(token % sys.maxunicode) for token in tokens[len(history.text) :])
         text, end = history.text, len(tokens) - 1
@@ -53,10 +53,10 @@ class NgramDrafter:
                 history.match_length += 1
         return [history.chances[history.bucket(index)] for index in range(len(history.guess))]
 
-    def draft(self, sequences: Sequence[SequenceState], lengths: Sequence[int]) -> list[list[int]]:
+    def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         return [self._histories[sequence].guess[:length] for sequence, length in zip(sequences, lengths, strict=True)]
 
-    def learn(self, sequence: SequenceState, drafts: Sequence[int], num_accepted: int) -> None:
+    def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_accepted: int) -> None:
         history = self._histories[sequence]
         for index, (guess, token) in enumerate(
             zip(history.guess, sequence.token_ids[len(history.text) :], strict=False)

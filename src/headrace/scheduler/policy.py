@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.core.batch import BLOCK_TOKENS
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 _NEARLY_READ = 2 * BLOCK_TOKENS
 
@@ -82,8 +82,8 @@ def is_far_ahead(limits: StepLimits, num_running: Mapping[int, int], caller: int
 
 
 def taking_part(
-    limits: StepLimits, num_running: Mapping[int, int], running: list[SequenceState]
-) -> list[SequenceState]:
+    limits: StepLimits, num_running: Mapping[int, int], running: list[TokenSequence]
+) -> list[TokenSequence]:
     """The running sequences, without the newest of a caller that is so far ahead that they would slow the others."""
     if limits.max_lead is None or len(running) <= len(num_running) + limits.max_lead:
         return running

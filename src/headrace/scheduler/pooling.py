@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from headrace.core.batch import Readout
 from headrace.core.request import Pooling, Request, Update
-from headrace.scheduler.sequence import NOT_FINITE_MESSAGE, SequenceState
+from headrace.scheduler.sequence import NOT_FINITE_MESSAGE, TokenSequence
 
 
-class PoolingState(SequenceState):
+class PoolingSequence(TokenSequence):
     def __init__(self, request: Request, pooling: Pooling) -> None:
         super().__init__(request, len(request.prompt_token_ids))
         self._pooling = pooling

@@ -6,7 +6,7 @@ A caller is one call of the interface, such as an HTTP request, which may bring 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 # While so many other places turn over, a caller keeps its one place for its next sequence. Otherwise it would wait out
 # a standing queue once for each. With fewer, keeping it could shut the other callers out.
@@ -15,14 +15,14 @@ _ENOUGH_PLACES = 4
 
 class Queues:
     def __init__(self) -> None:
-        self.running: dict[int, SequenceState] = {}  # in the order of their admission
-        self.paused: dict[int, SequenceState] = {}
+        self.running: dict[int, TokenSequence] = {}  # in the order of their admission
+        self.paused: dict[int, TokenSequence] = {}
         self.num_running_by_caller: Counter[int] = Counter()  # of the callers that have any
         self.num_waiting = 0
-        self._waiting: dict[int, OrderedDict[int, SequenceState]] = {}  # by caller
+        self._waiting: dict[int, OrderedDict[int, TokenSequence]] = {}  # by caller
         self._unserved: OrderedDict[int, None] = OrderedDict()  # the callers that wait, and have nothing running
 
-    def waiting(self) -> Iterator[SequenceState]:
+    def waiting(self) -> Iterator[TokenSequence]:
         """First those of the callers that have nothing running, in order. Then those of the callers that have least."""
         for caller in self._unserved:
             yield from self._waiting[caller].values()
@@ -30,7 +30,7 @@ class Queues:
         for caller in sorted(filter(self._waiting.__contains__, counts), key=counts.__getitem__):
             yield from self._waiting[caller].values()
 
-    def enqueue(self, sequence: SequenceState, *, at_front: bool = False) -> None:
+    def enqueue(self, sequence: TokenSequence, *, at_front: bool = False) -> None:
         queue = self._waiting.setdefault(sequence.caller, OrderedDict())
         queue[sequence.request.id] = sequence
         self.num_waiting += 1
@@ -41,13 +41,13 @@ class Queues:
             if sequence.caller in self._unserved:
                 self._unserved.move_to_end(sequence.caller, last=False)
 
-    def start(self, sequence: SequenceState) -> None:
+    def start(self, sequence: TokenSequence) -> None:
         self.take_out(sequence)
         self.running[sequence.request.id] = sequence
         self.num_running_by_caller[sequence.caller] += 1
         self._unserved.pop(sequence.caller, None)
 
-    def take_out(self, sequence: SequenceState) -> None:
+    def take_out(self, sequence: TokenSequence) -> None:
         """From wherever it is."""
         request_id, caller = sequence.request.id, sequence.caller
         if self.running.pop(request_id, None):
@@ -65,5 +65,5 @@ class Queues:
                 del self._waiting[caller]
                 self._unserved.pop(caller, None)
 
-    def newest_running(self, caller: int | None = None) -> SequenceState:
+    def newest_running(self, caller: int | None = None) -> TokenSequence:
         return next(one for one in reversed(self.running.values()) if caller in (None, one.caller))

@@ -13,7 +13,7 @@ from headrace.scheduler import policy
 from headrace.scheduler.cache.manager import CacheManager
 from headrace.scheduler.policy import Load, StepLimits
 from headrace.scheduler.queues import Queues
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.step import ScheduledStep
 
@@ -41,7 +41,7 @@ class Scheduler:
         self._overlaps = overlaps
         self.max_length = min(max_model_len, cache.max_length)  # so the oldest request can always finish
         self.max_steps_in_flight = 2 if overlaps else limits.num_stages
-        self.sequences: dict[int, SequenceState] = {}  # all that are unfinished, the oldest first
+        self.sequences: dict[int, TokenSequence] = {}  # all that are unfinished, the oldest first
         self.queues = Queues()
         self._displaced_caller: int | None = None  # who gives up a place before the next step
         self._in_flight: deque[ScheduledStep] = deque()
@@ -51,7 +51,7 @@ class Scheduler:
         self.num_cached_tokens = 0
         self.num_generated_tokens = 0
 
-    def add(self, sequence: SequenceState) -> None:
+    def add(self, sequence: TokenSequence) -> None:
         request_id = sequence.request.id
         if not 0 < sequence.num_prompt_tokens <= self.max_length or request_id in self.sequences:
             raise ValueError(f"Request {request_id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
@@ -117,7 +117,7 @@ class Scheduler:
     def _load(self, step: ScheduledStep) -> Load:
         return Load(len(self.sequences) - len(self.queues.paused), step.num_chunks, step.num_rows, step.num_unread)
 
-    def _continue_running(self, step: ScheduledStep, pending: dict[SequenceState, int]) -> None:
+    def _continue_running(self, step: ScheduledStep, pending: dict[TokenSequence, int]) -> None:
         """`pending` has the sequences whose next token is still being sampled, each with its readout's index."""
         running = self.queues.running
         sequences = policy.taking_part(self._limits, self.queues.num_running_by_caller, list(running.values()))
@@ -131,11 +131,11 @@ class Scheduler:
                     break
                 self._preempt(self.queues.newest_running())
 
-    def _set_aside(self, sequence: SequenceState) -> None:
+    def _set_aside(self, sequence: TokenSequence) -> None:
         self.queues.take_out(sequence)
         self.cache.release(sequence)
 
-    def _preempt(self, sequence: SequenceState) -> None:
+    def _preempt(self, sequence: TokenSequence) -> None:
         self._set_aside(sequence)
         self.queues.enqueue(sequence, at_front=True)
         self.num_preemptions += 1
@@ -166,7 +166,7 @@ class Scheduler:
             assert has_grown, "the cache admits only what it has room for"
             step.add(sequence, num_rows)
 
-    def _start_running(self, sequence: SequenceState) -> None:
+    def _start_running(self, sequence: TokenSequence) -> None:
         request = sequence.request
         self.queues.start(sequence)
         if sequence.num_cached_tokens is None:  # and otherwise it was counted before it was preempted

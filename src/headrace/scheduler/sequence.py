@@ -22,7 +22,7 @@ _NO_CANDIDATE = (
 )
 
 
-class SequenceState:
+class TokenSequence:
     """Of its `token_ids`, the first `num_begun` have been given to a step, and the first `num_computed` have run."""
 
     def __init__(
@@ -70,7 +70,7 @@ class SequenceState:
         self.block_tables, self.state_slot, self.adapter_slot = [], None, -1
         self.epoch += 1
 
-    def twin(self) -> "SequenceState":
+    def twin(self) -> "TokenSequence":
         """A sequence that always has this one's tokens, but its own progress through another model's cache."""
         twin = copy.copy(self)
         twin.rewind()

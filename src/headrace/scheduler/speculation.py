@@ -10,7 +10,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Protocol
 
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 _MIN_GAIN = 1.05  # the costs are rough, so a smaller gain may be a loss
 
@@ -18,13 +18,13 @@ _MIN_GAIN = 1.05  # the costs are rough, so a smaller gain may be a loss
 class Drafter(Protocol):
     cost: float  # of one more token for every sequence, as a share of a step of one row
 
-    def chances(self, sequence: SequenceState) -> list[float]:
+    def chances(self, sequence: TokenSequence) -> list[float]:
         """For each token that it could draft, the chance that it is right if those before it are."""
 
-    def draft(self, sequences: Sequence[SequenceState], lengths: Sequence[int]) -> list[list[int]]:
+    def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         """At most that many tokens for each. The target's cache has room for them."""
 
-    def learn(self, sequence: SequenceState, drafts: Sequence[int], num_accepted: int) -> None:
+    def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_accepted: int) -> None:
         """After each step in which `chances` was asked. The sequence has its new tokens."""
 
 
@@ -53,7 +53,7 @@ class Speculator:
         is_limited = self._max_sequences is not None and num_sequences > self._max_sequences
         return not is_limited and self._cost(2 * num_rows) * (2 * _MIN_GAIN - 1) < 2 * self._cost(num_rows)
 
-    def lengths(self, sequences: Sequence[SequenceState], num_rows: int, room: int) -> list[int]:
+    def lengths(self, sequences: Sequence[TokenSequence], num_rows: int, room: int) -> list[int]:
         """Those that promise the most tokens for the time. The step has `num_rows` rows, and may get `room` more."""
         offers = [
             (chance, index, length)
@@ -70,7 +70,7 @@ class Speculator:
                 best, best_rate = list(lengths), rate
         return best
 
-    def learn(self, sequence: SequenceState, drafts: Sequence[int], num_run: int, num_accepted: int) -> None:
+    def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_run: int, num_accepted: int) -> None:
         self.drafter.learn(sequence, drafts, num_accepted)
         self.num_drafts += bool(num_run)
         self.num_draft_tokens += num_run

@@ -6,13 +6,13 @@ from typing import Any
 from headrace.core.batch import Batch, Chunk, Readout
 from headrace.core.request import Update
 from headrace.scheduler.cache.manager import CacheManager
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 from headrace.scheduler.speculation import Speculator
 
 
 @dataclass(slots=True)
 class _Entry:
-    sequence: SequenceState
+    sequence: TokenSequence
     chunk: Chunk
     end: int  # of the chunk's tokens, without drafts
     epoch: int  # the sequence's: if that has moved on, these results are not wanted
@@ -31,7 +31,7 @@ class ScheduledStep:
         self.num_rows = 0  # without drafts
         self.num_unread = 0  # the tokens that the last chunk leaves for later steps
 
-    def add(self, sequence: SequenceState, num_rows: int, token_source: int = -1) -> None:
+    def add(self, sequence: TokenSequence, num_rows: int, token_source: int = -1) -> None:
         """Takes the sequence's next tokens, to which the cache must have grown."""
         start = sequence.num_begun
         end = start + num_rows
@@ -83,7 +83,7 @@ class ScheduledStep:
         self._chunks = batch.chunks
         return batch
 
-    def pending_samples(self) -> dict[SequenceState, int] | None:
+    def pending_samples(self) -> dict[TokenSequence, int] | None:
         """The sequences that can go on from a sample of this step before it is known, each with its readout's index.
 
         None if the next step must wait for this one. A sequence with a logits processor sits that step out instead.

@@ -6,7 +6,7 @@ from itertools import islice
 
 from headrace.core.adapters import AdapterRef
 from headrace.scheduler.cache.base import Cache
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 _LOOKAHEAD = 64  # of the requests behind one that waits for a slot
 
@@ -26,7 +26,7 @@ class AdapterSlots(Cache):
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest, the least recently used first
         self._pins: Counter[str] = Counter()
 
-    def next_in_line(self, waiting: Iterator[SequenceState]) -> SequenceState | None:
+    def next_in_line(self, waiting: Iterator[TokenSequence]) -> TokenSequence | None:
         """The first, unless it must wait for a slot. Then a request that needs no further slot may pass it."""
         first = next(waiting)
         ref = first.request.adapter
@@ -34,7 +34,7 @@ class AdapterSlots(Cache):
             return first
         return next((one for one in islice(waiting, _LOOKAHEAD) if self._may_overtake(one.request.adapter)), None)
 
-    def admit(self, sequence: SequenceState, length: int) -> None:
+    def admit(self, sequence: TokenSequence, length: int) -> None:
         """Passes on any error of loading."""
         if not (ref := sequence.request.adapter):
             return
@@ -47,7 +47,7 @@ class AdapterSlots(Cache):
         self._pins[ref.digest] += 1
         sequence.adapter_slot = self._slots[ref.digest]
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if (ref := sequence.request.adapter) and sequence.adapter_slot >= 0:
             self._slots.move_to_end(ref.digest)
             self._pins[ref.digest] -= 1

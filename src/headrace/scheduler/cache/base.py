@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headrace.core.batch import Chunk
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 
 class Cache:
@@ -14,45 +14,45 @@ class Cache:
 
     keeps_drafts = True  # whether it still has a draft that proves right, so that it need not be computed again
 
-    def find(self, sequence: SequenceState, limit: int) -> int:
+    def find(self, sequence: TokenSequence, limit: int) -> int:
         """The greatest length, up to `limit`, that the sequence could go on from. Below `limit`, it ends a block."""
         return limit
 
-    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+    def is_computing_prefix(self, sequence: TokenSequence) -> bool:
         """Whether a step under way will let it skip more of its prompt, which is worth waiting for."""
         return False
 
-    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+    def bytes_to_admit(self, sequence: TokenSequence, length: int) -> int | None:
         """What it would take of the budget to compute all the tokens after `length`. None if it must wait anyway."""
         return 0
 
-    def admit(self, sequence: SequenceState, length: int) -> None:
+    def admit(self, sequence: TokenSequence, length: int) -> None:
         """Takes hold of what `find` found. It must not allocate, which could evict what another group has found."""
 
-    def resume(self, sequence: SequenceState, length: int) -> None:
+    def resume(self, sequence: TokenSequence, length: int) -> None:
         """Follows `admit`, once every group has had that."""
 
-    def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
+    def cut(self, sequences: Sequence[TokenSequence], counts: list[int]) -> list[int]:
         """Of each sequence's next `count` tokens, how many one chunk may have."""
         return counts
 
-    def grow(self, sequence: SequenceState, start: int, end: int) -> bool:
+    def grow(self, sequence: TokenSequence, start: int, end: int) -> bool:
         """Finds memory for a chunk of the tokens from `start` to `end`. False if there is too little."""
         return True
 
-    def begin(self, sequence: SequenceState, chunk: Chunk, end: int) -> None:
+    def begin(self, sequence: TokenSequence, chunk: Chunk, end: int) -> None:
         """The chunk will be run. Fills in any of its fields that are this kind's."""
 
-    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+    def share(self, sequence: TokenSequence, start: int, end: int) -> None:
         """The tokens from `start` to `end` are known and complete a block. Others may use them from now on."""
 
     def finish(self, chunks: Sequence[Chunk]) -> None:
         """A step has run these chunks."""
 
-    def leave_to_beams(self, sequence: SequenceState) -> None:
+    def leave_to_beams(self, sequence: TokenSequence) -> None:
         """Before a beam's release: makes `find` give exactly its computed length, even inside a block."""
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         """Of all that the sequence holds, which may be nothing."""
 
     def forget_prefixes(self) -> None:

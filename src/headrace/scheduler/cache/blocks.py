@@ -4,7 +4,7 @@ from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, count_blocks
 from headrace.core.cache_groups import CacheGroup, CacheLayout
 from headrace.scheduler.cache.base import Cache
 from headrace.scheduler.cache.block_pool import Budget
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 
 class BlockCache(Cache):
@@ -20,20 +20,20 @@ class BlockCache(Cache):
         """The index of the first block that the token at `position` attends to."""
         return 0
 
-    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+    def bytes_to_admit(self, sequence: TokenSequence, length: int) -> int | None:
         pool, num_tokens = self._pool, len(sequence.token_ids)
         remaining = count_blocks(num_tokens) - self._first_block(length)
         needed = min(remaining, self._group.most_blocks(num_tokens, self._max_rows))
         needed -= sum(map(pool.is_used, self._found(sequence, length)))
         return needed * pool.block_bytes if pool.num_used + needed <= pool.num_blocks else None
 
-    def admit(self, sequence: SequenceState, length: int) -> None:
+    def admit(self, sequence: TokenSequence, length: int) -> None:
         blocks = self._found(sequence, length)
         for block in blocks:
             self._pool.hold(block)
         sequence.block_tables.append([NO_BLOCK] * self._first_block(length) + blocks)
 
-    def resume(self, sequence: SequenceState, length: int) -> None:
+    def resume(self, sequence: TokenSequence, length: int) -> None:
         """A beam may go on inside a block. It gets a copy, since other beams will write other tokens there."""
         if length % BLOCK_TOKENS:
             table = sequence.block_tables[self._index]
@@ -43,18 +43,18 @@ class BlockCache(Cache):
             if table[-1] != source:
                 self._pool.copies.append((source, table[-1]))
 
-    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+    def share(self, sequence: TokenSequence, start: int, end: int) -> None:
         table = sequence.block_tables[self._index]
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
             if table[index] != NO_BLOCK:
                 self._pool.publish(table[index], sequence.prefix_hash((index + 1) * BLOCK_TOKENS))
 
-    def leave_to_beams(self, sequence: SequenceState) -> None:
+    def leave_to_beams(self, sequence: TokenSequence) -> None:
         if (length := sequence.num_computed) % BLOCK_TOKENS:
             block = sequence.block_tables[self._index][length // BLOCK_TOKENS]
             self._pool.publish(block, sequence.prefix_hash(length))
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if sequence.block_tables:  # the last block goes first, so that a prefix is evicted from its end
             table = sequence.block_tables[self._index]
             self._pool.release([block for block in reversed(table) if block != NO_BLOCK])
@@ -65,7 +65,7 @@ class BlockCache(Cache):
     def restart(self) -> None:
         self._pool.restart()
 
-    def _found(self, sequence: SequenceState, length: int) -> list[int]:
+    def _found(self, sequence: TokenSequence, length: int) -> list[int]:
         """The blocks that a sequence needs to go on from `length`, which `find` has given."""
         starts = range(self._first_block(length) * BLOCK_TOKENS, length, BLOCK_TOKENS)
         blocks = (self._pool.find(sequence.prefix_hash(min(start + BLOCK_TOKENS, length))) for start in starts)

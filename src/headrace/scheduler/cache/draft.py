@@ -5,7 +5,7 @@ from collections.abc import Collection
 from headrace.core.batch import Chunk
 from headrace.scheduler.cache.base import Cache
 from headrace.scheduler.cache.manager import CacheManager
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 
 class DraftCache(Cache):
@@ -16,10 +16,10 @@ class DraftCache(Cache):
 
     def __init__(self, manager: CacheManager) -> None:
         self.manager = manager
-        self._twins: dict[SequenceState, SequenceState] = {}
+        self._twins: dict[TokenSequence, TokenSequence] = {}
 
     def catch_up(
-        self, sequence: SequenceState, max_rows: int, num_drafts: int, active: Collection[SequenceState]
+        self, sequence: TokenSequence, max_rows: int, num_drafts: int, active: Collection[TokenSequence]
     ) -> Chunk | None:
         """A chunk of the tokens that the draft model has yet to read, with room to make `num_drafts` after the last.
 
@@ -43,12 +43,12 @@ class DraftCache(Cache):
         twin.num_computed = twin.num_begun = end
         return chunk
 
-    def accept_drafts(self, sequence: SequenceState, count: int) -> None:
+    def accept_drafts(self, sequence: TokenSequence, count: int) -> None:
         """So many of the drafts that the draft model has read are now the sequence's tokens."""
         if twin := self._twins.get(sequence):
             self.manager.accept_drafts(twin, twin.num_computed, twin.num_computed + count)
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if twin := self._twins.pop(sequence, None):
             self.manager.release(twin)
 
@@ -59,7 +59,7 @@ class DraftCache(Cache):
         self._twins.clear()
         self.manager.restart()
 
-    def _release_one(self, active: Collection[SequenceState]) -> bool:
+    def _release_one(self, active: Collection[TokenSequence]) -> bool:
         if idle := next((sequence for sequence in self._twins if sequence not in active), None):
             self.release(idle)
         return idle is not None

@@ -14,7 +14,7 @@ from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.cache.full_attention import FullAttentionCache
 from headrace.scheduler.cache.recurrent import RecurrentCache
 from headrace.scheduler.cache.window import WindowCache
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 KINDS: dict[str, Callable[[CacheGroup, CacheLayout, Budget], Cache]] = {
     "full_attention": FullAttentionCache,
@@ -47,10 +47,10 @@ class CacheManager:
         budget = self.budget
         return self.num_tokens - budget.free_bytes * self.num_tokens // budget.num_bytes
 
-    def next_in_line(self, waiting: Iterator[SequenceState]) -> SequenceState | None:
+    def next_in_line(self, waiting: Iterator[TokenSequence]) -> TokenSequence | None:
         return self.adapters.next_in_line(waiting) if self.adapters else next(waiting)
 
-    def admit(self, sequence: SequenceState) -> bool:
+    def admit(self, sequence: TokenSequence) -> bool:
         """Starts the sequence after its longest computed prefix, if all its tokens fit. Its first chunk can then grow.
 
         After a RequestError, the sequence must be released.
@@ -70,29 +70,29 @@ class CacheManager:
         sequence.num_computed = sequence.num_begun = length
         return True
 
-    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+    def is_computing_prefix(self, sequence: TokenSequence) -> bool:
         """After `admit` has said no: whether that was only to wait for a step, and not for lack of memory."""
         return any(cache.is_computing_prefix(sequence) for cache in self._caches)
 
-    def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
+    def cut(self, sequences: Sequence[TokenSequence], counts: list[int]) -> list[int]:
         for cache in self._caches:
             counts = cache.cut(sequences, counts)
         return counts
 
-    def grow(self, sequence: SequenceState, start: int, end: int) -> bool:
+    def grow(self, sequence: TokenSequence, start: int, end: int) -> bool:
         for cache in self._caches:  # noqa: SIM110, as a generator would double the time of this call
             if not cache.grow(sequence, start, end):
                 return False
         return True
 
-    def begin(self, sequence: SequenceState, chunk: Chunk, end: int) -> None:
+    def begin(self, sequence: TokenSequence, chunk: Chunk, end: int) -> None:
         """Its blocks are shared before they are computed, so that later chunks of the same step can use them."""
         for cache in self._caches:
             cache.begin(sequence, chunk, end)
         if chunk.token_source < 0:
             self.share(sequence, chunk.start, end)
 
-    def share(self, sequence: SequenceState, start: int, end: int) -> None:
+    def share(self, sequence: TokenSequence, start: int, end: int) -> None:
         if start // BLOCK_TOKENS < end // BLOCK_TOKENS and sequence.is_shareable:
             for cache in self._caches:
                 cache.share(sequence, start, end)
@@ -112,12 +112,12 @@ class CacheManager:
         for cache in self._caches:
             cache.finish(chunks)
 
-    def accept_drafts(self, sequence: SequenceState, start: int, end: int) -> None:
+    def accept_drafts(self, sequence: TokenSequence, start: int, end: int) -> None:
         """The drafts from `start` to `end` have proved right. They count as computed if every group has kept them."""
         sequence.num_computed = sequence.num_begun = end if self.keeps_drafts else start
         self.share(sequence, start, sequence.num_computed)
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if sequence.request.is_beam and 0 < sequence.num_computed == sequence.num_begun:
             for cache in self._caches:
                 cache.leave_to_beams(sequence)
@@ -133,7 +133,7 @@ class CacheManager:
         for cache in self._caches:
             cache.restart()
 
-    def _find(self, sequence: SequenceState) -> int:
+    def _find(self, sequence: TokenSequence) -> int:
         """The greatest length that every group can go on from. Only a beam can go on inside a block."""
         limit = sequence.num_skippable
         if not sequence.request.is_beam:

@@ -7,7 +7,7 @@ from headrace.core.batch import BLOCK_TOKENS, Chunk
 from headrace.core.cache_groups import CacheGroup, CacheLayout
 from headrace.scheduler.cache.base import Cache
 from headrace.scheduler.cache.block_pool import Budget
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 MAX_SNAPSHOTS = 64  # a state takes 19 MB even in Qwen3.5-0.8B
 _SNAPSHOT_TOKENS = 1024
@@ -30,25 +30,25 @@ class RecurrentCache(Cache):
         self._awaited: dict[int, tuple[int, bytes]] = {}  # by slot, the prefix's length and hash
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # by prefix hash, the least recently used first
 
-    def find(self, sequence: SequenceState, limit: int) -> int:
+    def find(self, sequence: TokenSequence, limit: int) -> int:
         length = limit
         while length and self._look_up(sequence.prefix_hash(length)) is None:
             length = (length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
         return length
 
-    def is_computing_prefix(self, sequence: SequenceState) -> bool:
+    def is_computing_prefix(self, sequence: TokenSequence) -> bool:
         return any(
             end <= sequence.num_shared_tokens and sequence.prefix_hash(end) == prefix_hash
             for end, prefix_hash in self._awaited.values()
         )
 
-    def bytes_to_admit(self, sequence: SequenceState, length: int) -> int | None:
+    def bytes_to_admit(self, sequence: TokenSequence, length: int) -> int | None:
         return 0 if self._has_slot and not self.is_computing_prefix(sequence) else None
 
-    def cut(self, sequences: Sequence[SequenceState], counts: list[int]) -> list[int]:
+    def cut(self, sequences: Sequence[TokenSequence], counts: list[int]) -> list[int]:
         return [_cut_at_snapshot(sequence, count) for sequence, count in zip(sequences, counts, strict=True)]
 
-    def begin(self, sequence: SequenceState, chunk: Chunk, end: int) -> None:
+    def begin(self, sequence: TokenSequence, chunk: Chunk, end: int) -> None:
         if sequence.state_slot is None:
             if chunk.start:
                 chunk.state_source = self._snapshots[sequence.prefix_hash(chunk.start)]
@@ -66,12 +66,12 @@ class RecurrentCache(Cache):
                 _, prefix_hash = self._awaited.pop(chunk.state_snapshot)
                 self._publish(chunk.state_snapshot, prefix_hash)
 
-    def leave_to_beams(self, sequence: SequenceState) -> None:
+    def leave_to_beams(self, sequence: TokenSequence) -> None:
         if sequence.state_slot is not None:
             self._publish(sequence.state_slot, sequence.prefix_hash(sequence.num_computed))
             sequence.state_slot = None
 
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: TokenSequence) -> None:
         if sequence.state_slot is not None:
             self._free.append(sequence.state_slot)
 
@@ -98,7 +98,7 @@ class RecurrentCache(Cache):
             self._free.append(self._snapshots.popitem(last=False)[1])
 
 
-def _cut_at_snapshot(sequence: SequenceState, count: int) -> int:
+def _cut_at_snapshot(sequence: TokenSequence, count: int) -> int:
     """A snapshot is named by its tokens, so a chunk that ends at one waits until its last token is known."""
     start = sequence.num_begun
     if not sequence.is_shareable or start % BLOCK_TOKENS + count < BLOCK_TOKENS:
@@ -109,7 +109,7 @@ def _cut_at_snapshot(sequence: SequenceState, count: int) -> int:
     return snapshot - start if snapshot <= len(sequence.token_ids) else 0
 
 
-def _next_snapshot(sequence: SequenceState) -> int:
+def _next_snapshot(sequence: TokenSequence) -> int:
     """The next length at which the state is worth keeping, because a later prompt may go on from there."""
     start = sequence.num_begun
     ends = (sequence.num_shared_tokens, sequence.request.num_lasting_tokens, sequence.num_prompt_tokens - 1)

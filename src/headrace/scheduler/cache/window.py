@@ -2,7 +2,7 @@
 
 from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK
 from headrace.scheduler.cache.blocks import BlockCache
-from headrace.scheduler.sequence import SequenceState
+from headrace.scheduler.sequence import TokenSequence
 
 
 class WindowCache(BlockCache):
@@ -11,7 +11,7 @@ class WindowCache(BlockCache):
     def _first_block(self, position: int) -> int:
         return max(0, position + 1 - self._group.window) // BLOCK_TOKENS
 
-    def find(self, sequence: SequenceState, limit: int) -> int:
+    def find(self, sequence: TokenSequence, limit: int) -> int:
         """A hit needs only the window before it. The search goes backwards, and starts again before each miss."""
         length = end = limit
         while end > self._first_block(length) * BLOCK_TOKENS:
@@ -21,7 +21,7 @@ class WindowCache(BlockCache):
             end = start
         return length
 
-    def grow(self, sequence: SequenceState, start: int, end: int) -> bool:
+    def grow(self, sequence: TokenSequence, start: int, end: int) -> bool:
         """A step in flight may still read the blocks that it frees, but runs before any step that reuses them."""
         table = sequence.block_tables[self._index]
         first_kept = first_freed = self._first_block(start)
