@@ -8,7 +8,6 @@ from safetensors.numpy import save_file
 
 from headrace import LoRARequest
 from headrace.core.options import EngineOptions
-from headrace.loading.adapter_catalog import targets_of
 from headrace.loading.model import Model
 
 RANK = 16
@@ -18,7 +17,7 @@ def write_adapters(base: Path | str, folder: Path, count: int) -> list[LoRAReque
     """Those after the eighth share their tensors' file, and differ in alpha."""
     shapes = {
         name: shape
-        for name, shape in targets_of(Model(EngineOptions(model=str(base)))).shapes.items()
+        for name, shape in Model(EngineOptions(model=str(base))).adapter_targets.shapes.items()
         if "proj" in name
     }
     for index in range(count):
