@@ -114,7 +114,7 @@ class Soak:
 
     async def fill_cache(self, rng: random.Random) -> int:
         """The tokens of a sequence that needs every block. With one block lost it never ends."""
-        body = {"prompt": token_ids(rng, MAX_MODEL_LEN - 8), "max_tokens": 8, "ignore_eos": True}
+        body = {"prompt": token_ids(rng, MAX_MODEL_LEN - 8), "max_tokens": 8, "ignore_eos": True, "temperature": 0}
         with contextlib.suppress(httpx.TimeoutException):
             return (await self.http.post(TEXT, json=body)).raise_for_status().json()["usage"]["total_tokens"]
         return 0
@@ -149,7 +149,7 @@ def _connect(server: LocalServer) -> httpx.AsyncClient:
 async def load(server: LocalServer, seconds: float, seed: int) -> Soak:
     async with _connect(server) as http:
         soak, rng = Soak(http), random.Random(seed)
-        await soak.fill_cache(rng)  # its memory is committed on first use
+        await soak.fill_cache(rng)  # the cache's memory and the head's screen (20 MB) come with their first use
         end, port = time.monotonic() + seconds, httpx.URL(server.url).port or 0
         sizes, *_ = await asyncio.gather(
             soak.watch(server, end),

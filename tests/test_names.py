@@ -15,6 +15,7 @@ PACKAGE = Path(headrace.__file__).parent
 ALLOWED = re.compile(
     r"Qwen/[\w.-]+"  # an example in a help text
     r"|qwen_type|rope_gpt_neox"  # TensorRT-LLM's own words
+    r"|is_original_qwen3_reranker"  # an override in vLLM's scripts, which is passed over for any model
     r"|o?llama\.cpp|[oO]llama"
 )
 GGUF_TOKENIZERS = "text/gguf_tokenizer.py"  # GGUF names its pre-tokenizers after families

@@ -5,6 +5,7 @@ asyncio would accept until the descriptors run out, and uvicorn waits for ever f
 
 import asyncio
 import contextlib
+import itertools
 import resource
 import socket
 import ssl
@@ -25,6 +26,7 @@ from headrace.server.post_handler import error_response
 # Given a connection's ASGI state, and what to call when it is lost.
 NewProtocol = Callable[[dict[str, Any], Callable[[], None]], asyncio.Protocol]
 
+_ACCEPT_BATCH = 24
 _SWEEP_SECONDS = 1.0
 _KERNEL_BYTES = 128 << 10  # of unsent output. With the usual megabytes, a slow reader would seem to read nothing
 _GRACE_SECONDS = 1.0  # for which a new connection is not taken for an idle one
@@ -103,7 +105,10 @@ class Connections:
         """Until it is cancelled."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
-        while True:
+        # One for each turn of a busy loop would leave a health check seconds behind a flood of idle connections.
+        # A dropped connection keeps its descriptor until the next turn, so a batch must fit in the spare ones.
+        batch = max(1, min(_ACCEPT_BATCH, self._limit // 16))
+        for count in itertools.count(1):
             try:
                 accepted, _ = await loop.sock_accept(listener)
             except OSError as error:
@@ -121,7 +126,8 @@ class Connections:
             connection = _Connection()
             self._open.add(connection)
             connection.opening = asyncio.create_task(self._connect(connection, accepted, new_protocol, tls))
-            await asyncio.sleep(0)  # which also lets a dropped connection close its descriptor
+            if count % batch == 0:
+                await asyncio.sleep(0)
 
     async def sweep(self) -> None:
         """Until it is cancelled."""
