@@ -31,6 +31,7 @@ class Generation:
         self.error: str | None = None
         self.is_models_fault = False
         self.pooled = b""  # the result of a pooling request
+        self.keeps_logprobs = True  # in the result, as well as in each delta
         self._tokenizer = tokenizer
         self._detokenizers = [
             Detokenizer(params.stop or (), include_stop=params.include_stop_str_in_output) for _ in requests
@@ -89,8 +90,9 @@ class Generation:
         output.token_ids.append(token)
         delta.token_ids.append(token)
         if output.logprobs is not None and delta.logprobs is not None:
-            output.logprobs.append(self._logprobs(sample))
-            delta.logprobs.append(output.logprobs[-1])
+            delta.logprobs.append(self._logprobs(sample))
+            if self.keeps_logprobs:
+                output.logprobs.append(delta.logprobs[-1])
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + sample.logprob
         if token in self.requests[0].end_ids:
             output.finish_reason = "stop"

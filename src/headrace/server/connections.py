@@ -5,6 +5,7 @@ asyncio would accept until the descriptors run out, and uvicorn waits for ever f
 
 import asyncio
 import contextlib
+import heapq
 import itertools
 import resource
 import socket
@@ -119,7 +120,9 @@ class Connections:
                 log_rarely(
                     "%d connections are open, so idle ones are being closed. `ulimit -n` sets that.", self._limit
                 )
-                self._drop(min((one for one in self._open if not one.is_served), key=_worth, default=None))
+                # A search for each new connection took a quarter of the loop's time in a flood.
+                for idle in heapq.nsmallest(batch, [one for one in self._open if not one.is_served], key=_worth):
+                    self._drop(idle)
             if accepted.family != socket.AF_UNIX:
                 with contextlib.suppress(OSError):  # it may have been reset already
                     accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
@@ -180,7 +183,7 @@ class Connections:
             if connection.transport is None:
                 self._open.discard(connection)
 
-    def _drop(self, connection: _Connection | None) -> None:
+    def _drop(self, connection: _Connection) -> None:
         if connection in self._open:
             self._open.remove(connection)
             if connection.transport:

@@ -1,6 +1,7 @@
 """The server's life: bind, load, serve."""
 
 import contextlib
+import gc
 
 from headrace.core.collector import collector_paused
 from headrace.core.errors import OptionError
@@ -22,6 +23,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
             from headrace.server.served_model import ServedModel
 
         served = ServedModel(AsyncLLM(client), options)  # outside the event loop, so that Ctrl-C stops the load
+        gc.freeze()  # so that a full collection, which stops the event loop, passes over all that was imported
         asyncio.run(serve_http(served, options, listener))
 
 

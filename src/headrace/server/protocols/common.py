@@ -193,6 +193,9 @@ class StreamableReply(Reply):
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:
         super().__init__(job, model)
         self.stream = stream
+        # A stream sends them once. Kept, a million of them made each full collection stop the loop for half a second.
+        for generation in job.generations:
+            generation.keeps_logprobs = not stream
 
     @abstractmethod
     def events(self, progress: Progress) -> Iterable[bytes]: ...
