@@ -10,7 +10,8 @@ from headrace.server.protocols.common import StreamableReply
 
 @pytest.mark.parametrize(("stream", "num_kept"), [(True, 0), (False, 3)])
 def test_a_stream_does_not_keep_the_logprobs_that_it_has_sent(monkeypatch, stream, num_kept):
-    job = Job([Generation([Request(0, [1], 9)], None, SamplingParams(logprobs=1), None)])
+    request = Request(id=0, prompt_token_ids=[1], max_tokens=9)
+    job = Job([Generation([request], None, SamplingParams(logprobs=1), None)])
     monkeypatch.setattr(StreamableReply, "__abstractmethods__", frozenset())
     StreamableReply(job, "m", stream=stream)
     deltas = [job.process(Update(0, [Sample(token, -1.0, 1, [])], 0, 0.0)).delta for token in range(3)]
