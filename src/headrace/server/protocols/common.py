@@ -193,7 +193,7 @@ class StreamableReply(Reply):
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:
         super().__init__(job, model)
         self.stream = stream
-        # A stream sends them once. Kept, a million of them made each full collection stop the loop for half a second.
+        # A stream sends them once. Kept, they would lengthen each full collection, which stops the event loop.
         for generation in job.generations:
             generation.keeps_logprobs = not stream
 
