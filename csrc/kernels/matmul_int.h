@@ -4,6 +4,7 @@
 // followed, in a format with offsets, by fma(sum of the activations, value of the middle level, total).
 #pragma once
 
+#include "kernels/tile_levels.h"
 #include "kernels/tile_scales.h"
 #include "kernels/tiling.h"
 
@@ -24,16 +25,18 @@ HEADRACE_INLINE float half_offset(const ActivationGroup& group, int half) {
 }
 
 // A product's operands, and the arithmetic that both ways of covering it share.
-template <int Bits, int Parts, class Scales>
+template <class Levels, int Parts, class Scales>
 struct IntegerProduct {
+  static constexpr int kBits = Levels::kBits;
   static constexpr int kSteps = kGroupSize / 4 / Parts;
   // The commonest format cancels its middle in the multiply that scales the sum, which saves one instruction in 20.
-  static constexpr bool kFloatMiddle = Bits == 4 && Parts == 1;
+  static constexpr bool kFloatMiddle = kBits == 4 && Parts == 1;
 
   struct Factors {
     Floats scale, middle;
   };
 
+  Levels levels;
   Scales scales;
   size_t stride, group_stride, block_header, num_groups;
   const uint8_t* values;
@@ -45,17 +48,17 @@ struct IntegerProduct {
 
   static HEADRACE_INLINE Factors factors_of(const Scales& header, int stream, int panel, size_t part) {
     const Floats scale = header.scale(stream, panel, part);
-    if constexpr (Scales::kHasOffsets) return {scale, header.template middle<Bits>(stream, panel, part, scale)};
+    if constexpr (Scales::kHasOffsets) return {scale, header.template middle<kBits>(stream, panel, part, scale)};
     return {scale, scale};
   }
 
   static HEADRACE_INLINE Ints begin_part(const ActivationGroup& input, int part) {
-    return kFloatMiddle ? splat_int(0) : Dot<Bits>::begin(input.negated_sums[Parts - 1 + part]);
+    return kFloatMiddle ? splat_int(0) : Dot<kBits>::begin(input.negated_sums[Parts - 1 + part]);
   }
 
   static HEADRACE_INLINE Floats add_part(Floats total, Ints sums, const ActivationGroup& input, int part,
                                          Factors factors) {
-    const Floats sum = to_floats(Dot<Bits>::end(sums)), factor = splat(input.scale);
+    const Floats sum = to_floats(Dot<kBits>::end(sums)), factor = splat(input.scale);
     total = fma(kFloatMiddle ? fma(sum, factor, splat(input.offset)) : sum * factor, factors.scale, total);
     if constexpr (!Scales::kHasOffsets) return total;
     return fma(splat(Parts == 1 ? input.offset : half_offset(input, part)), factors.middle, total);
@@ -73,8 +76,8 @@ struct IntegerProduct {
 };
 
 // Keeps a few rows' totals in registers, and unpacks the weights again for each tile.
-template <int Bits, int Parts, class Scales>
-struct IntegerTile : IntegerProduct<Bits, Parts, Scales> {
+template <class Levels, int Parts, class Scales>
+struct IntegerTile : IntegerProduct<Levels, Parts, Scales> {
   static constexpr int kPrefetchBytes = 1024;
 
   template <int Rows>
@@ -82,9 +85,9 @@ struct IntegerTile : IntegerProduct<Bits, Parts, Scales> {
                                 Ints (&sums)[Rows]) const {
     HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = this->begin_part(inputs[r * row_groups], part);
     HEADRACE_UNROLL for (int step = part * this->kSteps; step < (part + 1) * this->kSteps; ++step) {
-      const Ints levels = Dot<Bits>::operand(unpack_levels<Bits>(group, step));
+      const Ints levels = this->levels.unpack(group, step);
       HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r] = Dot<Bits>::add(sums[r], levels, four_inputs(inputs[r * row_groups], step));
+        sums[r] = Dot<Levels::kBits>::add(sums[r], levels, four_inputs(inputs[r * row_groups], step));
       }
     }
   }
@@ -100,7 +103,7 @@ struct IntegerTile : IntegerProduct<Bits, Parts, Scales> {
       group = this->template skip_header<Streams>(group, i, apart, kPrefetchBytes);
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
         // The processor's own prefetching keeps up only with one row of 8-bit weights.
-        HEADRACE_UNROLL for (int line = 0; line < (Bits < 8 || Rows > 1 ? Bits : 0); ++line) {
+        HEADRACE_UNROLL for (int line = 0; line < (Levels::kVectors < 8 || Rows > 1 ? Levels::kVectors : 0); ++line) {
           __builtin_prefetch(group + s * apart + kPrefetchBytes + line * sizeof(Ints));
         }
         HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
@@ -120,8 +123,8 @@ struct IntegerTile : IntegerProduct<Bits, Parts, Scales> {
 // With 32 registers: keeps one group of two panels unpacked in 16 of them, and sweeps it over many rows, whose totals
 // lie in L1. Weights and scales are then unpacked once, and memory is read at an even pace, where only the first of a
 // panel's tiles would read any. On Zen 5 that is 1.5 times as fast as tiles for 16 rows, and 1.25 times for 60.
-template <int Bits, int Parts, class Scales>
-struct IntegerSweep : IntegerProduct<Bits, Parts, Scales> {
+template <class Levels, int Parts, class Scales>
+struct IntegerSweep : IntegerProduct<Levels, Parts, Scales> {
   static constexpr int kMaxRows = 72;    // whose totals take 9 KB
   static constexpr int kRowsAtOnce = 4;  // eight chains fill two multipliers with a latency of four
   static constexpr int kPrefetchBytes = 3072;
@@ -143,7 +146,7 @@ struct IntegerSweep : IntegerProduct<Bits, Parts, Scales> {
         HEADRACE_UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints four = four_inputs(inputs[r * row_groups], step);
           HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
-            sums[r][s] = Dot<Bits>::add(sums[r][s], weights[s].levels[step], four);
+            sums[r][s] = Dot<Levels::kBits>::add(sums[r][s], weights[s].levels[step], four);
           }
         }
       }
@@ -170,11 +173,11 @@ struct IntegerSweep : IntegerProduct<Bits, Parts, Scales> {
       group = this->template skip_header<Streams>(group, i, apart, kPrefetchBytes);
       UnpackedGroup weights[Streams];
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
-        HEADRACE_UNROLL for (int line = 0; line <= Bits; ++line) {  // the last line is for an inline scale
+        HEADRACE_UNROLL for (int line = 0; line <= Levels::kVectors; ++line) {  // the last line is for an inline scale
           __builtin_prefetch(group + s * apart + kPrefetchBytes + line * sizeof(Ints));
         }
         HEADRACE_UNROLL for (int k = 0; k < kGroupSize / 4; ++k) {
-          weights[s].levels[k] = Dot<Bits>::operand(unpack_levels<Bits>(group + s * apart, k));
+          weights[s].levels[k] = this->levels.unpack(group + s * apart, k);
         }
         HEADRACE_UNROLL for (int part = 0; part < Parts; ++part) {
           weights[s].factors[part] = this->factors_of(header, s, panel + s * spacing, i * Parts + part);
@@ -200,72 +203,19 @@ struct IntegerSweep : IntegerProduct<Bits, Parts, Scales> {
   }
 };
 
-template <int Bits, int Parts, class Scales>
-inline void run_product(const IntegerProduct<Bits, Parts, Scales>& product, int num_rows, int num_panels) {
-  const IntegerTile<Bits, Parts, Scales> tile{product};
+template <class Levels, int Parts, class Scales>
+inline void run_product(const IntegerProduct<Levels, Parts, Scales>& product, int num_rows, int num_panels) {
+  const IntegerTile<Levels, Parts, Scales> tile{product};
   if constexpr (kHasManyRegisters) {
     // Tiles read four streams of memory, which is all that counts for one or two rows.
     if (num_rows <= 2) return run_streams<kIntegerTileVectors, 2>(tile, num_rows, num_panels);
-    const IntegerSweep<Bits, Parts, Scales> sweep{product};
+    const IntegerSweep<Levels, Parts, Scales> sweep{product};
     const int spacing = num_panels / 2;
     for (int panel = 0; panel < spacing; ++panel) sweep.template run_panels<2>(num_rows, panel, spacing);
     if (num_panels % 2) sweep.template run_panels<1>(num_rows, num_panels - 1, 0);
   } else {
     run_tiles<kIntegerTileVectors>(tile, num_rows, num_panels);
   }
-}
-
-inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
-                            float* scratch) {
-  const Format format = matrix.format;
-  const auto multiply = [&]<int Bits, int Parts, class Scales>() {
-    const IntegerProduct<Bits, Parts, Scales> product{Scales(matrix, kGroupSize / Parts, scratch),
-                                                      panel_bytes(format, matrix.num_inputs),
-                                                      group_stride(format),
-                                                      block_header_bytes(format),
-                                                      size_t(ceil_div(matrix.num_inputs, kGroupSize)),
-                                                      matrix.data + values_offset(format, matrix.num_inputs),
-                                                      x,
-                                                      out,
-                                                      out_stride};
-    run_product(product, num_rows, matrix.num_panels);
-  };
-  const auto is = [&](Number values, Number scales, Offsets offsets) {
-    return format.values == values && format.scales == scales && format.offsets == offsets;
-  };
-  // Scales that take several instructions to read are expanded first, if many tiles would read each. A sweep reads
-  // each once.
-  const bool is_read_seldom = kHasManyRegisters || num_rows <= 8;
-#define HEADRACE_IF_STORED(bits, parts, Scale, scales, offsets) \
-  if (is(Number::int##bits, Number::scales, Offsets::offsets))  \
-    return multiply.template operator()<bits, parts, StoredScales<Scale, Offsets::offsets>>();
-  // The formats that most checkpoints have.
-  if (format.span >= kGroupSize && (format.span & (format.span - 1)) == 0) {
-    HEADRACE_IF_STORED(4, 1, Half, float16, none)
-    HEADRACE_IF_STORED(5, 1, Half, float16, none)
-    HEADRACE_IF_STORED(8, 1, Half, float16, none)
-    HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, none)
-    if (is_read_seldom) {
-      HEADRACE_IF_STORED(4, 1, Half, float16, zero_points)
-      HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, zero_points)
-    }
-  }
-  if (is_read_seldom && format.span == kGroupSize) {
-    HEADRACE_IF_STORED(4, 1, int8_t, int8, minima)
-    HEADRACE_IF_STORED(5, 1, int8_t, int8, minima)
-  }
-  if (is_read_seldom && format.span == kGroupSize / 2) {
-    HEADRACE_IF_STORED(6, 2, int8_t, int8, none)
-  }
-#undef HEADRACE_IF_STORED
-  if (format.values == Number::int6 && format.offsets == Offsets::none)
-    return multiply.template operator()<6, 2, ExpandedScales<false>>();
-  with_bits(format.values, [&]<int Bits>() {
-    if constexpr (Bits != 6) {  // whose sums over a whole group would not fit 16 bits
-      if (format.span >= kGroupSize) return multiply.template operator()<Bits, 1, ExpandedScales<>>();
-    }
-    multiply.template operator()<Bits, 2, ExpandedScales<>>();
-  });
 }
 
 }  // namespace headrace::HEADRACE_ISA

@@ -2,7 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/logits.h"
 #include "kernels/matmul_float.h"
-#include "kernels/matmul_int.h"
+#include "kernels/matmul_formats.h"
 #include "kernels/pack.h"
 #include "kernels/peaks.h"
 #include "kernels/recurrent.h"

@@ -113,6 +113,20 @@ HEADRACE_INLINE Floats exchange(Floats a) {
 }
 HEADRACE_INLINE float first_lane(Floats a) { return _mm256_cvtss_f32(a.low); }
 
+HEADRACE_INLINE Ints widen_bytes(const uint8_t* from) {
+  return {_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm256_cvtepu8_epi32(_mm_loadu_si64(from + 8))};
+}
+HEADRACE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  return {_mm256_shuffle_epi8(table.low, indices.low), _mm256_shuffle_epi8(table.low, indices.high)};
+}
+template <int Size>
+HEADRACE_INLINE Ints look_up_words(const uint16_t* table, Ints indices) {
+  const auto gather = [entries = reinterpret_cast<const int*>(table)](Ints at) {
+    return Ints{_mm256_i32gather_epi32(entries, at.low, 2), _mm256_i32gather_epi32(entries, at.high, 2)};
+  };
+  return (gather(indices & splat_int(0xffff)) & splat_int(0xffff)) ^ (gather(indices >> 16) << 16);
+}
+
 // Without this GCC regroups a chain of integer additions into a tree, whose terms spill.
 HEADRACE_INLINE __m256i in_order(__m256i sum) {
   asm("" : "+x"(sum));

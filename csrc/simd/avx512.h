@@ -93,6 +93,20 @@ HEADRACE_INLINE void store_bytes(int8_t* to, Ints low, Ints high) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to) + 1, _mm512_cvtsepi32_epi8(high.all));
 }
 
+HEADRACE_INLINE Ints widen_bytes(const uint8_t* from) { return {_mm512_cvtepu8_epi32(load_128(from))}; }
+HEADRACE_INLINE Ints look_up_bytes(Ints table, Ints indices) { return {_mm512_shuffle_epi8(table.all, indices.all)}; }
+// One permutation reads 64 entries, and each further bit of an index chooses between two results.
+template <int Size>
+HEADRACE_INLINE Ints look_up_words(const uint16_t* table, Ints indices) {
+  if constexpr (Size == 64) {
+    return {_mm512_permutex2var_epi16(load_ints(table).all, indices.all, load_ints(table + 32).all)};
+  } else {
+    const Ints low = look_up_words<Size / 2>(table, indices), high = look_up_words<Size / 2>(table + Size / 2, indices);
+    return {
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices.all, _mm512_set1_epi16(Size / 2)), low.all, high.all)};
+  }
+}
+
 // The multiply wants unsigned levels, so those of 8 bits get their middle back.
 template <int Bits>
 struct Dot {

@@ -112,6 +112,21 @@ HEADRACE_INLINE Floats exchange(Floats a) {
 }
 HEADRACE_INLINE float first_lane(Floats a) { return vgetq_lane_f32(a.part[0], 0); }
 
+HEADRACE_INLINE Ints widen_bytes(const uint8_t* from) {
+  HEADRACE_PARTS(vreinterpretq_u32_s32(vmovl_s16(load_bytes(from, i))) & 0xff);
+}
+HEADRACE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  HEADRACE_PARTS(
+      vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(table.part[0]), vreinterpretq_u8_u32(indices.part[i]))));
+}
+template <int Size>
+HEADRACE_INLINE Ints look_up_words(const uint16_t* table, Ints indices) {
+  uint16_t words[2 * kLanes];
+  store(words, indices);
+  for (uint16_t& word : words) word = table[word];
+  return load_ints(words);
+}
+
 // Levels of up to 6 bits are signed bytes as they are.
 template <int Bits>
 struct Dot {

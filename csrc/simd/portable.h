@@ -176,6 +176,26 @@ inline Ints max(Ints a, Ints b) {
   return lanewise<Ints>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
 }
 
+// An unsigned byte for each lane.
+inline Ints widen_bytes(const uint8_t* from) {
+  return lanewise<Ints>([&](int i) { return from[i]; });
+}
+// Each byte of `indices`, which is under 16, becomes that byte of `table`, which holds the same 16 bytes four times.
+inline Ints look_up_bytes(Ints table, Ints indices) {
+  uint8_t entries[sizeof(Ints)], bytes[sizeof(Ints)];
+  store(entries, table);
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load_ints(bytes);
+}
+// Each 16-bit half of `indices`, which is under Size, becomes that entry of `table`. Size is 64 times a power of two,
+// and the table has one spare entry at its end.
+template <int Size>
+inline Ints look_up_words(const uint16_t* table, Ints indices) {
+  return lanewise<Ints>(
+      [&](int i) { return table[indices.lane[i] & 0xffff] | uint32_t{table[indices.lane[i] >> 16]} << 16; });
+}
+
 inline Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return lanewise<Ints>([&](int i) {
     int32_t dot = 0;

@@ -13,7 +13,9 @@ inline auto join(Half low, Half high) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu8_epi32
 #define IN_HALVES(convert, a) join(convert(_mm256_castsi256_si128(a)), convert(_mm256_extracti128_si256(a, 1)))
 #define _mm512_cvtph_ps(a) simde_mm512_castsi512_ps(IN_HALVES(_mm256_cvtph_ps, a))
 #define _mm512_cvtepu16_epi32(a) IN_HALVES(_mm256_cvtepu16_epi32, a)
 #define _mm512_cvtepi8_epi32(a) join(_mm256_cvtepi8_epi32(a), _mm256_cvtepi8_epi32(_mm_srli_si128(a, 8)))
+#define _mm512_cvtepu8_epi32(a) join(_mm256_cvtepu8_epi32(a), _mm256_cvtepu8_epi32(_mm_srli_si128(a, 8)))
