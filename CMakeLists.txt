@@ -24,6 +24,7 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/executor/profile.cpp
   csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
+  csrc/kernels/digests.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
@@ -57,8 +58,8 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # The kernels are one source, compiled once for each instruction set that suits the target and the compiler.
 include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
-function(instruction_set isa architecture flags test)
-  if(NOT isa MATCHES "^(portable|${HEADRACE_ISAS})$")
+function(instruction_set isa architecture base flags test)
+  if(NOT isa MATCHES "^(portable|${HEADRACE_ISAS})$" AND NOT is_base_${isa})
     return()
   endif()
   separate_arguments(flags)
@@ -73,7 +74,13 @@ function(instruction_set isa architecture flags test)
       return()
     endif()
   endif()
-  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  if(base STREQUAL none)
+    add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  else()
+    add_library(kernels_${isa} OBJECT csrc/kernels/integer_table.cpp)
+    target_compile_definitions(kernels_${isa} PRIVATE HEADRACE_BASE=${base})
+    set(is_base_${base} TRUE PARENT_SCOPE)
+  endif()
   target_compile_definitions(kernels_${isa} PRIVATE HEADRACE_ISA=${isa} HEADRACE_SIMD_HEADER="simd/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE ${common_flags} ${kernel_flags} ${flags})
   target_include_directories(kernels_${isa} PRIVATE csrc)

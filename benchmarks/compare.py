@@ -21,7 +21,7 @@ from models import CACHE, MODELS, checkpoint_of, gguf_of
 from peers import Run, Work
 
 from headrace import LLM
-from headrace.backends.cpu.backend import choose_isa
+from headrace.backends.cpu.instruction_sets import choose_isa
 
 Engine = Callable[[Work], AbstractContextManager[list[Run]]]
 

@@ -13,6 +13,7 @@
 
 #include "bindings/batch.h"
 #include "executor/executor.h"
+#include "kernels/digests.h"
 #include "weights/records.h"
 
 namespace headrace {
@@ -237,6 +238,8 @@ NB_MODULE(_native, module) {
   module.def("sample_edited", &sample_edited);
   module.def("num_tasks_run", &ThreadPool::num_tasks_run);
   module.def("supported_isas", &supported_isas);
+  module.def("digest_kernels",
+             [](const std::string& isa, bool thorough) { return digest_kernels(kernels_for(isa), thorough); });
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>())
       .def("measure_peaks", &measure_peaks, Unlocked());

@@ -3,42 +3,27 @@
 #include <stdexcept>
 #include <utility>
 
-// HAS(feature) asks whether the processor and the operating system allow a feature.
-#if defined(__x86_64__)
-#include <cpuid.h>
-#define HAS(feature) __builtin_cpu_supports(#feature)
-
-// Older compilers do not know this feature by name.
-[[maybe_unused]] static bool has_avx_vnni() {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
-}
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#define HAS(feature) (getauxval(AT_HWCAP) & HWCAP_##feature)
-#elif defined(__aarch64__) && defined(__APPLE__)
-#define HAS(feature) HAS_##feature
-#define HAS_ASIMDDP true
-#else
-#define HAS(feature) false
-#endif
+#include "kernels/processor.h"
 
 namespace headrace {
 
 // The build writes instruction_sets.inc, with a line for each row of simd/instruction_sets.cmake that it compiled.
 #define HEADRACE_INSTRUCTION_SET(isa, is_usable) \
   namespace isa {                                \
-  extern const Kernels kKernels;                 \
+  Kernels kernels();                             \
   }
 #include "instruction_sets.inc"
 #undef HEADRACE_INSTRUCTION_SET
 
-static std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable;
+static const auto& usable_kernels() {
+  static const auto usable = [] {
+    std::vector<std::pair<std::string, Kernels>> found;
 #define HEADRACE_INSTRUCTION_SET(isa, is_usable) \
-  if (is_usable) usable.emplace_back(#isa, &isa::kKernels);
+  if (is_usable) found.emplace_back(#isa, isa::kernels());
 #include "instruction_sets.inc"
 #undef HEADRACE_INSTRUCTION_SET
+    return found;
+  }();
   return usable;
 }
 
@@ -50,7 +35,7 @@ std::vector<std::string> supported_isas() {
 
 const Kernels& kernels_for(const std::string& isa) {
   for (const auto& [name, kernels] : usable_kernels()) {
-    if (name == isa) return *kernels;
+    if (name == isa) return kernels;
   }
   throw std::invalid_argument("unsupported instruction set " + isa);
 }

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, with HEADRACE_ISA naming it.
+// All the kernels of an instruction set that extends no other. HEADRACE_ISA names it.
 #include "kernels/attention.h"
 #include "kernels/logits.h"
 #include "kernels/matmul_float.h"
@@ -11,34 +11,36 @@
 
 namespace headrace::HEADRACE_ISA {
 
-extern const Kernels kKernels = {
-    .pack_panel = pack_panel,
-    .read_row = read_row,
-    .multiply_floats = multiply_floats,
-    .multiply_groups = multiply_groups,
-    .quantize = quantize,
-    .norm = norm,
-    .activate = activate,
-    .add = add,
-    .mul = mul,
-    .scale = scale,
-    .rotate_pairs = rotate_pairs,
-    .store_key_value = store_key_value,
-    .attend_span = attend_span,
-    .merge_partials = merge_partials,
-    .finish_query = finish_query,
-    .convolve = convolve,
-    .gated_delta = gated_delta,
-    .maximum = maximum,
-    .exponentiate = exponentiate,
-    .sum_above = sum_above,
-    .count_above = count_above,
-    .find_above = find_above,
-    .find_contender = find_contender,
-    .screen_panel = screen_panel,
-    .add_margins = add_margins,
-    .spin = spin,
-    .read_memory = read_memory,
-};
+Kernels kernels() {
+  return {
+      .pack_panel = pack_panel,
+      .read_row = read_row,
+      .multiply_floats = multiply_floats,
+      .multiply_groups = multiply_groups,
+      .quantize = quantize,
+      .norm = norm,
+      .activate = activate,
+      .add = add,
+      .mul = mul,
+      .scale = scale,
+      .rotate_pairs = rotate_pairs,
+      .store_key_value = store_key_value,
+      .attend_span = attend_span,
+      .merge_partials = merge_partials,
+      .finish_query = finish_query,
+      .convolve = convolve,
+      .gated_delta = gated_delta,
+      .maximum = maximum,
+      .exponentiate = exponentiate,
+      .sum_above = sum_above,
+      .count_above = count_above,
+      .find_above = find_above,
+      .find_contender = find_contender,
+      .screen_panel = screen_panel,
+      .add_margins = add_margins,
+      .spin = spin,
+      .read_memory = read_memory,
+  };
+}
 
 }  // namespace headrace::HEADRACE_ISA

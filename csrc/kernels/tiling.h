@@ -65,7 +65,7 @@ HEADRACE_INLINE void run_streams(const Tile& tile, int num_rows, int num_panels)
   if constexpr (Rows > 1) {
     if (num_rows < Rows) return run_streams<Vectors, Rows - 1>(tile, num_rows, num_panels);
   }
-  constexpr int kStreams = Vectors / Rows >= kMaxStreams ? kMaxStreams : 2;
+  constexpr int kStreams = Vectors / Rows >= kMaxStreams ? kMaxStreams : Vectors / Rows >= 2 ? 2 : 1;
   const int spacing = num_panels / kStreams;
   for (int panel = 0; panel < spacing; ++panel) {
     for (int stream = 0; stream < kStreams; ++stream) tile.prepare(stream, panel + stream * spacing);

@@ -9,6 +9,7 @@ namespace headrace::avx2 {
 
 constexpr int kFloatTileVectors = 6;
 constexpr int kIntegerTileVectors = 4;
+constexpr int kIntegerTileRows = 4;
 constexpr bool kHasManyRegisters = false;
 
 struct Floats {

@@ -15,6 +15,8 @@ namespace headrace::portable {
 // The largest tiles, in vectors of accumulators, that the registers hold.
 constexpr int kFloatTileVectors = 2;
 constexpr int kIntegerTileVectors = 2;
+// Integer products of more rows than this are swept.
+constexpr int kIntegerTileRows = 1;
 // Whether the registers hold 32 vectors, in which case the products use wider shapes than those tiles.
 constexpr bool kHasManyRegisters = false;
 

@@ -1,7 +1,6 @@
 """Runs each step in two native calls: the layers, then the head and the sampler."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.adapters import AdapterTables
+from headrace.backends.cpu.instruction_sets import choose_isa
 from headrace.backends.cpu.layouts import layout_of
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packing
@@ -16,17 +16,9 @@ from headrace.backends.protocol import Capacity, Limits
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
-from headrace.core.checks import Checker
 from headrace.core.errors import OptionError
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
-
-
-def choose_isa() -> str:
-    supported = _native.supported_isas()
-    forced = os.environ.get("HEADRACE_ISA") or supported[0]
-    return Checker(OptionError, "On this processor, ").choice("HEADRACE_ISA", forced, supported)
-
 
 heartbeat.watch(_native.num_tasks_run)
 
