@@ -87,6 +87,18 @@ nb::object blocks_to_records(const std::string& block_type, int num_inputs, cons
   return to_array(std::move(records), stride);
 }
 
+// Views as [block or state][head or channel][word], which keep the executor alive.
+std::vector<nb::ndarray<nb::numpy, uint32_t>> cache_planes(const Executor& executor, std::optional<int> table) {
+  const CacheMemory memory = executor.cache_memory(table);
+  std::vector<nb::ndarray<nb::numpy, uint32_t>> views;
+  for (const Plane& plane : memory.planes) {
+    const size_t shape[] = {memory.count, plane.num_parts, plane.num_words};
+    const int64_t strides[] = {int64_t(memory.stride), int64_t(plane.part_stride), int64_t(plane.word_stride)};
+    views.emplace_back(memory.data + plane.offset, 3, shape, nb::find(executor), strides);
+  }
+  return views;
+}
+
 void bind_formats(nb::module_& module) {
   nb::enum_<Number>(module, "Number")
       .value("float32", Number::float32)
@@ -255,6 +267,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::shared_ptr<Runtime>, std::shared_ptr<Plan>, std::vector<int>, int, bool>())
       .def("copy_block", &Executor::copy_block, Unlocked())
       .def("discard_block", &Executor::discard_block, Unlocked())
+      .def("cache_planes", &cache_planes, nb::arg("table").none())
       .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
       .def("read_out", &read_out);

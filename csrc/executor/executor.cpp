@@ -87,6 +87,13 @@ void Executor::discard_block(int table, int block) {
   cache_memory_[table].discard(block * stride, stride);
 }
 
+CacheMemory Executor::cache_memory(std::optional<int> table) const {
+  if (!table) return {state_memory_.data<uint32_t>(), size_t(num_states_), states_.slot_floats, plan_->state_planes_};
+  const size_t stride = checked_cache(*table, {}).block_stride / sizeof(uint32_t);
+  return {cache_memory_[*table].data<uint32_t>(), size_t(num_blocks_[*table]), stride,
+          plan_->cache_groups_[*table].planes};
+}
+
 void Executor::copy_state(int from, int to) {
   if (from >= 0 && to >= 0 && from != to) std::copy_n(states_.at(from), states_.slot_floats, states_.at(to));
 }

@@ -15,6 +15,13 @@ struct Answers {
   std::vector<float> rows;                     // those rows, one after another
 };
 
+// All the blocks of one cache group, or all the states.
+struct CacheMemory {
+  uint32_t* data;
+  size_t count, stride;
+  std::span<const Plane> planes;  // in the order of their ops
+};
+
 // Runs a finished plan, and owns its cache and recurrent states.
 class Executor {
  public:
@@ -25,6 +32,8 @@ class Executor {
   void copy_block(int table, int source, int target);
   // Gives a block's memory back to the system. The block may be used again, but has lost its contents.
   void discard_block(int table, int block);
+  // Of a block table, or without one of the states. It may be read and written between steps.
+  CacheMemory cache_memory(std::optional<int> table) const;
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
   std::pair<int, int> forward(const std::vector<Chunk>& chunks);

@@ -278,6 +278,8 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   CacheGroup& group = cache_groups_[table];
   const AttentionShape shape{
       {key_format, value_format, head_dim}, to.width / head_dim, keys.width / head_dim, table, group.block_bytes};
+  const size_t head_words = layout_of(shape.head).end / sizeof(uint32_t);
+  group.planes.push_back({group.block_bytes / sizeof(uint32_t), size_t(shape.num_kv_heads), head_words, head_words, 1});
   group.block_bytes = shape.head_offset(shape.num_kv_heads);
   group.reach = std::max(group.reach, visibility.causal && visibility.window ? visibility.window : kMaxSize + 1);
   if (context_) last_.rows = begin(std::make_unique<RowStage>(true));
@@ -317,6 +319,7 @@ void Plan::convolve(int x, std::vector<float> weights, int out) {
   require(!in_tail_, "a convolution in the body");
   auto stage =
       std::make_unique<ConvolutionStage>(floats(x), std::move(weights), floats(out, floats(x).width), state_floats_);
+  state_planes_.push_back(stage->plane());
   state_floats_ += stage->state_floats();
   begin(std::move(stage));
 }
@@ -328,6 +331,7 @@ void Plan::gated_delta(int q, int k, int v, int decay_gates, int write_gates, in
                                   floats(write_gates, floats(decay_gates).width)};
   auto stage = std::make_unique<DeltaStage>(inputs, key_dim, log_rates, std::move(gate_biases),
                                             floats(out, floats(v).width), state_floats_);
+  state_planes_.push_back(stage->plane());
   state_floats_ += stage->state_floats();
   begin(std::move(stage));
 }

@@ -101,6 +101,7 @@ class Plan {
   struct CacheGroup {
     size_t block_bytes = 0;
     int reach = 1;  // the most keys that a token sees, its own among them
+    std::vector<Plane> planes;
   };
 
   const Buffer& any(int id) const;
@@ -134,6 +135,7 @@ class Plan {
   int embedding_width_ = 1;
   std::vector<CacheGroup> cache_groups_;  // by block table, up to the last that an op uses
   size_t state_floats_ = 0;
+  std::vector<Plane> state_planes_;
   Scratch partials_;
 };
 

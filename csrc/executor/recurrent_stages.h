@@ -14,6 +14,7 @@ class ConvolutionStage : public Stage {
   ConvolutionStage(const Buffer& x, std::vector<float> weights, const Buffer& out, size_t offset);
 
   size_t state_floats() const { return size_t(num_taps_ - 1) * x_.stride; }
+  Plane plane() const { return {offset_, size_t(x_.width), 1, size_t(num_taps_ - 1), x_.stride}; }
   void run(const Step& step) override;
 
  private:
@@ -34,6 +35,7 @@ class DeltaStage : public Stage {
              const Buffer& out, size_t offset);
 
   size_t state_floats() const { return num_heads_ * head_floats(); }
+  Plane plane() const { return {offset_, size_t(num_heads_), head_floats(), head_floats(), 1}; }
   void run(const Step& step) override;
 
  private:

@@ -55,6 +55,13 @@ struct Cache {
   uint8_t* at(int block_id, size_t offset) const { return data + block_id * block_stride + offset; }
 };
 
+// Where one op keeps its heads or channels, within a block or a state. Offsets and strides count 32-bit words.
+struct Plane {
+  size_t offset;
+  size_t num_parts, part_stride;
+  size_t num_words, word_stride;  // of one part
+};
+
 // Tensor ranks take the readouts in turn: this one has rows first, first + stride, ... of the tail.
 struct Turn {
   int first = 0, stride = 1;

@@ -152,6 +152,7 @@ def test_generate_says_that_its_text_was_cut(tiny, flags, hint):
 
 def test_counts_have_units():
     assert list(map(count, ["-1", "32k", "32K", "25.6k", "1m", "1M"])) == [-1, 32000, 32768, 25600, 10**6, 2**20]
+    assert list(map(count, ["2g", "1.5G"])) == [2 * 10**9, 3 * 2**29]
 
 
 def test_a_hub_model_downloads_and_then_works_offline(hub, qwen, tmp_path):

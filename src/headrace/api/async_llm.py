@@ -97,9 +97,9 @@ class AsyncLLM:
         """It raises if the engine has ended, or is stopped or stuck."""
         self.client.check_health()
 
-    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, *, reset_connector: bool = False) -> bool:
         """As `LLM.reset_prefix_cache`."""
-        await asyncio.to_thread(self.client.call, "reset_prefix_cache")
+        await asyncio.to_thread(self.client.call, "reset_prefix_cache", reset_connector)
         return True
 
     async def stats(self) -> dict[str, Any]:

@@ -252,9 +252,12 @@ class LLM:
         """What a server shows at /metrics."""
         return self._engine.metrics()
 
-    def reset_prefix_cache(self, *, reset_running_requests: bool = False) -> bool:
-        """It always succeeds. Running requests keep their blocks either way: computing them again changes nothing."""
-        self._engine.call("reset_prefix_cache")
+    def reset_prefix_cache(self, *, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """It always succeeds. Running requests keep their blocks either way: computing them again changes nothing.
+
+        With `reset_connector`, this model's entries in `prefix_cache_dir` are deleted too.
+        """
+        self._engine.call("reset_prefix_cache", reset_connector)
         return True
 
     def stats(self) -> dict[str, Any]:

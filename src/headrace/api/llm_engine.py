@@ -93,9 +93,9 @@ class LLMEngine:
     def get_metrics(self) -> list[Metric]:
         return self._engine.metrics()
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, *, reset_connector: bool = False) -> bool:
         """As `LLM.reset_prefix_cache`."""
-        self._engine.call("reset_prefix_cache")
+        self._engine.call("reset_prefix_cache", reset_connector)
         return True
 
     def stats(self) -> dict[str, Any]:

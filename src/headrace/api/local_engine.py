@@ -1,5 +1,6 @@
 """An engine in this process, shared by the threads and streams of an `LLM` or an `LLMEngine`."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -45,6 +46,8 @@ class LocalEngine:
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
         self._is_lost_to_fork = False
+        if tokenization.model.options.prefix_cache_dir:  # also for an engine that is dropped, or still open at exit
+            weakref.finalize(self, _finish_writes, self.client, self._lock, os.getpid())
         _ENGINES.add(self)
 
     def submission(self, generations: Sequence[Generation]) -> LocalSubmission:
@@ -107,6 +110,12 @@ class LocalEngine:
 
 
 _ENGINES: weakref.WeakSet[LocalEngine] = weakref.WeakSet()
+
+
+def _finish_writes(client: LocalClient, lock: threading.Lock, process: int) -> None:
+    if os.getpid() == process:
+        with lock, contextlib.suppress(HeadraceError):  # it has been closed, which finished them
+            client.call("finish_writes")
 
 
 def _note_fork() -> None:

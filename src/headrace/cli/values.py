@@ -10,11 +10,11 @@ import typer
 from headrace.core.checks import show
 from headrace.core.text_files import read_text
 
-_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
 
 def count(given: Any) -> int:
-    if not (match := re.fullmatch(r"(-?[0-9]{1,30})|([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])", str(given))):
+    if not (match := re.fullmatch(r"(-?[0-9]{1,30})|([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmMgG])", str(given))):
         raise typer.BadParameter(f"{show(given)} is not an integer, or a count such as 32k (32000) or 32K (32768).")
     return int(match[1]) if match[1] else round(float(match[2]) * _UNITS[match[3]])
 

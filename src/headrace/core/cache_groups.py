@@ -1,10 +1,17 @@
 """How a program's cache is divided into groups, and how much of each an engine has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from headrace.core.batch import count_blocks
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# What some blocks or states hold. Each op of their group has one array, in the program's order, as [block or state,
+# head or channel, value]. The values are in the back end's own layout, which no split changes.
+Planes: TypeAlias = "list[NDArray[Any]]"
 
 
 @dataclass(frozen=True)
@@ -49,3 +56,15 @@ class CacheLayout:
     @property
     def num_states(self) -> int:
         return self.sizes.get(RECURRENT, 0)
+
+
+class CacheAccess(Protocol):
+    """A back end whose blocks and states can be copied out and in. A call takes effect after the steps begun so far."""
+
+    def begin_read(self, group: CacheGroup, indices: Sequence[int]) -> Callable[[], Planes]:
+        """Returns a function that waits for the copies. `indices` number blocks, or slots of state, and may be none."""
+
+    def write_cache(
+        self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
+    ) -> None:
+        """`discards` are as a batch's `block_discards`, and come first."""

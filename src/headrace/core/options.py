@@ -40,6 +40,7 @@ _TEXT_OPTIONS = (
     "tokenizer_revision",
     "download_dir",
     "weight_cache_dir",
+    "prefix_cache_dir",
     "chat_template",
     "ray_address",
 )
@@ -115,6 +116,10 @@ class EngineOptions:
         None, "Threads of each rank. Default: its share of the usable cores.", opens="Speed"
     )
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prefixes that were seen before.")
+    prefix_cache_dir: str | None = option(
+        None, "A folder in which cached prefixes outlive eviction and restarts. It stores what prompts hold."
+    )
+    prefix_cache_dir_bytes: int = option(16 * 10**9, "Most bytes in that folder. The least recently used give way.")
     speculative_config: str | None = option(
         None, 'A JSON object: {"method": "ngram", "num_speculative_tokens": 5}, or a draft "model" for the method.'
     )
@@ -225,7 +230,7 @@ class EngineOptions:
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
         check.choice("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         self._check_device(check)
-        check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        self._check_prefix_cache(check)
         check.flag("enable_head_screening", self.enable_head_screening)
         check.flag("parse_special_tokens", self.parse_special_tokens)
         check.flag("enable_lora", self.enable_lora)
@@ -285,6 +290,15 @@ class EngineOptions:
             self.gpu_memory_utilization = check.number("gpu_memory_utilization", share, 0, 1, above=True)
         for name in ("enforce_eager", "async_scheduling"):
             check.flag(name, getattr(self, name))
+
+    def _check_prefix_cache(self, check: Checker) -> None:
+        check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        self.prefix_cache_dir_bytes = check.integer("prefix_cache_dir_bytes", self.prefix_cache_dir_bytes, 1, 1 << 60)
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            check.refuse("enable_prefix_caching", False, "True or left out when prefix_cache_dir is given")
+        # A plug-in may keep its cache anywhere, so the engine cannot copy it.
+        if self.prefix_cache_dir and self.backend not in ("cpu", "torch", "triton"):
+            check.refuse("backend", self.backend, "'cpu' or 'torch' when prefix_cache_dir is given")
 
     def _check_layout(self, check: Checker) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from headrace.backends.choice import choose_backend
 from headrace.backends.protocol import Backend, Capacity, Factory, Remote
 from headrace.core import resources
 from headrace.core.batch import BLOCK_TOKENS
+from headrace.core.cache_groups import CacheAccess
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.log import logger
 from headrace.core.options import EngineOptions
@@ -55,6 +57,14 @@ def load_engine(
     return engine
 
 
+def _disk_path(model: Model) -> Path | None:
+    if not model.options.prefix_cache_dir:
+        return None
+    from headrace.engine.disk_cache import make_folder
+
+    return make_folder(model.options.prefix_cache_dir, model)
+
+
 def _start_workers(options: EngineOptions, layout: Layout, factory: Factory) -> "WorkerPool | None":
     if options.distributed_executor_backend == "ray":
         from headrace.parallel.ray_pool import RayPool
@@ -82,6 +92,7 @@ class _Loader:
         self._model, self._draft, self._layout, self._workers = model, draft, layout, workers
         self._show_progress = show_progress
         self._factory = factory
+        self._disk_path = _disk_path(model)
         self._limits = workers.limits(factory) if workers else [factory.limits(0)]
         self._program, self._source = prepare(model, show_progress=show_progress)
         self._drafting = prepare(draft, show_progress=show_progress) if draft else None
@@ -126,6 +137,11 @@ class _Loader:
             adapters=self._adapter_slots(backend),
             draft=drafter.cache if drafter else None,
         )
+        if self._disk_path:
+            from headrace.engine.disk_cache import open_folder
+
+            folder = open_folder(self._disk_path, self._model, program, self._source, backend.isa)
+            cache.add_disk(folder, cast(CacheAccess, backend))
         limits = StepLimits(
             max_rows=min(options.max_num_batched_tokens, self._capacity.max_rows),
             max_num_seqs=options.max_num_seqs,
@@ -185,7 +201,8 @@ class _Loader:
             return self._factory(self._program, self._source, self._capacity, on_loaded)
         from headrace.parallel.backend import SplitBackend
 
-        backend, opener = SplitBackend(self._workers, self._layout), source_opener(self._model, self._source)
+        backend = SplitBackend(self._workers, self._layout, self._program)
+        opener = source_opener(self._model, self._source)
         finish = backend.begin_loading(self._factory, self._shares, self._source, opener, self._capacity)
         logger.info("Loading on %d ranks.", len(self._shares))
         on_loaded(None)

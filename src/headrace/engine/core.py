@@ -1,5 +1,6 @@
 """The step loop. It speaks token ids."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 from headrace.backends.protocol import Backend, Factory, Remote
 from headrace.core.batch import Batch, Result
+from headrace.core.errors import GenerationError
 from headrace.core.request import Constraint, LogitsProcessor, Request, Update
 from headrace.scheduler.logits_processor import ProcessedSampler
 from headrace.scheduler.pooling import PoolingSequence
@@ -25,6 +27,7 @@ class EngineCore:
         self.backend = backend
         self._remote = backend if isinstance(backend, Remote) else None
         self.scheduler = scheduler
+        self._disk = scheduler.cache.disk
         self._facts = facts
         self._num_steps = 0
         self._in_flight: deque[Callable[[], list[Result]]] = deque()
@@ -61,8 +64,17 @@ class EngineCore:
         """Ends a request and frees its blocks. One that has ended already is passed over."""
         self.scheduler.remove(request_id)
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, on_disk_too: bool = False) -> None:
+        if self._disk and on_disk_too:
+            self._disk.clear()
+        self.finish_writes()
         self.scheduler.cache.forget_prefixes()
+
+    def finish_writes(self) -> None:
+        """Waits until the prefix cache on disk has all that has been computed, unless a rank has been lost."""
+        if self._disk:
+            with contextlib.suppress(GenerationError):
+                self._disk.flush()
 
     def step(self) -> list[Update]:
         """Begins a step for each stage of the pipeline that has none, and finishes the oldest."""
@@ -73,6 +85,8 @@ class EngineCore:
             ):
                 self._in_flight.append(self._begin(batch))
             updates = self.scheduler.update(self._in_flight.popleft()()) if self._in_flight else []
+            if self._disk:
+                self._disk.exchange(len(self._in_flight))
         except BaseException:
             self._in_flight.clear()
             self.scheduler.restart()
@@ -84,9 +98,12 @@ class EngineCore:
         """While idle. It raises if a rank has been lost."""
         if self._remote:
             self._remote.check()
+        if self._disk:
+            self._disk.exchange(0)
 
     def close(self) -> None:
         """Ends any other processes. Memory and threads go with the last reference."""
+        self.finish_writes()
         if self._remote:
             self._remote.close()
 
@@ -103,6 +120,9 @@ class EngineCore:
             "kv_cache_tokens_in_use": scheduler.cache.num_tokens_in_use,
             "num_prompt_tokens": scheduler.num_prompt_tokens,
             "num_cached_tokens": scheduler.num_cached_tokens,
+            "num_disk_queried_tokens": self._disk.num_queried_tokens if self._disk else 0,
+            "num_disk_cached_tokens": self._disk.num_found_tokens if self._disk else 0,
+            "disk_cache_bytes": self._disk.num_bytes if self._disk else 0,
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
             "num_adapter_loads": scheduler.cache.adapters.num_loads if scheduler.cache.adapters else 0,

@@ -24,6 +24,10 @@ class Abort(NamedTuple):
     request_ids: list[int]
 
 
+class Stop(NamedTuple):
+    """The process ends once its prefix cache on disk is written."""
+
+
 class Call(NamedTuple):
     name: str
     arguments: tuple[Any, ...]

@@ -118,6 +118,8 @@ class EngineProcess:
                 self._preparing.difference_update(request_ids)
                 self._client.abort(request_ids)
                 self._client.defer(partial(self._set_paused, request_ids, False))
+            case messages.Stop():
+                self._client.defer(_stop)
             case messages.Call(name, arguments):
                 self._client.defer(lambda core: self._results.append(getattr(core, name)(*arguments)))
 
@@ -157,6 +159,11 @@ class EngineProcess:
         """A tokenizer takes memory, and only grammars need one here."""
         tokenization: Tokenization = pickle.loads(self._pickled_tokenization)
         return tokenization
+
+
+def _stop(core: EngineCore) -> NoReturn:
+    core.close()
+    os._exit(0)
 
 
 def main(argument: str) -> NoReturn:

@@ -1,8 +1,10 @@
 """Runs an engine in a process of its own, where its steps never wait for this one's Python."""
 
+import contextlib
 import os
 import pickle
 import signal
+import subprocess
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from headrace.loading.tokenization import Tokenization
 
 _SHUT_DOWN = "This engine has been shut down. Make a new one."
+_STOP_SECONDS = 60.0  # for a step to end, and for the prefix cache on disk to be written
 _STALLED = (
     f"The engine's process has been stopped or stuck for {STALLED_TICKS * TICK_SECONDS:g} seconds or more. "
     "Let it continue, or start Headrace again."
@@ -46,6 +49,7 @@ class ProcessClient:
         self._calls: deque[Future[Any]] = deque()
         self._call_lock = Lock()  # keeps them in the order of their messages
         self._is_closed = False
+        self._writes_to_disk = bool(options.prefix_cache_dir)
         self._owner = os.getpid()
         self._owes_report = False
         waits_for_ranks = options.num_ranks > 1 or options.distributed_executor_backend == "ray"
@@ -115,11 +119,18 @@ class ProcessClient:
 
     def close(self) -> None:
         self._is_closed = True
-        if os.getpid() == self._owner:
+        if os.getpid() != self._owner:
+            return
+        try:
+            if self._writes_to_disk and self.stats and not self._watchdog.is_stalled:
+                self._send(messages.Stop())
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_STOP_SECONDS)
+        finally:
             self._stop_process()
 
     def _stop_process(self) -> None:
-        self._process.kill()  # it holds nothing that needs saving
+        self._process.kill()
         self._process.wait()
         self._outbox.close()
 

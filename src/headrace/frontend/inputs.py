@@ -49,7 +49,7 @@ class InputProcessor:
         self._seeds = random.Random(self.model.options.seed)
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
-        self._tenant = 0
+        self._tenant = ""
         defaults = tokenization.sampling_defaults | tokenization.other_defaults
         if tokenization.banned_runs:
             defaults["bad_words_ids"] = show(tokenization.banned_runs)
@@ -73,7 +73,7 @@ class InputProcessor:
         inputs.prompts = PromptReader(self.tokenization, self.max_length - adapter.num_virtual_tokens)
         return inputs
 
-    def for_tenant(self, tenant: int) -> "InputProcessor":
+    def for_tenant(self, tenant: str) -> "InputProcessor":
         """One whose requests share cached prefixes with no other tenant's, since a hit shows what was asked before."""
         inputs = copy.copy(self)
         inputs._tenant = tenant

@@ -33,6 +33,8 @@ _COUNTERS = {
     "generation_tokens": ("num_generated_tokens", "Tokens generated."),
     "prefix_cache_queries": ("num_prompt_tokens", "Prompt tokens looked for in the prefix cache."),
     "prefix_cache_hits": ("num_cached_tokens", "Prompt tokens found there."),
+    "external_prefix_cache_queries": ("num_disk_queried_tokens", "Prompt tokens looked for in the cache on disk."),
+    "external_prefix_cache_hits": ("num_disk_cached_tokens", "Prompt tokens read from there."),
     "num_preemptions": ("num_preemptions", "Sequences that gave up their blocks."),
     "spec_decode_num_drafts": ("num_drafts", "Runs of draft tokens, one for a sequence and step."),
     "spec_decode_num_draft_tokens": ("num_draft_tokens", "Tokens drafted."),

@@ -81,8 +81,13 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
     Stored work is keyed by it, so it describes what the program was made from and not the ops, whose form may change.
     Leave a new entry out where it has its usual value, so that existing fingerprints stay as they are.
     """
+    return digest_of_fields(computation_fields(model, program, source, backend) | _text_fields(model))[:12]
+
+
+def computation_fields(model: Model, program: Program, source: WeightSource, backend: str) -> dict[str, object]:
+    """All that decides the numbers which the model computes from given token ids."""
     attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
-    described = {
+    return {
         "numerics": _NUMERICS_REVISION,
         "backend": backend,
         "config": {name: value for name, value in model.fields.values.items() if name not in _PROVENANCE_FIELDS},
@@ -91,9 +96,7 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
         "caches": [[cache.number, cache.scale] for op in attentions for cache in (op.keys, op.values)],
         "formats": sorted({(weight.name, _spelled(weight.format)) for weight in program.weights}),
         "weights": source.identity,
-        **_text_fields(model),
     }
-    return digest_of_fields(described)[:12]
 
 
 def _text_fields(model: Model) -> dict[str, object]:

@@ -1,15 +1,22 @@
 """A pool of ranks behind the interface of one back end."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import zip_longest
+from typing import Any
+
+import numpy as np
 
 from headrace.backends.protocol import Capacity, Factory
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
+from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.weight import WeightSource
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Assignment, call
+from headrace.parallel.shares import cached_parts
 from headrace.parallel.worker_pool import WorkerPool
 from headrace.program.program import Program
 
@@ -19,8 +26,10 @@ _ADAPTER_COPIES = 3  # that a rank holds before it packs one: the message, its b
 class SplitBackend:
     """Steps run in the order in which they were begun, and each pipeline stage can have one."""
 
-    def __init__(self, workers: WorkerPool, layout: Layout) -> None:
+    def __init__(self, workers: WorkerPool, layout: Layout, program: Program) -> None:
         self._workers, self._layout = workers, layout
+        self._cached_parts = cache(partial(cached_parts, program, layout))
+        self._uncollected: deque[tuple[int, list[Any]]] = deque()  # tickets, each with a list for its answers
         self.isa = ""
         self._modules: list[frozenset[str]] = []  # by rank
 
@@ -53,10 +62,10 @@ class SplitBackend:
         return finish
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
-        ticket = self._workers.submit([call("step", batch)] * self._layout.num_ranks)
+        collect = self._begin([call("step", batch)] * self._layout.num_ranks)
 
         def finish() -> list[Result]:
-            answers, size = self._workers.collect(ticket)[-self._layout.stage_size :], self._layout.tensor_size
+            answers, size = collect()[-self._layout.stage_size :], self._layout.tensor_size
             turns = (
                 turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
             )
@@ -80,8 +89,46 @@ class SplitBackend:
             self._workers.ask([call("set_adapter", slot, {})] * len(messages))  # frees what the others have taken
             raise MemoryError
 
+    def begin_read(self, group: CacheGroup, indices: Sequence[int]) -> Callable[[], Planes]:
+        """Context ranks keep the same, so only the first of them sends anything."""
+        layout, parts_by_rank = self._layout, self._cached_parts(group)
+        senders = [rank for rank in range(layout.num_ranks) if not layout.place(rank).context]
+        collect = self._begin(
+            [call("read_cache", group, indices if rank in senders else []) for rank in range(layout.num_ranks)]
+        )
+
+        def finish() -> Planes:
+            answers = collect()
+            pieces: dict[int, dict[int, Any]] = {}  # by op and first head, since several ranks may keep one head
+            for rank in senders:
+                for (number, parts), plane in zip(parts_by_rank[rank].items(), answers[rank], strict=True):
+                    pieces.setdefault(number, {})[parts.start] = plane
+            return [np.concatenate(list(pieces[number].values()), axis=1) for number in sorted(pieces)]
+
+        return finish
+
+    def write_cache(
+        self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
+    ) -> None:
+        shares = ([planes[number][:, parts] for number, parts in own.items()] for own in self._cached_parts(group))
+        self._begin([call("write_cache", group, indices, share, discards) for share in shares])()
+
     def check(self) -> None:
         self._workers.check()
 
     def close(self) -> None:
         self._workers.close()
+
+    def _begin(self, calls: Sequence[bytes]) -> Callable[[], list[Any]]:
+        """Returns a function that waits for the ranks' answers. Such functions may be called in any order."""
+        ticket = self._workers.submit(calls)
+        answers: list[Any] = []
+        self._uncollected.append((ticket, answers))
+
+        def collect() -> list[Any]:
+            while not answers:
+                earliest, its_answers = self._uncollected.popleft()
+                its_answers += self._workers.collect(earliest)
+            return answers
+
+        return collect

@@ -6,12 +6,13 @@ import pickle
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
+from headrace.core.cache_groups import CacheAccess, CacheGroup, Planes
 from headrace.core.errors import HeadraceError, ModelError
 from headrace.core.weight import WeightSource
 from headrace.program.program import Program
@@ -78,6 +79,14 @@ class Rank:
 
     def step(self, batch: Batch) -> list[Result]:
         return self._backend.step(batch)
+
+    def read_cache(self, group: CacheGroup, indices: Sequence[int]) -> Planes:
+        return cast(CacheAccess, self._backend).begin_read(group, indices)()
+
+    def write_cache(
+        self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
+    ) -> None:
+        cast(CacheAccess, self._backend).write_cache(group, indices, planes, discards)
 
     def has_memory(self, num_bytes: int) -> bool:
         """Asked before a large call is sent, since running out in the middle of a message would end this rank."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from headrace.core.cache_groups import CacheGroup
 from headrace.core.weight import Quantized, Weight
 from headrace.parallel.layout import Layout
 from headrace.parallel.tensors import TensorSplit
@@ -26,6 +27,18 @@ def split(program: Program, layout: Layout) -> list[Program]:
         shares = [replace(share, ops=tuple(_with_shared_rows(share))) for share in shares]
     stages = [[_stage(share, layers) for share in shares] for layers in stage_layers(program, layout)]
     return [share for stage in stages for share in stage * layout.context_size]
+
+
+def cached_parts(program: Program, layout: Layout, group: CacheGroup) -> list[dict[int, slice]]:
+    """By rank, the heads or channels that it keeps of each of the group's ops, which are numbered in order."""
+    tensors = TensorSplit(program, layout.tensor_size, deals_experts=layout.deals_experts)
+    numbers = {op.out: number for number, op in enumerate(program.ops_of(group))}
+    stages = [_stage(program, layers).ops_of(group) for layers in stage_layers(program, layout)]
+    places = map(layout.place, range(layout.num_ranks))
+    return [
+        {numbers[op.out]: parts for op in stages[place.stage] if (parts := tensors.cached_parts(op, place.tensor))}
+        for place in places
+    ]
 
 
 def stage_layers(program: Program, layout: Layout) -> list[range]:

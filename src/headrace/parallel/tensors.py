@@ -41,6 +41,17 @@ class TensorSplit:
     def share(self, rank: int) -> Program:
         return replace(self._program, ops=tuple(own for op in self._program.ops for own in self._ops(op, rank)))
 
+    def cached_parts(self, op: Op, rank: int) -> slice | None:
+        """The heads or channels that a rank keeps of this op's cache. None if it does not have the op."""
+        made = self._made[op.out]
+        if isinstance(op, ops.Attention):
+            parts = self._key_heads(op)[rank]
+        elif isinstance(op, ops.GatedDelta):
+            parts = self._by_key_heads(op, op.decay_gates)[rank]
+        else:
+            parts = made[rank] if made else range(op.out.width)
+        return slice(parts.start, parts.stop) if parts else None
+
     def _evenly(self, width: int) -> Deal | None:
         """In whole groups where there are enough, so that activations travel already rounded."""
         unit = GROUP_SIZE if width >= GROUP_SIZE * self._num_ranks else 1
@@ -48,6 +59,11 @@ class TensorSplit:
 
     def _query_heads(self, op: ops.Attention) -> Deal:
         return deal_groups([op.q.width // op.k.width] * (op.k.width // op.head_dim), self._num_ranks)
+
+    def _key_heads(self, op: ops.Attention) -> Deal:
+        """Ranks that share a group of query heads each keep its keys and values."""
+        group = op.q.width // op.k.width
+        return tuple(range(run.start // group, -(-run.stop // group)) for run in self._query_heads(op))
 
     def _by_key_heads(self, op: ops.GatedDelta, value: Value) -> Deal:
         num_keys = op.k.width // op.key_dim
@@ -74,9 +90,7 @@ class TensorSplit:
 
     def _needs(self, op: Op, made: Deal | None) -> list[Deal | None]:
         if isinstance(op, ops.Attention):
-            group = op.q.width // op.k.width
-            heads = tuple(range(run.start // group, -(-run.stop // group)) for run in self._query_heads(op))
-            return [scaled(heads, op.head_dim) if value in (op.k, op.v) else made for value in op.inputs]
+            return [scaled(self._key_heads(op), op.head_dim) if value in (op.k, op.v) else made for value in op.inputs]
         if isinstance(op, ops.GatedDelta):
             return [self._by_key_heads(op, value) for value in op.inputs]
         by_column = not isinstance(op, ops.Linear | ops.Experts)

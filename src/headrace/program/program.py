@@ -39,6 +39,12 @@ class Program:
     def block_groups(self) -> list[CacheGroup]:
         return [group for group in self.cache_groups if group.has_blocks]
 
+    def ops_of(self, group: CacheGroup) -> list[Op]:
+        """Those that keep something in the group's blocks or states."""
+        if group.has_blocks:
+            return [op for op in self.ops if isinstance(op, Attention) and op.cache_group == group]
+        return [op for op in self.ops if isinstance(op, CausalConv | GatedDelta)]
+
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(map(self.group_bytes_per_token, self.block_groups))

@@ -101,8 +101,9 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
         return json_response({"server_load": len(service.llm.submission_sizes())})
 
     @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        return json_response({"success": await service.llm.reset_prefix_cache()})
+    async def reset_prefix_cache(request: Request) -> Response:
+        on_disk_too = request.query_params.get("reset_external", "").lower() in ("true", "1", "yes", "on")
+        return json_response({"success": await service.llm.reset_prefix_cache(reset_connector=on_disk_too)})
 
     @app.get("/version")
     async def version() -> Response:

@@ -25,6 +25,7 @@ from headrace.server.options import ServiceOptions
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
+from headrace.server.tenants import tenant_names
 
 _check = Checker(RequestError)
 
@@ -39,6 +40,8 @@ class ServedModel:
         self.model_names = options.served_model_name or [llm.inputs.model.options.model]
         self.adapters = ServedAdapters(llm.inputs.adapters, self.model_names, getattr(options, "lora_root", None))
         self.fingerprint = f"fp_{llm.client.stats['fingerprint']}"
+        is_stored = bool(llm.inputs.model.options.prefix_cache_dir)
+        self._tenant_names = tenant_names(getattr(options, "api_key", None) or [], is_stored=is_stored)
         self._warn = functools.cache(logger.warning)  # each message once
         for name, path in options.adapter_paths:
             self.adapters.load(name, path)
@@ -46,7 +49,7 @@ class ServedModel:
     def for_tenant(self, tenant: int) -> "ServedModel":
         """As the holder of one API key sees it."""
         served = copy.copy(self)
-        served.inputs = self.inputs.for_tenant(tenant)
+        served.inputs = self.inputs.for_tenant(self._tenant_names[tenant])
         return served
 
     def for_model(self, asked: str | None) -> "ServedModel":

@@ -1,7 +1,7 @@
 """Runs each step in two native calls: the layers, then the head and the sampler."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from headrace.backends.protocol import Capacity, Limits
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
+from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.errors import OptionError
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
@@ -39,6 +40,7 @@ class CpuBackend:
             raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
+        self._tables = {group: table for table, group in enumerate(capacity.num_blocks)}
         self._adapters = AdapterTables(runtime, capacity.num_adapters)
         weights = [weight for weight in program.weights if weight.is_matrix]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
@@ -80,6 +82,18 @@ class CpuBackend:
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters.set(slot, deltas)
+
+    def begin_read(self, group: CacheGroup, indices: Sequence[int]) -> Callable[[], Planes]:
+        copies = [plane[list(indices)] for plane in self._executor.cache_planes(self._tables.get(group))]
+        return lambda: copies
+
+    def write_cache(
+        self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
+    ) -> None:
+        for table, block in discards:
+            self._executor.discard_block(table, block)
+        for plane, given in zip(self._executor.cache_planes(self._tables.get(group)), planes, strict=True):
+            plane[list(indices)] = given
 
     def _forward(self, chunks: list[Chunk]) -> range | None:
         """The rows that this rank can read out, if not all."""

@@ -20,6 +20,7 @@ from headrace.backends.torch.step import Arrays, Run, StepMaker, StepShape, Tens
 from headrace.backends.torch.weights import WeightLoader
 from headrace.core.adapters import Delta
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result
+from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.ops import Value
@@ -117,6 +118,25 @@ class TorchBackend:
         if not (any(moved) or self._groups):  # ranks must all compile at once, and have different modules
             self._replays = replays
 
+    def begin_read(self, group: CacheGroup, indices: Sequence[int]) -> Callable[[], Planes]:
+        """An op's plane has the bytes of its tensors side by side."""
+        with self._on_device():
+            copies = [
+                torch.cat([_as_bytes(part[list(indices)]) for part in parts], 2).cpu().numpy()
+                for parts in self._planes[group]
+            ]
+        return lambda: copies
+
+    def write_cache(
+        self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
+    ) -> None:
+        with self._on_device():
+            for parts, plane in zip(self._planes[group], planes, strict=True):
+                widths = [part[0, 0].numel() * part.element_size() for part in parts]
+                for part, given in zip(parts, torch.tensor(plane).split(widths, 2), strict=True):
+                    values = given.clone(memory_format=torch.contiguous_format).view(part.dtype)
+                    part[list(indices)] = values.unflatten(2, part.shape[2:]).to(part.device)
+
     def check(self) -> None:
         """A device shows its faults when it is next used."""
 
@@ -138,7 +158,7 @@ class TorchBackend:
         )
         self._head = _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output])
         self._adapter_tables = weights.adapter_tables
-        self._blocks = lowering.blocks
+        self._blocks, self._planes = lowering.blocks, lowering.planes
         embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
         pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
         self._maker = StepMaker(list(capacity.num_blocks.values()), capacity.num_states, embedded, pairs)
@@ -258,6 +278,10 @@ class TorchBackend:
         copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
         done: Any = torch.cuda.current_stream().record_event()
         return lambda: done.synchronize() or copies
+
+
+def _as_bytes(heads: torch.Tensor) -> torch.Tensor:
+    return heads.flatten(2).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _to_results(tensors: Tensors, readouts: Sequence[Readout]) -> list[Result]:

@@ -1,6 +1,7 @@
 """Turns groups of ops into calls of a plug-in's methods."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.plugin import TorchPlugin
 from headrace.backends.torch.step import Run, Step
 from headrace.backends.torch.weights import WeightLoader, angles
+from headrace.core.cache_groups import RECURRENT, CacheGroup
 from headrace.program import ops
 from headrace.program.ops import Value
 
@@ -39,6 +41,8 @@ class Lowering:
         self._plugin, self._weights, self._capacity, self._groups = plugin, weights, capacity, groups
         self._adapting = Adapting(plugin, capacity.num_adapters)
         self.blocks: list[list[Tensor]] = [[] for _ in capacity.num_blocks]  # by table, its layers' caches
+        # Each op's cache, as views that begin [block or state, head or channel].
+        self.planes: defaultdict[CacheGroup, list[list[Tensor]]] = defaultdict(list)
 
     def node(self, fused: Fused) -> Node:
         plugin, last = self._plugin, fused.ops[-1]
@@ -176,11 +180,13 @@ class Lowering:
             states = torch.empty(
                 (num_slots, op.kernel.shape[2] - 1, op.x.width), device=plugin.device, dtype=torch.float32
             )
+            self.planes[RECURRENT].append([states.transpose(1, 2)])
             return lambda run, x: plugin.causal_conv(x, kernel, states, run.step)
         num_heads = op.decay_gates.width
         states = torch.empty(
             (num_slots, num_heads, op.key_dim, op.v.width // num_heads), device=plugin.device, dtype=torch.float32
         )
+        self.planes[RECURRENT].append([states])
         log_rates, biases = (weights.place(weights.floats(one), "recurrent", one.name) for one in op.weights)
 
         def recur(run: Run, q: Tensor, k: Tensor, v: Tensor, decay_gates: Tensor, write_gates: Tensor) -> Tensor:
@@ -200,9 +206,11 @@ class Lowering:
         table = self._capacity.table_of(op.cache_group)
         sizes = self._capacity.num_blocks[op.cache_group] + 2, op.k.width // op.head_dim, op.head_dim
         keys, values = (CachePlane(format, *sizes, self._plugin.device) for format in (op.keys, op.values))
-        for blocks in (*keys.blocks(), *values.blocks()):
+        stored = [*keys.blocks(), *values.blocks()]
+        for blocks in stored:
             blocks[-1] = 0
-            self.blocks[table].append(blocks)
+        self.blocks[table] += stored
+        self.planes[op.cache_group].append([blocks.transpose(1, 2) for blocks in stored])
         return AttentionLayer(keys, values, op.head_dim, op.scale, **vars(op.visibility)), table
 
     def _angles(self, rotation: ops.Rotation) -> Callable[[Run], Tensor]:

@@ -28,7 +28,8 @@ class AdapterSlots(Cache):
 
     def next_in_line(self, waiting: Iterator[TokenSequence]) -> TokenSequence | None:
         """The first, unless it must wait for a slot. Then a request that needs no further slot may pass it."""
-        first = next(waiting)
+        if (first := next(waiting, None)) is None:
+            return None
         ref = first.request.adapter
         if ref is None or ref.digest in self._pins or len(self._pins) < self._num_slots:
             return first

@@ -1,6 +1,7 @@
 """What the cache manager asks of each kind of cache."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 from headrace.core.batch import Chunk
 from headrace.scheduler.sequence import TokenSequence
@@ -60,3 +61,29 @@ class Cache:
 
     def restart(self) -> None:
         """Drops everything, whatever state a failure has left it in."""
+
+
+class StoredCache(Cache, ABC):
+    """A cache group whose entries, which are whole blocks or snapshots, the disk tier can save and bring back.
+
+    An entry is named by the hash of the prefix that it ends. Its place is the index of its block or slot.
+    """
+
+    @abstractmethod
+    def needed(self, length: int) -> range:
+        """The entries without which no sequence can go on from `length`. Entry i ends the first i + 1 blocks."""
+
+    @abstractmethod
+    def locate(self, prefix_hash: bytes) -> int | None: ...
+
+    @abstractmethod
+    def hold(self, prefix_hash: bytes) -> int | None:
+        """As `locate`, and keeps the entry from being evicted until it is put back."""
+
+    @abstractmethod
+    def reserve(self) -> int | None:
+        """Holds a place for a new entry, if running sequences leave one."""
+
+    @abstractmethod
+    def put_back(self, places: Mapping[int, bytes]) -> None:
+        """Leaves held places to the prefix cache, each under its hash. They come in the order of their positions."""

@@ -150,6 +150,10 @@ class Budget:
     def uncommitted_bytes(self) -> int:
         return self.num_bytes - sum([pool.num_committed * pool.block_bytes for pool in self.pools])
 
+    def take_discards(self) -> list[tuple[int, int]]:
+        """Those of every pool, each with the index of its table."""
+        return [(table, block) for table, pool in enumerate(self.pools) for block in pool.take_discards()]
+
     def donor(self) -> BlockPool:
         """The pool whose spare block was released longest ago."""
         times = {pool: time for pool in self.pools if (time := pool.oldest_spare) is not None}

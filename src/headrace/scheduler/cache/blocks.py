@@ -1,13 +1,15 @@
 """What the kinds of cache that keep keys and values in blocks have in common."""
 
+from collections.abc import Mapping
+
 from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, count_blocks
 from headrace.core.cache_groups import CacheGroup, CacheLayout
-from headrace.scheduler.cache.base import Cache
+from headrace.scheduler.cache.base import StoredCache
 from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.sequence import TokenSequence
 
 
-class BlockCache(Cache):
+class BlockCache(StoredCache):
     """Entry i of a sequence's table is the block of its tokens from 16 * i on. Only the leading ones may be holes."""
 
     def __init__(self, group: CacheGroup, layout: CacheLayout, budget: Budget) -> None:
@@ -64,6 +66,25 @@ class BlockCache(Cache):
 
     def restart(self) -> None:
         self._pool.restart()
+
+    def needed(self, length: int) -> range:
+        return range(self._first_block(length), length // BLOCK_TOKENS)
+
+    def locate(self, prefix_hash: bytes) -> int | None:
+        return self._pool.find(prefix_hash)
+
+    def hold(self, prefix_hash: bytes) -> int | None:
+        if (block := self._pool.find(prefix_hash)) is not None:
+            self._pool.hold(block)
+        return block
+
+    def reserve(self) -> int | None:
+        return self._pool.allocate() if self._pool.has_room(1) else None
+
+    def put_back(self, places: Mapping[int, bytes]) -> None:
+        for block, prefix_hash in places.items():
+            self._pool.publish(block, prefix_hash)
+        self._pool.release(reversed(list(places)))
 
     def _found(self, sequence: TokenSequence, length: int) -> list[int]:
         """The blocks that a sequence needs to go on from `length`, which `find` has given."""

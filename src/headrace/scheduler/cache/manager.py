@@ -5,18 +5,23 @@ How much of a sequence is already computed (`admit`), can it grow (`grow`), what
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk
-from headrace.core.cache_groups import CacheGroup, CacheLayout
+from headrace.core.cache_groups import CacheAccess, CacheGroup, CacheLayout
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
-from headrace.scheduler.cache.base import Cache
+from headrace.scheduler.cache.base import Cache, StoredCache
 from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.cache.full_attention import FullAttentionCache
 from headrace.scheduler.cache.recurrent import RecurrentCache
 from headrace.scheduler.cache.window import WindowCache
 from headrace.scheduler.sequence import TokenSequence
 
-KINDS: dict[str, Callable[[CacheGroup, CacheLayout, Budget], Cache]] = {
+if TYPE_CHECKING:
+    from headrace.scheduler.cache.disk.folder import PrefixFolder
+    from headrace.scheduler.cache.disk.tier import DiskTier
+
+KINDS: dict[str, Callable[[CacheGroup, CacheLayout, Budget], StoredCache]] = {
     "full_attention": FullAttentionCache,
     "window": WindowCache,
     "recurrent": RecurrentCache,
@@ -37,9 +42,17 @@ class CacheManager:
         self.adapters = adapters
         self.budget = Budget(layout.budget_bytes)
         self._prefix_caching = prefix_caching
-        self._caches = [KINDS[group.kind](group, layout, self.budget) for group in layout.sizes]
-        self._caches += filter(None, [adapters, draft])
+        self.groups = {group: KINDS[group.kind](group, layout, self.budget) for group in layout.sizes}
+        self.disk: DiskTier | None = None
+        self._caches: list[Cache] = [*self.groups.values(), *filter(None, [adapters, draft])]
         self.keeps_drafts = all(cache.keeps_drafts for cache in self._caches)
+
+    def add_disk(self, folder: "PrefixFolder", backend: CacheAccess) -> None:
+        """From now on, the engine must call `disk.exchange` between steps."""
+        from headrace.scheduler.cache.disk.tier import DiskTier
+
+        self.disk = DiskTier(folder, backend, self)
+        self._caches.append(self.disk)
 
     @property
     def num_tokens_in_use(self) -> int:
@@ -48,7 +61,10 @@ class CacheManager:
         return self.num_tokens - budget.free_bytes * self.num_tokens // budget.num_bytes
 
     def next_in_line(self, waiting: Iterator[TokenSequence]) -> TokenSequence | None:
-        return self.adapters.next_in_line(waiting) if self.adapters else next(waiting)
+        """A request whose prefix is being read from the disk is passed over meanwhile."""
+        if self.disk:
+            waiting = self.disk.unhindered(waiting, self)
+        return self.adapters.next_in_line(waiting) if self.adapters else next(waiting, None)
 
     def admit(self, sequence: TokenSequence) -> bool:
         """Starts the sequence after its longest computed prefix, if all its tokens fit. Its first chunk can then grow.
@@ -56,19 +72,26 @@ class CacheManager:
         After a RequestError, the sequence must be released.
         """
         sequence.is_shareable = self._prefix_caching or sequence.request.is_beam
-        length = self._find(sequence) if sequence.is_shareable else 0
-        free_bytes = self.budget.free_bytes
-        for cache in self._caches:
-            needed = cache.bytes_to_admit(sequence, length)
-            if needed is None or needed > free_bytes:
-                return False
-            free_bytes -= needed
+        length = self.find(sequence) if sequence.is_shareable else 0
+        if self.bytes_to_admit(sequence, length) is None:
+            return False
+        if self.disk:
+            sequence.num_shared_tokens = max(sequence.num_shared_tokens, self.disk.shared_length(sequence))
         for cache in self._caches:
             cache.admit(sequence, length)
         for cache in self._caches:
             cache.resume(sequence, length)
         sequence.num_computed = sequence.num_begun = length
         return True
+
+    def bytes_to_admit(self, sequence: TokenSequence, length: int) -> int | None:
+        """What it would take of the budget to go on from `length`. None if it must wait."""
+        total, free_bytes = 0, self.budget.free_bytes
+        for cache in self._caches:
+            needed = cache.bytes_to_admit(sequence, length)
+            if needed is None or (total := total + needed) > free_bytes:
+                return None
+        return total
 
     def is_computing_prefix(self, sequence: TokenSequence) -> bool:
         """After `admit` has said no: whether that was only to wait for a step, and not for lack of memory."""
@@ -99,13 +122,11 @@ class CacheManager:
 
     def new_batch(self) -> Batch:
         """A batch with no chunks yet, but with what the back end must first do to its blocks. It must be run."""
-        batch = Batch()
+        batch = Batch(block_discards=self.budget.take_discards())
         for table, pool in enumerate(self.budget.pools):
             if pool.copies:
                 batch.block_copies += [(table, source, target) for source, target in pool.copies]
                 pool.copies.clear()
-            for block in pool.take_discards():
-                batch.block_discards.append((table, block))
         return batch
 
     def finish(self, chunks: Sequence[Chunk]) -> None:
@@ -133,7 +154,7 @@ class CacheManager:
         for cache in self._caches:
             cache.restart()
 
-    def _find(self, sequence: TokenSequence) -> int:
+    def find(self, sequence: TokenSequence) -> int:
         """The greatest length that every group can go on from. Only a beam can go on inside a block."""
         limit = sequence.num_skippable
         if not sequence.request.is_beam:

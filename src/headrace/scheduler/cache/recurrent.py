@@ -1,11 +1,11 @@
 """Recurrent layers keep one state for each sequence. It cannot be rewound, so only a snapshot of it can be reused."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from headrace.core.batch import BLOCK_TOKENS, Chunk
 from headrace.core.cache_groups import CacheGroup, CacheLayout
-from headrace.scheduler.cache.base import Cache
+from headrace.scheduler.cache.base import StoredCache
 from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.sequence import TokenSequence
 
@@ -13,7 +13,7 @@ MAX_SNAPSHOTS = 64  # a state takes 19 MB even in Qwen3.5-0.8B
 _SNAPSHOT_TOKENS = 1024
 
 
-class RecurrentCache(Cache):
+class RecurrentCache(StoredCache):
     """A slot is a running sequence's, or awaits a snapshot from a step in flight, or keeps a snapshot, or is free.
 
     The slots' bytes were set aside before the blocks got their budget.
@@ -78,6 +78,22 @@ class RecurrentCache(Cache):
     def forget_prefixes(self) -> None:
         self._free += self._snapshots.values()
         self._snapshots.clear()
+
+    def needed(self, length: int) -> range:
+        return range(length // BLOCK_TOKENS)[-1:]
+
+    def locate(self, prefix_hash: bytes) -> int | None:
+        return self._snapshots.get(prefix_hash)
+
+    def hold(self, prefix_hash: bytes) -> int | None:
+        return self._snapshots.pop(prefix_hash, None)
+
+    def reserve(self) -> int | None:
+        return self._allocate() if self._has_slot else None
+
+    def put_back(self, places: Mapping[int, bytes]) -> None:
+        for slot, prefix_hash in places.items():
+            self._publish(slot, prefix_hash)
 
     @property
     def _has_slot(self) -> bool:
