@@ -20,6 +20,7 @@ CHAT = "/v1/chat/completions"
 ROUTES = {
     "generating": [
         *(CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+        "/v1/responses/input_tokens",
         *("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ],
     "pooling": ["/v1/embeddings", "/pooling", "/score", "/rerank"],

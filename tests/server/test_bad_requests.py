@@ -120,7 +120,7 @@ def test_named_mistakes(server, route, body, status, message):
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"{", b"[]", b"\xff", b'{"prompt":"\\ud800"}', b'{"prompt":"a","top_p":NaN}', b'{"a":' + b"[" * 10**6]
+    "data", [b"", b"{", b"[]", b"\xff", b'{"prompt":"\\ud80"}', b'{"prompt":"a","top_p":NaN}', b'{"a":' + b"[" * 10**6]
 )
 def test_bodies_that_are_not_strict_json(server, data):
     assert server.http.post(TEXT, content=data).status_code == 400

@@ -56,8 +56,9 @@ def test_responses_formats_and_state(server):
     text = {"format": {"type": "json_schema", "name": "x", "schema": SCHEMA}}
     reply = server.openai.responses.create(model="m", input="Hi", text=text, reasoning={"effort": "none"})
     assert "".join(reply.output_text.split()) == '{"n":1}'
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        server.openai.responses.create(model="m", input="Hi", previous_response_id=reply.id)
+    later = server.openai.responses.create(model="m", input="Hi", previous_response_id=reply.id, max_output_tokens=1)
+    history = [*HI, {"role": "assistant", "content": reply.output_text}, *HI]
+    assert later.usage.input_tokens == server.post("/tokenize", messages=history)["count"]
 
 
 def test_messages_round_trip(server):

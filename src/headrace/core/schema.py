@@ -182,6 +182,8 @@ def _most_telling(errors: list[ErrorDetails], data: dict[str, Any]) -> ErrorDeta
     def rank(error: ErrorDetails) -> tuple[int, bool]:
         path = _path(error, data)
         for union in sorted(unions, key=len, reverse=True):
+            if path == union and isinstance(path[-1], int):  # an item of a list that could also have been one item
+                break
             if path[: len(union)] == union and (len(path) == len(union) + 1 or error["type"] == "missing"):
                 return len(union), False
         return len(path), _cause(error) is not None

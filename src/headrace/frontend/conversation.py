@@ -27,8 +27,8 @@ class Conversation:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def force_call(self, name: Any) -> None:
-        self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", [name], False
+    def force_call(self, *names: Any) -> None:
+        self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", list(names), False
 
     def toolbox(self) -> Toolbox | None:
         expansion = Expansion()

@@ -18,7 +18,7 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import asks_for_json
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.outputs import Generation
-from headrace.frontend.prompts import Prompt, PromptReader, refuse_length
+from headrace.frontend.prompts import Prompt, PromptReader, PromptTooLong
 from headrace.frontend.sampling import SamplingSettings
 from headrace.loading.tokenization import Tokenization
 from headrace.text import grammar
@@ -203,9 +203,11 @@ class InputProcessor:
         remark = f", with its adapter's {self._num_virtual_tokens}" if self._num_virtual_tokens else ""
         self.prompts.check_context(length, remark)
         if length > self.max_length:
-            refuse_length(
-                f"The prompt has {length} tokens{remark}, but the KV cache limits the maximum context length to "
-                f"{self.max_length} tokens. Shorten the prompt, or raise kv_cache_tokens."
+            raise PromptTooLong(
+                f"The prompt has {length} tokens{remark}, but this model's maximum context length is "
+                f"{self.max_length} tokens with this KV cache. Shorten the prompt, or raise kv_cache_tokens.",
+                length,
+                self.max_length,
             )
 
 

@@ -28,6 +28,7 @@ class Generation:
     ) -> None:
         self.requests = requests
         self.params = params
+        self.new_parser = new_parser
         self.error: str | None = None
         self.is_models_fault = False
         self.pooled = b""  # the result of a pooling request

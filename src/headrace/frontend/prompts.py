@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from headrace.frontend.embeddings import read_coordinates, read_embeddings
 from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
+from headrace.text.effort import with_known_effort
 from headrace.text.markers import TaggedText
 from headrace.text.thoughts import Thinking
 from headrace.text.tokenizer import chat_data
@@ -22,6 +23,7 @@ _check = Checker(RequestError)
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "position_ids", "cache_salt")
 _SAMPLE_CHARACTERS = 1 << 17
+_USUAL_BYTES_PER_TOKEN = 4
 _PLAIN = TokenizeParams()
 
 
@@ -39,8 +41,24 @@ class Prompt:
     dialect: Dialect = DEFAULT_DIALECT  # of the reply
 
 
-def refuse_length(message: str) -> NoReturn:
-    raise RequestError(message, code="context_length_exceeded")
+class PromptTooLong(RequestError):
+    """`num_tokens` is an estimate for a text that was too long to tokenise.
+
+    Clients look for the words "maximum context length is N tokens" to know when to compact their history.
+    """
+
+    def __init__(self, message: str, num_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message, code="context_length_exceeded")
+        self.num_tokens = num_tokens
+        self.limit = limit
+
+    @classmethod
+    def of_bytes(cls, what: str, num_bytes: int, max_bytes: int, limit: int) -> "PromptTooLong":
+        message = (
+            f"The request has {num_bytes} bytes of {what}, but the limit is {max_bytes}, and this model's maximum "
+            f"context length is {limit} tokens. Send less."
+        )
+        return cls(message, num_bytes // _USUAL_BYTES_PER_TOKEN, limit)
 
 
 class PromptReader:
@@ -49,7 +67,7 @@ class PromptReader:
     def __init__(self, tokenization: Tokenization, max_length: int) -> None:
         self._tokenization = tokenization
         self._model = tokenization.model
-        self._max_length = max_length
+        self.max_length = max_length
 
     def read(self, given: Any, params: TokenizeParams = _PLAIN) -> Prompt:
         """From a string, token ids, or a mapping with either or with prompt_embeds."""
@@ -86,6 +104,7 @@ class PromptReader:
         variables["add_generation_prompt"] = add_generation_prompt
         tokenizer = self._tokenization.require_tokenizer()
         template = tokenizer.choose_template(chat_template, tools=bool(tools))
+        variables = with_known_effort(variables, template)
         write = partial(tokenizer.write_chat, template, unfinished=continue_final_message)
         rendered, token_ids = self._render(template, write, chat_data(template, messages, variables), params)
         dialect = dialect_of(template)
@@ -113,9 +132,11 @@ class PromptReader:
 
     def check_context(self, num_tokens: int, remark: str = "") -> None:
         if num_tokens > self._model.max_model_len:
-            refuse_length(
+            raise PromptTooLong(
                 f"The prompt has {num_tokens} tokens{remark}, but this model's maximum context length is "
-                f"{self._model.max_model_len} tokens. Shorten the prompt."
+                f"{self._model.max_model_len} tokens. Shorten the prompt.",
+                num_tokens,
+                self._model.max_model_len,
             )
 
     def _read_mapping(self, given: Mapping[str, Any], params: TokenizeParams) -> Prompt:
@@ -170,9 +191,11 @@ class PromptReader:
         size = max(_SAMPLE_CHARACTERS, 8 * context)
         while 2 * size < len(text) and params.truncate_prompt_tokens is None:
             if (count := len(tokenizer.encode(text[:size], False))) > 2 * context:
-                refuse_length(
+                raise PromptTooLong(
                     f"The prompt has {len(text)} characters and over {count} tokens, but this model's maximum context "
-                    f"length is {context} tokens. Shorten the prompt."
+                    f"length is {context} tokens. Shorten the prompt.",
+                    count * len(text) // size,
+                    context,
                 )
             size *= 2
 
@@ -187,7 +210,7 @@ class PromptReader:
 
     def _truncate(self, prompt: Prompt, params: TokenizeParams, num_leading: int = 0, num_trailing: int = 0) -> Prompt:
         """The leading and trailing tokens stay, if there is room for them."""
-        length, limit = len(prompt.token_ids), params.num_kept(self._max_length)
+        length, limit = len(prompt.token_ids), params.num_kept(self.max_length)
         if limit is None or length <= limit:
             return prompt
         if num_leading + num_trailing > limit:

@@ -20,6 +20,7 @@ from headrace.server.guards import KeyGuard, OriginGuard
 from headrace.server.metrics import render
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import PostHandler, error_response, json_response
+from headrace.server.protocols import responses_state
 from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
 from headrace.server.protocols.tokens import tokenizer_info
 from headrace.server.request_body import BodyReader
@@ -64,6 +65,7 @@ def create_app(service: ServedModel, options: ServerOptions, *, is_local: bool) 
     for path, (filename, media_type) in _PAGE_FILES.items():
         app.get(path, include_in_schema=False)(_page_file(filename, media_type))
     _add_status_routes(app, service)
+    _add_stored_response_routes(app, service)
 
     app.exception_handler(HTTPException)(_on_error)
     app.exception_handler(HeadraceError)(_on_error)
@@ -126,6 +128,19 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
     @app.get("/tokenizer_info")
     async def tokenizer() -> Response:
         return json_response(tokenizer_info(service))
+
+
+def _add_stored_response_routes(app: FastAPI, service: ServedModel) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str, request: Request) -> Response:
+        stored = responses_state.find(service.for_tenant(request.scope.get("tenant", 0)), response_id)
+        if request.query_params.get("stream", "false") != "false":
+            raise ApiError(400, "A stored response cannot be streamed again. Leave stream out.", param="stream")
+        return Response(stored.response, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Response:
+        return json_response(responses_state.delete(service.for_tenant(request.scope.get("tenant", 0)), response_id))
 
 
 def _page_file(filename: str, media_type: str) -> Callable[[], Awaitable[Response]]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.log import logger
+from headrace.frontend.prompts import PromptTooLong
 
 _TYPES = {
     401: "authentication_error",
@@ -57,6 +58,8 @@ class ApiError(HeadraceError):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLong):
+            return _Overflow(error)
         if isinstance(error, RequestError):
             return cls(400, str(error), code=error.code)
         if isinstance(error, HeadraceError) and error.code in ("engine_stopped", "engine_stalled"):
@@ -78,6 +81,25 @@ class ApiError(HeadraceError):
 
     def body_for(self, path: str) -> dict[str, Any]:
         return self.anthropic() if refusal_type(path) is AnthropicRefusal else self.openai()
+
+
+class _Overflow(ApiError):
+    """Clients compact their history only when they find their own API's words for this."""
+
+    def __init__(self, error: PromptTooLong) -> None:
+        super().__init__(400, str(error), code=error.code)
+        self._counts = f"{error.num_tokens} tokens > {error.limit} maximum"
+
+    def body_for(self, path: str) -> dict[str, Any]:
+        body = super().body_for(path)
+        if refusal_type(path) is AnthropicRefusal:
+            body["error"]["message"] = f"prompt is too long: {self._counts}. {self}"
+        elif "/v1/responses" in path:
+            body["error"] |= {
+                "message": f"Your input exceeds the context window of this model. {self}",
+                "param": "input",
+            }
+        return body
 
 
 def overloaded(reason: str) -> ApiError:

@@ -8,21 +8,29 @@ import numpy as np
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.server import limits
+from headrace.text.surrogates import without_lone_surrogates
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
-    """Strict JSON: no NaN and no lone surrogate, neither of which could be written in a reply."""
+    """A reply could hold neither NaN nor a lone surrogate, so the first is refused and the second becomes U+FFFD."""
     if len(data) > limits.MAX_CONTAINERS or data.count(b"[") + data.count(b"{") > limits.MAX_NESTING:
         _check_structure(data)
     try:
-        value = msgspec.json.decode(data.decode("utf-8-sig"))
+        value = _decode(data.decode("utf-8-sig"))
     except (msgspec.DecodeError, ValueError) as error:
         raise RequestError(f"The request is not valid JSON in UTF-8 ({error}). Correct it.") from None
     if not isinstance(value, dict):
         raise RequestError(f"The request must be a JSON object, but is {show(value)}.")
     return value
+
+
+def _decode(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(without_lone_surrogates(text))
 
 
 def _check_structure(data: bytes) -> None:

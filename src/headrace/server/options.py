@@ -61,7 +61,8 @@ class ServerOptions(ServiceOptions):
         None, "Sequences that may run or wait before requests get a 429. Default: 512 more than --max-num-seqs."
     )
     max_body_bytes: int = option(limits.MAX_BODY_BYTES, "Largest request body.")
-    sse_keep_alive_interval: float = option(1.0, "Seconds of silence before a stream gets a comment line; 0 is never.")
+    max_stored_response_bytes: int = option(64 << 20, "Memory for responses that a later request may go on from.")
+    sse_keep_alive_interval: float = option(1.0, "Seconds of silence before a stream gets a keep-alive; 0 is never.")
     shutdown_timeout: float = option(300.0, "Seconds that running requests get after SIGTERM.")
     ssl_certfile: str | None = option(None, "Serve TLS with this certificate.")
     ssl_keyfile: str | None = option(None, "Its private key.")
@@ -79,6 +80,7 @@ class ServerOptions(ServiceOptions):
         _check.integer("port", self.port, 0, 65535)
         _check.integer("max_num_queued_reqs", self.max_num_queued_reqs or 0, 0)
         _check.integer("max_body_bytes", self.max_body_bytes, 1)
+        _check.integer("max_stored_response_bytes", self.max_stored_response_bytes, 0)
         _check.integer("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2)
         _check.number("sse_keep_alive_interval", self.sse_keep_alive_interval, 0)
         _check.number("shutdown_timeout", self.shutdown_timeout, 0)

@@ -103,6 +103,8 @@ class PostHandler(Response):
         try:
             with submission:
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                if opening := b"".join(reply.opening_events()):
+                    await send({"type": "http.response.body", "body": opening, "more_body": True})
                 due = loop.time() + interval
                 while not submission.finished:
                     timer = loop.call_at(due, submission.nudge)
@@ -112,7 +114,7 @@ class PostHandler(Response):
                     finally:
                         timer.cancel()
                     if events or loop.time() >= due:
-                        body = bytes(events) or b": ping\n\n"
+                        body = bytes(events) or reply.keep_alive()
                         events.clear()
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                         due = loop.time() + interval

@@ -16,12 +16,13 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.conversation import Conversation, call_grammars
 from headrace.frontend.outputs import Generation
-from headrace.frontend.prompts import Prompt, refuse_length
+from headrace.frontend.prompts import Prompt, PromptTooLong
 from headrace.server import limits
 from headrace.server.adapters import ServedAdapters
 from headrace.server.errors import ApiError
 from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
+from headrace.server.response_store import ResponseStore
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
@@ -37,6 +38,8 @@ class ServedModel:
         self.llm = llm
         self.inputs = llm.inputs
         self.options = options
+        self.tenant = 0
+        self.responses = ResponseStore(getattr(options, "max_stored_response_bytes", 0))
         self.model_names = options.served_model_name or [llm.inputs.model.options.model]
         self.adapters = ServedAdapters(llm.inputs.adapters, self.model_names, getattr(options, "lora_root", None))
         self.fingerprint = f"fp_{llm.client.stats['fingerprint']}"
@@ -50,6 +53,7 @@ class ServedModel:
         """As the holder of one API key sees it."""
         served = copy.copy(self)
         served.inputs = self.inputs.for_tenant(self._tenant_names[tenant])
+        served.tenant = tenant
         return served
 
     def for_model(self, asked: str | None) -> "ServedModel":
@@ -77,10 +81,7 @@ class ServedModel:
             ("text in one prompt", num_longest_bytes, limits.MAX_PROMPT_BYTES),
         ):
             if count > (limit := max(least, limits.BYTES_PER_CONTEXT_TOKEN * context)):
-                refuse_length(
-                    f"The request has {count} bytes of {what}, but the limit is {limit} for this model's maximum "
-                    f"context length of {context} tokens. Send less."
-                )
+                raise PromptTooLong.of_bytes(what, count, limit, context)
 
     def check_prompts(self, prompts: list[Any], *, may_truncate: bool) -> None:
         sizes = list(map(num_bytes_of, prompts))

@@ -1,10 +1,15 @@
 """A message in the form of OpenAI's chat API, as both the server and the Python API accept it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Protocol
 
 import pydantic
 
+from headrace.core.log import log_rarely
 from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Unchecked, Verbatim
+from headrace.text.documents import decode_document, show_document
+
+CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 
 
 class TextPart(Schema):
@@ -17,11 +22,54 @@ class RefusalPart(Schema):
     text: str = pydantic.Field(alias="refusal")
 
 
-Part = str | Annotated[TextPart | RefusalPart, FirstOf("a text part, since only text is supported")]
+class File(Schema):
+    filename: str | None = None
+    content: Annotated[str, pydantic.AfterValidator(decode_document)] = pydantic.Field(alias="file_data")
+
+    @property
+    def text(self) -> str:
+        return show_document(self.content, name=self.filename)
+
+
+class FlatFilePart(File):
+    """As the Responses API spells it."""
+
+    type: Literal["input_file"]
+
+
+class NestedFilePart(Schema):
+    type: Literal["file"]
+    file: File
+
+    @property
+    def text(self) -> str:
+        return self.file.text
+
+
+class ImagePart(Schema):
+    """In a tool's result. The model asked for it, and a refusal would block every later turn of the conversation."""
+
+    type: Literal["image", "image_url", "input_image"]
+
+    @property
+    def text(self) -> str:
+        log_rarely("An image in a tool's result is left out, and the model is told so.")
+        return "[An image is left out here, because this model reads only text.]"
+
+
+class HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+_Readable = TextPart | RefusalPart | FlatFilePart | NestedFilePart
+_ONLY_TEXT = FirstOf("a text part or a text file with its file_data, since only text is supported")
+Part = str | Annotated[_Readable, _ONLY_TEXT]
+ResultContent = str | Items[str | Annotated[_Readable | ImagePart, _ONLY_TEXT]]
 Content = str | Items[Part]
 
 
-def text_of(content: Content) -> str:
+def text_of(content: str | Sequence[str | HasText]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part if isinstance(part, str) else part.text for part in content)
@@ -38,7 +86,23 @@ class ToolCall(Schema):
     function: CalledFunction
 
 
-AnyCall = Annotated[ToolCall | CalledFunction, FirstOf("an object whose function has a name")]
+class CustomInput(Schema):
+    """A call to a custom tool, which takes free text."""
+
+    name: str
+    input: str = ""
+
+    def as_function(self) -> dict[str, Any]:
+        return {"name": self.name, "arguments": {CUSTOM_INPUT: self.input}}
+
+
+class CustomCall(Schema):
+    id: Unchecked[str | None] = None
+    type: Literal["custom"]
+    custom: CustomInput
+
+
+AnyCall = Annotated[ToolCall | CalledFunction | CustomCall, FirstOf("an object whose function has a name")]
 
 
 class _Message(Verbatim):
@@ -57,19 +121,26 @@ class AssistantMessage(_Message):
 
 
 class OtherMessage(_Message):
-    """The role is system, developer, user, tool, or any that the chat template knows. It gets every key but nulls."""
+    """The role is system, developer, user, or any that the chat template knows. It gets every key but nulls."""
 
     role: str
     content: Content
 
 
+class ToolMessage(_Message):
+    role: Literal["tool"]
+    content: ResultContent
+
+
 def _kind_of_message(given: Any) -> str:
-    return "AssistantMessage" if isinstance(given, dict) and given.get("role") == "assistant" else "OtherMessage"
+    role = given.get("role") if isinstance(given, dict) else None
+    return "AssistantMessage" if role == "assistant" else "ToolMessage" if role == "tool" else "OtherMessage"
 
 
 ChatMessage = Annotated[
     Annotated[OtherMessage, pydantic.Tag("OtherMessage")]
-    | Annotated[AssistantMessage, pydantic.Tag("AssistantMessage")],
+    | Annotated[AssistantMessage, pydantic.Tag("AssistantMessage")]
+    | Annotated[ToolMessage, pydantic.Tag("ToolMessage")],
     pydantic.Discriminator(_kind_of_message),
 ]
 

@@ -1,16 +1,19 @@
 """Turns OpenAI-style messages into the plain data that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.text.surrogates import without_lone_surrogates
 
 Message = dict[str, Any]
 
 _check = Checker(RequestError)
 _PLAIN_TYPES = {"role": str, "content": str}
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:(?:(?: *\w+=[^;\s]*;?)+|.*)\s*", re.MULTILINE)
 
 
 def plain_data(name: str, value: Any) -> Any:
@@ -49,6 +52,20 @@ def without_developer_role(messages: list[Message]) -> list[Message]:
     return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]
 
 
+def without_billing_header(messages: list[Message]) -> list[Message]:
+    """Claude Code begins its system prompt with a line for Anthropic's accounts, which gateways pass on.
+
+    It differs in each request, so nothing after it would ever be found in the prefix cache.
+    """
+    kept = []
+    for message in messages:
+        if message["role"] not in ("system", "developer") or not _BILLING_HEADER.search(message["content"]):
+            kept.append(message)
+        elif (content := _BILLING_HEADER.sub("", message["content"])) or (not kept and message is messages[-1]):
+            kept.append({**message, "content": content})
+    return kept
+
+
 def _is_plain(messages: Any) -> bool:
     """Whether each has only a role and a string. That usual case does not wait for pydantic to be imported."""
     if not isinstance(messages, list) or not messages:
@@ -61,7 +78,7 @@ def _is_plain(messages: Any) -> bool:
 
 def _flatten(given: Any) -> list[Message]:
     """Checks the messages, drops their nulls and joins their text parts. The calls in `given` are changed in place."""
-    from headrace.text.message_schema import History, ToolCall, text_of
+    from headrace.text.message_schema import CustomCall, History, ToolCall, text_of
 
     messages = []
     for checked in History.read({"messages": given}).messages:
@@ -72,6 +89,10 @@ def _flatten(given: Any) -> list[Message]:
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = calls
         for call, shape in zip(calls or (), checked.tool_calls or (), strict=True):
+            if isinstance(shape, CustomCall):
+                del call["custom"]
+                call |= {"type": "function", "function": shape.custom.as_function()}
+                continue
             function = call["function"] if isinstance(shape, ToolCall) else call
             function["arguments"] = _decode_arguments(function.get("arguments") or {})
         if (older := checked.function_call) and not calls:  # a client that sends both means one call
@@ -85,6 +106,6 @@ def _flatten(given: Any) -> list[Message]:
 def _decode_arguments(arguments: Any) -> Any:
     """The API carries arguments as a JSON string; templates want the mapping."""
     try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
+        return json.loads(without_lone_surrogates(arguments)) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):  # a call that was cut short must not block the rest of its conversation
         return {"unparsed": arguments}

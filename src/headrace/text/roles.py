@@ -25,6 +25,30 @@ def with_known_roles(messages: list[Message], template: str, *, has_tools: bool)
     return [{**message, "role": role} for message, role in zip(messages, roles, strict=True)]
 
 
+def with_late_system_shown(messages: list[Message], template: str, *, has_tools: bool) -> list[Message]:
+    """For a template that takes a system turn only at the start. Moving one there would spoil the cached prefix.
+
+    Its text joins the turn before it, since a new user turn would make a template drop the thoughts since the last.
+    After the assistant's turn it begins the user's.
+    """
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    if _shows(template, "system", False, has_tools) or not _shows(template, "user", False, has_tools):
+        return messages
+    turns: list[tuple[Message, list[str]]] = []
+    for message in messages:
+        before = turns[-1][0]["role"] if turns else None
+        if message["role"] == "system":
+            joins = before not in (None, "assistant")
+        else:
+            joins = message["role"] == "user" and before == "system" and len(turns) > 1
+        if not joins:
+            turns.append((message, []))
+        turns[-1][1].append(message["content"])
+    joined = [{**message, "content": "\n\n".join(filter(None, texts))} for message, texts in turns]
+    return [joined[0], *({**turn, "role": "user"} if turn["role"] == "system" else turn for turn in joined[1:])]
+
+
 def _role(index: int, role: str, template: str, has_tools: bool) -> str:
     def shows(candidate: str) -> bool | None:
         return _shows(template, candidate[:_MAX_ROLE_CHARACTERS], index == 0, has_tools)

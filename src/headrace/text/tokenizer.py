@@ -11,8 +11,8 @@ import tokenizers
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
-from headrace.text.messages import normalize_messages, plain_data, without_developer_role
-from headrace.text.roles import with_known_roles
+from headrace.text.messages import normalize_messages, plain_data, without_billing_header, without_developer_role
+from headrace.text.roles import with_known_roles, with_late_system_shown
 
 _check = Checker(RequestError)
 
@@ -242,9 +242,11 @@ class Tokenizer:
 
 def chat_data(source: str, conversation: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
     """All that a caller gives the template `source`, checked and made of JSON's types."""
-    messages = with_known_roles(normalize_messages(conversation), source, has_tools=bool(variables.get("tools")))
+    has_tools = bool(variables.get("tools"))
+    messages = with_known_roles(without_billing_header(normalize_messages(conversation)), source, has_tools=has_tools)
     if "developer" not in source:
         messages = without_developer_role(messages)
+    messages = with_late_system_shown(messages, source, has_tools=has_tools)
     if variables.get("documents") and "documents" not in source:
         raise RequestError("The chat template has no place for documents. Put their text in a message.")
     return {**plain_data("template arguments", variables), "messages": messages}

@@ -15,11 +15,14 @@ class BlocksReply(StreamableReply):
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:
         super().__init__(job, model, stream=stream)
         self.choice = job.choices[0]
-        self.begun = False
-        self._open: Block | None = None
+        self.open: Block | None = None
 
     @abstractmethod
     def begin(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> Json:
+        """An event that changes nothing. A comment would not reach the idle timers of these APIs' clients."""
 
     @abstractmethod
     def open_block(self, block: Block) -> Iterable[Json]: ...
@@ -36,14 +39,17 @@ class BlocksReply(StreamableReply):
     def encode(self, data: Json) -> bytes:
         return event(data, data["type"])
 
+    def opening_events(self) -> Iterator[bytes]:
+        return map(self.encode, self.begin())
+
+    def keep_alive(self) -> bytes:
+        return self.encode(self.heartbeat())
+
     def events(self, progress: Progress) -> Iterator[bytes]:
-        if not self.begun:
-            self.begun = True
-            yield from map(self.encode, self.begin())
         for block, is_new, text in progress.edits:
             if is_new:
                 yield from self._close()
-                self._open = block
+                self.open = block
                 yield from map(self.encode, self.open_block(block))
             if text:
                 yield from map(self.encode, self.extend_block(block, text))
@@ -53,4 +59,4 @@ class BlocksReply(StreamableReply):
         yield from map(self.encode, self.end())
 
     def _close(self) -> Iterator[bytes]:
-        return map(self.encode, self.close_block(self._open) if self._open else ())
+        return map(self.encode, self.close_block(self.open) if self.open else ())

@@ -11,8 +11,9 @@ from headrace.server import limits
 from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
 from headrace.server.protocols.common import Json, as_given, finite, thinking_variables
-from headrace.server.protocols.fields import FEW_TOOLS, Messages, NumAlternatives, TemplateVariables, Tool
+from headrace.server.protocols.fields import FEW_TOOLS, Messages, NumAlternatives, TemplateVariables
 from headrace.server.protocols.tool_choice import ToolChoice, choose_tools
+from headrace.server.protocols.tool_kinds import ChatTool, OfferedTools, custom_input
 from headrace.server.served_model import ServedModel
 
 
@@ -28,7 +29,7 @@ class ChatBody(ChoicesBody):
     )
 
     messages: Messages
-    tools: Annotated[Items[Tool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[ChatTool], FEW_TOOLS] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -59,14 +60,14 @@ def prepare(served: ServedModel, body: ChatBody) -> "ChatReply":
     variables = {**thinking_variables(body.reasoning_effort), "documents": body.documents}
     conversation = Conversation(
         messages=[message.given for message in body.messages],
-        tools=[tool.given for tool in body.tools or ()],
         parallel_tool_calls=body.parallel_tool_calls,
         template_variables=variables | (as_given(body.chat_template_kwargs) or {}),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
-    choose_tools(conversation, body.tool_choice)
-    return ChatReply(served.chat_job(conversation, params, body), served, body)
+    tools = OfferedTools(body.tools or ())
+    choose_tools(conversation, body.tool_choice, tools)
+    return ChatReply(served.chat_job(conversation, params, body), served, body, tools)
 
 
 class ChatReply(ChoicesReply):
@@ -74,8 +75,10 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, served: ServedModel, body: ChatBody) -> None:
+    def __init__(self, job: Job, served: ServedModel, body: ChatBody, tools: OfferedTools) -> None:
         super().__init__(job, served, body)
+        self._tools = tools
+        self._held_calls: dict[int, list[Block]] = {}  # by choice
         self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 else None
         self._shows_reasoning = body.include_reasoning
 
@@ -91,23 +94,29 @@ class ChatReply(ChoicesReply):
         if reasoning and self._shows_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients are split between the two
         if choice.calls:
-            message["tool_calls"] = [_call(block, block.text) for block in choice.calls]
+            message["tool_calls"] = [self._call(block, block.text) for block in choice.calls]
         return {"message": message, "logprobs": self._logprobs(choice.output)}
 
     def chunk_fields(self, progress: Progress, *, first: bool) -> Json | None:
         delta: Json = {"role": "assistant", "content": ""} if first else {}
         calls: dict[int, Json] = {}
+        held = self._held_calls.setdefault(progress.choice.index, [])  # a custom tool's input is sent once it is whole
         for block, is_new, text in progress.edits:
             if block.kind == "content":
                 delta["content"] = delta.get("content", "") + text
+            elif block.kind == "call" and self._tools.callee(block.name).is_custom:
+                held += [block] * is_new
             elif block.kind == "call":
-                fragment = _call(block, "") if is_new else {"function": {"arguments": ""}}
+                fragment = self._call(block, "") if is_new else {"function": {"arguments": ""}}
                 call = calls.setdefault(block.call_index, {"index": block.call_index, **fragment})
                 call["function"]["arguments"] += text
             elif self._shows_reasoning:
                 delta["reasoning"] = delta["reasoning_content"] = text
+        while held and (progress.delta.finished() or any(edit.block.index > held[0].index for edit in progress.edits)):
+            block = held.pop(0)
+            calls[block.call_index] = {"index": block.call_index, **self._call(block, block.text)}
         if calls:
-            delta["tool_calls"] = list(calls.values())
+            delta["tool_calls"] = [calls[index] for index in sorted(calls)]
         logprobs = self._logprobs(progress.delta)
         wanted = delta or logprobs or progress.delta.finished() or self.body.return_token_ids
         return {"delta": delta, "logprobs": logprobs} if wanted else None
@@ -128,6 +137,8 @@ class ChatReply(ChoicesReply):
             "bytes": list(self.token_bytes(token)),
         }
 
-
-def _call(block: Block, arguments: str) -> Json:
-    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
+    def _call(self, block: Block, arguments: str) -> Json:
+        if self._tools.callee(block.name).is_custom:
+            custom = {"name": block.name, "input": custom_input(arguments)}
+            return {"id": block.call_id, "type": "custom", "custom": custom}
+        return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}

@@ -197,6 +197,13 @@ class StreamableReply(Reply):
         for generation in job.generations:
             generation.keeps_logprobs = not stream
 
+    def opening_events(self) -> Iterable[bytes]:
+        """They are sent at once, before the prompt is read."""
+        return ()
+
+    def keep_alive(self) -> bytes:
+        return b": ping\n\n"
+
     @abstractmethod
     def events(self, progress: Progress) -> Iterable[bytes]: ...
 

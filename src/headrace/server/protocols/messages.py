@@ -1,7 +1,8 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
+import hashlib
 from collections.abc import Collection, Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import pydantic
@@ -14,7 +15,7 @@ from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
-from headrace.server.protocols.common import GenerationBody, Json, add_reasoning, as_given
+from headrace.server.protocols.common import GenerationBody, Json, as_given
 from headrace.server.protocols.fields import (
     FEW_TOOLS,
     Format,
@@ -24,53 +25,12 @@ from headrace.server.protocols.fields import (
     Stops,
     TemplateVariables,
 )
+from headrace.server.protocols.messages_blocks import Turn, messages_of
+from headrace.server.protocols.tool_kinds import note_hosted, refuse_hosted
 from headrace.server.served_model import ServedModel
-from headrace.text.message_schema import Content, Part, RefusalPart, TextPart, text_of
+from headrace.text.message_schema import Content, text_of
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-class ToolUseBlock(Schema):
-    type: Literal["tool_use"]
-    id: Unchecked[str | None] = None
-    name: str
-    input: Unchecked[Json | None] = None
-
-
-class ToolResultBlock(Schema):
-    type: Literal["tool_result"]
-    tool_use_id: Unchecked[str | None] = None
-    content: OrEmpty[Content] = None
-    is_error: Truthy = False
-
-    @property
-    def text(self) -> str:
-        """Templates have no mark for a failure, so the text has to say it."""
-        text = text_of(self.content or "")
-        return f"Error: {text}" if self.is_error and not text.lower().startswith("error") else text
-
-
-class ThinkingBlock(Schema):
-    type: Literal["thinking"]
-    thinking: Content
-
-
-class RedactedBlock(Schema):
-    type: Literal["redacted_thinking"]
-
-
-InputBlock = (
-    str
-    | Annotated[
-        TextPart | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedBlock | RefusalPart,
-        FirstOf("a text, thinking, tool_use or tool_result block, since only text is supported"),
-    ]
-)
-
-
-class Turn(Schema):
-    role: Literal["user", "assistant", "system"]
-    content: InputBlock | Items[InputBlock]
 
 
 class CountedTool(Verbatim):
@@ -85,6 +45,24 @@ class CountedTool(Verbatim):
 class CallableTool(CountedTool):
     name: FunctionName
     input_schema: OrEmpty[JsonSchema]
+
+
+class HostedTool(Schema):
+    """A tool that only Anthropic defines, such as web_search_20250305. It is left out."""
+
+    type: str
+    name: Unchecked[str | None] = None
+
+
+def _kind_of_tool(given: Any) -> str:
+    has_own_type = isinstance(given, dict) and given.get("type") not in (None, "custom", "function")
+    return "HostedTool" if has_own_type and "input_schema" not in given else "OwnTool"
+
+
+_Hosted = Annotated[HostedTool, pydantic.Tag("HostedTool")]
+_BY_KIND = pydantic.Discriminator(_kind_of_tool)
+_AnyCountedTool = Annotated[Annotated[CountedTool, pydantic.Tag("OwnTool")] | _Hosted, _BY_KIND]
+_AnyCallableTool = Annotated[Annotated[CallableTool, pydantic.Tag("OwnTool")] | _Hosted, _BY_KIND]
 
 
 class ToolMode(Schema):
@@ -110,6 +88,7 @@ class Thinking(Verbatim):
 
 class OutputConfig(Schema):
     format: OrEmpty[Format] = None
+    effort: Unchecked[str | None] = None
 
 
 class _ConversationBody(GenerationBody):
@@ -119,11 +98,12 @@ class _ConversationBody(GenerationBody):
     system: Content | None = None
     tool_choice: _ToolChoice = None
     thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
     chat_template_kwargs: TemplateVariables | None = None
 
 
 class CountBody(_ConversationBody):
-    tools: Annotated[Items[CountedTool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[_AnyCountedTool], FEW_TOOLS] | None = None
 
     @classmethod
     def unused(cls, data: Json) -> Collection[str]:
@@ -132,9 +112,8 @@ class CountBody(_ConversationBody):
 
 class MessagesBody(_ConversationBody):
     max_tokens: MaxTokens
-    tools: Annotated[Items[CallableTool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[_AnyCallableTool], FEW_TOOLS] | None = None
     stop_sequences: Stops | None = None
-    output_config: OutputConfig | None = None
     output_format: Format | None = None
 
     @classmethod
@@ -161,16 +140,26 @@ def count_tokens(served: ServedModel, body: CountBody) -> Json:
 def _conversation(body: CountBody | MessagesBody) -> Conversation:
     messages = [{"role": "system", "content": text_of(body.system)}] if body.system else []
     for turn in body.messages:
-        messages += _messages(turn)
-    thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking and body.thinking.given else {}
+        messages += messages_of(turn)
+    thinking: Json = {}
+    if body.thinking and body.thinking.given:
+        thinking["enable_thinking"] = body.thinking.type != "disabled"
+    if body.output_config and body.output_config.effort:  # in this API it does not turn thinking on
+        thinking["reasoning_effort"] = body.output_config.effort
+    hosted = [tool for tool in body.tools or () if isinstance(tool, HostedTool)]
+    note_hosted([tool.type for tool in hosted])
     conversation = Conversation(
         messages=messages,
-        tools=[_tool(tool.given) for tool in body.tools or ()],
+        tools=[_tool(tool.given) for tool in body.tools or () if isinstance(tool, CountedTool)],
         template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
         max_thought_tokens=body.thinking.budget_tokens if body.thinking else None,
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
     )
     match choice := body.tool_choice:
+        case ToolMode(type="any") if hosted and not conversation.tools:
+            raise refuse_hosted(hosted[0].type)
+        case ForcedTool() if any(tool.name == choice.name for tool in hosted):
+            raise refuse_hosted(choice.name)
         case ToolMode():
             conversation.tool_choice = "required" if choice.type == "any" else choice.type
             conversation.parallel_tool_calls = not choice.disable_parallel_tool_use
@@ -184,25 +173,6 @@ def _tool(tool: Json) -> Json:
     return {"type": "function", "function": {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}}
 
 
-def _messages(turn: Turn) -> list[Json]:
-    """Tool results become messages of their own, before the rest of their turn."""
-    message: Json = {"role": turn.role}
-    results: list[Json] = []
-    texts: list[Part] = []
-    for block in turn.content if isinstance(turn.content, list) else [turn.content]:
-        match block:
-            case str() | TextPart() | RefusalPart():
-                texts.append(block)
-            case ToolUseBlock():
-                call = {"name": block.name, "arguments": block.input}
-                message.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": call})
-            case ToolResultBlock():
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": block.text})
-            case ThinkingBlock():
-                add_reasoning(message, text_of(block.thinking))
-    return results if results and not texts else [*results, message | {"content": text_of(texts)}]
-
-
 class MessagesReply(BlocksReply):
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:
         super().__init__(job, model, stream=stream)
@@ -213,6 +183,7 @@ class MessagesReply(BlocksReply):
         return {**self._identity, "content": content, **self._ending(), "usage": self._usage()}
 
     def begin(self) -> Iterator[Json]:
+        """It is not yet known how much is cached, so this counts the whole prompt as input. The last usage holds."""
         message: Json = {
             **self._identity,
             "content": [],
@@ -221,6 +192,9 @@ class MessagesReply(BlocksReply):
             "usage": self._usage(),
         }
         yield {"type": "message_start", "message": message}
+
+    def heartbeat(self) -> Json:
+        return {"type": "ping"}
 
     def open_block(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
@@ -235,6 +209,9 @@ class MessagesReply(BlocksReply):
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: text}}
 
     def close_block(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _signature(block.text)}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def end(self) -> Iterator[Json]:
@@ -260,11 +237,16 @@ class MessagesReply(BlocksReply):
         }
 
 
+def _signature(thought: str) -> str:
+    """It is never checked. Clients drop a thought that has none, or send it back as the answer's text."""
+    return hashlib.sha256(thought.encode()).hexdigest()
+
+
 def _content(block: Block, text: str) -> Json:
     if block.kind == "content":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": text and _signature(text)}
     try:
         arguments = msgspec.json.decode(text, type=dict)
     except (msgspec.DecodeError, RecursionError):  # cut short, or not yet begun

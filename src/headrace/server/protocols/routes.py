@@ -27,6 +27,7 @@ ROUTES = {
     "/v1/chat/completions": Route(chat.ChatBody, chat.prepare),
     "/v1/completions": Route(completions.CompletionBody, completions.prepare),
     "/v1/responses": Route(responses.ResponsesBody, responses.prepare),
+    "/v1/responses/input_tokens": Route(responses.ResponsesBody, responses.count_tokens, uses_engine=False),
     "/v1/messages": Route(messages.MessagesBody, messages.prepare),
     "/v1/messages/count_tokens": Route(messages.CountBody, messages.count_tokens, uses_engine=False),
     "/tokenize": Route(tokens.TokenizeBody, tokens.tokenize, uses_engine=False),

@@ -2,36 +2,36 @@
 
 from typing import Annotated, Literal
 
+import pydantic
+
 from headrace.core.schema import FirstOf, Items, Schema, Unchecked, Verbatim
 from headrace.frontend.conversation import Conversation
+from headrace.server import limits
+from headrace.server.protocols.tool_kinds import Hosted, OfferedTools, refuse_hosted
 
 
 class Named(Schema):
     name: str
+    namespace: str | None = None
 
 
 class NamedFunction(Schema):
-    type: Unchecked[Literal["function"]] = "function"
-    function: Named
-
-    @property
-    def name(self) -> str:
-        return self.function.name
+    type: Unchecked[Literal["function", "custom"]] = "function"
+    function: Named = pydantic.Field(validation_alias=pydantic.AliasChoices("function", "custom"))
 
 
 class NestedChoice(NamedFunction, Verbatim):
     pass
 
 
-class FlatChoice(Verbatim):
-    type: Literal["function"]
-    name: str
+class FlatChoice(Named, Verbatim):
+    type: Literal["function", "custom"]
 
 
 class AllowedTools(Verbatim):
     type: Unchecked[Literal["allowed_tools"]] = "allowed_tools"
     mode: Literal["auto", "required"]
-    tools: Items[str | Annotated[NamedFunction | Named, FirstOf("a function with a name")]]
+    tools: Items[str | Annotated[NamedFunction | Named | Hosted, FirstOf("a function with a name")]]
 
 
 class NestedAllowedTools(Verbatim):
@@ -40,19 +40,35 @@ class NestedAllowedTools(Verbatim):
 
 
 ToolChoice = Annotated[
-    Literal["auto", "none", "required"] | NestedChoice | FlatChoice | NestedAllowedTools | AllowedTools,
+    Literal["auto", "none", "required"] | NestedChoice | FlatChoice | NestedAllowedTools | AllowedTools | Hosted,
     FirstOf('"auto", "none", "required", a named function or allowed tools', kinds=(str, dict)),
 ]
 
 
-def choose_tools(conversation: Conversation, choice: ToolChoice) -> None:
+def choose_tools(conversation: Conversation, choice: ToolChoice, offered: OfferedTools) -> None:
+    conversation.tools = offered.functions
     match choice:
         case str():
             conversation.tool_choice = choice
+        case Hosted():
+            raise refuse_hosted(choice.type)
         case NestedChoice() | FlatChoice():
-            conversation.force_call(choice.name)
+            conversation.force_call(*_names(choice, offered))
         case NestedAllowedTools():
-            choose_tools(conversation, choice.allowed_tools)
+            choose_tools(conversation, choice.allowed_tools, offered)
         case AllowedTools():
+            limits.at_most("allowed tools", len(choice.tools), limits.MAX_TOOLS)
             conversation.tool_choice = choice.mode
-            conversation.allowed_tools = [tool if isinstance(tool, str) else tool.name for tool in choice.tools]
+            conversation.allowed_tools = [name for tool in choice.tools for name in _names(tool, offered)]
+    is_callable = conversation.tools and conversation.allowed_tools != []
+    if conversation.tool_choice == "required" and offered.hosted and not is_callable:
+        raise refuse_hosted(offered.hosted[0])
+
+
+def _names(tool: str | NamedFunction | Named | Hosted, offered: OfferedTools) -> list[str]:
+    match tool:
+        case str():
+            return offered.names_of(tool)
+        case NamedFunction(function=named) | (Named() as named):
+            return offered.names_of(named.name, named.namespace)
+    return []

@@ -1,0 +1,89 @@
+"""Shortens a conversation that has outgrown the context, for `truncation: "auto"`."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from headrace.frontend.conversation import Conversation
+from headrace.frontend.prompts import PromptTooLong
+from headrace.server import limits
+from headrace.server.served_model import ServedModel
+
+Messages = list[dict[str, Any]]
+
+_GAP = "\n[...]\n"
+_MIN_CHARACTERS = 32
+
+
+def fit_conversation(served: ServedModel, conversation: Conversation, max_tokens: int | None) -> Conversation:
+    """Drops the oldest turns, and then the middle of the longest messages. System messages and tools stay.
+
+    If nothing helps it is returned whole, to be refused.
+    """
+    context, messages = served.inputs.prompts.max_length, conversation.messages
+    reply_tokens = min(max_tokens or context // 16, context // 4)
+
+    def fits(candidate: Messages, num_spare: int = reply_tokens) -> bool:
+        if len(candidate) > limits.MAX_MESSAGES:
+            return False
+        try:
+            return len(served.chat_prompt(replace(conversation, messages=candidate)).token_ids) + num_spare <= context
+        except PromptTooLong:
+            return False
+
+    def first_that_fits(steps: Sequence[int], shorten: Callable[[int], Messages]) -> Messages | None:
+        index = bisect.bisect_left(steps, True, key=lambda step: fits(shorten(step)))
+        return shorten(steps[index]) if index < len(steps) else None
+
+    if not messages or fits(messages):
+        return conversation
+    starts = _starts(messages, context // 3)
+    shorter = first_that_fits(starts, lambda start: _from(messages, start))
+    if shorter is None:
+        last = _from(messages, starts[-1])
+        shorter = last if fits(last, 1) else first_that_fits(_lengths(last), lambda length: _cut(last, length))
+    return replace(conversation, messages=shorter or messages)
+
+
+def _starts(messages: Messages, step_bytes: int) -> list[int]:
+    """The indices from which the conversation may be kept. None parts a call from its result.
+
+    Each new start costs a whole prefill. So they are `step_bytes` apart, and later turns do not move them.
+    """
+    starts, latest, num_bytes = [0], 0, 0
+    for index, message in enumerate(messages):
+        follows_result = index > 0 and messages[index - 1]["role"] == "tool"
+        if message["role"] == "user" or (message["role"] == "assistant" and follows_result):
+            latest = index
+            if num_bytes >= step_bytes:
+                starts.append(index)
+                num_bytes = 0
+        if message["role"] != "system":
+            num_bytes += len(msgspec.json.encode(message))
+    return starts if starts[-1] == latest else [*starts, latest]
+
+
+def _from(messages: Messages, start: int) -> Messages:
+    """Earlier system messages stay. So does the user's request, if `start` is among the calls made for it."""
+    kept = [message for message in messages[:start] if message["role"] == "system"]
+    if messages[start]["role"] != "user":
+        kept += [message for message in messages[:start] if message["role"] == "user"][-1:]
+    return kept + messages[start:]
+
+
+def _lengths(messages: Messages) -> list[int]:
+    """Ever smaller bounds on a message's characters."""
+    lengths = [max(len(message["content"]) for message in messages)]
+    while lengths[-1] > _MIN_CHARACTERS:
+        lengths.append(lengths[-1] * 9 // 10)
+    return lengths
+
+
+def _cut(messages: Messages, length: int) -> Messages:
+    def cut(text: str) -> str:
+        return text[: length // 2] + _GAP + text[-(length // 2) :] if len(text) > length + len(_GAP) else text
+
+    return [one if one["role"] == "system" else one | {"content": cut(one["content"])} for one in messages]
