@@ -1,6 +1,6 @@
 """Alternates Headrace with its peers on the same GGUF file, and prints each row's median speeds and ratios.
 
-python benchmarks/compare.py [--long Q4_0] [--llama-bench NAME=PATH] [--openvino PYTHON] [--chart FILE]
+python benchmarks/compare.py [--long Q4_0] [--llama-bench NAME=PATH] [--openvino PYTHON] [--vllm PYTHON] [--chart FILE]
 """
 
 import argparse
@@ -114,6 +114,7 @@ def main() -> None:
     parser.add_argument("--long", nargs="*", default=[], help="types that also get the 4096-token rows, in minutes")
     parser.add_argument("--llama-bench", action="append", default=[], metavar="NAME=PATH")
     parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="with openvino-genai and optimum-intel")
+    parser.add_argument("--vllm", type=Path, metavar="PYTHON", help="with a CPU build of vLLM, for the F16 rows")
     parser.add_argument("--chart", type=Path, help="draws the first type's rows")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int)
@@ -123,6 +124,7 @@ def main() -> None:
         name or Path(path).name: Path(path) for name, _, path in (one.rpartition("=") for one in arguments.llama_bench)
     }
     names = ["Headrace", "llama.cpp", *programs, *["OpenVINO GenAI"] * bool(arguments.openvino)]
+    names += ["vLLM"] * bool(arguments.vllm)
     machine = f"{processor()}; {choose_isa()} kernels"
     print(f"{arguments.model} on {machine}\n")
     print(f"| Weights | Work | {' | '.join(names)} | Of the limit |\n{'|---' * (len(names) + 3)}|")
@@ -133,15 +135,17 @@ def main() -> None:
         path, table = gguf_of(arguments.model, weights), []
         with LLM(path, enable_prefix_caching=False, num_threads=arguments.threads) as llm, ExitStack() as stack:
             threads = llm.stats()["num_threads"]
-            engines = [partial(peers.headrace, llm), partial(peers.llama_cpp, path, threads)]
-            engines += [partial(peers.llama_bench, program, path, threads) for program in programs.values()]
+            engines = {"Headrace": partial(peers.headrace, llm), "llama.cpp": partial(peers.llama_cpp, path, threads)}
+            engines |= {name: partial(peers.llama_bench, program, path, threads) for name, program in programs.items()}
             if arguments.openvino:
                 folders = checkpoint_of(arguments.model), CACHE / arguments.model / f"openvino-{weights}"
-                engines.append(
-                    stack.enter_context(closing(peers.OpenVino(arguments.openvino, *folders, weights, threads)))
-                )
+                peer = peers.ScriptedPeer(arguments.openvino, "openvino_peer.py", *folders, weights, threads)
+                engines["OpenVINO GenAI"] = stack.enter_context(closing(peer))
+            if arguments.vllm and weights == "F16":
+                peer = peers.ScriptedPeer(arguments.vllm, "vllm_peer.py", checkpoint_of(arguments.model), threads)
+                engines["vLLM"] = stack.enter_context(closing(peer))
             for work in works:
-                table += (rows := alternate(dict(zip(names, engines, strict=True)), work, arguments.rounds))
+                table += (rows := alternate(engines, work, arguments.rounds))
                 for row, limit in zip(rows, limits(path, threads, work), strict=True):
                     share = statistics.median(row.rates["Headrace"]) / limit
                     print(f"| {weights} | {row.name} | {' | '.join(map(row.cell, names))} | {share:.0%} |", flush=True)

@@ -126,13 +126,14 @@ def llama_bench(program: Path, path: Path, num_threads: int, work: Work) -> Iter
     yield [partial(run, repack) for repack in settings if work.num_streams == 1 or batched.exists()]
 
 
-class OpenVino:
-    """In a process of its own, since its exporter needs another version of transformers."""
+class ScriptedPeer:
+    """A script of this folder, in another Python environment, since such peers pin other versions of our packages."""
 
-    def __init__(self, python: Path, checkpoint: Path, folder: Path, weights: str, num_threads: int) -> None:
-        command = [python, Path(__file__).with_name("openvino_peer.py"), checkpoint, folder, weights, str(num_threads)]
-        # CI turns OpenVINO's and NNCF's telemetry off.
-        environment = os.environ | {"CI": "true", "NNCF_CI": "1", "HF_HUB_OFFLINE": "1"}
+    def __init__(self, python: Path, script: str, *arguments: object) -> None:
+        command = [python, Path(__file__).with_name(script), *map(str, arguments)]
+        # These turn off the telemetry of OpenVINO, NNCF and vLLM.
+        quiet = {"CI": "true", "NNCF_CI": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+        environment = os.environ | quiet
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
