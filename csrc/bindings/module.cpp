@@ -80,10 +80,10 @@ nb::object sample_edited(const std::string& isa, const Vector& given_logits, con
 
 nb::object blocks_to_records(const std::string& block_type, int num_inputs, const Bytes& rows) {
   const BlockType& type = block_type_named(block_type, num_inputs);
-  const size_t row_bytes = type.row_bytes(num_inputs), stride = record_bytes(type.format, num_inputs);
+  const size_t row_bytes = type.row_bytes(num_inputs), stride = record_bytes(type.plain.format, num_inputs);
   require(rows.size() % row_bytes == 0, "bytes that make whole rows", rows.size());
   std::vector<uint8_t> records(rows.size() / row_bytes * stride);
-  type.to_records(rows.data(), rows.size() / row_bytes, num_inputs, records.data());
+  type.plain.to_records(rows.data(), rows.size() / row_bytes, num_inputs, records.data());
   return to_array(std::move(records), stride);
 }
 
@@ -118,6 +118,11 @@ void bind_formats(nb::module_& module) {
       .value("plain", Rounding::plain)
       .value("rotated", Rounding::rotated);
   nb::class_<Format>(module, "Format").def(nb::init<Number, Number, int, Offsets, bool>());
+  module.def("set_grid", [](const std::string& block_type, const Bytes& values) {
+    set_grid(block_type, {reinterpret_cast<const int8_t*>(values.data()), values.size()});
+  });
+  module.def("block_format", [](const std::string& block_type) { return block_type_named(block_type).held.format; });
+  module.def("blocks_to_records", &blocks_to_records);
   nb::class_<CacheFormat>(module, "CacheFormat").def(nb::init<Number, float>());
 }
 
@@ -246,7 +251,6 @@ NB_MODULE(_native, module) {
   using namespace headrace;
   // An engine that is still open when the interpreter exits is not a leak.
   nb::set_leak_warnings(false);
-  module.def("blocks_to_records", &blocks_to_records);
   module.def("sample_edited", &sample_edited);
   module.def("num_tasks_run", &ThreadPool::num_tasks_run);
   module.def("supported_isas", &supported_isas);

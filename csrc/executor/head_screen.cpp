@@ -36,7 +36,7 @@ bool HeadScreen::suits(const Product& head, int first_token) {
   const Format format = head.main.matrix->format;
   return first_token % 8 == 0 && !head.activation && !head.up && !head.residual && head.main.bias.empty() &&
          head.main.matrix->order.empty() && !head.out->grouped && head.out->width >= kMinOutputs &&
-         bit_width(format.values) >= 8 && format.offsets == Offsets::none && format.span >= kGroupSize &&
+         stored_bits(format) >= 8 && format.offsets == Offsets::none && format.span >= kGroupSize &&
          is_integer(format.values) == (head.main.rounding() != Rounding::none);
 }
 

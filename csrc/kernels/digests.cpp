@@ -47,6 +47,11 @@ struct Trial {
 
   Bytes random_matrix(Format format, int depth) {
     Bytes matrix(kNumPanels * panel_bytes(format, depth));
+    if (format.coding != Coding::none) {
+      // Any bytes are codes. Without the second highest bit of each, every scale is finite.
+      for (uint8_t& byte : matrix) byte = random_bits() & 0xbf;
+      return matrix;
+    }
     for (int index = 0; index < kNumPanels; ++index) {
       uint8_t* panel = &matrix[index * panel_bytes(format, depth)];
       if (format.rotated) {
@@ -95,12 +100,27 @@ struct Trial {
       kernels.multiply_groups(panels, groups.data(), num_rows, out.data(), kWidth, scratch.data());
       report(name + " multiply_groups", out);
     }
+    if (format.coding != Coding::none) return;
     Bytes screen(panel_bytes({kScreenNumber}, depth));
     const PanelLengths lengths =
         kernels.screen_panel({&matrix[2 * matrix.size() / kNumPanels], format, 1, depth}, screen.data());
     report(name + " screen_panel", screen.data(), screen.size());
     kernels.add_margins(row.data(), &lengths, 1, 0.3f, 0.01f);
     report(name + " add_margins", row);
+  }
+
+  void run_coded(Format format, Coding coding) {
+    Codebook codebook{};
+    const int level_mask = (1 << bit_width(format.values)) - 1, entry_mask = coding < Coding::iq3_xxs ? 0xffff : 0x7777;
+    for (int i = 0; i < 16; ++i) {
+      const int level = (random_bits() & level_mask) | 1;
+      for (int copy = 0; copy < 4; ++copy)
+        codebook.levels[16 * copy + i] = is_grid(coding) && i < 8 ? level % 64 : level;
+    }
+    for (uint16_t& entry : codebook.entries) entry = random_bits() & entry_mask;
+    format.coding = coding;
+    format.codebook = &codebook;
+    run_products(format, "coding " + std::to_string(int(coding)), 2 * kBlockSize, {1, 2, 5, 19});
   }
 
   void run_rows() {
@@ -188,6 +208,11 @@ void run_thoroughly(Trial& trial) {
   for (size_t i = 0; i < formats.size(); ++i) {
     trial.run_products(formats[i], "format " + std::to_string(i), 300, {1, 2, 3, 4, 5, 7, 8, 13, 75});
   }
+  trial.run_coded({int4, int8, 16, Offsets::minima}, Coding::two_bits);
+  trial.run_coded({int4, int8, 16}, Coding::three_bits);
+  for (const Format format : {Format{int8}, {int8, int8}, {int5, bfloat16}}) trial.run_coded(format, Coding::table);
+  for (const Coding coding : {Coding::iq2_xs, Coding::iq2_s}) trial.run_coded({int8, int8, 16}, coding);
+  for (const Coding coding : {Coding::iq2_xxs, Coding::iq3_xxs, Coding::iq3_s}) trial.run_coded({int8, int8}, coding);
   // Deeper than the stretch that a matrix unit unpacks at once.
   for (const Format format : {Format{int4}, {int6, int8, 16}}) trial.run_products(format, "deep", 1100, {17});
   for (const CacheFormat format : {CacheFormat{float32}, {float16}, {int8}, {float8}, {float8, 0.01f}}) {

@@ -32,6 +32,45 @@ enum class Offsets {
   minima,       // scale * level + minimum, the minimum being stored like the scale
 };
 
+// Most of GGUF's small types store codes that are narrower than the levels they stand for.
+enum class Coding {
+  none,
+  two_bits,    // the int4 levels from 0 to 3. An int8 scale and its negated minimum are the two nibbles of one byte.
+  three_bits,  // the int4 levels from 4 to 11, less 4
+  table,       // nibbles, which index Codebook::levels
+  // Indices of Codebook::entries, and a sign for each input: see Grid.
+  iq2_xxs,
+  iq2_xs,
+  iq2_s,
+  iq3_xxs,
+  iq3_s,
+};
+static constexpr bool is_grid(Coding coding) { return coding > Coding::table; }
+
+struct alignas(64) Codebook {
+  int8_t levels[4 * 16];  // the same 16, four times over
+  // A grid's entries, each as the places in `levels` of its magnitudes. Bit 3 of a place negates the level.
+  uint16_t entries[1024 + 1];
+};
+
+// A block of a grid has a header like any other, whose scales are odd numbers. A scale is negated where the span's
+// levels have an odd common factor. Then come the vectors that hold the indices' high bits, and then for each group
+// a vector of signs and one or two vectors of the indices' low bytes.
+struct Grid {
+  int high_bits;     // of an index, beyond 8
+  int entry_inputs;  // 8 magnitudes of two bits, or 4 of four bits
+  float unit;        // a factor in every scale
+
+  constexpr int num_entries() const { return 256 << high_bits; }
+  constexpr int high_vectors() const { return kBlockSize / entry_inputs * high_bits / 32; }
+  constexpr int group_vectors() const { return 1 + kGroupSize / entry_inputs / 4; }
+  constexpr int block_vectors() const { return high_vectors() + kBlockSize / kGroupSize * group_vectors(); }
+};
+static constexpr Grid grid_of(Coding coding) {
+  constexpr Grid kGrids[] = {{0, 8, 0.125f}, {1, 8, 0.125f}, {2, 8, 0.125f}, {0, 4, 0.25f}, {1, 4, 1}};
+  return kGrids[static_cast<int>(coding) - static_cast<int>(Coding::iq2_xxs)];
+}
+
 // All but `values` apply to scaled numbers only.
 struct Format {
   Number values;
@@ -39,9 +78,17 @@ struct Format {
   int span = kGroupSize;            // inputs to a scale: 16, or a multiple of 32
   Offsets offsets = Offsets::none;
   bool rotated = false;  // each group is stored multiplied by the 32-point Hadamard matrix
+  Coding coding = Coding::none;
+  const Codebook* codebook = nullptr;  // of a table or a grid
 
   bool operator==(const Format&) const = default;
 };
+
+// The bits that a weight takes, but for its scale. A grid counts as the table that it is decoded to.
+static constexpr int stored_bits(Format format) {
+  if (format.coding == Coding::none) return bit_width(format.values);
+  return format.coding == Coding::two_bits ? 2 : format.coding == Coding::three_bits ? 3 : 4;
+}
 
 // Where a row's planes start, in bytes. A panel has the same planes with 16 lanes to each entry, and then its values.
 struct Planes {
@@ -52,6 +99,7 @@ static constexpr Planes planes_of(Format format, int num_inputs) {
   const size_t num_spans = ceil_div(num_inputs, format.span), scales = num_spans * bit_width(format.scales) / 8;
   const size_t blocks = format.scales == Number::int8 ? ceil_div(num_inputs, kBlockSize) * sizeof(Half) : 0;
   const size_t offsets = scales + blocks;
+  if (format.coding == Coding::two_bits) return {scales, offsets, offsets, offsets + blocks};
   if (format.offsets == Offsets::minima) return {scales, offsets, offsets + scales, 2 * offsets};
   return {scales, offsets, offsets, offsets + (format.offsets == Offsets::zero_points ? num_spans : 0)};
 }
@@ -69,9 +117,10 @@ static constexpr size_t block_header_bytes(Format format) {
   return format.scales == Number::int8 ? planes_of(format, kBlockSize).end * kLanes : 0;
 }
 
-// Floats lie as [input][16]. A group of integers is bit_width vectors whose lanes hold four consecutive inputs.
+// Floats lie as [input][16]. A group of integers is stored_bits vectors whose lanes hold four consecutive inputs.
 static constexpr size_t group_stride(Format format) {
-  return kGroupSize * kLanes * bit_width(format.values) / 8 + inline_scale_bytes(format);
+  if (is_grid(format.coding)) return grid_of(format.coding).block_vectors() * 4 * kLanes / (kBlockSize / kGroupSize);
+  return kGroupSize * kLanes * stored_bits(format) / 8 + inline_scale_bytes(format);
 }
 static constexpr size_t scale_stride(Format format) {
   return inline_scale_bytes(format) ? group_stride(format) : kLanes * bit_width(format.scales) / 8;
@@ -100,6 +149,9 @@ constexpr int kMaxFields = 3;
 // A group's inputs [4 * step, 4 * step + 4). Most steps are one field, which unpacks in one instruction.
 // int8 levels are stored less their middle, as signed bytes.
 static constexpr BitField level_field(int bits, int step, int index) {
+  if (bits == 2) return {step / 4, step % 4 * 2, 0, index ? 0 : 2};
+  if (bits == 3 && step < 6) return {step / 2, step % 2 * 3, 0, index ? 0 : 3};
+  if (bits == 3) return index ? BitField{2, step, 2, index == 1} : BitField{step - 6, 6, 0, 2};
   if (bits == 4) return {step / 2, step % 2 * 4, 0, index ? 0 : 4};
   if (step < bits) return {step, 0, 0, index ? 0 : bits};
   if (bits == 6) return {(step - 6) * 3 + index, 6, 2 * index, 2};

@@ -1,14 +1,22 @@
 // Chooses the integer product that reads a format.
 #pragma once
 
+#include "kernels/grids.h"
 #include "kernels/matmul_int.h"
 
 namespace headrace::HEADRACE_ISA {
 
-inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
-                            float* scratch) {
-  const Format format = matrix.format;
-  const auto multiply = [&]<class Levels, int Parts, class Scales>() {
+// What a product takes besides its matrix.
+struct ProductCall {
+  const ActivationGroup* x;
+  int num_rows;
+  float* out;
+  size_t out_stride;
+  float* scratch;
+
+  template <class Levels, int Parts, class Scales>
+  void run(Panels matrix) const {
+    const Format format = matrix.format;
     const IntegerProduct<Levels, Parts, Scales> product{Levels(format),
                                                         Scales(matrix, kGroupSize / Parts, scratch),
                                                         panel_bytes(format, matrix.num_inputs),
@@ -20,16 +28,20 @@ inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_row
                                                         out,
                                                         out_stride};
     run_product(product, num_rows, matrix.num_panels);
-  };
+  }
+};
+
+inline void multiply_levels(Panels matrix, const ProductCall& call) {
+  const Format format = matrix.format;
   const auto is = [&](Number values, Number scales, Offsets offsets) {
     return format.values == values && format.scales == scales && format.offsets == offsets;
   };
   // Scales that take several instructions to read are expanded first, if many tiles would read each. A sweep reads
   // each once.
-  const bool is_read_seldom = kHasManyRegisters || num_rows <= 8;
+  const bool is_read_seldom = kHasManyRegisters || call.num_rows <= 8;
 #define HEADRACE_IF_STORED(bits, parts, Scale, scales, offsets) \
   if (is(Number::int##bits, Number::scales, Offsets::offsets))  \
-    return multiply.template operator()<PlainLevels<bits>, parts, StoredScales<Scale, Offsets::offsets>>();
+    return call.run<PlainLevels<bits>, parts, StoredScales<Scale, Offsets::offsets>>(matrix);
   // The formats that most checkpoints have.
   if (format.span >= kGroupSize && (format.span & (format.span - 1)) == 0) {
     HEADRACE_IF_STORED(4, 1, Half, float16, none)
@@ -50,13 +62,55 @@ inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_row
   }
 #undef HEADRACE_IF_STORED
   if (format.values == Number::int6 && format.offsets == Offsets::none)
-    return multiply.template operator()<PlainLevels<6>, 2, ExpandedScales<false>>();
+    return call.run<PlainLevels<6>, 2, ExpandedScales<false>>(matrix);
   with_bits(format.values, [&]<int Bits>() {
     if constexpr (Bits != 6) {  // whose sums over a whole group would not fit 16 bits
-      if (format.span >= kGroupSize) return multiply.template operator()<PlainLevels<Bits>, 1, ExpandedScales<>>();
+      if (format.span >= kGroupSize) return call.run<PlainLevels<Bits>, 1, ExpandedScales<>>(matrix);
     }
-    multiply.template operator()<PlainLevels<Bits>, 2, ExpandedScales<>>();
+    call.run<PlainLevels<Bits>, 2, ExpandedScales<>>(matrix);
   });
+}
+
+// A grid costs too much to decode inside a tile, so it is decoded into the scratch memory first.
+inline void multiply_grid(Panels matrix, ProductCall call) {
+  using Scales = StoredScales<float, Offsets::none>;
+  const Format decoded = decoded_format(matrix.format);
+  const size_t stride = panel_bytes(decoded, matrix.num_inputs);
+  const int at_once = call.num_rows <= 2 ? 1 : kMaxStreams;
+  auto* copy = reinterpret_cast<uint8_t*>(call.scratch);
+  for (int first = 0; first < matrix.num_panels; first += at_once, call.out += at_once * kLanes) {
+    const Panels panels{copy, decoded, smaller(at_once, matrix.num_panels - first), matrix.num_inputs};
+    for (int i = 0; i < panels.num_panels; ++i) {
+      decode_grid(panel_of(matrix, first + i), 0, matrix.num_inputs, copy + i * stride);
+    }
+    // As plain levels IQ3_XXS has 6 bits, whose groups are summed in halves.
+    if (decoded.span < kGroupSize || matrix.format.coding == Coding::iq3_xxs) {
+      call.run<TableLevels<8>, 2, Scales>(panels);
+    } else {
+      call.run<TableLevels<8>, 1, Scales>(panels);
+    }
+  }
+}
+
+inline void multiply_groups(Panels matrix, const ActivationGroup* x, int num_rows, float* out, size_t out_stride,
+                            float* scratch) {
+  const ProductCall call{x, num_rows, out, out_stride, scratch};
+  using BlockScales = StoredScales<int8_t, Offsets::none>;
+  switch (matrix.format.coding) {
+    case Coding::none:
+      return multiply_levels(matrix, call);
+    case Coding::two_bits:
+      return call.run<PlainLevels<4, 2>, 2, StoredScales<ScaleAndMinimum, Offsets::minima>>(matrix);
+    case Coding::three_bits:
+      return call.run<PlainLevels<3>, 2, BlockScales>(matrix);
+    case Coding::table:
+      if (matrix.format.scales == Number::int8) return call.run<TableLevels<8>, 1, BlockScales>(matrix);
+      if (matrix.format.scales == Number::float16)
+        return call.run<TableLevels<8>, 1, StoredScales<Half, Offsets::none>>(matrix);
+      return call.run<TableLevels<5>, 1, StoredScales<BrainFloat, Offsets::none>>(matrix);
+    default:
+      return multiply_grid(matrix, call);
+  }
 }
 
 }  // namespace headrace::HEADRACE_ISA

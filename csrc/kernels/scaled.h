@@ -31,6 +31,11 @@ HEADRACE_INLINE Floats load_vector(const uint8_t* plane, size_t index) {
   return load(reinterpret_cast<const T*>(plane) + index * kLanes);
 }
 
+// A scale in the low nibble, and a negated minimum in the high one.
+struct ScaleAndMinimum {
+  uint8_t nibbles;
+};
+
 // A panel's scales and offsets. `Scale` is the type of the format's scales.
 template <class Scale>
 class Header {
@@ -43,8 +48,20 @@ class Header {
         planes_(planes_of(panel.format, kInBlocks ? kBlockSize : panel.num_inputs)) {}
 
   // Of the span with this index.
-  HEADRACE_INLINE Floats scale(size_t span) const { return factor(0, planes_.block_scales, span); }
-  HEADRACE_INLINE Floats minimum(size_t span) const { return factor(planes_.offsets, planes_.block_minima, span); }
+  HEADRACE_INLINE Floats scale(size_t span) const {
+    if constexpr (kIsPaired) {
+      return block_factor(planes_.block_scales, span) * to_floats(pair(span) & splat_int(15));
+    } else {
+      return factor(0, planes_.block_scales, span);
+    }
+  }
+  HEADRACE_INLINE Floats minimum(size_t span) const {
+    if constexpr (kIsPaired) {
+      return block_factor(planes_.block_minima, span) * to_floats(splat_int(0) - (pair(span) >> 4));
+    } else {
+      return factor(planes_.offsets, planes_.block_minima, span);
+    }
+  }
   HEADRACE_INLINE Floats zero_point(size_t span) const {
     return load_vector<int8_t>(block_of(span) + planes_.offsets * kLanes, within_block(span));
   }
@@ -65,6 +82,7 @@ class Header {
 
  private:
   static constexpr bool kInBlocks = sizeof(Scale) == 1;
+  static constexpr bool kIsPaired = requires(Scale scale) { scale.nibbles; };
 
   HEADRACE_INLINE const uint8_t* block_of(size_t span) const {
     return kInBlocks ? data_ + (span >> shift_) * stride_ : data_;
@@ -74,8 +92,12 @@ class Header {
     const size_t stride = sizeof(Scale) == 2 ? stride_ : sizeof(Scale) * kLanes;
     const Floats entry = load_vector<Scale>(block_of(span) + plane * kLanes + within_block(span) * stride, 0);
     if constexpr (!kInBlocks) return entry;
-    return load_vector<Half>(block_of(span) + block_plane * kLanes, 0) * entry;
+    return block_factor(block_plane, span) * entry;
   }
+  HEADRACE_INLINE Floats block_factor(size_t plane, size_t span) const {
+    return load_vector<Half>(block_of(span) + plane * kLanes, 0);
+  }
+  HEADRACE_INLINE Ints pair(size_t span) const { return widen_bytes(block_of(span) + within_block(span) * kLanes); }
 
   const uint8_t* data_;
   int shift_;      // from a span to its block
@@ -89,6 +111,7 @@ HEADRACE_INLINE void with_header(Panels panel, Visit visit) {
   if (panel.format.scales == Number::float16) return visit(Header<Half>(panel));
   if (panel.format.scales == Number::bfloat16) return visit(Header<BrainFloat>(panel));
   if (panel.format.scales == Number::float32) return visit(Header<float>(panel));
+  if (panel.format.coding == Coding::two_bits) return visit(Header<ScaleAndMinimum>(panel));
   visit(Header<int8_t>(panel));
 }
 

@@ -16,7 +16,7 @@ inline PanelLengths screen_panel(Panels panel, uint8_t* screen) {
     Floats values[kGroupSize];
     if (is_integer(format.values)) {
       const uint8_t* levels = panel.data + values_offset(format, panel.num_inputs, first);
-      centre_group(levels, format.values, values);
+      centre_group(levels, format, values);
       with_header(panel, [&](const auto header) {
         const Floats scale = header.scale(first / format.span);
         for (Floats& value : values) value = value * scale;

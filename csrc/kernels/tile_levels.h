@@ -9,15 +9,29 @@
 
 namespace headrace::HEADRACE_ISA {
 
-// Levels that are stored as they are.
-template <int Bits>
+// Levels that are stored as they are, without any high bits that are always zero.
+template <int Bits, int StoredBits = Bits>
 struct PlainLevels {
-  static constexpr int kBits = Bits, kVectors = Bits;
+  static constexpr int kBits = Bits, kVectors = StoredBits;
 
   explicit PlainLevels(Format) {}
 
   HEADRACE_INLINE Ints unpack(const uint8_t* group, int step) const {
-    return Dot<Bits>::operand(unpack_levels<Bits>(group, step));
+    return Dot<Bits>::operand(unpack_levels<StoredBits>(group, step));
+  }
+};
+
+// Nibbles that index a table of levels.
+template <int Bits>
+struct TableLevels {
+  static constexpr int kBits = Bits, kVectors = 4;
+
+  Ints table;
+
+  explicit TableLevels(Format format) : table(Dot<Bits>::operand(load_ints(format.codebook->levels))) {}
+
+  HEADRACE_INLINE Ints unpack(const uint8_t* group, int step) const {
+    return look_up_bytes(table, unpack_levels<4>(group, step));
   }
 };
 

@@ -1,7 +1,7 @@
 // From panels to float32. A scaled weight gets the bits that its file format's own decoder gives it.
 #pragma once
 
-#include "kernels/scaled.h"
+#include "kernels/grids.h"
 
 namespace headrace::HEADRACE_ISA {
 
@@ -11,15 +11,28 @@ HEADRACE_INLINE void widen_vectors(const uint8_t* from, int num_vectors, float* 
 }
 
 // Each level less the middle one.
-inline void centre_group(const uint8_t* group, Number number, Floats (&values)[kGroupSize]) {
-  with_bits(number, [&]<int Bits>() {
-    HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
-      const Ints levels = unpack_levels<Bits>(group, step) ^ splat_int(Bits == 8 ? 0x80808080 : 0);
-      HEADRACE_UNROLL for (int i = 0; i < 4; ++i) {
-        values[4 * step + i] = to_floats(((levels >> 8 * i) & splat_int(0xff)) - splat_int(1 << (Bits - 1)));
-      }
+inline void centre_group(const uint8_t* group, Format format, Floats (&values)[kGroupSize]) {
+  Ints steps[kGroupSize / 4];
+  const auto unpack = [&]<int Bits>() {
+    HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) steps[step] = unpack_levels<Bits>(group, step);
+  };
+  if (format.coding == Coding::two_bits) {
+    unpack.template operator()<2>();
+  } else if (format.coding == Coding::three_bits) {
+    unpack.template operator()<3>();
+  } else {
+    with_bits(format.coding == Coding::table ? Number::int4 : format.values, unpack);
+  }
+  if (format.coding == Coding::table) {
+    for (Ints& codes : steps) codes = look_up_bytes(load_ints(format.codebook->levels), codes);
+  }
+  const Ints middle = splat_int(format.coding == Coding::three_bits ? 4 : middle_level(format.values));
+  const Ints signs = splat_int(format.values == Number::int8 ? 0x80808080 : 0);
+  HEADRACE_UNROLL for (int step = 0; step < kGroupSize / 4; ++step) {
+    HEADRACE_UNROLL for (int i = 0; i < 4; ++i) {
+      values[4 * step + i] = to_floats((((steps[step] ^ signs) >> 8 * i) & splat_int(0xff)) - middle);
     }
-  });
+  }
 }
 
 // Inputs [first, first + count) of one group.
@@ -30,7 +43,7 @@ inline void widen_group(Panels panel, int first, int count, float* out) {
   if (format.values == Number::float8) {
     for (int i = 0; i < kGroupSize; ++i) values[i] = load_vector<Float8>(group, i);
   } else {
-    centre_group(group, format.values, values);
+    centre_group(group, format, values);
   }
   if (format.rotated) rotate_lanewise(values);
   with_header(panel, [&](const auto header) {
@@ -53,8 +66,16 @@ inline void widen_group(Panels panel, int first, int count, float* out) {
   });
 }
 
-// Inputs [first, first + count) of the first panel as float32 [count][16]; `first` is a multiple of 32.
+// Inputs [first, first + count) of the first panel as float32 [count][16]; `first` is a multiple of 32, and in a
+// grid both are multiples of 256.
 inline void widen_panel(Panels panel, int first, int count, float* out) {
+  if (is_grid(panel.format.coding)) {
+    alignas(64) uint8_t block[kDecodedBlockBytes];
+    for (int i = 0; i < count; i += kBlockSize) {
+      widen_panel(decode_grid(panel, first + i, kBlockSize, block), 0, kBlockSize, out + size_t(i) * kLanes);
+    }
+    return;
+  }
   const Number number = panel.format.values;
   const uint8_t* from = panel.data + values_offset(panel.format, panel.num_inputs, first);
   if (number == Number::float32) return widen_vectors<float>(from, count, out);
@@ -67,9 +88,9 @@ inline void widen_panel(Panels panel, int first, int count, float* out) {
 
 inline void read_row(Panels matrix, int row, float* out) {
   const Panels panel = panel_of(matrix, row / kLanes);
-  for (int first = 0; first < matrix.num_inputs; first += kGroupSize) {
-    const int count = smaller(kGroupSize, matrix.num_inputs - first);
-    float columns[kGroupSize * kLanes];
+  for (int first = 0; first < matrix.num_inputs; first += kBlockSize) {
+    const int count = smaller(kBlockSize, matrix.num_inputs - first);
+    float columns[kBlockSize * kLanes];
     widen_panel(panel, first, count, columns);
     for (int i = 0; i < count; ++i) out[first + i] = columns[i * kLanes + row % kLanes];
   }

@@ -1,167 +1,98 @@
 #include "weights/gguf_blocks.h"
 
-#include <algorithm>
-#include <cstring>
-
-#include "runtime/checks.h"
+#include "weights/grid_blocks.h"
 #include "weights/records.h"
 
 namespace headrace {
-namespace {
+namespace blocks {
 
-// Where one block's parts go in a record.
-struct BlockTarget {
-  uint8_t *scales, *block_scale, *minima, *block_minimum, *levels;
-};
-
-using Bytes = uint8_t __attribute__((vector_size(16)));
-
-// The field of `width` bits from `bit` on, of 16 bytes.
-Bytes field(const uint8_t* from, int bit, int width) {
-  Bytes bytes;
-  std::memcpy(&bytes, from, sizeof bytes);
-  const uint8_t mask = (1 << width) - 1;
-  return bytes >> bit & mask;
-}
-// Bit i of two bytes in byte i.
-Bytes spread_bits(const uint8_t* from) {
-  constexpr Bytes kBits = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
-  const uint64_t copies[2] = {from[0] * 0x0101010101010101ull, from[1] * 0x0101010101010101ull};
-  return Bytes((__builtin_bit_cast(Bytes, copies) & kBits) != 0) & 1;
-}
-void put(uint8_t* levels, int run, Bytes bytes) { std::memcpy(levels + run * sizeof bytes, &bytes, sizeof bytes); }
-void copy_half(uint8_t* to, const uint8_t* from) { std::memcpy(to, from, sizeof(Half)); }
-
-// Q4_0, Q4_1, Q5_0 and Q5_1: the scale, perhaps a minimum, perhaps the fifth bits, and nibbles.
-template <int Bits, bool HasMinimum>
-void unpack_nibbles(const uint8_t* block, BlockTarget to) {
-  copy_half(to.scales, block);
-  if (HasMinimum) copy_half(to.minima, block + 2);
-  const uint8_t *fifth_bits = block + (HasMinimum ? 4 : 2), *nibbles = fifth_bits + (Bits == 5 ? 4 : 0);
-  for (int run = 0; run < 2; ++run) {
-    put(to.levels, run, field(nibbles, 4 * run, 4) | (Bits == 5 ? spread_bits(fifth_bits + 2 * run) << 4 : Bytes{}));
-  }
-}
-
-void unpack_q8_0(const uint8_t* block, BlockTarget to) {
-  copy_half(to.scales, block);
-  for (int run = 0; run < 2; ++run) put(to.levels, run, field(block + 2 + 16 * run, 0, 8) ^ 0x80);
-}
-
-// Q4_K and Q5_K: two float16, eight 6-bit scales and minima, perhaps the fifth bits, and nibbles.
-template <int Bits>
-void unpack_k(const uint8_t* block, BlockTarget to) {
-  copy_half(to.block_scale, block);
-  copy_half(to.block_minimum, block + 2);
-  const uint8_t *packed = block + 4, *fifth_bits = block + 16, *nibbles = fifth_bits + (Bits == 5 ? 32 : 0);
-  for (int i = 0; i < 4; ++i) {
-    to.scales[i] = packed[i] & 63;
-    to.scales[4 + i] = (packed[8 + i] & 15) | (packed[i] >> 6 << 4);
-    to.minima[i] = -(packed[4 + i] & 63);
-    to.minima[4 + i] = -(packed[8 + i] >> 4 | packed[4 + i] >> 6 << 4);
-  }
-  HEADRACE_UNROLL for (int run = 0; run < 16; ++run) {
-    const int group = run / 2, half = run % 2 * 16;
-    const Bytes high = Bits == 5 ? field(fifth_bits + half, group, 1) << 4 : Bytes{};
-    put(to.levels, run, field(nibbles + group / 2 * 32 + half, group % 2 * 4, 4) | high);
-  }
-}
-
-// Run `run` of 256 values that lie four to a byte.
-Bytes two_bits(const uint8_t* from, int run) { return field(from + run / 8 * 32 + run % 2 * 16, run / 2 % 4 * 2, 2); }
-
-void unpack_q6_k(const uint8_t* block, BlockTarget to) {
-  std::memcpy(to.scales, block + 192, 16);
-  copy_half(to.block_scale, block + 208);
-  HEADRACE_UNROLL for (int run = 0; run < 16; ++run) {
-    put(to.levels, run,
-        field(block + run / 8 * 64 + run % 4 * 16, run / 4 % 2 * 4, 4) | two_bits(block + 128, run) << 4);
-  }
-}
-
-void unpack_q3_k(const uint8_t* block, BlockTarget to) {
-  const uint8_t* packed = block + 96;
-  copy_half(to.block_scale, block + 108);
-  HEADRACE_UNROLL for (int run = 0; run < 16; ++run) {
-    to.scales[run] = ((packed[run % 8] >> (run / 8 * 4) & 15) | (packed[8 + run % 4] >> (run / 4 * 2) & 3) << 4) - 32;
-    put(to.levels, run, (two_bits(block + 32, run) | field(block + run % 2 * 16, run / 2, 1) << 2) + 4);
-  }
-}
-
-void unpack_q2_k(const uint8_t* block, BlockTarget to) {
-  put(to.scales, 0, field(block, 0, 4));
-  put(to.minima, 0, -field(block, 4, 4));
-  copy_half(to.block_scale, block + 80);
-  copy_half(to.block_minimum, block + 82);
-  HEADRACE_UNROLL for (int run = 0; run < 16; ++run) put(to.levels, run, two_bits(block + 16, run));
-}
-
-// Nibbles that index a table of 8-bit values.
-void look_up_group(const uint8_t* nibbles, uint8_t* levels) {
-  constexpr int kValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-  for (int i = 0; i < 16; ++i) {
-    levels[i] = 128 + kValues[nibbles[i] & 15];
-    levels[16 + i] = 128 + kValues[nibbles[i] >> 4];
-  }
-}
-
-void unpack_iq4_nl(const uint8_t* block, BlockTarget to) {
-  copy_half(to.scales, block);
-  look_up_group(block + 2, to.levels);
-}
-
-void unpack_iq4_xs(const uint8_t* block, BlockTarget to) {
-  copy_half(to.block_scale, block);
-  for (int i = 0; i < 8; ++i) {
-    to.scales[i] = ((block[4 + i / 2] >> (i % 2 * 4) & 15) | (block[2 + i / 4] >> (i % 4 * 2) & 3) << 4) - 32;
-    look_up_group(block + 8 + 16 * i, to.levels + kGroupSize * i);
-  }
-}
-
-template <int NumValues, int NumBytes, Format kFormat, void (*Unpack)(const uint8_t*, BlockTarget)>
-constexpr BlockType block_type(std::string_view name) {
-  const auto to_record = [](const uint8_t* row, int num_inputs, uint8_t* record) {
-    constexpr Planes kEach = planes_of(kFormat, NumValues);
-    constexpr size_t kScaleBytes = kEach.block_scales, kBlockScaleBytes = kEach.offsets - kEach.block_scales;
-    const Planes planes = planes_of(kFormat, num_inputs);
-    for (int i = 0; i < num_inputs / NumValues; ++i, row += NumBytes) {
-      Unpack(row, {record + i * kScaleBytes, record + planes.block_scales + i * kBlockScaleBytes,
-                   record + planes.offsets + i * kScaleBytes, record + planes.block_minima + i * kBlockScaleBytes,
-                   record + planes.end + i * NumValues});
+template <int NumValues, int NumBytes, void (*Unpack)(const uint8_t*, BlockTarget)>
+void to_records(Format format, const uint8_t* rows, size_t num_rows, int num_inputs, uint8_t* records) {
+  const Planes each = planes_of(format, NumValues), planes = planes_of(format, num_inputs);
+  const size_t scale_bytes = each.block_scales, block_scale_bytes = each.offsets - each.block_scales;
+  for (uint8_t* record = records; num_rows--; record += planes.end + num_inputs) {
+    for (int i = 0; i < num_inputs / NumValues; ++i, rows += NumBytes) {
+      Unpack(rows, {record + i * scale_bytes, record + planes.block_scales + i * block_scale_bytes,
+                    record + planes.offsets + i * scale_bytes, record + planes.block_minima + i * block_scale_bytes,
+                    record + planes.end + i * NumValues});
     }
-  };
-  return {name, NumValues, NumBytes, kFormat, to_record};
+  }
+}
+
+// A type that a matrix holds as plain levels.
+template <int NumValues, int NumBytes, auto Unpack>
+constexpr BlockType plain(std::string_view name, Format format, GridValues* grid = nullptr) {
+  const BlockReader reader{format, to_records<NumValues, NumBytes, Unpack>};
+  return {name, NumValues, NumBytes, reader, reader, grid};
+}
+
+template <int NumValues, int NumBytes, auto Widen, auto Unpack>
+constexpr BlockType coded(std::string_view name, Format format, Coding coding, const Codebook* table = nullptr) {
+  BlockType type = plain<NumValues, NumBytes, Widen>(name, format);
+  format.coding = coding;
+  format.codebook = table;
+  type.held = {format, to_records<NumValues, NumBytes, Unpack>};
+  return type;
 }
 
 using enum Number;
+
+template <int NumBytes, Coding Kind, Number Values, int Span>
+constexpr BlockType grid(std::string_view name) {
+  BlockType type =
+      plain<kBlockSize, NumBytes, widen_grid<Kind, Values, Span>>(name, {Values, float32, Span}, &grid_values<Kind>);
+  type.held = {{int8, int8, Span, Offsets::none, false, Kind, &grid_values<Kind>.codebook},
+               to_records<kBlockSize, NumBytes, unpack_grid<Kind, Span>>};
+  return type;
+}
+
 constexpr Offsets kMinima = Offsets::minima;
 constexpr BlockType kTypes[] = {
-    block_type<32, 18, Format{int4}, unpack_nibbles<4, false>>("Q4_0"),
-    block_type<32, 20, Format{int4, float16, 32, kMinima}, unpack_nibbles<4, true>>("Q4_1"),
-    block_type<32, 22, Format{int5}, unpack_nibbles<5, false>>("Q5_0"),
-    block_type<32, 24, Format{int5, float16, 32, kMinima}, unpack_nibbles<5, true>>("Q5_1"),
-    block_type<32, 34, Format{int8}, unpack_q8_0>("Q8_0"),
-    block_type<256, 84, Format{int4, int8, 16, kMinima}, unpack_q2_k>("Q2_K"),
-    block_type<256, 110, Format{int4, int8, 16}, unpack_q3_k>("Q3_K"),
-    block_type<256, 144, Format{int4, int8, 32, kMinima}, unpack_k<4>>("Q4_K"),
-    block_type<256, 176, Format{int5, int8, 32, kMinima}, unpack_k<5>>("Q5_K"),
-    block_type<256, 210, Format{int6, int8, 16}, unpack_q6_k>("Q6_K"),
-    block_type<32, 18, Format{int8}, unpack_iq4_nl>("IQ4_NL"),
-    block_type<256, 136, Format{int8, int8, 32}, unpack_iq4_xs>("IQ4_XS"),
+    plain<32, 18, unpack_nibbles<4, false>>("Q4_0", {int4}),
+    plain<32, 20, unpack_nibbles<4, true>>("Q4_1", {int4, float16, 32, kMinima}),
+    plain<32, 22, unpack_nibbles<5, false>>("Q5_0", {int5}),
+    plain<32, 24, unpack_nibbles<5, true>>("Q5_1", {int5, float16, 32, kMinima}),
+    plain<32, 34, unpack_q8_0>("Q8_0", {int8}),
+    plain<256, 144, unpack_k<4>>("Q4_K", {int4, int8, 32, kMinima}),
+    plain<256, 176, unpack_k<5>>("Q5_K", {int5, int8, 32, kMinima}),
+    plain<256, 210, unpack_q6_k>("Q6_K", {int6, int8, 16}),
+    coded<256, 84, unpack_q2_k<false>, unpack_q2_k<true>>("Q2_K", {int4, int8, 16, kMinima}, Coding::two_bits),
+    coded<256, 110, unpack_q3_k<false>, unpack_q3_k<true>>("Q3_K", {int4, int8, 16}, Coding::three_bits),
+    coded<32, 18, unpack_iq4_nl<false>, unpack_iq4_nl<true>>("IQ4_NL", {int8}, Coding::table, &kIq4Table),
+    coded<256, 136, unpack_iq4_xs<false>, unpack_iq4_xs<true>>("IQ4_XS", {int8, int8}, Coding::table, &kIq4Table),
+    coded<32, 17, widen_mxfp4, unpack_mxfp4>("MXFP4", {int5, bfloat16}, Coding::table, &kFp4Table),
+    grid<66, Coding::iq2_xxs, int8, 32>("IQ2_XXS"),
+    grid<74, Coding::iq2_xs, int8, 16>("IQ2_XS"),
+    grid<82, Coding::iq2_s, int8, 16>("IQ2_S"),
+    grid<98, Coding::iq3_xxs, int6, 32>("IQ3_XXS"),
+    grid<110, Coding::iq3_s, int5, 32>("IQ3_S"),
+    plain<256, 50, widen_iq1_s>("IQ1_S", {int5, float32}, &ternary_values),
+    plain<256, 56, widen_iq1_m>("IQ1_M", {int5, float32, 16}, &ternary_values),
+    plain<256, 54, widen_tq1_0>("TQ1_0", {int4, float16, 256}),
+    plain<256, 66, widen_tq2_0>("TQ2_0", {int4, float16, 256}),
+    plain<64, 36, widen_nvfp4>("NVFP4", {int5, bfloat16, 16}),
 };
 
-}  // namespace
+static const BlockType& find_type(std::string_view name) {
+  const auto* found = std::ranges::find(kTypes, name, &BlockType::name);
+  require(found != std::end(kTypes), "a GGUF block type that it knows", name);
+  return *found;
+}
 
-void BlockType::to_records(const uint8_t* rows, size_t num_rows, int num_inputs, uint8_t* records) const {
-  const size_t stride = record_bytes(format, num_inputs);
-  for (size_t i = 0; i < num_rows; ++i) to_record(rows + i * row_bytes(num_inputs), num_inputs, records + i * stride);
+}  // namespace blocks
+
+void set_grid(std::string_view name, std::span<const int8_t> values) {
+  const BlockType& type = blocks::find_type(name);
+  require(type.grid, "a GGUF block type that has a grid", name);
+  const Coding coding = type.held.format.coding;
+  blocks::set_values(*type.grid, is_grid(coding) ? grid_of(coding) : blocks::kTernaryGrid, values);
 }
 
 const BlockType& block_type_named(std::string_view name, int num_inputs) {
-  const auto* found = std::ranges::find(kTypes, name, &BlockType::name);
-  require(found != std::end(kTypes), "a GGUF block type that it knows", name);
-  require(checked_size(num_inputs) % found->num_values == 0, "inputs that make whole blocks", num_inputs);
-  return *found;
+  const BlockType& type = blocks::find_type(name);
+  require(!type.grid || type.grid->is_set, "a GGUF block type whose grid has been set", name);
+  require(checked_size(num_inputs) % type.num_values == 0, "inputs that make whole blocks", num_inputs);
+  return type;
 }
 
 }  // namespace headrace

@@ -51,6 +51,7 @@ size_t Matrix::packed_bytes(Format format, int num_outputs, int num_inputs) {
   require(!format.rotated || ((format.values == Number::int4 || format.values == Number::int8) &&
                               format == Format{.values = format.values, .rotated = true}),
           "rotation only in plain int4 and int8");
+  require(!is_grid(format.coding) || num_inputs % kBlockSize == 0, "inputs that make whole blocks", num_inputs);
   return ceil_div(checked_size(num_outputs), kLanes) * panel_bytes(format, checked_size(num_inputs));
 }
 
@@ -90,7 +91,7 @@ bool Matrix::fill_floats(Runtime& runtime, int first_row, Number source, Rows ro
 }
 
 bool Matrix::fill_records(Runtime& runtime, int first_row, Rows rows) {
-  require(is_scaled(format.values), "records only for scaled numbers");
+  require(is_scaled(format.values) && format.coding == Coding::none, "records only for plain scaled numbers");
   return fill(runtime, first_row, rows, record_bytes(format, num_inputs),
               [&](const uint8_t* from, int num_rows, uint8_t* panel, int) {
                 return pack_records(from, num_rows, format, num_inputs, panel);
@@ -99,13 +100,13 @@ bool Matrix::fill_records(Runtime& runtime, int first_row, Rows rows) {
 
 const BlockType& Matrix::own_block_type(const std::string& name) const {
   const BlockType& type = block_type_named(name, num_inputs);
-  require(type.format == format, "blocks of the matrix's format", name);
+  require(type.held.format == format, "blocks of the matrix's format", name);
   return type;
 }
 
 bool Matrix::pack_blocks(const BlockType& type, const uint8_t* rows, int num_rows, uint8_t* records,
                          uint8_t* panel) const {
-  type.to_records(rows, num_rows, num_inputs, records);
+  type.held.to_records(rows, num_rows, num_inputs, records);
   return pack_records(records, num_rows, format, num_inputs, panel);
 }
 

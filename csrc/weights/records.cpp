@@ -84,6 +84,17 @@ void pack_levels(const uint8_t* levels, size_t stride, int num_rows, int num_inp
   }
 }
 
+void pack_grid(const uint8_t* words, size_t stride, int num_rows, int num_inputs, Format format, uint8_t* panel) {
+  const size_t num_bytes = grid_of(format.coding).block_vectors() * sizeof(uint32_t);
+  for (int first = 0; first < num_inputs; first += kBlockSize) {
+    uint8_t* to = panel + values_offset(format, num_inputs, first);
+    for (int lane = 0; lane < num_rows; ++lane) {
+      spread<uint32_t>(words + lane * stride + first, num_bytes, to + lane * sizeof(uint32_t),
+                       kLanes * sizeof(uint32_t), 0);
+    }
+  }
+}
+
 // A record's planes, into the header of each block.
 bool spread_by_block(const uint8_t* record, Format format, int num_inputs, uint8_t* panel, int lane) {
   const Planes whole = planes_of(format, num_inputs), each = planes_of(format, kBlockSize);
@@ -108,11 +119,14 @@ bool spread_by_block(const uint8_t* record, Format format, int num_inputs, uint8
 
 bool pack_records(const uint8_t* records, int num_rows, Format format, int num_inputs, uint8_t* panel) {
   const Planes planes = planes_of(format, num_inputs);
-  const int bits = bit_width(format.values);
-  const auto pack = bits == 4   ? pack_levels<4>
-                    : bits == 5 ? pack_levels<5>
-                    : bits == 6 ? pack_levels<6>
-                                : pack_levels<8>;
+  const int bits = stored_bits(format);
+  const auto pack = is_grid(format.coding) ? pack_grid
+                    : bits == 2            ? pack_levels<2>
+                    : bits == 3            ? pack_levels<3>
+                    : bits == 4            ? pack_levels<4>
+                    : bits == 5            ? pack_levels<5>
+                    : bits == 6            ? pack_levels<6>
+                                           : pack_levels<8>;
   uint8_t* values = panel + values_offset(format, num_inputs);
   const size_t stride = record_bytes(format, num_inputs);
   if (is_integer(format.values)) pack(records + planes.end, stride, num_rows, num_inputs, format, panel);

@@ -1,5 +1,6 @@
 // Rows that a checkpoint has quantised, on their way into a panel. No value changes.
-// A record is one row: its planes, as kernels/formats.h has them, and then a byte for each level or float8.
+// A record is one row: its planes, as kernels/formats.h has them, and then a byte for each level, code or float8.
+// In a grid, the bytes of each block begin with the row's lane of each of the block's vectors.
 #pragma once
 
 #include "kernels/formats.h"

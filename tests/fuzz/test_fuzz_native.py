@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.campaigns import NUM_ROUNDS
 from support.hangs import _end_a_hang  # noqa: F401
-from support.native_calls import BLOCK_FORMATS, FLOATS, ODD_FLOATS, Caller, block_sizes
+from support.native_calls import BLOCK_FORMATS, CODED_TYPES, FLOATS, ODD_FLOATS, Caller, block_sizes
 from support.native_plans import NUM_TABLES, RandomPlan, random_readout
 
 from headrace.backends.cpu import _native
@@ -145,7 +145,7 @@ def test_packing_blocks_from_memory_and_from_files(runtime, round, tmp_path):
         sizes, offset = (num_rows, num_blocks * num_values), call.randrange(9)
         rows = call.noise(num_rows * num_blocks * num_bytes, finite=call.flag())
         (path := tmp_path / "rows").write_bytes(bytes(offset) + rows.tobytes())
-        matrices = [call.empty_matrix((*BLOCK_FORMATS[kind], False), *sizes) for _ in range(3)]
+        matrices = [call.empty_matrix(layout, *sizes) for layout in (kind, kind, (*BLOCK_FORMATS[kind], False))]
         if not all(matrices):
             continue
         run = call(_native.FileRun, matrices[0], 0, num_rows, kind, os.fsencode(path), offset)
@@ -157,7 +157,8 @@ def test_packing_blocks_from_memory_and_from_files(runtime, round, tmp_path):
         ]
         if not call.num_spoiled:
             assert len(set(fits)) == 1
-            assert not fits[0] or len({matrix.bytes().tobytes() for matrix in matrices}) == 1
+            alike = matrices[:2] if kind in CODED_TYPES else matrices  # test_gguf_types.py compares codes with levels
+            assert not fits[0] or len({matrix.bytes().tobytes() for matrix in alike}) == 1
 
 
 @ROUNDS

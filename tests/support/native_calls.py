@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.backends.cpu import _native
 from headrace.backends.cpu._native import Number, Offsets
+from headrace.backends.cpu.layouts import prepare_block_type
 from headrace.weights.tensor import dtype_of
 
 REFUSALS = (ValueError, TypeError, AttributeError, MemoryError)
@@ -27,7 +28,19 @@ BLOCK_FORMATS = {
     "Q6_K": (Number.int6, Number.int8, 16, Offsets.none),
     "IQ4_NL": (Number.int8, Number.float16, 32, Offsets.none),
     "IQ4_XS": (Number.int8, Number.int8, 32, Offsets.none),
+    "MXFP4": (Number.int5, Number.bfloat16, 32, Offsets.none),
+    "NVFP4": (Number.int5, Number.bfloat16, 16, Offsets.none),
+    "TQ1_0": (Number.int4, Number.float16, 256, Offsets.none),
+    "TQ2_0": (Number.int4, Number.float16, 256, Offsets.none),
+    "IQ1_S": (Number.int5, Number.float32, 32, Offsets.none),
+    "IQ1_M": (Number.int5, Number.float32, 16, Offsets.none),
+    "IQ2_XXS": (Number.int8, Number.float32, 32, Offsets.none),
+    "IQ2_XS": (Number.int8, Number.float32, 16, Offsets.none),
+    "IQ2_S": (Number.int8, Number.float32, 16, Offsets.none),
+    "IQ3_XXS": (Number.int6, Number.float32, 32, Offsets.none),
+    "IQ3_S": (Number.int5, Number.float32, 32, Offsets.none),
 }
+CODED_TYPES = [name for name in BLOCK_FORMATS if name.startswith(("Q2", "Q3", "IQ2", "IQ3", "IQ4", "MX"))]
 ODD_FLOATS = [0.0, -0.0, -1.0, 1e-45, 1e-30, 1e30, 3.4e38, -3.4e38, 1e300, np.inf, -np.inf, np.nan]
 _ODD_INTEGERS = [0, -1, -2, 2**24, 2**24 + 1, 2**31 - 1, -(2**31), 2**32 + 1, 2**63 - 1, 2**64 - 1]
 
@@ -106,12 +119,20 @@ class Caller(random.Random):
         return values, self.choice(FLOATS), self.choice([16, 32, 64, 96, 1024]), self.choice(list(Offsets)), False
 
     def empty_matrix(self, layout, num_outputs, num_inputs, order=()):
-        sizes = self(_native.Format, *layout), num_outputs, num_inputs
+        """`layout` may be the name of a GGUF type."""
+        if isinstance(layout, str):
+            prepare_block_type(layout)
+        format = self(_native.block_format, layout) if isinstance(layout, str) else self(_native.Format, *layout)
+        sizes = format, num_outputs, num_inputs
         arena = self(_native.Arena, self(_native.Matrix.packed_bytes, *sizes))
         return self(_native.Matrix, arena, *sizes, list(order))
 
     def matrix(self, layout, num_outputs, num_inputs, order=()):
         """Filled as the weight cache fills one, with bytes that no packer has checked."""
+        if layout[0] in INTEGERS and not layout[-1] and self.chance(0.3):
+            layout = self.choice(
+                [name for name in CODED_TYPES if num_inputs % 256 == 0 or name[:3] not in ("IQ2", "IQ3")]
+            )
         if matrix := self.empty_matrix(layout, num_outputs, num_inputs, order):
             if len(packed := matrix.bytes()) > 1 << 24:  # a spoiled size
                 return matrix

@@ -73,11 +73,13 @@ def test_the_kernels_hold_each_types_exact_values(kind, tmp_path):
         s.check(s.g.linear(s.x, s.stored(tensor)), rounds_input=True)
 
 
-@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, *NATIVE, Type.Q3_K, Type.IQ3_S], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [Type.F16, Type.BF16, *NATIVE, Type.Q3_K, Type.IQ3_S, Type.TQ2_0], ids=lambda kind: kind.name
+)
 def test_each_type_in_a_model(wide, tmp_path, kind, caplog):
     path, decoded = write_gguf(wide("qwen2"), tmp_path / "a", lambda name: kind)
     check_against_decoded(path, decoded)
-    widened = kind in (Type.Q3_K, Type.IQ3_S)
+    widened = kind == Type.TQ2_0
     assert (f"{kind.name} has no kernel" in caplog.text) == widened
     assert widened or LLM(path).stats()["weight_bytes"] <= 1.06 * path.stat().st_size
 

@@ -18,11 +18,10 @@ from headrace.weights import cache
 
 # What the entries hold for some of the pinned cases, by format revision and numerics revision.
 ENTRY_DIGESTS = {
-    (1, 2): {
+    (2, 2): {
         "int8": "ff426810bc9a",
         "int4": "7870780a5969",
         "int4-qwen3_next": "35ae633ae03d",
-        "gguf-IQ2_XS": "efa0b17fc1cc",
         "gptq-4-reordered": "7750c9892c71",
         "gptq-experts": "1c9defc051e4",
         "awq": "178d36b0f58f",

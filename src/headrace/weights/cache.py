@@ -24,7 +24,7 @@ Buffer = NDArray[np.uint8]
 
 # Raise it when Python code changes what an entry holds and no result changes. tests/weights/test_weight_cache.py pins
 # the entries' bytes for each pair of revisions.
-FORMAT_REVISION = 1
+FORMAT_REVISION = 2
 _OUR_FILES = re.compile(r"[0-9a-f]{32}\.(?:packed|\w+\.partial)")
 _HASH_BYTES = 16
 _ABANDONED_SECONDS = 600  # since a partial file was last written to

@@ -1,10 +1,14 @@
 """The format and size of the native matrix that holds a weight."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from headrace.backends.cpu import _native
 from headrace.core.weight import GROUP_SIZE, Quantized, Weight
+from headrace.weights.gguf.blocks import grid_of
 
 _PANEL_ROWS = 16
 
@@ -34,9 +38,20 @@ def layout_of(weight: Weight) -> Layout:
     numbers, stored = _native.Number, weight.format
     if not isinstance(stored, Quantized):
         return plain_layout(stored, weight.shape, is_rotated=weight.is_rotated)
-    offsets = _native.Offsets[stored.offsets]
-    format = _native.Format(numbers[stored.values], numbers[stored.scales], stored.span, offsets, False)
+    if stored.blocks:
+        prepare_block_type(stored.blocks)
+        format = _native.block_format(stored.blocks)
+    else:
+        offsets = _native.Offsets[stored.offsets]
+        format = _native.Format(numbers[stored.values], numbers[stored.scales], stored.span, offsets, False)
     return Layout(format, _stacked_rows(weight.shape), stored.columns(weight.shape[-1]))
+
+
+@cache
+def prepare_block_type(name: str) -> None:
+    """Gives the native module this GGUF type's grid, if it has one."""
+    if (grid := grid_of(name)) is not None:
+        _native.set_grid(name, grid.view(np.uint8))
 
 
 def _stacked_rows(shape: Sequence[int]) -> int:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import _native
+from headrace.backends.cpu.layouts import prepare_block_type
 from headrace.core.weight import GROUP_SIZE, Quantized, Weight, WeightSource
 from headrace.weights.floats import read_pieces, unquantizable
 from headrace.weights.records import split_records
@@ -136,6 +137,7 @@ def _scale_dtype(format: Quantized) -> torch.dtype:
 def _repacked(format: Quantized, rows: NDArray[np.uint8], num_inputs: int) -> list[torch.Tensor | None]:
     columns, shape = format.columns(num_inputs), rows.shape[:-1]
     if format.blocks:
+        prepare_block_type(format.blocks)
         rows = _native.blocks_to_records(format.blocks, columns, rows.reshape(-1)).reshape(*shape, -1)
     levels, scales, zeros, minima = (
         None if one is None else to_tensor(one) for one in split_records(format, rows, columns)

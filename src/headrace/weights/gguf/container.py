@@ -15,7 +15,7 @@ import numpy as np
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
-from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name, widen_blocks
+from headrace.weights.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, BlockType, type_name
 from headrace.weights.stored import FileRows, StoredFile, damaged
 from headrace.weights.tensor import MAX_NAME_CHARACTERS, Tensor, Tensors, dtype_of
 
@@ -127,9 +127,7 @@ class _Header:
             raise damaged(self._path, f"its tensor {show(name)} is not a matrix of whole {kind.name} blocks")
         stored = (*shape[:-1], shape[-1] // kind.num_values * kind.num_bytes)
         read = FileRows(self._file, offset, dtype_of("uint8"), stored[1:])
-        if kind.format.blocks:
-            return Tensor(kind.format, shape, read), math.prod(stored)
-        return Tensor(kind.format, shape, lambda *run: widen_blocks(kind, read(*run))), math.prod(stored)
+        return Tensor(kind.format, shape, read), math.prod(stored)
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._offset)
