@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 class PrefixFolder:
-    """One model's view of the folder. Any thread may call `has` and `read`, and one thread the rest."""
+    """One model's view of the folder. Any thread may read it, and one thread may change it."""
 
     def __init__(self, path: Path, max_bytes: int, identity: str) -> None:
         """`identity` is a hexadecimal digest of all that decides an entry's bytes, apart from its prefix."""
@@ -68,6 +68,12 @@ class PrefixFolder:
                 return is_whole and file.read(_CHECKSUM_BYTES + 1) == _checksum(os.path.basename(path), data.data)
         except OSError:
             return False
+
+    def read_ahead(self, entries: Iterable[Entry]) -> None:
+        """Has the system begin on all of them at once, where it can. One by one, each would wait for the disk."""
+        for entry in entries if hasattr(os, "posix_fadvise") else ():
+            with contextlib.suppress(OSError), open(self._file(entry), "rb", 0, opener=_open_private) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def touch(self, entry: Entry, used_ns: int) -> bool:
         """Marks it as used then, unless it has been used since. False if it is missing."""

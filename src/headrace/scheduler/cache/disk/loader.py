@@ -78,6 +78,7 @@ class _Fetch:
     def read_next(self) -> tuple[list[Entry], Bytes]:
         """Some entries, and a row for each. A damaged entry ends the fetch."""
         entries = self.unread.popleft() if self.unread else []
+        self._folder.read_ahead(entries)
         rows = np.empty((len(entries), self._formats[entries[0].group].num_bytes if entries else 0), np.uint8)
         for index, entry in enumerate(entries):
             if not self._folder.read(entry, rows[index]):
