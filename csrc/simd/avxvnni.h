@@ -7,6 +7,16 @@ namespace headrace::avxvnni {
 
 using namespace avx2;
 
+// From the intrinsic, GCC 12 copies each sum before and after the instruction, and spills the copies.
+HEADRACE_INLINE __m256i add_dots(__m256i sums, __m256i levels, __m256i inputs) {
+#ifdef __AVXVNNI__
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(levels), "x"(inputs));
+  return sums;
+#else  // under emulation
+  return _mm256_dpbusd_epi32(sums, levels, inputs);
+#endif
+}
+
 // The multiply wants unsigned levels, so those of 8 bits get their middle back.
 template <int Bits>
 struct Dot {
@@ -16,8 +26,7 @@ struct Dot {
   }
   static HEADRACE_INLINE Ints operand(Ints levels) { return Bits == 8 ? levels ^ splat_int(0x80808080) : levels; }
   static HEADRACE_INLINE Ints add(Ints sums, Ints levels, Ints inputs) {
-    return {_mm256_dpbusd_epi32(sums.low, levels.low, inputs.low),
-            _mm256_dpbusd_epi32(sums.high, levels.high, inputs.high)};
+    return {add_dots(sums.low, levels.low, inputs.low), add_dots(sums.high, levels.high, inputs.high)};
   }
   static HEADRACE_INLINE Ints end(Ints sums) { return sums; }
 };
