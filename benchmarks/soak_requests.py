@@ -53,11 +53,14 @@ def random_case(rng: random.Random) -> Case:
         body["structured_outputs"] = rng.choice(
             [{"json": _schema(rng)}, {"regex": f"[a-z ]{{{rng.randint(1, 60)}}}"}, {"choice": rng.sample(_WORDS, 3)}]
         )
+    elif "tools" not in body and rng.random() < 0.1:
+        body |= rng.choice([{"json_schema": _loose_schema(rng)}, {"grammar": 'root ::= [a-z]{1,30} "s"'}])
     if rng.random() < 0.1:
         return Case(path, body | {"tools": None, "tool_choice": None} | rng.choice(_FAULTS), is_valid=False)
     if rng.random() < 0.05:
         return rng.choice(
             [
+                Case("/infill", {"input_prefix": text, "input_suffix": text}, is_valid=False),  # no tokens for it
                 Case("/tokenize", {"prompt": text}),
                 Case("/detokenize", {"tokens": token_ids(rng, 20)}),
                 Case("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]}),
@@ -104,9 +107,19 @@ def _schema(rng: random.Random) -> Json:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+def _loose_schema(rng: random.Random) -> Json:
+    properties = {
+        "day": {"type": "string", "format": "date"},
+        "word": {"type": "string", "pattern": "^(?!a)[a-z]{1,9}$"},
+    }
+    return {"type": "object", "properties": properties, "required": rng.sample(list(properties), 1)}
+
+
 def _conversation(rng: random.Random, path: str, text: str) -> Json:
     system, asked = rng.choice(_SYSTEMS), [{"role": "user", "content": text}]
     function = {"name": "look_up", "parameters": _schema(rng), "strict": True}
+    if rng.random() < 0.5:
+        function |= {"parameters": _loose_schema(rng), "strict": False}
     if path == MESSAGES:
         body: Json = {"system": system, "messages": asked}
         tools = {"tools": [{"name": "look_up", "input_schema": function["parameters"]}], "tool_choice": {"type": "any"}}

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from support import templates
 from support.scoring import complete
-from support.servers import HI
+from support.servers import HI, force
 
 from headrace import LLM, GenerationError, RequestError, SamplingParams, StructuredOutputsParams
 from headrace.text.dialects.registry import DEFAULT_DIALECT, DIALECTS
@@ -118,9 +118,12 @@ def test_another_dialect_s_thought_is_closed_by_its_own_marker(qwen, monkeypatch
 
 
 def forced_calls(llm, form, toolbox, params):
-    inputs = llm._inputs
+    inputs, dialect = llm._inputs, templates.FORMS[form]
     generation = inputs.generation(
-        inputs.prompts.read("x"), inputs.settings(params), tool_grammar=templates.FORMS[form].call_grammar(toolbox)
+        inputs.prompts.read("x"),
+        inputs.settings(params),
+        tool_grammar=dialect.call_grammar(toolbox),
+        new_parser=lambda: dialect.new_parser("none", toolbox),
     )
     llm._finish([generation], "", False)
     return generation
@@ -131,7 +134,8 @@ def test_forced_calls_parse_and_validate(qwen, form):
     toolbox = Toolbox({"f": Function("f", SCHEMA), "g": Function("g", {})}, required=True)
     generation = forced_calls(qwen, form, toolbox, SamplingParams(n=12, seed=0, max_tokens=1000))
     names = set()
-    for output in (output for output in generation.result.outputs if output.finish_reason == "stop"):
+    for output in generation.result.outputs:
+        assert output.finish_reason == "stop"
         fragments = templates.FORMS[form].new_parser("none", toolbox).feed(output.text, last=True)
         assert [kind for kind, _ in fragments] == ["call", "arguments"] * (len(fragments) // 2)
         for (_, name), (_, arguments) in zip(fragments[::2], fragments[1::2], strict=True):
@@ -265,6 +269,15 @@ def test_stops_do_not_cut_json_but_do_cut_a_regex(qwen):
     whole = complete(qwen, "x", structured_outputs=StructuredOutputsParams(json=schema), **stops)
     jsonschema.validate(json.loads(whole.text), schema)
     assert complete(qwen, "x", structured_outputs=StructuredOutputsParams(regex="a,b"), **stops).text == "a"
+
+
+def test_stops_spare_the_thought_unless_they_name_its_marker(qwen):
+    def text(*stop):
+        forced = SamplingParams(stop=stop, max_tokens=99, **force("A DONE.</think>\n\nB. DONE!"))
+        options = {"chat_template": templates.JSON_CALLS, "chat_template_kwargs": {"enable_thinking": True}}
+        return qwen.chat(HI, forced, use_tqdm=False, **options)[0].outputs[0].text
+
+    assert (text("DONE", "\n"), text("</think>")) == ("A DONE.</think>\n\nB. ", "A DONE.")
 
 
 def test_the_engine_can_keep_json_on_one_line(tiny):

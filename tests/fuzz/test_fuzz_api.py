@@ -21,6 +21,7 @@ ROUTES = {
     "generating": [
         *(CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
         "/v1/responses/input_tokens",
+        "/infill",
         *("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ],
     "pooling": ["/v1/embeddings", "/pooling", "/score", "/rerank"],
@@ -35,12 +36,15 @@ CONSTRAINTS = [
     "guided_choice",
     "guided_regex",
     "guided_grammar",
+    "grammar",
+    "json_schema",
 ]
 
 
 @pytest.fixture(scope="module")
 def servers(tiny, tmp_path_factory):
-    root, model = tmp_path_factory.mktemp("adapters"), tiny("qwen2")
+    root = tmp_path_factory.mktemp("adapters")
+    model = checkpoints.copy_with_infill_tokens(tiny("qwen2"), root / "coder")
     write_adapter(model, root / "lora")
     adapted = ["--enable-lora", "--lora-root", root, "--lora-modules", f"a={root / 'lora'}"]
     flags = {
@@ -80,7 +84,12 @@ def cases(draw, operation, required):
         for name in [name for name in CONSTRAINTS if name in body][1:] if share < 1 else ():
             del body[name]
         case.body = made_acceptable(body) if rng.random() < 0.8 else body
-        for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):  # n times the context takes seconds
+        for name in (
+            "max_tokens",
+            "max_completion_tokens",
+            "max_output_tokens",
+            "n_predict",
+        ):  # n times the context takes seconds
             if type(length := case.body.get(name)) is int and length > 30 and case.body.get("n") not in (None, 1):
                 case.body[name] = length % 30
         case.body.setdefault("max_tokens", 30)

@@ -2,19 +2,24 @@
 
 import gc
 import json
+import re
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import replies
 from support.campaigns import campaign
-from support.templates import FORMS
 
 from headrace.text.detokenizer import Detokenizer
+from headrace.text.dialects.think import THINK
+from headrace.text.loose_json import mended
+from headrace.text.thoughts import ThoughtSplitter
 from headrace.text.tools import Function, Toolbox
 
 TOOLS = {"f": Function("f", {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "string"]}}})}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "</parameter>", "</function>"]
+MARKERS += ["<tools>", "</tools>", "\n```json\n", "\n```", "\n{", "\n[", "</parameter1>"]
 OPENINGS = [
     '{"name":"f"',
     '"name":',
@@ -23,12 +28,18 @@ OPENINGS = [
     "<function=f>",
     "<parameter=s>",
     "<parameter=n>",
+    "{'name': 'f', 'args': {",
+    '{"function": ',
+    '"n": "1"',
+    "f(s=",
 ]
-ODDITIES = ["\\ud800", '"\\ud800"', "1e999", "NaN", "True", "9" * 5000, "[" * 2000, *'{}[]":;,\\<> \n']
+ODDITIES = ["\\ud800", '"\\ud800"', "1e999", "NaN", "True", "9" * 5000, "[" * 2000, *"{}[]()\"'`:;,\\<> \n"]
 CALLS = [
     '<tool_call>\n{"name": "f", "arguments": {"s": "a"}}\n</tool_call>',
     "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
     '{"name": "f", "parameters": {"s": "a"}}',
+    "<function=f>\n<parameter=s>\na\n<parameter=n>\n1\n</function>\n</tool_call>",
+    "[f(s='a', n=1)]",
 ]
 
 beginnings = st.builds(lambda text, end: text[:end], st.sampled_from(MARKERS + CALLS), st.integers(1, 110))
@@ -46,18 +57,12 @@ def cut(data, whole):
     return [whole[start:end] for start, end in zip([0, *places], [*places, None], strict=True)]
 
 
-def parse(pieces, form, thinking="none", parallel=True):
-    parser, parts = FORMS[form].new_parser(thinking, form and Toolbox(TOOLS, parallel=parallel)), []
-    for index, piece in enumerate(pieces, 1):
-        for kind, text in parser.feed(piece, last=index == len(pieces)):
-            if kind == "call" or not parts or parts[-1][0] != kind:
-                parts.append((kind, []))
-            parts[-1][1].append(text)
-    return [(kind, "".join(pieces)) for kind, pieces in parts]
+def parse(pieces, form, thinking="none", parallel=True, required=False, is_cut=False):
+    return replies.parse(pieces, form, form and Toolbox(TOOLS, required, parallel), thinking, is_cut)
 
 
-def detokenize(tokens, stops, include_stop=False):
-    detokenizer, pieces = Detokenizer(stops, include_stop=include_stop), []
+def detokenize(tokens, stops, include_stop=False, thoughts=None):
+    detokenizer, pieces = Detokenizer(stops, include_stop=include_stop, thoughts=thoughts), []
     for token in tokens:
         pieces.append(detokenizer.push(token))
         if detokenizer.stopped_by:
@@ -66,10 +71,10 @@ def detokenize(tokens, stops, include_stop=False):
 
 
 @campaign(100)
-@given(st.data(), texts, forms, st.sampled_from(["none", "possible", "open"]), st.booleans())
-def test_any_reply_parses_alike_however_it_is_cut(data, text, form, thinking, parallel):
-    parts = parse([text], form, thinking, parallel)
-    assert parse(cut(data, text), form, thinking, parallel) == parse([*text, ""], form, thinking, parallel) == parts
+@given(st.data(), texts, forms, st.sampled_from(["none", "possible", "open"]), st.tuples(*[st.booleans()] * 3))
+def test_any_reply_parses_alike_however_it_is_cut(data, text, form, thinking, flags):
+    parts = parse([text], form, thinking, *flags)
+    assert parse(cut(data, text), form, thinking, *flags) == parse([*text, ""], form, thinking, *flags) == parts
     kinds = [kind for kind, _ in parts]
     assert all(before == "call" for before, kind in zip(["", *kinds], kinds, strict=False) if kind == "arguments")
     assert "reasoning" not in kinds[1:]
@@ -86,9 +91,12 @@ def test_any_reply_parses_alike_however_it_is_cut(data, text, form, thinking, pa
 @campaign(100)
 @given(st.data(), forms.filter(bool), texts, st.lists(st.fixed_dictionaries({"s": texts, "v": values}), max_size=3))
 def test_calls_come_back_as_they_were_written(data, form, prose, calls):
-    prose = "" if form == "llama" else prose.replace("<tool_call>", "<>").rstrip(" \t\r\n")
-    if form == "tags":  # this form cannot quote its own closing tag
-        calls = json.loads(json.dumps(calls).replace("</parameter>", "<>"))
+    prose = re.sub(r'<(?=tool|function|\|)|["\'](?=name|function|arg|param)|^f', "_", prose.strip(" \t\r\n"))
+    prose = prose and prose + "."  # so that it begins no call
+    if form == "llama":
+        prose = ""
+    if form == "tags":  # this form cannot quote what ends a value
+        calls = json.loads(re.sub("</parameter|<parameter=n|</tool_call", "<>", json.dumps(calls)))
     written = [
         {
             "json": f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': call})}\n</tool_call>",
@@ -119,6 +127,28 @@ def test_the_first_stop_string_to_end_wins_however_the_text_is_cut(data, text, s
         stop = max(filter(text[:end].endswith, stops), key=len)
         expected = text[: end if include_stop else end - len(stop)], stop
     assert detokenize(cut(data, text.encode()), stops, include_stop) == expected
+
+
+@campaign(50)
+@given(st.data(), st.text("ab\n<", max_size=9), st.text("ab\n", max_size=9), st.text("ab\n<", min_size=1, max_size=2))
+def test_stop_strings_spare_the_thought_however_the_text_is_cut(data, thought, answer, stop):
+    answer = answer.lstrip("\n")
+    text, stopped_by = detokenize([answer.encode()], [stop])
+    for thinking, opening in (("open", ""), ("possible", "\n<think>")):
+        before = f"{opening}{thought}</think>\n\n"
+        tokens = cut(data, (before + answer).encode())
+        assert detokenize(tokens, [stop], thoughts=ThoughtSplitter(THINK, thinking)) == (before + text, stopped_by)
+    tokens = cut(data, answer.encode())
+    assert detokenize(tokens, [stop], thoughts=ThoughtSplitter(THINK, "possible")) == (text, stopped_by)
+
+
+@campaign(50)
+@given(values, st.sampled_from([None, 1]), st.booleans())
+def test_mending_keeps_json_as_it_is_and_reads_python_s_quotes(value, indent, is_ascii):
+    text = json.dumps([value], indent=indent, ensure_ascii=is_ascii)
+    assert mended(text) == text
+    if not re.search(r"\\[xU]", repr([value])):  # escapes that only Python has
+        assert json.loads(mended(repr([value]))) == [value]
 
 
 def num_calls(function, *arguments):

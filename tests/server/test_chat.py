@@ -156,3 +156,28 @@ def test_reasoning_can_be_left_out(server):
     deltas = [chunk["choices"][0]["delta"] for chunk in server.chunks("/v1/chat/completions", **body)]
     assert message == {"role": "assistant", "content": "b"}
     assert {key for delta in deltas for key in delta} == {"role", "content"}
+
+
+def test_a_stop_string_spares_the_thought_and_a_call_may_end_it(server):
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    said = force("I will end with DONE.\n</think>\n\nFour. DONE")
+    assert chat(server, stop=["DONE"], **thinking, **said) == ("I will end with DONE.", "Four. ", [], "stop")
+    called = chat(server, tools=TOOLS, **force(f"<think>So.\n{CALL}"))
+    assert called == ("So.", None, [("f", ARGUMENTS)], "tool_calls")
+
+
+def test_required_calls_end_though_the_model_would_repeat_them(server):
+    (opening,) = server.post("/tokenize", prompt="<tool_call>")["tokens"]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    options = {"tools": tools, "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 200}
+    for favourite in (opening, ord("a"), ord("\n")):
+        _, content, calls, reason = chat(server, logit_bias={favourite: 100, ord("}"): 50}, **options)
+        assert (content, [json.loads(arguments) for _, arguments in calls], reason) == (None, [{}], "tool_calls")
+
+
+def test_only_a_strict_format_is_refused_what_cannot_be_enforced(server):
+    schema = {"type": "array", "uniqueItems": True}
+    for strict, status in ((None, 200), (False, 200), (True, 400)):
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        body = {"messages": HI, "max_tokens": 1, "response_format": form}
+        assert server.http.post("/v1/chat/completions", json=body).status_code == status

@@ -115,6 +115,15 @@ def copy_checkpoint(source: Path, folder: Path) -> Path:
     return Path(shutil.copytree(source, folder, dirs_exist_ok=True))
 
 
+def copy_with_infill_tokens(source: Path, folder: Path) -> Path:
+    """As Qwen has them: added, but not special."""
+    path = str(copy_checkpoint(source, folder) / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"])
+    tokenizer.save(path)
+    return folder
+
+
 def edit_json(path: Path, *, drop=(), **changes) -> None:
     values = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({key: value for key, value in (values | changes).items() if key not in drop}))

@@ -20,6 +20,7 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark or GBNF
     disable_any_whitespace: bool = False  # JSON on one line, with one space after each comma and colon
+    strict: bool = True  # otherwise what a schema has that cannot be enforced is passed over, not refused
 
     def __post_init__(self) -> None:
         kinds = ("json", "json_object", "regex", "choice", "grammar")

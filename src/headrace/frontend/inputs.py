@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.core.checks import Checker, show
@@ -22,7 +22,10 @@ from headrace.frontend.prompts import Prompt, PromptReader, PromptTooLong
 from headrace.frontend.sampling import SamplingSettings
 from headrace.loading.tokenization import Tokenization
 from headrace.text import grammar
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.line_limits import LineDetokenizer, LineLimits
 from headrace.text.reply_parser import ReplyParser
+from headrace.text.thoughts import ThoughtSplitter
 from headrace.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -128,6 +131,7 @@ class InputProcessor:
         forces_call: bool = False,
         max_thought_tokens: int | None = None,
         new_parser: Callable[[], ReplyParser] | None = None,
+        line_limits: LineLimits | None = None,
     ) -> Generation:
         """`tool_grammar` takes the place of the parameters' `structured_outputs`."""
         params, tokenization, stop_ids = settings.params, self.tokenization, settings.stop_ids
@@ -138,7 +142,7 @@ class InputProcessor:
         if params.prompt_logprobs is not None and not prompt.has_token_ids:
             raise RequestError("prompt_logprobs needs the prompt's tokens. Add prompt_token_ids beside prompt_embeds.")
         base = self.request(prompt)
-        end_ids = tokenization.end_ids | (tokenization.chat_end_ids if prompt.is_chat else set())
+        end_ids = tokenization.end_ids | prompt.end_ids | (tokenization.chat_end_ids if prompt.is_chat else set())
         if params.ignore_eos:
             end_ids = frozenset()
         seed = self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed % (1 << 64)
@@ -161,7 +165,8 @@ class InputProcessor:
             for index in range(1, params.n)
         ]
         tokenizer = self.tokenizer if params.stop else tokenization.tokenizer if params.detokenize else None
-        return Generation([first, *others], prompt.text, params, tokenizer, new_parser)
+        new_detokenizer = partial(_new_detokenizer, prompt, params, line_limits)
+        return Generation([first, *others], prompt.text, params, tokenizer, new_parser, new_detokenizer)
 
     def read_generation(self, given: Any, settings: SamplingSettings, tokenization_kwargs: object = None) -> Generation:
         """`generation` for a prompt as the Python interface takes it."""
@@ -176,6 +181,7 @@ class InputProcessor:
         room = self.max_length - self._num_virtual_tokens - len(prompt.token_ids)
         room = room if params.max_tokens is None else min(room, params.max_tokens)
         budget = room if max_thought_tokens is None else max_thought_tokens
+        barred = () if grammars is None else prompt.dialect.parser.openings  # a call in a thought would go unchecked
         if grammars is None and params.structured_outputs is not None:
             grammars = grammar.structured_grammar(params.structured_outputs)
             if source := grammars[0].get("lark_grammar"):
@@ -189,7 +195,7 @@ class InputProcessor:
             )
         if not reasons:
             return Grammar(grammar.serialize(grammars))
-        text = grammar.serialize(thoughts.grammar_before(grammars, opened=opened))
+        text = grammar.serialize(thoughts.grammar_before(grammars, opened=opened, barred=barred))
         return Grammar(text, min(budget, max(room // 2, room - _ANSWER_TOKENS)), opened, markers)
 
     @property
@@ -209,6 +215,16 @@ class InputProcessor:
                 length,
                 self.max_length,
             )
+
+
+def _new_detokenizer(prompt: Prompt, params: SamplingParams, line_limits: LineLimits | None) -> Detokenizer:
+    """Stop strings are meant for the answer, unless one of them names the thought's markers."""
+    stops, thoughts = params.stop or (), prompt.dialect.thoughts
+    if line_limits:
+        return LineDetokenizer(line_limits, stops, include_stop=params.include_stop_str_in_output)
+    spares_thought = stops and prompt.thinking != "none" and not any(thoughts.mention in stop for stop in stops)
+    splitter = ThoughtSplitter(thoughts, prompt.thinking) if spares_thought else None
+    return Detokenizer(stops, include_stop=params.include_stop_str_in_output, thoughts=splitter)
 
 
 def tokenize_params(settings: SamplingSettings, tokenization_kwargs: object) -> TokenizeParams:

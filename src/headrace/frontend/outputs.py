@@ -25,6 +25,7 @@ class Generation:
         params: SamplingParams,
         tokenizer: Tokenizer | None,
         new_parser: Callable[[], ReplyParser] | None = None,
+        new_detokenizer: Callable[[], Detokenizer] = Detokenizer,
     ) -> None:
         self.requests = requests
         self.params = params
@@ -32,11 +33,10 @@ class Generation:
         self.error: str | None = None
         self.is_models_fault = False
         self.pooled = b""  # the result of a pooling request
+        self.began_at: float | None = None  # when the first update came, by time.monotonic
         self.keeps_logprobs = True  # in the result, as well as in each delta
         self._tokenizer = tokenizer
-        self._detokenizers = [
-            Detokenizer(params.stop or (), include_stop=params.include_stop_str_in_output) for _ in requests
-        ]
+        self._detokenizers = [new_detokenizer() for _ in requests]
         self._pieces: list[list[str]] = [[] for _ in requests]
         self._num_unfinished = len(requests)
         outputs = [CompletionOutput(index) for index in range(len(requests))]
@@ -47,9 +47,10 @@ class Generation:
         self.result = RequestOutput(str(requests[0].id), prompt, shown, None, outputs)
         self.choices = [Choice(self.result, output, new_parser and new_parser()) for output in outputs]
 
-    def apply(self, output: CompletionOutput, update: Update) -> CompletionOutput:
-        """Returns what is new in that completion. A stop string ends it before the engine does."""
-        index = output.index
+    def apply(self, output: CompletionOutput, update: Update) -> tuple[CompletionOutput, list[Edit]]:
+        """Returns what is new in that completion. A stop string or its parser may end it before the engine does."""
+        index, choice = output.index, self.choices[output.index]
+        self.began_at = self.began_at or time.monotonic()
         if index == 0 and update.finish_reason != "abort":
             self.result.num_cached_tokens = update.num_cached_tokens
         if update.prompt_scores is not None:
@@ -62,16 +63,20 @@ class Generation:
         for sample in update.samples:
             if not output.finished():
                 self._append(sample, output, delta)
-        output.finish_reason = output.finish_reason or update.finish_reason
+        delta.finish_reason = output.finish_reason = output.finish_reason or update.finish_reason
         if output.finished():
             delta.text += self._detokenizers[index].flush()
+        edits = choice.parse(delta)
+        if choice.is_done and not output.finished():
+            output.finish_reason = "stop"
+        if output.finished():
             output.text = "".join(self._pieces[index]) + delta.text
             self._num_unfinished -= 1
             self.result.finished = not self._num_unfinished
         self._pieces[index].append(delta.text)
         delta.cumulative_logprob = output.cumulative_logprob
         delta.finish_reason, delta.stop_reason = output.finish_reason, output.stop_reason
-        return delta
+        return delta, edits
 
     def snapshot(self, news: Sequence["Progress"]) -> RequestOutput | None:
         """What its `output_kind` shows after the progress `news`, if anything. Later progress does not alter it."""
@@ -107,6 +112,8 @@ class Generation:
             delta.text += detokenizer.push(spelled, may_stop=may_stop)
             if detokenizer.stopped_by:
                 output.finish_reason, output.stop_reason = "stop", detokenizer.stopped_by
+            elif detokenizer.is_at_limit:
+                output.finish_reason = "length"
 
     def _logprobs(self, sample: Sample) -> dict[int, Logprob]:
         entries = {sample.token_id: Logprob(sample.logprob, sample.rank)}
@@ -153,9 +160,9 @@ class OutputProcessor:
     def process(self, update: Update) -> Progress:
         """For a completion that has not ended."""
         generation, choice = self._owners[update.request_id]
-        delta = generation.apply(choice.output, update)
+        delta, edits = generation.apply(choice.output, update)
         self.num_output_tokens += len(delta.token_ids)
-        return Progress(generation, choice, delta, choice.parse(delta), update.prompt_scores is not None)
+        return Progress(generation, choice, delta, edits, update.prompt_scores is not None)
 
 
 def _copy(output: CompletionOutput, text: str) -> CompletionOutput:

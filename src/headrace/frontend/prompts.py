@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.embeddings import read_coordinates, read_embeddings
+from headrace.frontend.infill import OtherFile, infill_ids, infill_tokens, project_ids
 from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
@@ -18,10 +20,11 @@ from headrace.text.effort import with_known_effort
 from headrace.text.markers import TaggedText
 from headrace.text.thoughts import Thinking
 from headrace.text.tokenizer import chat_data
+from headrace.text.tool_prompt import with_tools_shown
 
 _check = Checker(RequestError)
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "position_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "position_ids", "cache_salt", "suffix")
 _SAMPLE_CHARACTERS = 1 << 17
 _USUAL_BYTES_PER_TOKEN = 4
 _PLAIN = TokenizeParams()
@@ -39,6 +42,7 @@ class Prompt:
     has_token_ids: bool = True
     cache_salt: str = ""
     dialect: Dialect = DEFAULT_DIALECT  # of the reply
+    end_ids: frozenset[int] = frozenset()  # that end its reply, besides the model's own
 
 
 class PromptTooLong(RequestError):
@@ -105,6 +109,7 @@ class PromptReader:
         tokenizer = self._tokenization.require_tokenizer()
         template = tokenizer.choose_template(chat_template, tools=bool(tools))
         variables = with_known_effort(variables, template)
+        messages, variables["tools"] = with_tools_shown(template, messages, variables["tools"])
         write = partial(tokenizer.write_chat, template, unfinished=continue_final_message)
         rendered, token_ids = self._render(template, write, chat_data(template, messages, variables), params)
         dialect = dialect_of(template)
@@ -124,6 +129,14 @@ class PromptReader:
         prompt = Prompt([*leading, *token_ids, *trailing], rendered.text)
         return self._truncate(prompt, params, len(leading), num_trailing)
 
+    def read_project(self, prefix: str, suffix: str, files: Sequence[OtherFile], room: int) -> tuple[Prompt, bool]:
+        """For the text between `prefix` and `suffix`, in at most `room` tokens; and whether it had to be cut."""
+        tokenizer, leading = self._tokenization.require_tokenizer(), self.added_ids[0]
+        tokens = infill_tokens(tokenizer)
+        encode = partial(self._encode_code, params=TokenizeParams(truncate_prompt_tokens=-1))  # so no text is too long
+        token_ids, is_cut = project_ids(tokens, encode, prefix, suffix, files, room - len(leading))
+        return Prompt(leading + token_ids, tokenizer.decode(token_ids), end_ids=tokens.ids), is_cut
+
     def token_ids(self, given: Any, name: str = "the prompt") -> list[int]:
         token_ids = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(token_ids, Sequence) or isinstance(token_ids, str | bytes):
@@ -142,9 +155,14 @@ class PromptReader:
     def _read_mapping(self, given: Mapping[str, Any], params: TokenizeParams) -> Prompt:
         if unknown := [key for key in given if key not in _PROMPT_KEYS and given[key] is not None]:
             raise RequestError(f"A prompt cannot have {show(unknown[0])}. Its keys may be {', '.join(_PROMPT_KEYS)}.")
-        text, token_ids, embeds, positions, salt = map(given.get, _PROMPT_KEYS)
+        text, token_ids, embeds, positions, salt, suffix = map(given.get, _PROMPT_KEYS)
         embeddings = None if embeds is None else read_embeddings(embeds, self._model)
-        if token_ids is not None:
+        if suffix not in (None, ""):
+            if embeds is not None or positions is not None or params.truncate_prompt_tokens is not None:
+                raise RequestError("A suffix cannot go with prompt_embeds, position_ids or truncation. Leave one out.")
+            prefix = _check.text("prompt", text) if token_ids is None else self._prompt_ids(token_ids, params)
+            prompt = self._read_gap(prefix, _check.text("suffix", suffix), params)
+        elif token_ids is not None:
             prompt = Prompt(self._prompt_ids(token_ids, params), text)
         elif embeddings is not None:
             prompt = Prompt([0] * len(embeddings), text, has_token_ids=False)
@@ -162,6 +180,19 @@ class PromptReader:
         if salt is not None:
             prompt = replace(prompt, cache_salt=_check.text("cache_salt", salt))
         return self._truncate(prompt, params)
+
+    def _read_gap(self, prefix: str | list[int], suffix: str, params: TokenizeParams) -> Prompt:
+        tokens = infill_tokens(self._tokenization.require_tokenizer())
+        leading = self.added_ids[0] if params.add_special_tokens else []
+        before = self._encode_code(prefix, params) if isinstance(prefix, str) else prefix
+        token_ids = leading + infill_ids(tokens, before, self._encode_code(suffix, params))
+        return Prompt(token_ids, prefix if isinstance(prefix, str) else None, end_ids=tokens.ids)
+
+    def _encode_code(self, text: str, params: TokenizeParams) -> list[int]:
+        """A file may spell the tokens that will stand around it, which must stay text there."""
+        tokenizer = self._tokenization.require_tokenizer()
+        markers = " ".join(tokenizer.convert_ids_to_tokens(sorted(infill_tokens(tokenizer).ids)))
+        return self._render(markers, itemgetter("text"), {"text": text}, params)[1] if text else []
 
     def _prompt_ids(self, given: Any, params: TokenizeParams) -> list[int]:
         if isinstance(given, list | tuple) and params.truncate_prompt_tokens is None:

@@ -54,13 +54,18 @@ class Choice:
     def is_in_call(self) -> bool:
         return self._parser is not None and self._parser.is_in_call
 
+    @property
+    def is_done(self) -> bool:
+        return self._parser is not None and self._parser.is_done
+
     def text_of(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     def parse(self, delta: CompletionOutput) -> list[Edit]:
         if self._parser is None:
             return []
-        edits = list(map(self._edit, self._parser.feed(delta.text, last=delta.finished())))
+        is_cut = delta.finish_reason not in (None, "stop")
+        edits = list(map(self._edit, self._parser.feed(delta.text, last=delta.finished(), is_cut=is_cut)))
         if self.blocks and self.blocks[-1].kind == "reasoning":
             self.num_reasoning_tokens = len(self.output.token_ids)
         return edits

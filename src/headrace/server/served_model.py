@@ -1,7 +1,6 @@
 """A model behind any API: it makes jobs of checked requests, and runs them."""
 
 import copy
-import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,6 @@ import msgspec
 from headrace.api.async_llm import AsyncLLM
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.log import logger
 from headrace.core.metrics import Metric
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
@@ -23,6 +21,7 @@ from headrace.server.errors import ApiError
 from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
 from headrace.server.response_store import ResponseStore
+from headrace.text.line_limits import LineLimits
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
@@ -45,7 +44,6 @@ class ServedModel:
         self.fingerprint = f"fp_{llm.client.stats['fingerprint']}"
         is_stored = bool(llm.inputs.model.options.prefix_cache_dir)
         self._tenant_names = tenant_names(getattr(options, "api_key", None) or [], is_stored=is_stored)
-        self._warn = functools.cache(logger.warning)  # each message once
         for name, path in options.adapter_paths:
             self.adapters.load(name, path)
 
@@ -109,9 +107,7 @@ class ServedModel:
         self.inputs.model.task.require("generate")
         params = self.with_overrides(params, body)
         prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
-        template = self.inputs.tokenizer.template_for(tools=True) or ""
-        if (toolbox := conversation.toolbox()) and "tools" not in template:
-            self._warn("The chat template does not show tools to the model, so it calls them only when forced to.")
+        toolbox = conversation.toolbox()
         settings = self.inputs.settings(self._within_limits([prompt], params))
         generation = self.inputs.generation(
             prompt,
@@ -129,8 +125,11 @@ class ServedModel:
         limits.at_most("sequences (prompts times n)", len(given) * params.n, limits.MAX_SEQUENCES)
         self.check_prompts(given, may_truncate=tokenizing.truncate_prompt_tokens is not None)
         prompts = [replace(self.inputs.prompts.read(one, tokenizing), cache_salt=cache_salt) for one in given]
+        return self.prompts_job(prompts, params)
+
+    def prompts_job(self, prompts: list[Prompt], params: SamplingParams, line_limits: LineLimits | None = None) -> Job:
         settings = self.inputs.settings(self._within_limits(prompts, params))
-        generations = (self.inputs.generation(prompt, settings) for prompt in prompts)
+        generations = (self.inputs.generation(prompt, settings, line_limits=line_limits) for prompt in prompts)
         first = next(generations)
         self._check_settings(first, len(prompts))  # before the other prompts make their copies
         return Job([first, *generations])
@@ -190,4 +189,6 @@ class ServedModel:
 
 
 def num_bytes_of(prompt: Any) -> int:
+    if isinstance(prompt, dict):
+        return sum(map(num_bytes_of, prompt.values()))
     return len(prompt.encode()) if isinstance(prompt, str) else 0

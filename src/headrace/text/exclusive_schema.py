@@ -24,10 +24,10 @@ _MAX_DEPTH = 6
 _MAX_STEPS = 200_000
 
 
-def exclusive_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`schema`, or one that allows less."""
+def exclusive_schema(schema: Mapping[str, Any], *, strict: bool = True) -> Mapping[str, Any]:
+    """`schema`, or one that allows less. Without `strict`, only a oneOf is ever refused."""
     try:
-        return dict(_Prover(schema).narrowed(schema, "#"))
+        return dict(_Prover(schema, strict).narrowed(schema, "#"))
     except RecursionError:
         raise RequestError("The schema is nested too deeply. Simplify it.") from None
 
@@ -35,8 +35,9 @@ def exclusive_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
 class _Prover:
     """Each answer errs towards saying that a value may fit. Malformed keywords are left for llguidance to refuse."""
 
-    def __init__(self, root: Mapping[str, Any]) -> None:
+    def __init__(self, root: Mapping[str, Any], strict: bool) -> None:
         self._root = root
+        self._strict = strict
         self._num_steps = 0
 
     def narrowed(self, schema: Any, place: str) -> Any:
@@ -53,7 +54,7 @@ class _Prover:
         if isinstance(schema.get("oneOf"), list):
             result["oneOf"] = list(map(_without_keys, result["oneOf"], self._keys_to_forbid(schema, place)))
         # A grammar counts a key that is written twice as two.
-        if _largest([schema], "minProperties", 0) > 1 + len(_required(self._parts(schema))):
+        if self._strict and _largest([schema], "minProperties", 0) > 1 + len(_required(self._parts(schema))):
             raise RequestError(f"minProperties at {place[:200]} cannot be enforced. List the keys under required.")
         return result
 

@@ -31,6 +31,15 @@ _SPLITS = {
 # A file names one end token, and these end a reply too.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _SPECIAL_NAMES = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token", "unknown": "unk_token"}
+_INFILL_PARTS = {
+    **{part: part for part in ("prefix", "suffix", "middle")},  # as older files name them
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_pad": "pad",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+}
 
 
 def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer | None:
@@ -74,7 +83,12 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> Tokenizer |
             named.get("bos_token") if adds_bos else None,
             named.get("eos_token") if settings.get("add_eos_token") else None,
         )
-        return Tokenizer(backend, named, templates)
+        infill_ids = {
+            part: at
+            for key, part in _INFILL_PARTS.items()
+            if type(at := settings.get(f"{key}_token_id")) is int and 0 <= at < num_used
+        }
+        return Tokenizer(backend, named, templates, infill_ids=infill_ids)
 
 
 def _check_types(check: Checker, settings: Mapping[str, Any]) -> None:

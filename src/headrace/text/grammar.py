@@ -3,13 +3,15 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.structured import StructuredOutputsParams
+from headrace.text.enforced_schema import Trials, enforced_schema, objects_in
 from headrace.text.exclusive_schema import exclusive_schema
+from headrace.text.gbnf import gbnf_as_lark
 from headrace.text.messages import plain_data
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -29,23 +31,27 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def text_without(*markers: str) -> str:
+    """An expression for a terminal: any text that holds none of them."""
+    return " & ".join([ANY_TEXT, *(f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})" for marker in markers)])
+
+
 def lark(name: str, *rules: str) -> dict[str, Any]:
     return {"name": name, "lark_grammar": "\n".join(rules)}
 
 
 def json_grammar(
-    name: str, schema: Mapping[str, Any], *, compact: bool = False, lenient: bool = False
+    name: str, schema: Mapping[str, Any], *, compact: bool = False, strict: bool = True, trials: Trials | None = None
 ) -> dict[str, Any]:
-    """With `lenient`, keywords that cannot be enforced are passed over, not refused."""
+    """Without `strict`, keywords that cannot be enforced are passed over, not refused. oneOf is read as anyOf."""
     # Unbounded whitespace would let a model that is stuck write it until max_tokens.
     spacing: dict[str, Any] = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,16}"}
     if compact:
         spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    if not lenient:
-        schema = exclusive_schema(schema)
+    options = {**spacing, "coerce_one_of": True, "lenient": not strict}
     return {
         "name": name,
-        "json_schema": {**schema, "x-guidance": {**spacing, "coerce_one_of": True, "lenient": lenient}},
+        "json_schema": enforced_schema(schema, strict=strict, trials=trials) | {"x-guidance": options},
     }
 
 
@@ -59,12 +65,13 @@ def structured_grammar(params: StructuredOutputsParams) -> Grammars:
         return [lark("output", "start: CHOICE", "CHOICE: " + " | ".join(map(literal, params.choice)))]
     if params.grammar is not None:
         return [lark("output", _as_lark(params.grammar))]
-    return [json_grammar("output", _schema_of(params), compact=params.disable_any_whitespace)]
+    schema = exclusive_schema(_schema_of(params), strict=params.strict)
+    return [json_grammar("output", schema, compact=params.disable_any_whitespace, strict=params.strict)]
 
 
 def serialize(grammars: Grammars) -> str:
     check_size(len(text := json.dumps({"grammars": grammars})))
-    objects = list(_objects(grammars))
+    objects = list(objects_in(grammars))
     properties = [len(one["properties"]) for one in objects if isinstance(one.get("properties"), dict)]
     _at_most("lines of rules", sum(grammar.get("lark_grammar", "").count("\n") for grammar in grammars), _MAX_RULES)
     _at_most("different $refs", len({str(one["$ref"]) for one in objects if "$ref" in one}), _MAX_REFERENCES)
@@ -84,26 +91,11 @@ def _at_most(what: str, count: int, limit: int) -> None:
 
 @functools.lru_cache(maxsize=4)  # each prompt of a request asks again
 def _as_lark(source: str) -> str:
-    from llguidance import gbnf_to_lark
-
     if _LARK_START.search(source):
         return source
     _at_most("bytes of GBNF", len(source), _MAX_GBNF_BYTES)
     _at_most("GBNF rules", source.count("::="), _MAX_GBNF_RULES)
-    try:
-        return gbnf_to_lark.gbnf_to_lark(source)
-    except Exception as error:  # its parser raises several kinds
-        raise RequestError(
-            f"The grammar is neither Lark, with a `start:` rule, nor GBNF ({show(str(error))})."
-        ) from None
-
-
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            yield value
-        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return gbnf_as_lark(source)
 
 
 def _schema_of(params: StructuredOutputsParams) -> Mapping[str, Any]:

@@ -1,11 +1,10 @@
 """Splits a reply into reasoning, content and tool calls as it arrives. An unstreamed reply goes the same way."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from headrace.text.scanner import Scan, Scanner
+from headrace.text.loose_json import parse_json
+from headrace.text.scanner import BLANKS, Scan, Scanner
 from headrace.text.thoughts import Thinking, ThoughtBlock
 from headrace.text.tools import Toolbox
 
@@ -25,28 +24,33 @@ class ReplyParser(ABC):
     A dialect implements `read_calls`. One whose replies are not a thought and then an answer overrides `read_reply`.
     """
 
+    openings: ClassVar[tuple[str, ...]] = ()  # that begin a call anywhere, and that the dialect's grammar watches for
+
     def __init__(self, thoughts: ThoughtBlock, thinking: Thinking, toolbox: Toolbox | None) -> None:
         self.scanner = Scanner()
         self.is_in_call = False  # where stop strings do not apply
+        self.is_done = False  # nothing that the model could still write would be shown
         self._fragments: list[tuple[Kind, list[str]]] = []
-        self._blanks: list[str] = []  # whitespace that is dropped if a marker follows it
-        self._num_calls = 0
+        self._blanks: list[str] = []  # whitespace that is dropped if a call follows it
+        self._has_called = False
+        self._is_parallel = toolbox is None or toolbox.parallel
         self._muted = False
         self._steps = self.read_reply(thoughts, thinking, toolbox)
 
-    def feed(self, text: str, *, last: bool = False) -> list[Fragment]:
+    def feed(self, text: str, *, last: bool = False, is_cut: bool = False) -> list[Fragment]:
+        """`is_cut` says that a limit ended the reply, and not the model."""
         self.scanner.feed(text, last=last)
+        self.scanner.is_cut = is_cut
         next(self._steps, None)
         fragments, self._fragments = self._fragments, []
         return [Fragment(kind, "".join(pieces)) for kind, pieces in fragments]
 
     def read_reply(self, thoughts: ThoughtBlock, thinking: Thinking, toolbox: Toolbox | None) -> Scan[None]:
         scanner = self.scanner
-        if thinking == "open" or (thinking == "possible" and (yield from self._accept_after_blanks(thoughts.opening))):
-            yield from scanner.skip("\n")
-            yield from scanner.until((thoughts.closing,), lambda text: self._emit_trimmed("reasoning", text, "\n"))
-            self._blanks.clear()
-            yield from scanner.skip("\n")
+        if thinking == "open" or (
+            thinking == "possible" and (yield from scanner.accept_after_blanks(thoughts.opening))
+        ):
+            yield from self._read_thought(thoughts, toolbox)
         if toolbox:
             yield from self.read_calls(toolbox)
         self.emit("content", "".join(self._blanks))
@@ -56,37 +60,26 @@ class ReplyParser(ABC):
     def read_calls(self, toolbox: Toolbox) -> Scan[None]:
         """Reads the answer for as long as a call may come. What it leaves is content."""
 
-    def read_marked_calls(self, opening: str, closing: str, read_call: Callable[[], Scan[None]]) -> Scan[None]:
-        """For calls that stand between two markers, anywhere in the content."""
-        while (yield from self.scanner.until((opening,), self._emit_content)):
-            if (yield from self.attempt(read_call(), opening)):
-                yield from self._accept_after_blanks(closing)
-                yield from self.scanner.skip()
-
-    def attempt(self, call: Scan[None], marker: str) -> Scan[bool]:
-        """Runs `call`. Unless that names a function, what it read is content: reading it again could be quadratic."""
-        num_calls = self._num_calls
-        self.scanner.record()
-        self.is_in_call = bool(marker)
-        yield from call
-        self.is_in_call = False
-        if self._num_calls == num_calls:
-            self._emit_content(marker + self.scanner.recorded())
-        return self._num_calls > num_calls
-
-    def begin_call(self, name: str, toolbox: Toolbox) -> None:
-        self.scanner.recorded()
-        self._muted = self._num_calls > 0 and not toolbox.parallel
-        self._num_calls += 1
-        self._blanks.clear()
-        self.emit("call", name)
+    @abstractmethod
+    def call_follows(self, opening: str) -> Scan[bool]:
+        """Whether what comes after this one of `openings` could be a call. It reads nothing."""
 
     def emit(self, kind: Kind, text: str) -> None:
+        if kind == "call":
+            self._muted = self._has_called and not self._is_parallel
+            self._has_called = True
+            self._blanks.clear()
         if not text or (self._muted and kind in ("call", "arguments")):
             return
         if kind == "call" or not self._fragments or self._fragments[-1][0] != kind:
             self._fragments.append((kind, []))
         self._fragments[-1][1].append(text)
+
+    def emit_content(self, text: str) -> None:
+        self._emit_trimmed("content", text, BLANKS)
+
+    def _emit_reasoning(self, text: str) -> None:
+        self._emit_trimmed("reasoning", text, "\n")
 
     def _emit_trimmed(self, kind: Kind, text: str, blanks: str) -> None:
         if kept := text.rstrip(blanks):
@@ -94,23 +87,39 @@ class ReplyParser(ABC):
             self._blanks.clear()
         self._blanks.append(text[len(kept) :])
 
-    def _emit_content(self, text: str) -> None:
-        self._emit_trimmed("content", text, " \t\r\n")
+    def _read_thought(self, thoughts: ThoughtBlock, toolbox: Toolbox | None) -> Scan[None]:
+        scanner = self.scanner
+        yield from scanner.skip("\n")
+        markers = (thoughts.closing, *(self.openings if toolbox else ()))
+        while (found := (yield from scanner.until(markers, self._emit_reasoning))) in self.openings:
+            if toolbox and (yield from self.call_follows(found)):
+                yield from self._read_rest_of_thought(found, thoughts, toolbox)
+                break
+            self._emit_reasoning(found)
+        self._blanks.clear()
+        yield from scanner.skip("\n")
 
-    def _accept_after_blanks(self, marker: str) -> Scan[bool]:
-        self.scanner.record()
-        yield from self.scanner.skip()
-        blanks = self.scanner.recorded()
-        if not (found := (yield from self.scanner.accept(marker))):
-            self.scanner.unread(blanks)
-        return found
+    def _read_rest_of_thought(self, opening: str, thoughts: ThoughtBlock, toolbox: Toolbox) -> Scan[None]:
+        """Models forget to close a thought before they call. A call in it is only a draft if an answer comes after."""
+        scanner, pieces = self.scanner, [opening]
+        is_closed = yield from scanner.until((thoughts.closing,), pieces.append)
+        blanks = yield from scanner.skip()
+        has_answer = yield from scanner.peek()
+        scanner.unread(blanks)
+        text, fragments = "".join(pieces), []
+        if not has_answer and not scanner.is_cut:
+            fragments = type(self)(thoughts, "none", toolbox).feed(text, last=True)
+        if not has_whole_calls(fragments, toolbox) or (is_closed and fragments[-1].kind == "content"):
+            self._emit_reasoning(text)
+            return
+        if fragments[0].kind == "content":
+            self._emit_reasoning(fragments.pop(0).text)
+        for fragment in fragments:
+            self.emit(*fragment)
+        yield from scanner.skip()
 
 
-def parse_json(text: str) -> Any:
-    """None if `text` is not JSON that can be written again as UTF-8."""
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    return value
+def has_whole_calls(fragments: list[Fragment], toolbox: Toolbox) -> bool:
+    names = [text for kind, text in fragments if kind == "call"]
+    objects = [text for kind, text in fragments if kind == "arguments" and isinstance(parse_json(text), dict)]
+    return bool(names) and len(names) == len(objects) and all(name in toolbox.functions for name in names)

@@ -14,8 +14,7 @@ _SYNONYMS = {
     **dict.fromkeys(("function", "ipython", "observation"), "tool"),
 }
 _MAX_ROLE_CHARACTERS = 64  # that are probed, and so kept in the cache
-_PROBE = "probe7c1e"
-_FUNCTION = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
+PROBE = "probe7c1e"
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
@@ -58,7 +57,7 @@ def _role(index: int, role: str, template: str, has_tools: bool) -> str:
     if role not in ROLES:
         if f"'{role}'" in template or f'"{role}"' in template or shows(role):
             return role
-        if (usual := _SYNONYMS.get(role.strip().lower(), role.strip().lower())) in ROLES:
+        if (usual := usual_role(role)) in ROLES:
             return _role(index, usual, template, has_tools)
     if shows(role) is not False or not shows("user"):  # the template refuses it, or leaves out any turn in this place
         return role
@@ -73,9 +72,7 @@ def _role(index: int, role: str, template: str, has_tools: bool) -> str:
 @lru_cache(maxsize=256)
 def _shows(template: str, role: str, is_first: bool, has_tools: bool) -> bool | None:
     """Whether a short conversation's prompt has the content of a message of this role. None if it is refused."""
-    from headrace.text.chat_template import render
-
-    question, probe = {"role": "user", "content": "?"}, {"role": role, "content": _PROBE}
+    question, probe = {"role": "user", "content": "?"}, {"role": role, "content": PROBE}
     answer: dict[str, Any] = {"role": "assistant", "content": "!"}
     if role == "tool":
         answer["tool_calls"] = [_CALL]
@@ -84,9 +81,24 @@ def _shows(template: str, role: str, is_first: bool, has_tools: bool) -> bool | 
         messages = [question, answer, probe]
     else:
         messages = [probe, answer, question] if role == "user" else [probe, question]
-    tools = [{"type": "function", "function": _FUNCTION}] if has_tools else None
+    return renders_probe(template, messages, probe_tools("f") if has_tools else None)
+
+
+def usual_role(role: str) -> str:
+    return _SYNONYMS.get(role.strip().lower(), role.strip().lower())
+
+
+def probe_tools(name: str) -> list[dict[str, Any]]:
+    function = {"name": name, "description": "f", "parameters": {"type": "object", "properties": {}}}
+    return [{"type": "function", "function": function}]
+
+
+def renders_probe(template: str, messages: list[Message], tools: list[dict[str, Any]] | None) -> bool | None:
+    """Whether the prompt has the word `PROBE`. None if the template refuses them."""
+    from headrace.text.chat_template import render
+
     variables = {"tools": tools, "documents": None, "bos_token": "", "eos_token": "", "add_generation_prompt": True}
     try:
-        return _PROBE in render(template, messages, variables)
+        return PROBE in render(template, messages, variables)
     except RequestError:
         return None

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from headrace.text.grammar import ANY_TEXT, Grammars, lark, literal
+from headrace.text.grammar import Grammars, lark, literal, text_without
+from headrace.text.scanner import Scan, Scanner
 
 # open: the prompt ends inside a block. possible: the model may begin one.
 Thinking = Literal["none", "possible", "open"]
@@ -33,9 +34,39 @@ class ThoughtBlock:
         start = prompt.rfind(self.opening, -_MAX_TAIL_CHARACTERS)
         return prompt[start:] if start >= 0 else ""
 
-    def grammar_before(self, answer: Grammars, *, opened: bool) -> Grammars:
-        """A block, which is optional unless the prompt has `opened` it, and then `answer`."""
+    def grammar_before(self, answer: Grammars, *, opened: bool, barred: tuple[str, ...] = ()) -> Grammars:
+        """A block without the markers `barred`, which is optional unless the prompt has `opened` it; then `answer`."""
         rest = r"thought /\n{0,2}/"
         block = rest if opened else f"({literal(self.opening)} {rest})?"
-        rules = [f"start: {block} @{answer[0]['name']}", f"thought[lazy]: {ANY_TEXT} {literal(self.closing)}"]
-        return [lark("reply", *rules), *answer]
+        thought = f"thought[lazy]: ({text_without(*barred)}) {literal(self.closing)}"
+        return [lark("reply", f"start: {block} @{answer[0]['name']}", thought), *answer]
+
+
+class ThoughtSplitter:
+    """Tells the text of a reply's thought, with its markers and the line breaks after it, from that of the answer."""
+
+    def __init__(self, thoughts: ThoughtBlock, thinking: Thinking) -> None:
+        self._scanner = Scanner()
+        self._thought: list[str] = []
+        self._answer: list[str] = []
+        self._steps = self._read(thoughts, thinking)
+
+    def split(self, text: str, *, last: bool = False) -> tuple[str, str]:
+        """What is now known to be more of each."""
+        self._scanner.feed(text, last=last)
+        next(self._steps, None)
+        parts = "".join(self._thought), "".join(self._answer)
+        self._thought.clear()
+        self._answer.clear()
+        return parts
+
+    def _read(self, thoughts: ThoughtBlock, thinking: Thinking) -> Scan[None]:
+        scanner = self._scanner
+        scanner.record()
+        has_thought = thinking == "open" or (yield from scanner.accept_after_blanks(thoughts.opening))
+        self._thought.append(scanner.recorded())
+        if has_thought:
+            closing = yield from scanner.until((thoughts.closing,), self._thought.append)
+            self._thought.append(closing or "")
+            self._thought.append((yield from scanner.skip("\n")))
+        yield from scanner.until((), self._answer.append)

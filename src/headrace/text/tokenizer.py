@@ -10,7 +10,9 @@ import tokenizers
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.core.log import log_rarely
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
+from headrace.text.infill import find_infill_tokens
 from headrace.text.messages import normalize_messages, plain_data, without_billing_header, without_developer_role
 from headrace.text.roles import with_known_roles, with_late_system_shown
 
@@ -62,8 +64,9 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         chat_templates: Mapping[str, str],
         extra_special_tokens: Sequence[str] = (),
+        infill_ids: Mapping[str, int] | None = None,
     ) -> None:
-        """`chat_templates` are by name: "default", and perhaps "tool_use"."""
+        """`chat_templates` are by name: "default", and perhaps "tool_use". `infill_ids` are those that a file names."""
         self.backend_tokenizer = backend
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = (
@@ -74,6 +77,7 @@ class Tokenizer:
         )
         named_ids = map(backend.token_to_id, [*special_tokens.values(), *extra_special_tokens])
         self.all_special_ids = [token_id for token_id in dict.fromkeys(named_ids) if token_id is not None]
+        self.infill_tokens = find_infill_tokens(backend, infill_ids or {})
         self.chat_template = chat_templates.get("default")
         self._tool_template = chat_templates.get("tool_use")
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
@@ -186,6 +190,10 @@ class Tokenizer:
         self, conversation: Any, variables: Mapping[str, Any], *, template: str | None = None, unfinished: bool = False
     ) -> str:
         source = self.choose_template(template, tools=bool(variables.get("tools")))
+        if variables.get("tools") and "tools" not in source:
+            log_rarely(
+                "The chat template has no place for tools, so they are left out. LLM.chat describes them itself."
+            )
         return self.write_chat(source, chat_data(source, conversation, variables), unfinished=unfinished)
 
     def choose_template(self, given: str | None, *, tools: bool) -> str:

@@ -2,42 +2,69 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
 
+from headrace.text.enforced_schema import Trials, asks_for_more_keys
+from headrace.text.exclusive_schema import exclusive_schema
 from headrace.text.grammar import ANY_TEXT, Grammars, check_size, json_grammar, lark, literal
 from headrace.text.tools import Function, Schema, Toolbox
+
+_JOINING_KEYWORDS = frozenset(["$ref", "allOf", "anyOf", "oneOf"])
 
 
 class CallWriter(ABC):
     """Writes one grammar. Each call in it is spelled as the chat templates spell those of the history."""
 
+    opening: ClassVar[str] = ""  # what comes before the rule `call`
+    separators: ClassVar[tuple[str, ...]]  # what comes before it in a later call
+
     def __init__(self) -> None:
         self.terminals: list[str] = []
+        self.trials = Trials()
         self._schemas: Grammars = []
         self._num_bytes = 0
 
     def grammar(self, toolbox: Toolbox, answer: Grammars | None) -> Grammars:
         """Unless a call is required, the reply may be text, or with `answer` whatever that allows."""
         call = "call: " + " | ".join(f"({self.call(function)})" for function in toolbox.functions.values())
-        rules, free_reply = self.reply_rules(parallel=toolbox.parallel)
-        start = "calls" if toolbox.required else f"calls | @{answer[0]['name']}" if answer else free_reply
+        later = f" (SEPARATOR {self.after_opening})*" if toolbox.parallel else ""
+        first = f"{literal(self.opening)} {self.after_opening}" if self.opening else self.after_opening
+        rules = [f"calls: {first}{later}", "SEPARATOR: " + " | ".join(map(literal, self.separators))]
+        if toolbox.required and toolbox.parallel:
+            # If only a call or the end could follow, a model that wants to go on in words would call without end. So
+            # it may write anything, and the reply parser ends the reply there.
+            start = "calls OTHER?"
+            rules.append(f"OTHER: /(?s:.+)/ & ~(SEPARATOR {ANY_TEXT})")
+        elif toolbox.required or answer:
+            start = f"calls | @{answer[0]['name']}" if answer and not toolbox.required else "calls"
+        else:
+            text_rules, start = self.text_rules(parallel=toolbox.parallel)
+            rules += text_rules
         return [lark("tools", f"start: {start}", call, *rules, *self.terminals), *self._schemas, *(answer or [])]
+
+    @property
+    def after_opening(self) -> str:
+        """An expression for the rest of a call."""
+        return "call"
 
     @abstractmethod
     def call(self, function: Function) -> str:
         """The alternative of the rule `call` for this function, with arguments that fit its schema."""
 
     @abstractmethod
-    def reply_rules(self, *, parallel: bool) -> tuple[list[str], str]:
-        """Rules that define `calls`, a reply of calls alone; and an expression for a reply that may be text instead."""
+    def text_rules(self, *, parallel: bool) -> tuple[list[str], str]:
+        """The rules and the expression for a reply that may be text. `calls` is a reply of calls alone."""
 
     def arguments(self, function: Function) -> str:
-        nothing = {"additionalProperties": False}
-        return self.json_value({"type": "object", **(function.parameters or nothing)}, function)
+        nothing = {"additionalProperties": False} if takes_nothing(function.parameters) else {}
+        return self.json_value({"type": "object", **function.parameters, **nothing}, function)
 
     def json_value(self, schema: Schema, function: Function) -> str:
         self.counted(json.dumps(schema))
-        self._schemas.append(json_grammar(f"schema_{len(self._schemas)}", schema, lenient=not function.strict))
-        return f"@{self._schemas[-1]['name']}"
+        name, exclusive = f"schema_{len(self._schemas)}", exclusive_schema(schema) if function.strict else schema
+        self._schemas.append(json_grammar(name, exclusive, strict=function.strict, trials=self.trials))
+        return f"@{name}"
 
     def counted(self, text: str) -> str:
         """A schema is written out at each reference to it, so the whole is checked as it grows."""
@@ -46,9 +73,16 @@ class CallWriter(ABC):
         return text
 
 
-def marked_reply_rules(opening: str, *, parallel: bool) -> tuple[list[str], str]:
-    """`CallWriter.reply_rules` for calls that each follow a marker, on a line of their own."""
-    first, later = literal(opening), literal("\n" + opening)
-    calls = f"calls: {first} call" + (f" ({later} call)*" if parallel else "")
-    rules = [calls, f"TEXT: {ANY_TEXT}", f"opening[lazy]: TEXT {first}"]
-    return rules, f"(opening call){'*' if parallel else '?'} TEXT"
+def takes_nothing(parameters: Schema) -> bool:
+    """A function without parameters is declared with no schema, or with an empty list of properties."""
+    is_empty = parameters.get("properties") == {} and not parameters.get("required")
+    return not parameters or (
+        is_empty and _JOINING_KEYWORDS.isdisjoint(parameters) and not asks_for_more_keys(parameters)
+    )
+
+
+def marked_text_rules(rests: Mapping[str, str], *, parallel: bool) -> tuple[list[str], str]:
+    """`CallWriter.text_rules` for calls that each follow a marker. `rests` has what follows each marker."""
+    rules = [f"opening_{index}[lazy]: TEXT {literal(marker)}" for index, marker in enumerate(rests)]
+    calls = " | ".join(f"opening_{index} {rest}" for index, rest in enumerate(rests.values()))
+    return [f"TEXT: {ANY_TEXT}", *rules], f"({calls}){'*' if parallel else '?'} TEXT"

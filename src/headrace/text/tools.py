@@ -26,8 +26,8 @@ class Expansion:
         self._num_entries += num_entries
         if self._num_entries > MAX_EXPANDED_ENTRIES:
             raise RequestError(
-                f"The tools' references and unions expand beyond the limit of {MAX_EXPANDED_ENTRIES} entries. "
-                "Simplify their schemas."
+                f"The schemas' references and unions expand beyond the limit of {MAX_EXPANDED_ENTRIES} entries. "
+                "Simplify them."
             )
 
 
@@ -69,8 +69,11 @@ class Function:
         return forms
 
     def parameter_types(self) -> dict[str, set[str]]:
-        properties = {name: schema for own, _ in self.forms() for name, schema in own.items()}
-        return {name: self.types_of(schema) for name, schema in properties.items()}
+        types: dict[str, set[str]] = {}
+        for properties, _ in self.forms():
+            for name, schema in properties.items():
+                types.setdefault(name, set()).update(self.types_of(schema))
+        return types
 
     def types_of(self, schema: Schema, depth: int = 0) -> set[str]:
         """The JSON types that `schema` names; empty if it leaves them open."""
@@ -103,7 +106,22 @@ class Toolbox:
     required: bool = False
     parallel: bool = True
 
+    def find(self, written: str) -> Function | None:
+        """The function that a model means by this name, which may have a prefix or the wrong case."""
+        if written in self.functions:
+            return self.functions[written]
+        plain = written.strip().removeprefix("functions.").casefold()
+        alike = self._by_folded_name.get(plain, [])
+        return alike[0] if len(alike) == 1 else None
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[Function]]:
+        found: dict[str, list[Function]] = {}
+        for name, function in self.functions.items():
+            found.setdefault(name.casefold(), []).append(function)
+        return found
+
     @cached_property
     def parameter_types(self) -> dict[str, dict[str, set[str]]]:
-        """By function and parameter, for dialects whose values are untyped text."""
+        """By function and parameter, for values that are written as untyped text."""
         return {name: one.parameter_types() for name, one in self.functions.items()}

@@ -81,6 +81,7 @@ class GenerationBody(Body):
 
     unsupported: ClassVar[tuple[str, ...]] = (
         "chat_template",
+        "grammar_lazy",
         "guided_whitespace_pattern",
         "logits_processors",
         "logprob_token_ids",
@@ -115,6 +116,8 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: fields.Choices | None = None
     guided_grammar: str | None = None
+    grammar: str | None = None  # these two are llama.cpp's
+    json_schema: fields.JsonSchema | None = None
     cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
     max_tokens: fields.MaxTokens | None = None
     truncate_prompt_tokens: fields.Truncation = None
@@ -143,9 +146,13 @@ class GenerationBody(Body):
     def _constraint(self, response_format: fields.Format | None) -> StructuredOutputsParams | None:
         guided = {kind: as_given(getattr(self, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")}
         sources = [as_given(self.structured_outputs), guided, response_format and response_format.constraint()]
+        sources += [{"grammar": self.grammar or None}, {"json": as_given(self.json_schema), "strict": False}]
         given = [source for source in sources if source and not fields.asks_for_nothing(source)]
         if len(given) > 1:
-            raise RequestError("The request has more than one of structured_outputs, guided_* and a format. Keep one.")
+            raise RequestError(
+                "The request has more than one of structured_outputs, guided_*, grammar, json_schema and a format. "
+                "Keep one."
+            )
         if not given:
             return None
         check_size(len(msgspec.json.encode(given[0])))  # before any copy is made

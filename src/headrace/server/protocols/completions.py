@@ -1,28 +1,38 @@
 """/v1/completions"""
 
 import codecs
-from typing import ClassVar
 
 from headrace.core.outputs import CompletionOutput, Logprob, RequestOutput
+from headrace.core.schema import OrEmpty
 from headrace.frontend.outputs import Progress
 from headrace.frontend.reply import Choice
 from headrace.server.job import Job
 from headrace.server.protocols.choices import ChoicesBody, ChoicesReply
-from headrace.server.protocols.common import Json, finite
+from headrace.server.protocols.common import Json, check, finite
 from headrace.server.protocols.fields import NumAlternatives, Prompts, prompts_of
 from headrace.server.served_model import ServedModel
 
 
 class CompletionBody(ChoicesBody):
-    unsupported: ClassVar[tuple[str, ...]] = (*ChoicesBody.unsupported, "suffix")
-
     prompt: Prompts
+    suffix: OrEmpty[str] = None
     echo: bool = False
     logprobs: NumAlternatives | None = None
     add_special_tokens: bool = True
 
+    @classmethod
+    def read(cls, data: Json) -> "CompletionBody":
+        if data.get("suffix") and data.get("prompt") == "":  # only here may it be empty: the gap begins the file
+            return super().read(data | {"prompt": " "}).model_copy(update={"prompt": ""})
+        return super().read(data)
+
 
 def prepare(served: ServedModel, body: CompletionBody) -> "CompletionReply":
+    prompts = prompts_of(body.prompt)
+    if body.suffix:
+        if body.echo:
+            check.refuse("echo", True, "false or left out with a suffix")
+        prompts = [({"prompt": one} if isinstance(one, str) else one) | {"suffix": body.suffix} for one in prompts]
     echoed = body.logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,
@@ -33,7 +43,7 @@ def prepare(served: ServedModel, body: CompletionBody) -> "CompletionReply":
     )
     params = served.with_overrides(params, body)
     tokenizing = body.tokenize_params(params, add_special_tokens=body.add_special_tokens)
-    job = served.text_job(prompts_of(body.prompt), params, tokenizing, body.cache_salt)
+    job = served.text_job(prompts, params, tokenizing, body.cache_salt)
     return CompletionReply(job, served, body)
 
 

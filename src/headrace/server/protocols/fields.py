@@ -6,7 +6,7 @@ import pydantic
 from typing_extensions import TypeAliasType
 
 from headrace.core.sampling_params import BIAS_RANGE, RANGES, TOKEN_KEY_PATTERN
-from headrace.core.schema import Expected, FirstOf, Items, OrEmpty, Schema, Sized, Unchecked, Verbatim, Within
+from headrace.core.schema import Expected, FirstOf, Items, OrEmpty, Schema, Sized, Truthy, Unchecked, Verbatim, Within
 from headrace.core.tokenize_params import TRUNCATION_RANGE
 from headrace.server import limits
 from headrace.text.message_schema import ChatMessage
@@ -102,13 +102,20 @@ class Tool(Verbatim):
 
 class PlainFormat(Schema):
     type: Literal["text", "json_object"]
+    content: OrEmpty[JsonSchema] = pydantic.Field(None, alias="schema")  # as llama.cpp takes it
 
     def constraint(self) -> dict[str, Any]:
-        return {"json_object": True} if self.type == "json_object" else {}
+        if self.type == "text":
+            return {}
+        return {"json": self.content.given, "strict": False} if self.content else {"json_object": True}
 
 
 class SchemaHolder(Schema):
     content: JsonSchema = pydantic.Field(alias="schema")
+    strict: Truthy = False
+
+    def constraint(self) -> dict[str, Any]:
+        return {"json": self.content.given, "strict": self.strict}
 
 
 class NestedSchemaFormat(Schema):
@@ -118,16 +125,13 @@ class NestedSchemaFormat(Schema):
     json_schema: SchemaHolder
 
     def constraint(self) -> dict[str, Any]:
-        return {"json": self.json_schema.content.given}
+        return self.json_schema.constraint()
 
 
 class FlatSchemaFormat(SchemaHolder):
     """As the Responses API and Anthropic's spell it."""
 
     type: Literal["json_schema"]
-
-    def constraint(self) -> dict[str, Any]:
-        return {"json": self.content.given}
 
 
 Format = Annotated[

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.server.protocols import adapters, chat, completions, messages, pooling, responses, tokens
+from headrace.server.protocols import adapters, chat, completions, infill, messages, pooling, responses, tokens
 from headrace.server.protocols.common import Body, Json, Reply
 from headrace.server.served_model import ServedModel
 
@@ -26,6 +26,7 @@ class Route:
 ROUTES = {
     "/v1/chat/completions": Route(chat.ChatBody, chat.prepare),
     "/v1/completions": Route(completions.CompletionBody, completions.prepare),
+    "/infill": Route(infill.InfillBody, infill.prepare),
     "/v1/responses": Route(responses.ResponsesBody, responses.prepare),
     "/v1/responses/input_tokens": Route(responses.ResponsesBody, responses.count_tokens, uses_engine=False),
     "/v1/messages": Route(messages.MessagesBody, messages.prepare),

@@ -1,96 +1,61 @@
 """A call as tags, with values in plain text: <tool_call><function=f><parameter=p>...</parameter></function>..."""
 
-import json
 from typing import Any
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
+from headrace.text.call_forms import FUNCTION_END, FUNCTION_TAG, PARAMETER_END, PARAMETER_TAG
+from headrace.text.decimal_schema import without_decimal_pattern
 from headrace.text.dialects.dialect import Dialect
-from headrace.text.dialects.hermes import CLOSING, OPENING
+from headrace.text.dialects.hermes import CLOSING, OPENING, MarkedParser
 from headrace.text.dialects.think import THINK
+from headrace.text.enforced_schema import asks_for_more_keys
 from headrace.text.exclusive_schema import exclusive_schema
-from headrace.text.grammar import literal
-from headrace.text.reply_parser import ReplyParser, parse_json
-from headrace.text.scanner import Scan
-from headrace.text.thoughts import Thinking, ThoughtBlock
-from headrace.text.tool_grammar import CallWriter, marked_reply_rules
-from headrace.text.tools import Function, Schema, Toolbox, branches_of, is_local_reference, json_type
+from headrace.text.grammar import ANY_TEXT, literal, text_without
+from headrace.text.patterns import FORMATS, FORMATS_OF_ANY_TEXT, for_whole_text
+from headrace.text.tool_grammar import CallWriter, marked_text_rules, takes_nothing
+from headrace.text.tools import Function, Schema, branches_of, is_local_reference
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
-
-
-class _Parser(ReplyParser):
-    def __init__(self, thoughts: ThoughtBlock, thinking: Thinking, toolbox: Toolbox | None) -> None:
-        super().__init__(thoughts, thinking, toolbox)
-        self._parameter_types = toolbox.parameter_types if toolbox else {}  # now, while a refusal is still possible
-
-    def read_calls(self, toolbox: Toolbox) -> Scan[None]:
-        yield from self.read_marked_calls(OPENING, CLOSING, lambda: self._tag_call(toolbox))
-
-    def _tag_name(self, opening: str) -> Scan[str | None]:
-        pieces: list[str] = []
-        yield from self.scanner.skip()
-        if (yield from self.scanner.accept(opening)) and (
-            yield from self.scanner.until((">", "\n"), pieces.append)
-        ) == ">":
-            return "".join(pieces).strip()
-        return None
-
-    def _tag_call(self, toolbox: Toolbox) -> Scan[None]:
-        if not (name := (yield from self._tag_name("<function="))):
-            return
-        self.begin_call(name, toolbox)
-        self.emit("arguments", "{")
-        separator, closed = "", True
-        while (key := (yield from self._tag_name("<parameter="))) is not None:
-            self.emit("arguments", f"{separator}{_dump(key)}: ")
-            separator = ", "
-            closed = yield from self._tag_value(self._parameter_types.get(name, {}).get(key, set()))
-        if closed and (yield from self.scanner.peek()):
-            self.emit("arguments", "}")
-        yield from self.scanner.accept("</function>")
-
-    def _tag_value(self, types: set[str]) -> Scan[bool]:
-        scanner, ends = self.scanner, ("\n</parameter>", "</parameter>")
-        yield from scanner.accept("\n")
-        if types == {"string"}:
-            self.emit("arguments", '"')
-            closed = yield from scanner.until(ends, lambda text: self.emit("arguments", _dump(text)[1:-1]))
-            self.emit("arguments", '"' if closed else "")
-            return bool(closed)
-        pieces: list[str] = []
-        closed = yield from scanner.until(ends, pieces.append)
-        self.emit("arguments", _typed_json("".join(pieces), types))
-        return bool(closed)
+_END = literal(f"\n{PARAMETER_END}\n")
+_ANNOTATIONS = frozenset(["title", "description", "default", "examples"])
+_NUMBER_KEYWORDS = frozenset(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"])
+# The texts that the parser reads as each of these types, where a value may be that or a string.
+_READ_AS = {
+    "null": r"/\s*(null|None)\s*/",
+    "boolean": r"/\s*(true|false|True|False)\s*/",
+    "number": r"/\s*-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*/",
+    "array": rf"/\s*\[/ {ANY_TEXT}",
+    "object": rf"/\s*\{{/ {ANY_TEXT}",
+}
+_READ_AS["integer"] = _READ_AS["number"]
+_WRITTEN_AS = {
+    "null": "/null|None/",
+    "boolean": "/true|false|True|False/",
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/",
+}
 
 
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _typed_json(text: str, types: set[str]) -> str:
-    """A parameter's text as JSON of one of `types`, or else as a string."""
-    source = _PYTHON_WORDS.get(text.strip(), text.strip())
-    value = parse_json(source)
-    if value is None and source != "null":
-        return _dump(text)
-    kinds = {"integer", "number"} if json_type(value) in ("integer", "number") else {json_type(value)}
-    return _dump(text) if "string" in types and not kinds & types else _dump(value)
+class _Parser(MarkedParser):
+    openings = (OPENING, FUNCTION_TAG)
 
 
 class _Writer(CallWriter):
+    opening = OPENING
+    separators = _Parser.separators
+
+    @property
+    def after_opening(self) -> str:
+        return literal("\n" + FUNCTION_TAG) + " call"
+
     def call(self, function: Function) -> str:
         if function.strict:
             self._check_strict(function)
         forms = " | ".join(f"({self._tags(function, *form)})" for form in function.forms())
-        return literal(f"\n<function={function.name}>\n") + f" ({forms})"
+        return literal(f"{function.name}>\n") + f" ({forms})"
 
-    def reply_rules(self, *, parallel: bool) -> tuple[list[str], str]:
-        return marked_reply_rules(OPENING, parallel=parallel)
+    def text_rules(self, *, parallel: bool) -> tuple[list[str], str]:
+        return marked_text_rules({OPENING: self.after_opening, FUNCTION_TAG: "call"}, parallel=parallel)
 
     def _check_strict(self, function: Function) -> None:
         """Here the parameters are not one JSON value, so nothing else would look at the keywords that join them."""
@@ -102,49 +67,87 @@ class _Writer(CallWriter):
         self.arguments(function)  # no rule refers to this schema, but llguidance refuses what it could not enforce
 
     def _tags(self, function: Function, properties: dict[str, Schema], required: list[str]) -> str:
-        parts = []
-        for name in dict.fromkeys([*properties, *required]):
-            schema, closing = properties.get(name, {}), literal("\n</parameter>\n")
-            if function.types_of(schema) == {"string"}:  # as the reply parser decides
-                value = f"STRING_{len(self.terminals)}"
-                self.terminals.append(f"{value}: ({self._raw_string(function, schema)}) {closing}")
-            else:
-                moved = _moved(schema)
-                if moved != schema:
-                    moved["$defs"] = {"root": _moved(function.parameters)}
-                value = f"{self.json_value(moved, function)} {closing}"
-            parts.append(
-                "(" + self.counted(literal(f"<parameter={name}>\n")) + f" {value})" + ("" if name in required else "?")
-            )
-        return " ".join([*parts, literal("</function>\n" + CLOSING)])
+        parts, names = [], list(dict.fromkeys([*properties, *required]))
+        for name in names:
+            tag = self.counted(literal(f"{PARAMETER_TAG}{name}>\n"))
+            parts.append(f"({tag} {self._value(function, properties.get(name, {}))})" + "?" * (name not in required))
+        parameters = function.resolve(function.parameters)
+        others = parameters.get("additionalProperties", True)
+        declares_none = not names and not takes_nothing(parameters)
+        # The parser knows no type for other keys, so it could read a strict function's values as the wrong one.
+        is_open = others is not False and (others in (True, {}) or not function.strict)
+        if is_open and (declares_none or asks_for_more_keys(parameters)) and "patternProperties" not in parameters:
+            name = " & ".join([r"/[\w.-]{1,64}/", *(f"~{literal(name)}" for name in names)])
+            tag = self._terminal(f"{literal(PARAMETER_TAG)} ({name}) " + literal(">\n"))
+            parts.append(f"({tag} {self._value(function, function.resolve(others))})*")
+        return " ".join([*parts, literal(f"{FUNCTION_END}\n{CLOSING}")])
+
+    def _value(self, function: Function, schema: Schema) -> str:
+        """With its closing tag. The lexer never goes back, so all that may begin like a string is one terminal."""
+        if schema.keys() <= _ANNOTATIONS:
+            return self._terminal(f"({text_without(PARAMETER_END)}) {_END}")
+        schema = without_decimal_pattern(schema)
+        types = function.types_of(schema)
+        if "string" not in types:
+            return f"{self._json_value(function, schema)} {_END}"
+        others = sorted((types - {"string"}) & _READ_AS.keys())
+        as_json = [kind for kind in others if kind not in _WRITTEN_AS or not self._is_free(function, schema, kind)]
+        barred = [_READ_AS[kind] for kind in others]
+        barred += [f"/[-0-9]/ {ANY_TEXT}" for kind in as_json if kind in ("integer", "number")]
+        string = " & ".join([f"({self._raw_string(function, schema)})", *(f"~({texts})" for texts in barred)])
+        texts = [f"({string})", *(_WRITTEN_AS[kind] for kind in others if kind not in as_json)]
+        value = self._terminal(f"({' | '.join(texts)}) {_END}")
+        if as_json := [kind for kind in as_json if kind not in ("null", "boolean")]:
+            return f"({value} | {self._json_value(function, {'allOf': [schema, {'type': as_json}]})} {_END})"
+        return value
+
+    def _is_free(self, function: Function, schema: Schema, kind: str) -> bool:
+        """Whether `schema` allows every value of this type, which is not a list or an object."""
+        branches = [function.resolve(branch) for branch in branches_of(schema, "anyOf", "oneOf")] or [schema]
+        for branch in (branch for branch in branches if kind in function.types_of(branch)):
+            values = [branch["const"]] if "const" in branch else branch.get("enum")
+            is_listed = isinstance(values, list) and not (kind == "null" and None in values)
+            is_bounded = kind in ("integer", "number") and not _NUMBER_KEYWORDS.isdisjoint([*schema, *branch])
+            if not (is_listed or is_bounded or "allOf" in branch):
+                return True
+        return False
+
+    def _terminal(self, expression: str) -> str:
+        self.terminals.append(f"TAG_{len(self.terminals)}: {expression}")
+        return f"TAG_{len(self.terminals) - 1}"
+
+    def _json_value(self, function: Function, schema: Schema) -> str:
+        moved = _moved(schema)
+        if moved != schema:
+            moved["$defs"] = {"root": _moved(function.parameters)}
+        return self.json_value(moved, function)
 
     def _raw_string(self, function: Function, schema: Schema, depth: int = 0) -> str:
         """Strings are not quoted here, so JSON's grammar cannot check them."""
         from llguidance import regex_to_lark
 
         values: Any = [schema["const"]] if "const" in schema else schema.get("enum")
-        if isinstance(values, list) and values:
-            return self.counted(" | ".join(literal(str(value)) for value in values))
-        conditions = [r"~/(?s:.*)<\/parameter>(?s:.*)/"]
+        if isinstance(values, list) and (strings := [value for value in values if isinstance(value, str)]):
+            return self.counted(" | ".join(map(literal, strings)))
+        conditions = [text_without(PARAMETER_END)]
         low, high = (bound if type(bound := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
         if low or high is not None:
             conditions.append(f"/(?s:.{{{low or 0},{'' if high is None else high}}})/")
-        if isinstance(pattern := schema.get("pattern"), str):
-            before, after = ("" if fixed else "(?s:.*)" for fixed in (pattern.startswith("^"), pattern.endswith("$")))
-            conditions.append(
-                f"/{before}(?:{regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/"
-            )
-        if (known := _FORMATS.get(str(schema.get("format")))) is not None:
-            conditions.append(f"/{known}/")
-        elif function.strict and schema.get("format"):
+        pattern, form = schema.get("pattern"), schema.get("format")
+        if pattern is not None and not function.strict:
+            pattern = self.trials.relaxed_pattern(pattern)
+        patterns = [one for one in (pattern, FORMATS.get(str(form))) if isinstance(one, str)]
+        conditions += [f"/{regex_to_lark(for_whole_text(one), 'dw')}/" for one in patterns]
+        if function.strict and form and form not in (*FORMATS, *FORMATS_OF_ANY_TEXT):
             raise RequestError(
-                f"The strict tool {show(function.name)} has the format {show(schema['format'])}, which cannot be "
+                f"The strict tool {show(function.name)} has the format {show(form)}, which cannot be "
                 "enforced in this model's form of call. Use a pattern, or leave strict out."
             )
         self.counted(" & ".join(conditions))
         for keywords, operator in ((("allOf",), " & "), (("anyOf", "oneOf"), " | ")):
-            if depth < 2 and (branches := branches_of(schema, *keywords)):
-                texts = (f"({self._raw_string(function, function.resolve(branch), depth + 1)})" for branch in branches)
+            branches = [function.resolve(branch) for branch in branches_of(schema, *keywords)] if depth < 2 else []
+            if branches := [branch for branch in branches if "string" in (function.types_of(branch) or {"string"})]:
+                texts = (f"({self._raw_string(function, branch, depth + 1)})" for branch in branches)
                 conditions.append(f"({operator.join(texts)})")
         return " & ".join(conditions)
 
@@ -162,7 +165,7 @@ def _moved(schema: Any) -> Any:
 
 
 DIALECT = Dialect(
-    matches=lambda template: OPENING in template and "<function=" in template,
+    matches=lambda template: OPENING in template and FUNCTION_TAG in template,
     thoughts=THINK,
     call_markers=(OPENING, CLOSING),
     parser=_Parser,
