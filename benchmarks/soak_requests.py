@@ -124,8 +124,9 @@ def _conversation(rng: random.Random, path: str, text: str) -> Json:
         body: Json = {"system": system, "messages": asked}
         tools = {"tools": [{"name": "look_up", "input_schema": function["parameters"]}], "tool_choice": {"type": "any"}}
     elif path == RESPONSES:
-        body = {"instructions": system, "input": asked}
-        tools = {"tools": [{"type": "function", **function}], "tool_choice": "required"}
+        body = {"instructions": system, "input": asked, "truncation": "auto", "top_logprobs": 2}
+        grouped = {"type": "namespace", "name": "words", "tools": [{"type": "function", **function}]}
+        tools = {"tools": [grouped, {"type": "web_search"}], "tool_choice": "required"}
     else:
         body = {"messages": [{"role": "system", "content": system}, *asked], "logprobs": True, "top_logprobs": 2}
         tools = {"tools": [{"type": "function", "function": function}], "tool_choice": rng.choice(["auto", "required"])}

@@ -163,6 +163,21 @@ def test_a_hosted_tool_is_left_out_unless_it_is_forced(served):
     assert "'notes__read'" in refusal(served, RESPONSES, input="a", tools=clash)["message"]
 
 
+def test_tools_come_and_go_in_the_middle_of_a_conversation(served):
+    def tool(name):
+        return {"name": name, "input_schema": PATH, "defer_loading": True}
+
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "a"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool("c")}},
+    ]
+    found = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "b"}]}
+    body = {"tools": [tool("a"), tool("b")], "messages": [*HI, user([found]), {"role": "system", "content": changes}]}
+    result = "The tool b is available.\n\nThe tool a is no longer available.\nThe tool c is now available."
+    functions = [{"type": "function", "function": {"name": name, "parameters": PATH}} for name in "bc"]
+    assert_prompt(served, MESSAGES, body, [*HI, {"role": "tool", "content": result}], tools=functions)
+
+
 def test_every_turn_of_a_long_conversation_reads_the_last_from_the_cache(served):
     """The template drops a turn's thoughts at the next user turn, and a late instruction comes in each."""
     items, usages = [{"role": "developer", "content": "Work with care. " * 200}], []

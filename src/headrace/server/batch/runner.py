@@ -157,6 +157,9 @@ class _Run:
             error = ApiError.of(failure)
             described = {"code": error.code, "message": f"Line {line.number}: {error}", "line": line.number}
             return row | {"response": None, "error": described}, Length()
-        is_truncated = batch.body(line, request).get("truncate_prompt_tokens") == -1
+        body = batch.body(line, request)
+        is_truncated = body.get("truncate_prompt_tokens") == -1
+        if body.get("truncation") == "auto":  # which turns it keeps depends on the context, however few they are
+            job = None
         response = {"status_code": 200, "request_id": new_id("req_"), "body": reply}
         return row | {"response": response, "error": None}, length_needed(service, job, is_truncated=is_truncated)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import pydantic
@@ -16,53 +16,22 @@ from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.blocks import BlocksReply
 from headrace.server.protocols.common import GenerationBody, Json, as_given
-from headrace.server.protocols.fields import (
-    FEW_TOOLS,
-    Format,
-    FunctionName,
-    JsonSchema,
-    MaxTokens,
-    Stops,
-    TemplateVariables,
-)
+from headrace.server.protocols.fields import FEW_TOOLS, Format, MaxTokens, Stops, TemplateVariables
 from headrace.server.protocols.messages_blocks import Turn, messages_of
+from headrace.server.protocols.messages_tools import (
+    AnyCallableTool,
+    AnyCountedTool,
+    CountedTool,
+    HostedTool,
+    ToolChangeBlock,
+    as_function,
+    tools_after,
+)
 from headrace.server.protocols.tool_kinds import note_hosted, refuse_hosted
 from headrace.server.served_model import ServedModel
 from headrace.text.message_schema import Content, text_of
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-class CountedTool(Verbatim):
-    """Nothing will be called, so only the chat template reads it."""
-
-    name: Unchecked[str | None] = None
-    description: Unchecked[str | None] = None
-    input_schema: Unchecked[JsonSchema | None]
-    strict: Unchecked[bool | None] = None
-
-
-class CallableTool(CountedTool):
-    name: FunctionName
-    input_schema: OrEmpty[JsonSchema]
-
-
-class HostedTool(Schema):
-    """A tool that only Anthropic defines, such as web_search_20250305. It is left out."""
-
-    type: str
-    name: Unchecked[str | None] = None
-
-
-def _kind_of_tool(given: Any) -> str:
-    has_own_type = isinstance(given, dict) and given.get("type") not in (None, "custom", "function")
-    return "HostedTool" if has_own_type and "input_schema" not in given else "OwnTool"
-
-
-_Hosted = Annotated[HostedTool, pydantic.Tag("HostedTool")]
-_BY_KIND = pydantic.Discriminator(_kind_of_tool)
-_AnyCountedTool = Annotated[Annotated[CountedTool, pydantic.Tag("OwnTool")] | _Hosted, _BY_KIND]
-_AnyCallableTool = Annotated[Annotated[CallableTool, pydantic.Tag("OwnTool")] | _Hosted, _BY_KIND]
 
 
 class ToolMode(Schema):
@@ -82,7 +51,7 @@ _ToolChoice = Annotated[
 
 
 class Thinking(Verbatim):
-    type: Unchecked[Literal["enabled", "adaptive", "disabled"]] = "enabled"
+    type: Unchecked[Literal["enabled", "adaptive", "disabled", "between_tools"]] = "enabled"
     budget_tokens: Annotated[int, Within(Range(int, 0))] | None = None
 
 
@@ -103,7 +72,7 @@ class _ConversationBody(GenerationBody):
 
 
 class CountBody(_ConversationBody):
-    tools: Annotated[Items[_AnyCountedTool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[AnyCountedTool], FEW_TOOLS] | None = None
 
     @classmethod
     def unused(cls, data: Json) -> Collection[str]:
@@ -112,7 +81,7 @@ class CountBody(_ConversationBody):
 
 class MessagesBody(_ConversationBody):
     max_tokens: MaxTokens
-    tools: Annotated[Items[_AnyCallableTool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[AnyCallableTool], FEW_TOOLS] | None = None
     stop_sequences: Stops | None = None
     output_format: Format | None = None
 
@@ -143,14 +112,16 @@ def _conversation(body: CountBody | MessagesBody) -> Conversation:
         messages += messages_of(turn)
     thinking: Json = {}
     if body.thinking and body.thinking.given:
-        thinking["enable_thinking"] = body.thinking.type != "disabled"
+        thinking["enable_thinking"] = body.thinking.type not in ("disabled", "between_tools")
     if body.output_config and body.output_config.effort:  # in this API it does not turn thinking on
         thinking["reasoning_effort"] = body.output_config.effort
-    hosted = [tool for tool in body.tools or () if isinstance(tool, HostedTool)]
+    changes = [block for turn in body.messages for block in turn.blocks if isinstance(block, ToolChangeBlock)]
+    tools = tools_after(changes, body.tools or ())
+    hosted = [tool for tool in tools if isinstance(tool, HostedTool)]
     note_hosted([tool.type for tool in hosted])
     conversation = Conversation(
         messages=messages,
-        tools=[_tool(tool.given) for tool in body.tools or () if isinstance(tool, CountedTool)],
+        tools=[as_function(tool) for tool in tools if isinstance(tool, CountedTool)],
         template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
         max_thought_tokens=body.thinking.budget_tokens if body.thinking else None,
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
@@ -166,11 +137,6 @@ def _conversation(body: CountBody | MessagesBody) -> Conversation:
         case ForcedTool():
             conversation.force_call(choice.name)
     return conversation
-
-
-def _tool(tool: Json) -> Json:
-    names = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
-    return {"type": "function", "function": {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}}
 
 
 class MessagesReply(BlocksReply):

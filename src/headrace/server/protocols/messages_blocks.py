@@ -6,6 +6,7 @@ import pydantic
 
 from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Truthy, Unchecked
 from headrace.server.protocols.common import Json, add_reasoning
+from headrace.server.protocols.messages_tools import ToolChangeBlock
 from headrace.text.documents import decode_document, show_document
 from headrace.text.message_schema import Content, HasText, ImagePart, RefusalPart, TextPart, text_of
 
@@ -104,7 +105,7 @@ class OpaqueBlock(Schema):
 InputBlock = (
     str
     | Annotated[
-        _Readable | ToolUseBlock | ToolResultBlock | ThinkingBlock | OpaqueBlock,
+        _Readable | ToolUseBlock | ToolResultBlock | ThinkingBlock | ToolChangeBlock | OpaqueBlock,
         FirstOf("a text, document, thinking, tool_use or tool_result block, since only text is supported"),
     ]
 )
@@ -114,13 +115,17 @@ class Turn(Schema):
     role: Literal["user", "assistant", "system"]
     content: InputBlock | Items[InputBlock]
 
+    @property
+    def blocks(self) -> list[InputBlock]:
+        return self.content if isinstance(self.content, list) else [self.content]
+
 
 def messages_of(turn: Turn) -> list[Json]:
     """Tool results become messages of their own, before the rest of their turn."""
     message: Json = {"role": turn.role}
     results: list[Json] = []
     texts: list[str | HasText] = []
-    for block in turn.content if isinstance(turn.content, list) else [turn.content]:
+    for block in turn.blocks:
         if isinstance(block, ToolUseBlock):
             call = {"name": block.name, "arguments": block.input}
             message.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": call})

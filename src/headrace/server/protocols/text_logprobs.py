@@ -17,7 +17,7 @@ class TextLogprobs:
         (self._choice,) = generation.choices
         self._generation = generation
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer((), include_stop=False)
+        self._detokenizer = Detokenizer()
         parser = generation.new_parser and generation.new_parser()
         self._replay = Choice(generation.result, CompletionOutput(0), parser)
         self._lengths: list[int] = []  # the characters that each token so far has added

@@ -10,6 +10,7 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely
 from headrace.core.schema import Expected, Items, Schema, Verbatim
+from headrace.server import limits
 from headrace.server.protocols.common import Json
 from headrace.server.protocols.fields import FEW_TOOLS, Function, FunctionName, Tool
 from headrace.text.message_schema import CUSTOM_INPUT
@@ -152,6 +153,7 @@ class OfferedTools:
                         self._add(member, tool.name, None if index else tool.description)
                 case _:
                     self._add(tool)
+        limits.at_most("tools", len(self._functions), limits.MAX_TOOLS)
         note_hosted(self.hosted)
 
     @property
