@@ -36,9 +36,6 @@ inline void multiply_levels(Panels matrix, const ProductCall& call) {
   const auto is = [&](Number values, Number scales, Offsets offsets) {
     return format.values == values && format.scales == scales && format.offsets == offsets;
   };
-  // Scales that take several instructions to read are expanded first, if many tiles would read each. A sweep reads
-  // each once.
-  const bool is_read_seldom = kHasManyRegisters || call.num_rows <= 8;
 #define HEADRACE_IF_STORED(bits, parts, Scale, scales, offsets) \
   if (is(Number::int##bits, Number::scales, Offsets::offsets))  \
     return call.run<PlainLevels<bits>, parts, StoredScales<Scale, Offsets::offsets>>(matrix);
@@ -48,16 +45,14 @@ inline void multiply_levels(Panels matrix, const ProductCall& call) {
     HEADRACE_IF_STORED(5, 1, Half, float16, none)
     HEADRACE_IF_STORED(8, 1, Half, float16, none)
     HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, none)
-    if (is_read_seldom) {
-      HEADRACE_IF_STORED(4, 1, Half, float16, zero_points)
-      HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, zero_points)
-    }
+    HEADRACE_IF_STORED(4, 1, Half, float16, zero_points)
+    HEADRACE_IF_STORED(4, 1, BrainFloat, bfloat16, zero_points)
   }
-  if (is_read_seldom && format.span == kGroupSize) {
+  if (format.span == kGroupSize) {
     HEADRACE_IF_STORED(4, 1, int8_t, int8, minima)
     HEADRACE_IF_STORED(5, 1, int8_t, int8, minima)
   }
-  if (is_read_seldom && format.span == kGroupSize / 2) {
+  if (format.span == kGroupSize / 2) {
     HEADRACE_IF_STORED(6, 2, int8_t, int8, none)
   }
 #undef HEADRACE_IF_STORED

@@ -31,7 +31,7 @@ struct StoredScales {
   HEADRACE_INLINE size_t span_of(size_t part) const { return sizeof(Scale) == 1 ? part : part >> shift; }
 };
 
-// From a float32 copy, [stream][scales, middles][part][16]. This takes any format, and pays when many tiles share it.
+// From a float32 copy, [stream][scales, middles][part][16]. This takes any format.
 template <bool HasOffsets = true>
 struct ExpandedScales {
   static constexpr bool kHasOffsets = HasOffsets;
