@@ -1,25 +1,10 @@
 // A few queries against keys and values as they lie in the cache. Each sum has FloatTile's order, so its bits.
-// The tiles prefetch what is read next as they go: done in bursts, it stalls the multiplies.
 #pragma once
 
 #include "kernels/scaled.h"
 #include "kernels/tiling.h"
 
 namespace headrace::HEADRACE_ISA {
-
-// Tiles of different queries pass over the same data, and each prefetches its share of what follows.
-template <class T>
-struct Lookahead {
-  size_t first, step;
-
-  Lookahead(int row, int num_rows, int all_rows, int num_vectors)
-      : first(size_t(num_vectors) * kLanes * sizeof(T) * row / all_rows),
-        step(ceil_div(kLanes * sizeof(T) * num_rows, all_rows)) {}
-
-  HEADRACE_INLINE void fetch(const uint8_t* data, int index) const {
-    __builtin_prefetch(data + first + index * step, 0, 2);
-  }
-};
 
 // A panel is a block of 16 keys.
 template <class T>
@@ -35,7 +20,7 @@ struct KeyTile {
   template <int Rows, int Streams>
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
     Accumulators<Rows, Streams> sums;
-    const Lookahead<T> ahead(row, Rows, num_queries, head_dim);
+    const Lookahead ahead(row, Rows, num_queries, head_dim, kLanes * sizeof(T));
     const float* factors = queries + row * head_dim;
     for (int dim = 0; dim < head_dim; ++dim) {
       HEADRACE_UNROLL for (int s = 0; s < Streams; ++s) {
@@ -63,7 +48,7 @@ struct ValueTile {
   template <int Rows, int Streams>
   __attribute__((noinline)) void run(int row, int panel, int spacing) const {
     Accumulators<Rows, Streams> sums;
-    const Lookahead<T> ahead(row, Rows, num_queries, kBlockTokens);
+    const Lookahead ahead(row, Rows, num_queries, kBlockTokens, kLanes * sizeof(T));
     constexpr size_t kPanelBytes = kBlockTokens * kLanes * sizeof(T);
     for (int block = begin / kBlockTokens, key = begin; key < end; ++block) {
       const uint8_t* values = span.blocks[block] + values_offset + panel * kPanelBytes;

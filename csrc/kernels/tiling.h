@@ -29,6 +29,20 @@ struct Accumulators {
   }
 };
 
+// Tiles of different rows pass over the same data, and each prefetches its share of what follows as it goes. Done in
+// bursts, that would stall the multiplies.
+struct Lookahead {
+  size_t first, step;
+
+  // What follows has `step_bytes` for each of a tile's steps.
+  Lookahead(int row, int num_rows, int all_rows, int num_steps, int step_bytes)
+      : first(size_t(num_steps) * step_bytes * row / all_rows), step(ceil_div(step_bytes * num_rows, all_rows)) {}
+
+  HEADRACE_INLINE void fetch(const uint8_t* data, int index) const {
+    __builtin_prefetch(data + first + index * step, 0, 2);
+  }
+};
+
 // Runs `tile.run<num_rows, Streams>`, for num_rows in [1, Rows].
 template <int Rows, int Streams, class Tile>
 HEADRACE_INLINE void run_rows(const Tile& tile, int row, int num_rows, int panel, int spacing) {
@@ -94,9 +108,13 @@ template <class Tile>
 inline void run_float_tiles(const Tile& tile, int num_rows, int num_panels) {
   if constexpr (kHasManyRegisters) {
     const RowShares<kWideTileRows> shares(num_rows);
-    const int spacing = num_panels / kMaxStreams;
-    for (int panel = 0; panel < spacing; ++panel) shares.run<kMaxStreams>(tile, panel, spacing);
-    if (num_panels % kMaxStreams >= 2) shares.run<2>(tile, spacing * kMaxStreams, 1);
+    // A lone tile reads long streams, far apart. Several tiles take neighbours, so that the next four follow them.
+    const int num_fours = num_panels / kMaxStreams;
+    const bool is_lone = num_rows <= kWideTileRows;
+    for (int i = 0; i < num_fours; ++i) {
+      shares.run<kMaxStreams>(tile, is_lone ? i : i * kMaxStreams, is_lone ? num_fours : 1);
+    }
+    if (num_panels % kMaxStreams >= 2) shares.run<2>(tile, num_fours * kMaxStreams, 1);
     if (num_panels % 2) RowShares<kFloatTileVectors>(num_rows).run<1>(tile, num_panels - 1, 0);
   } else {
     run_tiles<kFloatTileVectors>(tile, num_rows, num_panels);
