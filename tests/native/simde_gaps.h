@@ -19,3 +19,7 @@ inline auto join(Half low, Half high) {
 #define _mm512_cvtepu16_epi32(a) IN_HALVES(_mm256_cvtepu16_epi32, a)
 #define _mm512_cvtepi8_epi32(a) join(_mm256_cvtepi8_epi32(a), _mm256_cvtepi8_epi32(_mm_srli_si128(a, 8)))
 #define _mm512_cvtepu8_epi32(a) join(_mm256_cvtepu8_epi32(a), _mm256_cvtepu8_epi32(_mm_srli_si128(a, 8)))
+
+// SIMDe 0.7 has this function, but gives its alias the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
