@@ -28,7 +28,12 @@ def seconds(llm: LLM, adapters: list[LoRARequest] | None, work: Work = WORK) -> 
 
 def main() -> None:
     base = checkpoint_of(MODELS[0])
-    options = {"load_format": "dummy", "quantization": "int4", "enable_prefix_caching": False}
+    options = {
+        "load_format": "dummy",
+        "quantization": "int4",
+        "enable_prefix_caching": False,
+        "speculative_config": {"method": "none"},
+    }
     with tempfile.TemporaryDirectory() as folder:
         adapters = write_adapters(base, Path(folder), NUM_ADAPTERS)
         plain, adapted = LLM(base, **options), LLM(base, enable_lora=True, **options)

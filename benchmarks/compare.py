@@ -133,7 +133,8 @@ def main() -> None:
         works += [Work(count, 8, max(8, round(arguments.steps / count**0.35))) for count in arguments.streams]
         works += [Work(1, 4096, arguments.steps)] * (weights in arguments.long)
         path, table = gguf_of(arguments.model, weights), []
-        with LLM(path, enable_prefix_caching=False, num_threads=arguments.threads) as llm, ExitStack() as stack:
+        options = {"enable_prefix_caching": False, "speculative_config": {"method": "none"}}
+        with LLM(path, **options, num_threads=arguments.threads) as llm, ExitStack() as stack:
             threads = llm.stats()["num_threads"]
             engines = {"Headrace": partial(peers.headrace, llm), "llama.cpp": partial(peers.llama_cpp, path, threads)}
             engines |= {name: partial(peers.llama_bench, program, path, threads) for name, program in programs.items()}

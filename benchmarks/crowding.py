@@ -16,6 +16,7 @@ from headrace import LLM, SamplingParams
 
 NUM_ROUNDS, NUM_STEPS = 9, 24
 PROMPT = random.Random(0).choices(range(40000), k=64)
+NO_DRAFTS = {"speculative_config": {"method": "none"}}
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.2, "seed": 1}
 
 
@@ -40,12 +41,12 @@ def report(name: str, plain: LLM, other: Callable[[], float]) -> None:
 
 def main() -> None:
     path = gguf_of(MODELS[0], "Q4_0")
-    llm, unscreened = LLM(path), LLM(path, enable_head_screening=False)
+    llm, unscreened = LLM(path, **NO_DRAFTS), LLM(path, enable_head_screening=False, **NO_DRAFTS)
     report("without head screening", llm, lambda: seconds(unscreened))
     report("top-p and penalties, against that", unscreened, lambda: seconds(unscreened, **SAMPLED))
     report("beside a busy process", llm, lambda: beside_a_busy_process(llm))
     for factor in (4, 32):
-        with LLM(path, num_threads=factor * llm.stats()["num_threads"]) as crowded:
+        with LLM(path, num_threads=factor * llm.stats()["num_threads"], **NO_DRAFTS) as crowded:
             report(f"{factor} threads to a core", llm, lambda: seconds(crowded))
 
 

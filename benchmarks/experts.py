@@ -40,7 +40,12 @@ def step_seconds(llm: LLM, seed: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPE))
-        options = {"load_format": "dummy", "quantization": "int4", "enable_prefix_caching": False}
+        options = {
+            "load_format": "dummy",
+            "quantization": "int4",
+            "enable_prefix_caching": False,
+            "speculative_config": {"method": "none"},
+        }
         sparse = LLM(folder, **options)
         dense = LLM(folder, hf_overrides={"mlp_only_layers": list(range(NUM_LAYERS))}, **options)
     pairs = [(step_seconds(dense, seed), step_seconds(sparse, seed)) for seed in range(NUM_ROUNDS)]

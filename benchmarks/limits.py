@@ -174,6 +174,7 @@ def _connect(server: LocalServer) -> httpx.Client:
 
 def run(flags: list[str], refused: Cases, accepted: Cases) -> list[bool]:
     word = sys.argv[1] if len(sys.argv) > 1 else ""
+    flags = [*flags, "--speculative-config.method=none"]
     with local_server(MODEL, "-q", "int8", "--kv-cache-tokens", 8192, *flags) as server, _connect(server) as http:
         http.post(TEXT, json=text(guided_regex="a")[1])  # the first grammar reads the vocabulary
         for process in server.processes:

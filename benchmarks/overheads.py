@@ -29,7 +29,9 @@ class Timed:
 
 
 def main() -> None:
-    llm = LLM(sys.argv[1], quantization=sys.argv[2] if len(sys.argv) > 2 else None)
+    llm = LLM(
+        sys.argv[1], quantization=sys.argv[2] if len(sys.argv) > 2 else None, speculative_config={"method": "none"}
+    )
     prompts = [list(range(first, first + 512)) for first in range(4)]
     llm.generate(prompts, SamplingParams(max_tokens=16, ignore_eos=True, prompt_logprobs=0), use_tqdm=False)
     stats = llm.stats()

@@ -22,6 +22,7 @@ CASES = {
 
 def main() -> None:
     path, common = gguf_of(MODELS[0], "Q4_0"), {"enable_prefix_caching": False, "kv_cache_tokens": 4096}
+    common |= {"speculative_config": {"method": "none"}}
     wholes = {count: LLM(path, num_threads=count, **common) for count in (1, 2)}
     for option, (works, counts) in CASES.items():
         with LLM(path, num_threads=1, **{option: 2}, **common) as split:

@@ -56,7 +56,8 @@ class Run(NamedTuple):
 def run(model: Path, folder: Path, num_tokens: int) -> Run:
     prompt = random.Random(0).choices(range(100, 40_000), k=num_tokens)
     params = SamplingParams(temperature=0, max_tokens=8, logprobs=5, ignore_eos=True, detokenize=False)
-    with LLM(model, load_format="dummy", quantization="int8", prefix_cache_dir=folder) as llm:
+    options = {"load_format": "dummy", "quantization": "int8", "speculative_config": {"method": "none"}}
+    with LLM(model, prefix_cache_dir=folder, **options) as llm:
         started = time.perf_counter()
         steps = [(time.perf_counter() - started, step) for step in llm.stream(prompt, params)]
         logprobs = [{token: one.logprob for token, one in top.items()} for _, step in steps for top in step.logprobs]

@@ -39,7 +39,8 @@ def work(model: str, job: str, size: int) -> None:
     """Prints the cache's bytes for the longest sequence."""
     from headrace import LLM, SamplingParams
 
-    llm = LLM(MODEL, num_threads=1, enable_prefix_caching=False, enable_head_screening=False, **OPTIONS[model])
+    options = {"speculative_config": {"method": "none"}, **OPTIONS[model]}
+    llm = LLM(MODEL, num_threads=1, enable_prefix_caching=False, enable_head_screening=False, **options)
     prompts = [words(8, seed) for seed in range(size)] if job == "queue" else words(size if job == "prompt" else 1, 0)
     max_tokens = {"prompt": 1, "output": size, "queue": 4}[job]
     params = SamplingParams(
@@ -55,7 +56,7 @@ def command(model: str, job: str, size: int, folder: Path) -> list[str]:
     (source := folder / "prompts.txt").write_text("".join(words(8, seed) + "\n" for seed in range(size)))
     flags = [f"--{name}={value}" for name, value in OPTIONS[model].items()]
     files = ["-i", str(source), "-o", str(folder / "results.jsonl")]
-    flags += ["--max-tokens=4", "--num-threads=1", "--no-enable-prefix-caching"]
+    flags += ["--max-tokens=4", "--num-threads=1", "--no-enable-prefix-caching", "--speculative-config.method=none"]
     return [sys.executable, "-m", "headrace", "run-batch", MODEL, *files, *flags]
 
 

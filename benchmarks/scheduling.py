@@ -10,6 +10,7 @@ from headrace.core.batch import BLOCK_TOKENS, Sample
 from headrace.core.cache_groups import FULL_ATTENTION, CacheLayout
 from headrace.core.request import Request
 from headrace.scheduler.cache.manager import CacheManager
+from headrace.scheduler.cost import Estimate, StepCost
 from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
 from headrace.scheduler.sequence import TokenSequence
@@ -29,7 +30,8 @@ def microseconds(num_running: int, num_queued: int) -> float:
         max_length=NUM_BLOCKS * BLOCK_TOKENS,
     )
     limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=num_running)
-    scheduler = Scheduler(CacheManager(layout, prefix_caching=True), limits, max_model_len=4096)
+    cost = StepCost(Estimate(layer_seconds=float, head_seconds=float))
+    scheduler = Scheduler(CacheManager(layout, prefix_caching=True), limits, cost, max_model_len=4096)
     rng, total, next_id = random.Random(0), 0.0, 0
     for _ in range(NUM_STEPS):
         while len(scheduler.sequences) < num_running + num_queued:

@@ -25,9 +25,9 @@ def offline_rate(llm: LLM) -> float:
 
 def main() -> None:
     model, quantization = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else None
-    llm = LLM(model, quantization=quantization)
+    llm = LLM(model, quantization=quantization, speculative_config={"method": "none"})
     sizes = {"num_prompts": NUM_STREAMS, "concurrency": NUM_STREAMS, "input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
-    with local_server(model, *["-q", quantization] * bool(quantization)) as server:
+    with local_server(model, "--speculative-config.method=none", *["-q", quantization] * bool(quantization)) as server:
         target = Target(server.url, None, None, chat=False)
         pairs = [(offline_rate(llm), measure(target, **sizes)["output_tokens_per_second"]) for _ in range(NUM_ROUNDS)]
     offline, served = map(statistics.median, zip(*pairs, strict=True))

@@ -95,7 +95,7 @@ def slow_model(tmp_path_factory):
     checkpoints.edit_json(
         folder / "config.json", hidden_size=384, intermediate_size=2048, num_hidden_layers=4, layer_types=None
     )
-    return folder, "--load-format", "dummy", "--num-threads", 1
+    return folder, "--load-format", "dummy", "--num-threads", 1, "--speculative-config.method=none"
 
 
 @pytest.fixture(scope="session")

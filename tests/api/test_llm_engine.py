@@ -29,7 +29,8 @@ PARAMS = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=1, best
 
 @pytest.fixture
 def engine(tiny):
-    return LLMEngine.from_engine_args(EngineArgs(model=tiny("qwen2"), max_num_batched_tokens=32, swap_space=4))
+    options = {"max_num_batched_tokens": 32, "swap_space": 4, "speculative_config": {"method": "none"}}
+    return LLMEngine.from_engine_args(EngineArgs(model=tiny("qwen2"), **options))
 
 
 def drain(engine):

@@ -66,7 +66,7 @@ def test_an_identity_processor_is_called_once_for_each_token_and_changes_nothing
                 assert recorder.calls == [token_ids(results[index])[:count] for count in range(40)]
         stats = engine.stats()
     assert (stats["num_preemptions"] > 0) == ("kv_cache_tokens" in options)
-    assert (stats["num_accepted_draft_tokens"] > 0) == ("speculative_config" in options)
+    assert (stats["num_accepted_draft_tokens"] > 0) == ("backend" not in options)
 
 
 def test_batch_mates_keep_their_overlap(tiny):

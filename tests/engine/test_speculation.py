@@ -1,6 +1,5 @@
 """Speculation changes how many steps an output takes, and nothing else."""
 
-import json
 import random
 
 import pytest
@@ -9,7 +8,9 @@ from support.scoring import PROSE, bits, complete, random_tokens
 from support.servers import Server
 
 from headrace import LLM, GenerationError, OptionError, SamplingParams, StructuredOutputsParams
+from headrace.scheduler.cost import StepCost
 
+NONE = {"method": "none"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
 _FEW_TOKENS = dict.fromkeys((97, 98, 99), 6.0)  # so that a random model repeats itself
 _SCHEMA = {"type": "array", "items": {"enum": ["abab", "abc"]}, "minItems": 6, "maxItems": 9}
@@ -33,6 +34,12 @@ def outcomes(llm):
     return [(bits(one), one.text, one.finish_reason, one.stop_reason) for result in results for one in result.outputs]
 
 
+@pytest.fixture(autouse=True)
+def _estimated_costs(monkeypatch):
+    """The counts of drafts would otherwise depend on how busy the machine is."""
+    monkeypatch.setattr(StepCost, "learn", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def near(tiny, tmp_path_factory):
     """A draft model that is often, but not always, right."""
@@ -45,7 +52,7 @@ def near(tiny, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("method", ["ngram", "model"])
+@pytest.mark.parametrize("method", ["ngram", "model", "default"])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -59,8 +66,12 @@ def near(tiny, tmp_path_factory):
     ids=str,
 )
 def test_outputs_are_the_same_bits(tiny, near, name, options, method):
-    plain = LLM(tiny(name), **options)
-    llm = LLM(tiny(name), speculative_config=NGRAM if method == "ngram" else near(name), **options)
+    if method == "default" and "backend" in options:
+        options = {"max_num_batched_tokens": 7, "enable_head_screening": False}
+    plain = LLM(tiny(name), speculative_config=NONE, **options)
+    llm = LLM(
+        tiny(name), speculative_config=near(name) if method == "model" else {"ngram": NGRAM}.get(method), **options
+    )
     for _ in range(1 if "backend" in options else 2):  # again from the prefix cache
         ours, expected = outcomes(llm), outcomes(plain)
         if "backend" in options:  # whose sums depend on the batch
@@ -68,7 +79,7 @@ def test_outputs_are_the_same_bits(tiny, near, name, options, method):
         assert ours == expected
     stats = llm.stats()
     assert 10 < stats["num_accepted_draft_tokens"] < stats["num_draft_tokens"]
-    assert stats["kv_cache_tokens_in_use"] == 0
+    assert stats["kv_cache_tokens_in_use"] == plain.stats()["num_draft_tokens"] == 0
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3.5"])
@@ -113,10 +124,34 @@ def test_drafts_beyond_the_end_are_not_counted(real, smol):
         assert (ours, llm.stats()["num_generated_tokens"] - before) == (expected, len(expected.token_ids))
 
 
-def test_a_grammar_fails_as_it_does_without_drafts(tiny, qwen):
+def test_drafts_come_from_recent_requests_of_the_same_salt_only(tiny):
+    params = SamplingParams(seed=1, temperature=5, max_tokens=60, ignore_eos=True)
+
+    def num_accepted(llm, salt):
+        before = llm.stats()["num_accepted_draft_tokens"]
+        llm.generate({"prompt_token_ids": random_tokens(40), "cache_salt": salt}, params, use_tqdm=False)
+        return llm.stats()["num_accepted_draft_tokens"] - before
+
+    llm, uncached = LLM(tiny("qwen2")), LLM(tiny("qwen2"), enable_prefix_caching=False)
+    assert [num_accepted(llm, salt) > 30 for salt in "abab"] == [False, False, True, True]
+    llm.reset_prefix_cache()
+    assert [num_accepted(one, "a") for one in (llm, uncached, uncached)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("options", [{"backend": "reference"}, {"speculative_config": NGRAM | NONE}], ids=str)
+def test_only_the_cpu_back_end_drafts_unasked_and_none_turns_that_off(tiny, options):
+    llm = LLM(tiny("qwen2"), **options)
+    complete(llm, "a" * 20, max_tokens=8, logit_bias={97: 100})
+    assert llm.stats()["num_draft_tokens"] == 0
+
+
+def test_a_grammar_fails_as_it_does_without_drafts(tiny):
     grammar = StructuredOutputsParams(grammar="start: A X\nA: /a{20}/\nX: /b+/ & /c+/")
     messages = []
-    for llm in (qwen, LLM(tiny("qwen2"), speculative_config=NGRAM | {"enforce_eager": True})):
+    for llm in (
+        LLM(tiny("qwen2"), speculative_config=NONE),
+        LLM(tiny("qwen2"), speculative_config=NGRAM | {"enforce_eager": True}),
+    ):
         with pytest.raises(GenerationError) as caught:
             complete(llm, "a" * 11, max_tokens=40, logit_bias={97: 30, 98: 10}, structured_outputs=grammar)
         messages.append(str(caught.value))
@@ -124,7 +159,9 @@ def test_a_grammar_fails_as_it_does_without_drafts(tiny, qwen):
 
 
 def test_the_server_reports_acceptance(tiny, qwen):
-    with Server(tiny("qwen2"), "--speculative-config", json.dumps(NGRAM)) as server:
+    with Server(
+        tiny("qwen2"),
+    ) as server:
         body = {
             "model": "m",
             "prompt": "ababab",

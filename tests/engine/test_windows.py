@@ -52,7 +52,8 @@ def results(engine):
 
 @pytest.mark.parametrize("num_full", [0, 1])
 def test_at_ten_times_its_window_a_layer_holds_the_window_and_one_step(windowed, num_full):
-    engine = open_engine(windowed(num_full), max_num_batched_tokens=32, enable_prefix_caching=False)
+    options = {"enable_prefix_caching": False, "speculative_config": {"method": "none"}}
+    engine = open_engine(windowed(num_full), max_num_batched_tokens=32, **options)
     engine.add(REQUESTS[0])
     sequence, held, samples = engine.scheduler.sequences[0], [], []
     while engine.has_requests:
@@ -85,7 +86,8 @@ def test_at_ten_times_its_window_a_layer_holds_the_window_and_one_step(windowed,
 )
 def test_hits_preemption_drafts_and_splits_keep_the_bits(windowed, num_full, options):
     """A number for `speculative_config` is the draft model's `num_full`."""
-    expected = results(open_engine(windowed(num_full), max_num_batched_tokens=2048, enable_prefix_caching=False))
+    plain = {"enable_prefix_caching": False, "speculative_config": {"method": "none"}}
+    expected = results(open_engine(windowed(num_full), max_num_batched_tokens=2048, **plain))
     if isinstance(draft := options.get("speculative_config"), int):
         options = options | {"speculative_config": {"model": windowed(draft), "num_speculative_tokens": 4}}
     with closing(open_engine(windowed(num_full), max_num_batched_tokens=29, **options)) as engine:
@@ -98,7 +100,7 @@ def test_hits_preemption_drafts_and_splits_keep_the_bits(windowed, num_full, opt
         assert (samples_of(updates), updates[0].num_cached_tokens) == (expected[-1][35:], 368)
         stats = engine.stats()
     assert stats["kv_cache_tokens_in_use"] == 0
-    assert (stats["num_accepted_draft_tokens"] > 10) == bool(draft)
+    assert stats["num_accepted_draft_tokens"] > 10
     if draft == num_full:
         assert stats["num_accepted_draft_tokens"] == stats["num_draft_tokens"]
 

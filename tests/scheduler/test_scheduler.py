@@ -1,15 +1,16 @@
 """The scheduler under random workloads, with a back end that really reads the blocks it is given."""
 
+import math
 import random
 from collections import deque
 
 import pytest
-from support.scheduling import FakeBackend, audit, blocks_held, make_layout, make_scheduler, next_token
+from support.scheduling import FakeBackend, audit, blocks_held, make_cost, make_layout, make_scheduler, next_token
 
 from headrace.core.request import Request
-from headrace.scheduler.policy import Load, StepLimits, share_rows
+from headrace.scheduler.policy import StepLimits, share_among_streams
 from headrace.scheduler.sequence import TokenSequence
-from headrace.scheduler.speculation import Speculator, StepCost
+from headrace.scheduler.speculation import Speculator
 
 
 class FakeDrafter:
@@ -32,6 +33,9 @@ class FakeDrafter:
 
     def learn(self, sequence, drafts, num_accepted):
         assert sequence.token_ids[-1 - num_accepted : -1] == drafts[:num_accepted]
+
+    def remember(self, sequence):
+        assert not sequence.block_tables
 
 
 def add(scheduler, request, caller=0):
@@ -69,7 +73,7 @@ def test_random_workloads(seed, depth):
     rng = random.Random(seed)
     budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
     num_states = rng.choice([0, 0, 1, 4, 30])
-    speculator = Speculator(FakeDrafter(rng), StepCost(1000, 1)) if seed >= 120 and depth != 2 else None
+    speculator = Speculator(FakeDrafter(rng), make_cost()) if seed >= 120 and depth != 2 else None
     windows = rng.choice([(0,), (0,), (2,), (40,), (0, 17), (0, 33), (16, 50)])
     layout = make_layout(rng.choice([6, 9, 40]), budget, num_states, windows)
     scheduler = make_scheduler(
@@ -79,6 +83,8 @@ def test_random_workloads(seed, depth):
         speculator=speculator,
         depth=depth,
         max_lead=seed % 3 or None,
+        cost=make_cost(row_seconds=0.001),
+        max_seconds=0.05 if seed % 7 < 3 else math.inf,
     )
     results = deque()
     backend = FakeBackend(layout)
@@ -90,6 +96,7 @@ def test_random_workloads(seed, depth):
             max_tokens=rng.choice([0, 1, 20, 200]),
             end_ids=frozenset({7}),
             num_prompt_logprobs=rng.choice([None, None, 0]),
+            priority=rng.randrange(3) if seed % 11 < 3 else 0,
             is_beam=seed % 3 == 0 and rng.random() < 0.7,
         )
         for index in range(20)
@@ -211,9 +218,9 @@ def test_a_cancelled_prefill_keeps_what_it_finished():
 
 
 def test_rows_go_to_the_oldest_first():
-    limits, load = StepLimits(max_rows=10, max_num_seqs=4), Load(4, 0, 0, 0)
-    assert share_rows(limits, load, [1, 0, 50, 1]) == [1, 0, 9, 0]
-    assert share_rows(StepLimits(max_rows=10, max_num_seqs=4, num_stages=2), load, [1, 0, 1, 1]) == [1, 0, 1, 0]
+    limits = StepLimits(max_rows=10, max_num_seqs=4)
+    assert share_among_streams(limits, 4, [1, 0, 30, 1]) == [1, 0, 9, 0]
+    assert share_among_streams(limits, 2, [1, 0, 1, 1]) == [1, 0, 1, 0]
 
 
 def test_at_ten_times_its_window_a_group_holds_the_window_and_one_step():

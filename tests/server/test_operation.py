@@ -155,6 +155,8 @@ def test_200_clients_on_a_small_cache(tiny, qwen):
         exchanges = list(clients.map(ask, range(200)))
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("kv_cache_usage_perc") == 0
+        assert server.openai.models.retrieve("m").max_model_len == 256  # which clients fit their prompts to
+        assert server.post("/tokenize", prompt="a")["max_model_len"] == 256
     assert {response.status_code for _, response in exchanges} in ({200}, {200, 429})
     for body, response in (exchange for exchange in exchanges if exchange[1].status_code == 200):
         solo = complete(qwen, body.pop("prompt"), temperature=1, **body)

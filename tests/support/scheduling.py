@@ -7,6 +7,7 @@ from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, Sample, count_blocks
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup, CacheLayout
 from headrace.scheduler.cache.manager import CacheManager
 from headrace.scheduler.cache.recurrent import RecurrentCache
+from headrace.scheduler.cost import Estimate, StepCost
 from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
 
@@ -32,16 +33,24 @@ def make_layout(num_blocks=64, budget=32, num_states=0, windows=(0,)):
     )
 
 
+def make_cost(row_seconds=0.0):
+    """Its clock stands still, so it keeps this estimate."""
+    estimate = Estimate(layer_seconds=lambda num_rows: 0.01 + num_rows * row_seconds, head_seconds=lambda _: 0.0)
+    return StepCost(estimate, clock=lambda: 0.0)
+
+
 def make_scheduler(
-    layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None, max_lead=None
+    layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None, cost=None, **limits
 ):
     """A `depth` of 2 overlaps steps, and a greater one is a pipeline."""
     layout = layout or make_layout()
     limits = StepLimits(
-        max_rows=layout.max_rows, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth, max_lead=max_lead
+        max_rows=layout.max_rows, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth, **limits
     )
     cache = CacheManager(layout, prefix_caching=caching, adapters=adapters)
-    return Scheduler(cache, limits, max_model_len=1000, speculator=speculator, overlaps=depth == 2)
+    return Scheduler(
+        cache, limits, cost or make_cost(), max_model_len=10_000, speculator=speculator, overlaps=depth == 2
+    )
 
 
 def next_token(tokens):
@@ -109,7 +118,7 @@ def audit(scheduler, layout):
     """Every block and state is in exactly one place, and no sequence holds more than its groups need."""
     queues, budget = scheduler.queues, scheduler.cache.budget
     running, idle = queues.running.values(), [*queues.waiting(), *queues.paused.values()]
-    if not any(one.caller or one.epoch for one in scheduler.sequences.values()):
+    if not any(one.caller or one.epoch or one.priority for one in scheduler.sequences.values()):
         assert [one.request.id for one in (*running, *idle)] == list(scheduler.sequences)
     assert sorted(one.request.id for one in (*running, *idle)) == sorted(scheduler.sequences)
     assert queues.num_waiting + len(queues.paused) == len(idle)

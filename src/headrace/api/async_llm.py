@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.api.async_submission import AsyncSubmission
 from headrace.api.engine_args import EngineArgs, keywords_of
-from headrace.api.named_request import NamedRequest, check_new_id, listed_ids, note_priority
+from headrace.api.named_request import NamedRequest, check_new_id, listed_ids
 from headrace.core.checks import Checker
 from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError, OptionError, RequestError
 from headrace.core.lora_request import LoRARequest
@@ -68,8 +68,7 @@ class AsyncLLM:
         if not isinstance(sampling_params, SamplingParams):
             _check.refuse("sampling_params", sampling_params, "a headrace.SamplingParams")
         _check_importable(_check, sampling_params.logits_processors or ())
-        note_priority(priority)
-        return self._stream(request_id, prompt, sampling_params, lora_request, tokenization_kwargs)
+        return self._stream(request_id, prompt, sampling_params, lora_request, tokenization_kwargs, priority)
 
     def encode(
         self,
@@ -84,8 +83,7 @@ class AsyncLLM:
         """Yields one result, with `outputs.data`, unless it is aborted."""
         if not isinstance(pooling_params, PoolingParams):
             _check.refuse("pooling_params", pooling_params, "a headrace.PoolingParams")
-        note_priority(priority)
-        return self._stream(request_id, prompt, pooling_params, lora_request, tokenization_kwargs)
+        return self._stream(request_id, prompt, pooling_params, lora_request, tokenization_kwargs, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each generator yields a last output with the finish reason "abort". Ids not in use are passed over."""

@@ -3,12 +3,11 @@
 import numbers
 import os
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.api.local_engine import LocalEngine
-from headrace.api.named_request import note_priority
 from headrace.api.stream import Stream
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
@@ -77,9 +76,10 @@ class LLM:
         tokenization_kwargs: Keywords = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. All prompts are checked before any runs."""
-        note_priority(priority)
         listed = _as_list(prompts)
-        generations = self._generations(PromptReader.read, listed, sampling_params, lora_request, tokenization_kwargs)
+        generations = self._generations(
+            PromptReader.read, listed, sampling_params, lora_request, tokenization_kwargs, priority
+        )
         return self._finish(generations, "Generating", use_tqdm)
 
     def chat(
@@ -89,6 +89,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -106,7 +107,7 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         listed = messages if is_batch(messages) else [messages]
-        generations = self._generations(read, listed, sampling_params, lora_request, tokenization_kwargs)
+        generations = self._generations(read, listed, sampling_params, lora_request, tokenization_kwargs, priority)
         return self._finish(generations, "Generating", use_tqdm)
 
     def stream(
@@ -115,9 +116,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each step adds to a completion. Dropping the iterator, or `close` on any thread, cancels it."""
-        (generation,) = self._generations(PromptReader.read, [prompt], [sampling_params], [lora_request], None)
+        (generation,) = self._generations(
+            PromptReader.read, [prompt], [sampling_params], [lora_request], None, [priority]
+        )
         return Stream(self._engine, generation)
 
     def stream_chat(
@@ -126,11 +130,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
         **template_options: Any,
     ) -> Generator[CompletionOutput, None, None]:
         """`stream` for a conversation. It takes the template keywords of `chat`."""
         read = partial(PromptReader.read_chat, **template_options)
-        (generation,) = self._generations(read, [messages], [sampling_params], [lora_request], None)
+        (generation,) = self._generations(read, [messages], [sampling_params], [lora_request], None, [priority])
         return Stream(self._engine, generation)
 
     def beam_search(
@@ -278,16 +283,25 @@ class LLM:
         return list(map(_once_each(self._inputs.for_lora_request), _for_each("lora_requests", adapters, count)))
 
     def _generations(
-        self, read: Reading, prompts: Sequence[Any], params: object, adapters: Adapters, keywords: Keywords
+        self,
+        read: Reading,
+        prompts: Sequence[Any],
+        params: object,
+        adapters: Adapters,
+        keywords: Keywords,
+        priority: object,
     ) -> list[Generation]:
         self._inputs.model.task.require("generate")
         each, adapted = _for_each("sampling_params", params, len(prompts)), self._adapted(adapters, len(prompts))
+        if isinstance(priority, Iterable) and not isinstance(priority, str):
+            priority = list(priority)
+        priorities = _for_each("priorities", priority, len(prompts))
         settings_of = _once_each(
             lambda one: self._inputs.settings(self.get_default_sampling_params() if one is None else one)
         )
 
         def generation(index: int) -> Generation:
-            inputs, settings = adapted[index], settings_of(each[index])
+            inputs, settings = adapted[index].with_priority(priorities[index]), settings_of(each[index])
             return inputs.generation(
                 read(inputs.prompts, prompts[index], tokenize_params(settings, keywords)), settings
             )

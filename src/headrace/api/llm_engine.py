@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.api.engine_args import EngineArgs, keywords_of
 from headrace.api.local_engine import LocalEngine, LocalSubmission
-from headrace.api.named_request import NamedRequest, check_new_id, listed_ids, note_priority
+from headrace.api.named_request import NamedRequest, check_new_id, listed_ids
 from headrace.core.log import logger
 from headrace.core.lora_request import LoRARequest
 from headrace.core.metrics import Metric
@@ -44,8 +44,9 @@ class LLMEngine:
     ) -> str:
         """Returns the id. The metrics count from this call, whatever `arrival_time` says."""
         check_new_id(request_id, self._unfinished)
-        note_priority(priority)
-        request = NamedRequest(self._engine.inputs, request_id, prompt, params, lora_request, tokenization_kwargs)
+        request = NamedRequest(
+            self._engine.inputs, request_id, prompt, params, lora_request, tokenization_kwargs, priority
+        )
         submission = self._engine.submission([request.generation])
         submission.inbox = self._inbox
         submission.begin()

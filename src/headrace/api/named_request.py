@@ -5,7 +5,6 @@ from typing import Any
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.ignored_options import note_ignored
 from headrace.core.outputs import RequestOutput
 from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
 from headrace.frontend.inputs import InputProcessor
@@ -26,8 +25,9 @@ class NamedRequest:
         params: object,
         lora_request: object,
         tokenization_kwargs: object,
+        priority: object,
     ) -> None:
-        inputs = inputs.for_lora_request(lora_request)
+        inputs = inputs.for_lora_request(lora_request).with_priority(priority)
         self._pooling: PoolingBatch[PoolingOutput] | None = None
         if isinstance(params, PoolingParams):
             self._pooling = Pooler(inputs, params, tokenization_kwargs).encode([prompt])
@@ -52,8 +52,3 @@ def listed_ids(given: str | Iterable[str]) -> list[str]:
     if not isinstance(given, Iterable):
         _check.refuse("request_id", given, "a string or a list of strings")
     return [given] if isinstance(given, str) else list(given)
-
-
-def note_priority(priority: object) -> None:
-    if any(priority) if isinstance(priority, Iterable) else priority:
-        note_ignored("priority", "requests run in the order of their arrival")

@@ -50,7 +50,9 @@ def bench(
 
         rows = {f"prefill {input_len}": Work(1, input_len, 0)}
         rows |= {f"decode, {n} stream{'s' * (n > 1)}": Work(n, context_len, output_len) for n in streams}
-        options = engine | {"enable_prefix_caching": False}
+        # Random tokens soon repeat, so drafts would flatter the figures.
+        drafts = engine.get("speculative_config") or {"method": "none"}
+        options = engine | {"enable_prefix_caching": False, "speculative_config": drafts}
         if profile:
             profile_model(model, options, rows, as_json=as_json)
         else:

@@ -109,6 +109,10 @@ class EngineOptions:
     )
     max_num_seqs: int = option(256, "Most sequences that run at once.")
     max_num_batched_tokens: int = option(512, "Most tokens in one step. Longer prompts are read in chunks.")
+    max_step_seconds: float | None = option(
+        None, "How long a step may keep other requests waiting. 0 is no bound. Default: 0.25 on the CPU back end."
+    )
+    scheduling_policy: str = option("fcfs", "fcfs, or priority to serve the requests of lowest `priority` first.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
     kv_cache_memory_bytes: int | None = option(None, "Each rank's cache in bytes, in place of kv_cache_tokens.")
 
@@ -121,7 +125,9 @@ class EngineOptions:
     )
     prefix_cache_dir_bytes: int = option(16 * 10**9, "Most bytes in that folder. The least recently used give way.")
     speculative_config: str | None = option(
-        None, 'A JSON object: {"method": "ngram", "num_speculative_tokens": 5}, or a draft "model" for the method.'
+        None,
+        'A JSON object: {"method": "none"} for no drafts, or a draft "model" and "num_speculative_tokens". '
+        "Default: on a CPU, n-grams whenever they pay.",
     )
     enable_head_screening: bool = option(
         True, "Find greedy tokens through a 5-bit copy of the head. They do not change."
@@ -190,6 +196,7 @@ class EngineOptions:
 
     @property
     def speculation(self) -> Speculation | None:
+        """What the user has asked for, if anything."""
         config = json.loads(self.speculative_config or "{}")
         return Speculation.of(config) if config else None
 
@@ -220,6 +227,9 @@ class EngineOptions:
         if self.quantization is not None:
             check.choice("quantization", self.quantization, ("int8", "int4", *QUANTIZATION_METHODS))
         self.weight_cache_gb = check.number("weight_cache_gb", self.weight_cache_gb, 0, 1e9)
+        if self.max_step_seconds is not None:
+            self.max_step_seconds = check.number("max_step_seconds", self.max_step_seconds, 0, 1e6)
+        check.choice("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
         check.choice("load_format", self.load_format, ("auto", "safetensors", "pt", "gguf", "dummy"))
         check.choice("runner", self.runner, ("auto", "generate", "pooling"))
         check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from headrace.core.adapters import AdapterRef
 from headrace.core.batch import Sample, Sampling
+from headrace.core.checks import Range
 
 if TYPE_CHECKING:
     import numpy as np
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 # From the output's token ids so far and the next token's logits, which it may change, to the logits to sample from.
 LogitsProcessor = Callable[[list[int], "NDArray[np.float32]"], "NDArray[np.float32]"]
+
+PRIORITY_RANGE = Range(int, -(1 << 63), (1 << 63) - 1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Request:
     grammar: Grammar | None = None
     logits_processors: tuple[Callable[..., Any] | str, ...] = ()  # as the user gave them
     cache_salt: str = ""  # only requests with the same salt share prefixes
+    priority: int = 0  # the lowest is served first
     pooling: Pooling | None = None
     frequencies: tuple[float, ...] = ()  # its own rotary frequencies, if they depend on the prompt's length
     embeddings: bytes = b""  # float32, one row for each of the prompt's first `num_embedded_tokens`

@@ -28,7 +28,8 @@ class Speculation:
     max_model_len: int | None = None
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Speculation":
+    def of(cls, config: Mapping[str, Any]) -> "Speculation | None":
+        """None for the method "none", which any of the other fields may accompany."""
         given = {name: value for name, value in config.items() if value is not None}
         for name, neutral in _NEUTRAL.items():
             if given.pop(name, neutral) != neutral:
@@ -40,10 +41,12 @@ class Speculation:
         known = [field.name for field in fields(cls)]
         if unknown := given.keys() - known:
             raise OptionError(f"speculative_config has no field {show(min(unknown))}. It has {', '.join(known)}.")
+        if given.get("method") == "none":
+            return None
         if given.get("model") in ("ngram", "[ngram]"):
             given = {"method": "ngram", **given, "model": None}
         named = given.get("method", "draft_model" if given.get("model") else None)
-        method = given["method"] = _check.choice("method", named, ("ngram", "draft_model"))
+        method = given["method"] = _check.choice("method", named, ("ngram", "draft_model", "none"))
         if (method == "draft_model") != isinstance(given.get("model"), str):
             _check.refuse("model", given.get("model"), "absent for ngram" if method == "ngram" else "a name or a path")
         _check.integer("num_speculative_tokens", given.get("num_speculative_tokens"), 1, MAX_DRAFT_TOKENS)
@@ -52,3 +55,7 @@ class Speculation:
         shortest = given.setdefault("prompt_lookup_min", min(2, longest))
         _check.integer("prompt_lookup_min", shortest, 1, given.get("prompt_lookup_max", _MAX_LOOKUP))
         return cls(**{"prompt_lookup_max": max(shortest, longest), **given})
+
+
+# With the token before them, 15 drafts make 16 rows, which are whole tiles of the kernels.
+DEFAULT_SPECULATION = Speculation("ngram", num_speculative_tokens=15, prompt_lookup_min=1, prompt_lookup_max=8)

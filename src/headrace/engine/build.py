@@ -1,5 +1,6 @@
 """From a model's files to an engine that fits this machine, or the ranks' machines."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,11 +21,14 @@ from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
+from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
 from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
 from headrace.parallel.layout import Layout
+from headrace.program.program import Program
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
 from headrace.scheduler.cache.manager import CacheManager
+from headrace.scheduler.cost import StepCost
 from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.scheduler import Scheduler
 
@@ -33,20 +37,28 @@ if TYPE_CHECKING:
     from headrace.parallel.worker_pool import WorkerPool
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
+_CPU_STEP_SECONDS = 0.25  # other back ends have no default, since their results would then depend on the clock
 
 
 def load_engine(
-    model: Model, *, show_progress: bool = True, meanwhile: Callable[[], object] | None = None
+    model: Model,
+    *,
+    show_progress: bool = True,
+    meanwhile: Callable[[], object] | None = None,
+    expects_arrivals: bool = False,
 ) -> EngineCore:
-    """`meanwhile` is called once, when the weights have begun to be read by other threads or processes."""
+    """`meanwhile` is called once, when the weights have begun to be read by other threads or processes.
+
+    An engine `expects_arrivals` if requests can reach it from elsewhere in the middle of a step.
+    """
     layout = Layout.of(model.options, model.program)
-    draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    draft = open_draft_model(model)
     factory = choose_backend(model.options)
     with ExitStack() as on_failure:
         if workers := _start_workers(model.options, layout, factory):
             on_failure.callback(workers.close)
         try:
-            engine = _Loader(model, draft, factory, layout, workers, show_progress).load(meanwhile)
+            engine = _Loader(model, draft, factory, layout, workers, show_progress).load(meanwhile, expects_arrivals)
         except MemoryError:
             raise ModelError(
                 f"The system refused the memory for {model.options.model}. "
@@ -104,7 +116,7 @@ class _Loader:
         self._fit()
         self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
 
-    def load(self, meanwhile: Callable[[], object] | None) -> EngineCore:
+    def load(self, meanwhile: Callable[[], object] | None, expects_arrivals: bool) -> EngineCore:
         options, weight_bytes, chores = self._model.options, self._factory.weight_bytes, [meanwhile]
         own = [
             *([] if self._workers else self._program.weights),
@@ -121,16 +133,18 @@ class _Loader:
 
             backend = self._load_backend(on_loaded)
             drafter = self._load_drafter(backend, on_loaded)
-        scheduler, facts = self._scheduler(backend, drafter), self._facts(backend)
+        scheduler, facts = self._scheduler(backend, drafter, expects_arrivals), self._facts(backend)
         for model in filter(None, (self._model, self._draft)):
             model.check_unchanged()
         return EngineCore(backend, self._factory, scheduler, facts, options.logprobs_mode)
 
-    def _scheduler(self, backend: Backend, drafter: "DraftModel | None") -> Scheduler:
+    def _scheduler(self, backend: Backend, drafter: "DraftModel | None", expects_arrivals: bool) -> Scheduler:
         options, program = self._model.options, self._program
-        speculator = None
-        if speculation := options.speculation:
-            speculator = new_speculator(speculation, drafter, program, self._stage_threads)
+        cost = self._step_cost(program)
+        speculator = new_speculator(self._model, drafter, cost)
+        max_seconds = options.max_step_seconds
+        if max_seconds is None and options.backend == "cpu":
+            max_seconds = _CPU_STEP_SECONDS
         cache = CacheManager(
             self._cache_layout,
             prefix_caching=options.enable_prefix_caching and program.is_causal,
@@ -148,15 +162,17 @@ class _Loader:
             num_stages=self._layout.num_stages,
             whole_prompts=not program.is_causal,
             max_lead=_CPU_LEAD if self._limits[0].device_bytes is None else None,
+            max_seconds=max_seconds or math.inf,
+            expects_arrivals=expects_arrivals,
         )
         overlaps = options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator)
         return Scheduler(
-            cache, limits, max_model_len=self._model.max_model_len, speculator=speculator, overlaps=overlaps
+            cache, limits, cost, max_model_len=self._model.max_model_len, speculator=speculator, overlaps=overlaps
         )
 
-    @property
-    def _stage_threads(self) -> int:
-        return sum(self._num_threads[: self._layout.tensor_size])
+    def _step_cost(self, program: Program) -> StepCost:
+        num_threads = sum(self._num_threads[: self._layout.tensor_size])
+        return StepCost(estimate_steps(program, self._factory.weight_bytes, num_threads))
 
     def _fit(self) -> None:
         """Decides the cache's layout and the back end's capacity."""
@@ -230,7 +246,7 @@ class _Loader:
             self._factory(program, source, capacity, on_loaded),
             layout,
             speculation.num_speculative_tokens,
-            draft_cost(program, self._program, self._stage_threads),
+            draft_cost(self._step_cost(program), self._step_cost(self._program)),
             self._model.shape.vocab.size,
         )
 

@@ -68,7 +68,7 @@ class EngineCore:
         if self._disk and on_disk_too:
             self._disk.clear()
         self.finish_writes()
-        self.scheduler.cache.forget_prefixes()
+        self.scheduler.forget_prefixes()
 
     def finish_writes(self) -> None:
         """Waits until the prefix cache on disk has all that has been computed, unless a rank has been lost."""

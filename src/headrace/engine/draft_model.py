@@ -46,6 +46,12 @@ class DraftModel:
             chance += _FORGETTING_RATE * (1 - chance)
         self._chances[sequence] = chance
 
+    def remember(self, sequence: TokenSequence) -> None:
+        """Its prefix cache does that."""
+
+    def forget(self) -> None:
+        """Its prefix cache is reset with the target's."""
+
     def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         wanted = {sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length}
         drafts: dict[TokenSequence, list[int]] = {sequence: [] for sequence in sequences}

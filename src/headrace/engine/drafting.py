@@ -1,26 +1,24 @@
-"""Sets up speculative decoding: the draft model, if there is one, and what a step is expected to cost."""
+"""Sets up speculative decoding: the draft model, if there is one, or else the n-grams."""
 
-import math
 from dataclasses import replace
 
 from headrace.core.errors import OptionError
-from headrace.core.speculation import Speculation
+from headrace.core.speculation import DEFAULT_SPECULATION
 from headrace.core.weight import ROTATED_FORMATS
 from headrace.loading.model import Model
-from headrace.program import ops
-from headrace.program.program import Program, multiply_adds
+from headrace.scheduler.cost import StepCost, Work
 from headrace.scheduler.ngram import NgramDrafter
-from headrace.scheduler.speculation import Drafter, Speculator, StepCost
+from headrace.scheduler.recent_text import RecentText
+from headrace.scheduler.speculation import Drafter, Speculator
 
-# Estimated for two AVX2 cores: the multiply-adds that fit in a step's fixed time, and StepCost.ridge by format.
-_OVERHEAD_PRODUCTS = 2e7
-_INTEGER_RIDGE, _FLOAT_RIDGE = 2.6, 5.0
 # The user has chosen the draft model, so even a costly one is used while it is nearly always right.
 _MAX_DRAFT_COST = 0.35
 
 
-def open_draft_model(target: Model, speculation: Speculation) -> Model | None:
+def open_draft_model(target: Model) -> Model | None:
     options = target.options
+    if not (speculation := options.speculation):
+        return None
     if target.task.head != "generate":
         raise OptionError(f"{options.model} does not generate, so it cannot speculate. Leave speculative_config out.")
     if speculation.model is None:
@@ -52,24 +50,22 @@ def open_draft_model(target: Model, speculation: Speculation) -> Model | None:
     return draft
 
 
-def new_speculator(speculation: Speculation, model: Drafter | None, program: Program, num_threads: int) -> Speculator:
-    lengths = speculation.num_speculative_tokens, speculation.prompt_lookup_min, speculation.prompt_lookup_max
-    return Speculator(
-        model or NgramDrafter(*lengths), _step_cost(program, num_threads), speculation.disable_by_batch_size
+def new_speculator(target: Model, draft_model: Drafter | None, cost: StepCost) -> Speculator | None:
+    """Only the CPU back end drafts unasked, since only its results do not depend on a step's other rows."""
+    options = target.options
+    is_unasked = options.speculative_config in (None, "{}") and options.backend == "cpu"
+    speculation = DEFAULT_SPECULATION if is_unasked and target.task.head == "generate" else options.speculation
+    if not speculation:
+        return None
+    drafter = draft_model or NgramDrafter(
+        speculation.num_speculative_tokens,
+        speculation.prompt_lookup_min,
+        speculation.prompt_lookup_max,
+        RecentText() if options.enable_prefix_caching else None,
     )
+    feeds_twice = target.program.state_bytes > 0
+    return Speculator(drafter, cost, max_sequences=speculation.disable_by_batch_size, feeds_twice=feeds_twice)
 
 
-def _step_cost(program: Program, num_threads: int) -> StepCost:
-    shared = [op.weight for op in program.ops if isinstance(op, ops.Linear)]
-    # Another row mostly needs other experts, so reading theirs hides no arithmetic.
-    ridge = sum(math.prod(weight.shape) * (_INTEGER_RIDGE if weight.is_integer else _FLOAT_RIDGE) for weight in shared)
-    total, crowding = (
-        multiply_adds(program.ops),
-        max(1.0, math.sqrt(num_threads / 2)),
-    )  # cores outgrow memory's bandwidth
-    return StepCost(_OVERHEAD_PRODUCTS / total, crowding * ridge / total, feeds_twice=program.state_bytes > 0)
-
-
-def draft_cost(draft: Program, target: Program, num_threads: int) -> float:
-    ours, theirs = (_step_cost(program, num_threads)(1) * multiply_adds(program.ops) for program in (draft, target))
-    return min(_MAX_DRAFT_COST, ours / theirs)
+def draft_cost(draft: StepCost, target: StepCost) -> float:
+    return min(_MAX_DRAFT_COST, draft.seconds(Work(1, 1)) / target.seconds(Work(1, 1)))

@@ -68,7 +68,7 @@ class EngineProcess:
             self._pickled_tokenization = pickle.dumps(load_tokenization(model))
             self._send(messages.Description(self._pickled_tokenization))
 
-        self._client = LocalClient(load_engine(model, meanwhile=describe), self._constraint)
+        self._client = LocalClient(load_engine(model, meanwhile=describe, expects_arrivals=True), self._constraint)
 
     def _serve(self) -> NoReturn:
         client, core = self._client, self._client.core

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.log import logger
+from headrace.core.log import log_rarely, logger
 from headrace.core.lora_request import LoRARequest
-from headrace.core.request import Grammar, Pooling, Request
+from headrace.core.request import PRIORITY_RANGE, Grammar, Pooling, Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import asks_for_json
 from headrace.core.tokenize_params import TokenizeParams
@@ -53,6 +53,7 @@ class InputProcessor:
         self._ids = itertools.count()
         self._adapter: Adapter | None = None
         self._tenant = ""
+        self._priority = 0
         defaults = tokenization.sampling_defaults | tokenization.other_defaults
         if tokenization.banned_runs:
             defaults["bad_words_ids"] = show(tokenization.banned_runs)
@@ -80,6 +81,19 @@ class InputProcessor:
         """One whose requests share cached prefixes with no other tenant's, since a hit shows what was asked before."""
         inputs = copy.copy(self)
         inputs._tenant = tenant
+        return inputs
+
+    def with_priority(self, priority: object) -> "InputProcessor":
+        """One whose requests have this priority, if the engine schedules by it."""
+        if priority is None or not (checked := Checker(RequestError).within("priority", priority, PRIORITY_RANGE)):
+            return self
+        if self.model.options.scheduling_policy != "priority":
+            log_rarely(
+                "Ignoring priority: requests run in the order of their arrival. Set scheduling_policy to priority."
+            )
+            return self
+        inputs = copy.copy(self)
+        inputs._priority = checked
         return inputs
 
     def for_lora_request(self, request: object) -> "InputProcessor":
@@ -111,6 +125,7 @@ class InputProcessor:
             prompt_token_ids=[0] * shift + token_ids,
             max_tokens=0,
             cache_salt=f"{self._tenant}|{scaling}|{adapter.ref.digest if adapter else ''}|{prompt.cache_salt}",
+            priority=self._priority,
             pooling=pooling and replace(pooling, positions=tuple(shift + position for position in pooling.positions)),
             frequencies=frequencies,
             embeddings=(adapter.virtual_tokens if adapter else b"") + prompt.embeddings,

@@ -1,9 +1,9 @@
-"""Who gets a step's rows: first come, first served, but callers take turns. These are pure functions of counts.
+"""Who takes part in a step: first come, first served, but callers take turns. These are pure functions.
 
-A request is admitted only while the step has room. So only the newest running request can be far from the end of its
-prompt, and it gets the rows that the older ones leave: a long prompt never stalls a stream.
+Streams get their rows first, so a long prompt never stalls one. room.py shares the rest of the step among the prompts.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,24 +22,20 @@ class StepLimits:
     whole_prompts: bool = False  # which cannot be cut; one that exceeds `max_rows` runs alone
     # How many more sequences one caller may have in a step than another. It is for devices where each adds to the time.
     max_lead: int | None = None
+    max_seconds: float = math.inf  # of a step, while one caller waits for another's work
+    expects_arrivals: bool = False  # in the middle of a step, as a server does
 
 
-@dataclass(slots=True)
-class Load:
-    """The engine's requests, and what the step that is being made has so far."""
-
-    num_requests: int  # running or waiting
-    num_chunks: int
-    num_rows: int
-    num_unread: int  # the tokens that its last chunk leaves for later steps
+def free_seats(limits: StepLimits, num_requests: int, num_chunks: int) -> int:
+    """A pipeline's steps share the requests evenly, so that every stage has work."""
+    return -(-min(num_requests, limits.max_num_seqs) // limits.num_stages) - num_chunks
 
 
-def share_rows(limits: StepLimits, load: Load, wanted: Sequence[int]) -> list[int]:
-    """The rows that each request gets in the step. `wanted` has the rows that each could use, the oldest first."""
-    num_seats, num_rows = _free_seats(limits, load), limits.max_rows - load.num_rows
-    if len(wanted) <= num_seats and (limits.whole_prompts or sum(wanted) <= num_rows):
-        return list(wanted)
-    shares = []
+def share_among_streams(limits: StepLimits, num_seats: int, wanted: list[int]) -> list[int]:
+    """The rows that each gets. `wanted` has the rows that each could use, the oldest first."""
+    if len(wanted) <= num_seats and sum(wanted) <= limits.max_rows:
+        return wanted
+    shares, num_rows = [], limits.max_rows
     for count in wanted:
         share = min(count, num_rows) if num_seats else 0
         shares.append(share)
@@ -48,16 +44,32 @@ def share_rows(limits: StepLimits, load: Load, wanted: Sequence[int]) -> list[in
     return shares
 
 
-def has_room(limits: StepLimits, load: Load, prompt_length: int) -> bool:
-    """Whether a waiting request may join the step."""
-    if not _free_seats(limits, load):
-        return False
-    # A cache may cut a prompt short, which leaves rows free. A request that was admitted into them would decode slowly
-    # until that prompt is done. Near its end that no longer matters.
-    if load.num_unread > _NEARLY_READ:
-        return False
-    needed = prompt_length if limits.whole_prompts else 1
-    return not load.num_chunks or load.num_rows + needed <= limits.max_rows
+def are_nearly_read(prompts: Sequence[TokenSequence]) -> bool:
+    """Whether the next request in line may join a step that has these prompts.
+
+    A cache may cut a prompt short, which leaves rows free. A request that was admitted into them would decode slowly
+    until that prompt is done. Near its end that no longer matters.
+    """
+    return all(prompt.num_unread <= _NEARLY_READ for prompt in prompts)
+
+
+def may_pass(limits: StepLimits, sequence: TokenSequence, prompts: Mapping[TokenSequence, int]) -> bool:
+    """Whether a waiting request may start while other prompts are being read. Each has its rows in this step.
+
+    One caller's prompts are read in order, which holds the least memory. And a request does not compute what it will
+    soon find in the prefix cache.
+    """
+    for prompt, num_rows in prompts.items():
+        if prompt.priority > sequence.priority:
+            continue
+        if prompt.priority < sequence.priority or prompt.caller == sequence.caller:
+            return False
+        ahead = prompt.num_begun + (BLOCK_TOKENS if num_rows else max(BLOCK_TOKENS, limits.max_rows))
+        ahead -= ahead % BLOCK_TOKENS
+        is_in_both = prompt.is_shareable and ahead <= min(len(prompt.token_ids), sequence.num_skippable)
+        if is_in_both and prompt.prefix_hash(ahead) == sequence.prefix_hash(ahead):
+            return False
+    return True
 
 
 def is_full(limits: StepLimits, num_running: int) -> bool:
@@ -97,8 +109,3 @@ def taking_part(
         if seen[sequence.caller] <= most:
             chosen.append(sequence)
     return chosen
-
-
-def _free_seats(limits: StepLimits, load: Load) -> int:
-    """A pipeline's steps share the requests evenly, so that every stage has work."""
-    return -(-min(load.num_requests, limits.max_num_seqs) // limits.num_stages) - load.num_chunks

@@ -1,21 +1,29 @@
 """Continuous batching: moves requests between waiting and running, and makes each step's batch.
 
-The policy says how many rows each request gets, and the cache manager whether there is memory for them.
+The policy says who takes part, the room how many rows a prompt gets, and the cache manager whether there is memory.
 """
 
+import math
 import time
 from collections import deque
+from itertools import islice
 
 from headrace.core.batch import Batch, Result
 from headrace.core.errors import RequestError
 from headrace.core.request import Update
 from headrace.scheduler import policy
 from headrace.scheduler.cache.manager import CacheManager
-from headrace.scheduler.policy import Load, StepLimits
+from headrace.scheduler.cost import StepCost
+from headrace.scheduler.policy import StepLimits
 from headrace.scheduler.queues import Queues
+from headrace.scheduler.room import Room
 from headrace.scheduler.sequence import TokenSequence
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.step import ScheduledStep
+from headrace.scheduler.stopwatch import Stopwatch
+
+_MAX_PROMPTS = 8  # that are partly read. Each holds the memory of its whole length
+_LOOKAHEAD = 64  # of the callers in line, those that may pass a long prompt
 
 
 class Scheduler:
@@ -30,6 +38,7 @@ class Scheduler:
         self,
         cache: CacheManager,
         limits: StepLimits,
+        cost: StepCost,
         *,
         max_model_len: int,
         speculator: Speculator | None = None,
@@ -38,12 +47,14 @@ class Scheduler:
         self.cache = cache
         self.speculator = speculator
         self._limits = limits
+        self._cost = cost
+        self._stopwatch = Stopwatch(cost, is_pipeline=limits.num_stages > 1)
         self._overlaps = overlaps
         self.max_length = min(max_model_len, cache.max_length)  # so the oldest request can always finish
         self.max_steps_in_flight = 2 if overlaps else limits.num_stages
         self.sequences: dict[int, TokenSequence] = {}  # all that are unfinished, the oldest first
         self.queues = Queues()
-        self._displaced_caller: int | None = None  # who gives up a place before the next step
+        self._displaced: TokenSequence | None = None  # which gives up a place before the next step
         self._in_flight: deque[ScheduledStep] = deque()
         self._refusals: list[Update] = []
         self.num_preemptions = 0
@@ -62,6 +73,8 @@ class Scheduler:
         """Ends a request if it has not ended. What it has computed stays in the prefix cache."""
         if sequence := self.sequences.pop(request_id, None):
             self._set_aside(sequence)
+            if self.speculator:
+                self.speculator.drafter.remember(sequence)
 
     def pause(self, request_id: int) -> None:
         """It takes no memory and no rows until it is resumed."""
@@ -78,21 +91,29 @@ class Scheduler:
         pending = self._in_flight[-1].pending_samples() if self._overlaps and self._in_flight else {}
         if pending is None:
             return Batch()
-        if self._displaced_caller in self.queues.num_running_by_caller:
-            self._preempt(self.queues.newest_running(self._displaced_caller))
-        self._displaced_caller = None
+        if self._displaced and self._displaced.request.id in self.queues.running:
+            self._preempt(self._displaced)
+        self._displaced = None
         step, num_preemptions = ScheduledStep(self.cache, self.speculator), self.num_preemptions
-        self._continue_running(step, pending)
-        if self.num_preemptions == num_preemptions:
-            self._admit_waiting(step)
+        room, prompts = self._continue_running(step, pending)
+        may_admit = self.queues.num_waiting and self.num_preemptions == num_preemptions
+        if room:
+            if may_admit and any(num_rows < prompt.num_unread for prompt, num_rows in prompts.items()):
+                self._admit_passing(step, room, prompts)
+            for prompt, num_rows in prompts.items():
+                self._add_prompt(step, room, prompt, num_rows)
+            if may_admit:
+                self._admit_waiting(step, room, list(prompts))
         if not step.num_chunks:
             return Batch()
-        step.add_drafts(self._limits.max_rows)
+        step.add_drafts(self._limits.max_rows, self._max_seconds if step.num_chunks > 1 else math.inf)
         self._in_flight.append(step)
-        return step.make_batch()
+        self._stopwatch.start(step.make_batch())
+        return step.batch
 
     def update(self, results: list[Result]) -> list[Update]:
         """Takes the results of the oldest step in flight."""
+        self._stopwatch.stop()
         updates = self._in_flight.popleft().finish(results)
         for update in updates:
             self.num_generated_tokens += len(update.samples)
@@ -105,6 +126,12 @@ class Scheduler:
         refusals, self._refusals = self._refusals, []
         return refusals
 
+    def forget_prefixes(self) -> None:
+        """And the text of recent requests."""
+        self.cache.forget_prefixes()
+        if self.speculator:
+            self.speculator.drafter.forget()
+
     def restart(self) -> None:
         """Trusts nothing in the cache: every request is recomputed from its tokens."""
         self.cache.restart()
@@ -113,23 +140,68 @@ class Scheduler:
             sequence.rewind()
             self.queues.enqueue(sequence)
         self._in_flight.clear()
+        self._stopwatch.reset()
 
-    def _load(self, step: ScheduledStep) -> Load:
-        return Load(len(self.sequences) - len(self.queues.paused), step.num_chunks, step.num_rows, step.num_unread)
+    def _free_seats(self, num_chunks: int) -> int:
+        return policy.free_seats(self._limits, len(self.sequences) - len(self.queues.paused), num_chunks)
 
-    def _continue_running(self, step: ScheduledStep, pending: dict[TokenSequence, int]) -> None:
-        """`pending` has the sequences whose next token is still being sampled, each with its readout's index."""
-        running = self.queues.running
-        sequences = policy.taking_part(self._limits, self.queues.num_running_by_caller, list(running.values()))
-        unread = [len(one.token_ids) + (one in pending) - one.num_begun for one in sequences]
-        shares = policy.share_rows(self._limits, self._load(step), self.cache.cut(sequences, unread))
-        for sequence, num_rows in zip(sequences, shares, strict=True):
-            start = sequence.num_begun
-            while num_rows and sequence.request.id in running:
-                if self.cache.grow(sequence, start, start + num_rows):
-                    step.add(sequence, num_rows, pending.get(sequence, -1))
-                    break
-                self._preempt(self.queues.newest_running())
+    @property
+    def _has_rivals(self) -> bool:
+        """Whether several callers take part in the steps, or are about to."""
+        queues = self.queues
+        callers = set(islice(queues.num_running_by_caller, 2))
+        if not policy.is_full(self._limits, len(queues.running)):
+            num_places = self._limits.max_num_seqs - len(queues.running)
+            callers.update(first.caller for first in islice(queues.firsts(), min(2, num_places)))
+        return len(callers) > 1
+
+    @property
+    def _max_seconds(self) -> float:
+        return self._limits.max_seconds if self._limits.expects_arrivals or self._has_rivals else math.inf
+
+    def _continue_running(
+        self, step: ScheduledStep, pending: dict[TokenSequence, int]
+    ) -> tuple[Room | None, dict[TokenSequence, int]]:
+        """Adds the streams. `pending` has those whose next token is still being sampled, with its readout's index.
+
+        It returns the room for prompts, if there are any, and the rows that the cache has grown to for each that runs.
+        """
+        limits, queues = self._limits, self.queues
+        sequences = policy.taking_part(limits, queues.num_running_by_caller, queues.in_order())
+        wanted = self.cache.cut(sequences, [len(one.token_ids) + (one in pending) - one.num_begun for one in sequences])
+        streams: dict[TokenSequence, int] = {}
+        prompts: dict[TokenSequence, int] = {}
+        for sequence, count in zip(sequences, wanted, strict=True):
+            if count:
+                (streams if sequence.is_stream else prompts)[sequence] = count
+        counts = policy.share_among_streams(limits, self._free_seats(0), list(streams.values()))
+        streams, room = dict(zip(streams, counts, strict=True)), None
+        if prompts or queues.num_waiting:
+            spans = [(stream.num_begun, num_rows) for stream, num_rows in streams.items() if num_rows]
+            max_rows = limits.max_rows if self._free_seats(len(spans)) else 0
+            room = Room(self._cost, spans, max_rows, self._max_seconds, bool(spans) or self._has_rivals)
+            prompts = dict(zip(prompts, room.shares(list(prompts), list(prompts.values())), strict=True))
+        for sequence in sequences:  # in this order, so that none that has grown is preempted
+            if (num_rows := streams.get(sequence)) and self._grow(sequence, num_rows):
+                step.add(sequence, num_rows, pending.get(sequence, -1))
+            elif num_rows := prompts.get(sequence):
+                self._grow(sequence, num_rows)
+        return room, {prompt: num_rows for prompt, num_rows in prompts.items() if prompt.request.id in queues.running}
+
+    def _grow(self, sequence: TokenSequence, num_rows: int) -> bool:
+        """It preempts others for the memory. False if it has been preempted itself."""
+        while sequence.request.id in self.queues.running:
+            if self.cache.grow(sequence, sequence.num_begun, sequence.num_begun + num_rows):
+                return True
+            self._preempt(self.queues.last_running())
+        return False
+
+    def _add_prompt(self, step: ScheduledStep, room: Room, prompt: TokenSequence, num_rows: int) -> None:
+        if num_rows:
+            has_grown = self.cache.grow(prompt, prompt.num_begun, prompt.num_begun + num_rows)
+            assert has_grown, "it has grown already, or the cache has just admitted it"
+            room.take(prompt, num_rows)
+            step.add(prompt, num_rows)
 
     def _set_aside(self, sequence: TokenSequence) -> None:
         self.queues.take_out(sequence)
@@ -140,31 +212,89 @@ class Scheduler:
         self.queues.enqueue(sequence, at_front=True)
         self.num_preemptions += 1
 
-    def _admit_waiting(self, step: ScheduledStep) -> None:
+    def _admit_passing(self, step: ScheduledStep, room: Room, prompts: dict[TokenSequence, int]) -> None:
+        """Admits other callers' requests beside `prompts`, which would fill the step, and lowers the rows of those.
+
+        How much of a prompt is cached shows only once it is admitted. So a long one is admitted too, for a few rows.
+        """
+        queues, limits, oldest = self.queues, self._limits, next(iter(prompts))
+        unfinished, num_chunks = dict(prompts), step.num_chunks
+        passed_over: set[TokenSequence] = set()
+        while not policy.is_full(limits, len(queues.running)):
+            firsts = [first for first in islice(queues.firsts(), _LOOKAHEAD) if first not in passed_over]
+            if not (firsts and (sequence := self.cache.next_in_line(iter(firsts)))):
+                break
+            passed_over.add(sequence)
+            leaves_half, length = sequence.priority >= oldest.priority, len(sequence.token_ids)
+            is_ahead = policy.is_far_ahead(limits, queues.num_running_by_caller, sequence.caller)
+            if is_ahead or not policy.may_pass(limits, sequence, unfinished):
+                continue
+            if not (num_fitting := room.rows_for(sequence, length, leaves_half=leaves_half)):
+                break
+            if leaves_half and len(unfinished) >= _MAX_PROMPTS and num_fitting < length:
+                continue
+            if not self._admit(sequence):
+                if sequence.request.id in self.sequences and not self.cache.is_computing_prefix(sequence):
+                    break
+                continue
+            (num_wanted,) = self.cache.cut([sequence], [sequence.num_unread])
+            if (num_rows := room.rows_for(sequence, num_wanted, leaves_half=leaves_half)) < num_wanted:
+                num_rows = max(1, num_rows // len(firsts))
+            self._add_prompt(step, room, sequence, num_rows)
+            if sequence.num_unread:
+                unfinished[sequence] = num_rows
+        if step.num_chunks > num_chunks:
+            if step.num_chunks - num_chunks > len(unfinished) - len(prompts):
+                room.hurry()
+            prompts.update(zip(prompts, room.shares(list(prompts), list(prompts.values())), strict=True))
+            prompts.update(dict.fromkeys(unfinished.keys() - prompts.keys(), 0))  # which have had their rows
+
+    def _admit_waiting(self, step: ScheduledStep, room: Room, unfinished: list[TokenSequence]) -> None:
+        """In the order of the line, once the `unfinished` prompts leave room."""
         queues, limits = self.queues, self._limits
         while queues.num_waiting and (sequence := self.cache.next_in_line(queues.waiting())):
             if policy.is_far_ahead(limits, queues.num_running_by_caller, sequence.caller):
                 return
-            load, is_full = self._load(step), policy.is_full(limits, len(queues.running))
-            if not (is_full or policy.has_room(limits, load, len(sequence.token_ids))):
+            if policy.is_full(limits, len(queues.running)):
+                self._make_way_for(sequence)
                 return
-            try:
-                if is_full or not self.cache.admit(sequence):
-                    if is_full or not self.cache.is_computing_prefix(sequence):
-                        counts = queues.num_running_by_caller
-                        self._displaced_caller = policy.caller_to_displace(counts, sequence.caller)
+            if self._free_seats(step.num_chunks) <= 0 or not policy.are_nearly_read(unfinished):
+                return
+            num_needed = len(sequence.token_ids) if limits.whole_prompts else 1
+            if step.num_chunks and room.rows_for(sequence, num_needed) < num_needed:
+                return
+            if not self._admit(sequence):
+                if sequence.request.id in self.sequences:
                     return
-            except RequestError as error:
-                self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", str(error)))
-                self.remove(sequence.request.id)
                 continue
-            self._start_running(sequence)
-            start = sequence.num_begun
-            wanted = self.cache.cut([sequence], [len(sequence.token_ids) - start])
-            (num_rows,) = policy.share_rows(limits, load, wanted)
-            has_grown = self.cache.grow(sequence, start, start + num_rows)
-            assert has_grown, "the cache admits only what it has room for"
-            step.add(sequence, num_rows)
+            (num_rows,) = self.cache.cut([sequence], [sequence.num_unread])
+            if not limits.whole_prompts:
+                num_rows = max(1, room.rows_for(sequence, num_rows))
+            self._add_prompt(step, room, sequence, num_rows)
+            if sequence.num_unread:
+                unfinished.append(sequence)
+
+    def _admit(self, sequence: TokenSequence) -> bool:
+        """After True, it must be added to the step at once. After False, it either waits or has been refused."""
+        try:
+            if self.cache.admit(sequence):
+                self._start_running(sequence)
+                return True
+            if not self.cache.is_computing_prefix(sequence):
+                self._make_way_for(sequence)
+        except RequestError as error:
+            self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", str(error)))
+            self.remove(sequence.request.id)
+        return False
+
+    def _make_way_for(self, sequence: TokenSequence) -> None:
+        """It has found no place. A request that is less urgent gives way, or one of a caller that has many more."""
+        queues = self.queues
+        if queues.running and (last := queues.last_running()).priority > sequence.priority:
+            self._displaced = last
+        elif (caller := policy.caller_to_displace(queues.num_running_by_caller, sequence.caller)) is not None:
+            last = queues.last_running(caller)
+            self._displaced = last if last.priority == sequence.priority else None
 
     def _start_running(self, sequence: TokenSequence) -> None:
         request = sequence.request

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.core.batch import BLOCK_TOKENS, NO_CANDIDATE, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
+from headrace.core.speculation import MAX_DRAFT_TOKENS
 from headrace.scheduler.bans import Bans
 from headrace.scheduler.logits_processor import ProcessedSampler, ProcessorError
 from headrace.scheduler.prefix_hash import chain_hash, salt_hash
@@ -41,6 +42,7 @@ class TokenSequence:
         self._bans = Bans(request)
         self._penalizes = request.sampling.penalizes
         self.caller = 0  # the same for all the requests that were added together
+        self.priority = request.priority
         self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
         self.num_prompt_tokens = len(self.token_ids)
@@ -63,6 +65,19 @@ class TokenSequence:
     def is_constrained(self) -> bool:
         """Whether the tokens that may come next depend on the latest one."""
         return self._constraint is not None or self._bans.reach > 0
+
+    @property
+    def num_unread(self) -> int:
+        return len(self.token_ids) - self.num_begun
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is past its prompt. It then needs one row, or more if a recurrent model must read drafts again."""
+        return self.num_begun >= self.num_prompt_tokens and len(self.token_ids) - self.num_begun <= MAX_DRAFT_TOKENS + 1
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self._prompt_scores is not None
 
     def rewind(self) -> None:
         """Forgets what it held of the cache, which someone else must have released."""

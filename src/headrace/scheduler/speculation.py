@@ -5,14 +5,14 @@ A draft is accepted only if it equals the token that is sampled there, so nothin
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
 from typing import Protocol
 
+from headrace.scheduler.cost import StepCost, Work
+from headrace.scheduler.room import streams_seconds
 from headrace.scheduler.sequence import TokenSequence
 
-_MIN_GAIN = 1.05  # the costs are rough, so a smaller gain may be a loss
+_MIN_GAIN = 1.05  # the costs and chances are rough, so a smaller gain may be a loss
+_LEAST_CHANCE = 0.2  # of a draft that is worth weighing
 
 
 class Drafter(Protocol):
@@ -27,48 +27,74 @@ class Drafter(Protocol):
     def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_accepted: int) -> None:
         """After each step in which `chances` was asked. The sequence has its new tokens."""
 
+    def remember(self, sequence: TokenSequence) -> None:
+        """It has ended."""
 
-@dataclass(frozen=True)
-class StepCost:
-    """A step's time, in units of one row's arithmetic."""
-
-    overhead: float
-    ridge: float  # the rows whose arithmetic takes as long as reading the weights
-    feeds_twice: bool = False  # a recurrent model reads accepted drafts again
-
-    def __call__(self, num_rows: float) -> float:
-        return self.overhead + math.hypot(self.ridge, num_rows)
+    def forget(self) -> None:
+        """All that it has remembered."""
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, cost: StepCost, max_sequences: int | None = None) -> None:
+    def __init__(
+        self, drafter: Drafter, cost: StepCost, *, max_sequences: int | None = None, feeds_twice: bool = False
+    ) -> None:
+        """A recurrent model `feeds_twice`: its next step reads the accepted drafts again."""
         self.drafter = drafter
         self._cost = cost
         self._max_sequences = max_sequences
+        self._feeds_twice = feeds_twice
         self.num_accepted_by_position: list[int] = []
         self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
 
-    def may_pay(self, num_rows: int, num_sequences: int) -> bool:
+    def may_pay(self, num_streams: int) -> bool:
         """False once the step is compute-bound: an accepted draft then costs what any token does."""
-        is_limited = self._max_sequences is not None and num_sequences > self._max_sequences
-        return not is_limited and self._cost(2 * num_rows) * (2 * _MIN_GAIN - 1) < 2 * self._cost(num_rows)
+        if self._max_sequences is not None and num_streams > self._max_sequences:
+            return False
+        if num_streams == 1:
+            return True
+        plain, doubled = (self._cost.seconds(Work(count, count)) for count in (num_streams, 2 * num_streams))
+        return doubled * _MIN_GAIN < 2 * plain
 
-    def lengths(self, sequences: Sequence[TokenSequence], num_rows: int, room: int) -> list[int]:
-        """Those that promise the most tokens for the time. The step has `num_rows` rows, and may get `room` more."""
-        offers = [
-            (chance, index, length)
-            for index, sequence in enumerate(sequences)
-            for length, chance in enumerate(accumulate(self.drafter.chances(sequence)[: sequence.draft_room], mul), 1)
-        ]
-        offers.sort(key=lambda offer: -offer[0])
-        cost, lengths = self._cost, [0] * len(sequences)
-        best, best_rate = list(lengths), _MIN_GAIN * num_rows / cost(num_rows)
-        rows = tokens = float(num_rows)
-        for chance, index, length in offers[:room]:
-            rows, tokens, lengths[index] = rows + 1 + chance * cost.feeds_twice, tokens + chance, length
-            if (rate := tokens / (cost(rows) + max(lengths) * self.drafter.cost * cost(len(sequences)))) > best_rate:
-                best, best_rate = list(lengths), rate
+    def lengths(
+        self, sequences: Sequence[TokenSequence], streams: Sequence[TokenSequence], num_rows: int, max_seconds: float
+    ) -> list[int]:
+        """For `sequences`, which are among the step's `streams`. There is room for `num_rows` drafts.
+
+        The lengths make the geometric mean of the streams' speeds as high as it can be. The sum of the speeds would
+        let one stream that is copying slow all the others without limit.
+        """
+        offers = [(*offer, index) for index, one in enumerate(sequences) for offer in self._offers(one)]
+        best = [0] * len(sequences)
+        if not offers:
+            return best
+        cost, lengths = self._cost, list(best)
+        work = cost.chunks((len(stream.token_ids), 1) for stream in streams)
+        plain_seconds = cost.seconds(work)
+        limit = streams_seconds(cost, work, max_seconds) if max_seconds < math.inf else math.inf
+        attention = [cost.chunk(len(sequence.token_ids), 1).attention_seconds for sequence in sequences]
+        best_speed, total_gain = _MIN_GAIN / plain_seconds, 0.0
+        for gain, chance, index in sorted(offers, reverse=True)[:num_rows]:
+            rows = 1 + chance * self._feeds_twice
+            work = work.plus(Work(rows, 1, rows * attention[index]))
+            lengths[index] += 1
+            total_gain += gain
+            seconds = cost.seconds(work) + max(lengths) * self.drafter.cost * plain_seconds
+            if seconds > limit:
+                break
+            if (speed := math.exp(total_gain / len(streams)) / seconds) > best_speed:
+                best, best_speed = list(lengths), speed
         return best
+
+    def _offers(self, sequence: TokenSequence) -> list[tuple[float, float]]:
+        """For each further draft, what it adds to the logarithm of the tokens to expect, and its chance to count."""
+        offers, chance, num_tokens = [], 1.0, 1.0
+        for next_chance in self.drafter.chances(sequence)[: sequence.draft_room]:
+            chance *= next_chance
+            if chance < _LEAST_CHANCE:
+                break
+            offers.append((math.log1p(chance / num_tokens), chance))
+            num_tokens += chance
+        return offers
 
     def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_run: int, num_accepted: int) -> None:
         self.drafter.learn(sequence, drafts, num_accepted)

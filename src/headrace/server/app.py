@@ -85,7 +85,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "headrace",
-        "max_model_len": service.inputs.max_model_len,
+        "max_model_len": service.inputs.max_length,
     }
 
     def card(name: str) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import math
+import re
 from typing import Any
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -83,7 +85,8 @@ class PostHandler(Response):
 
     def _prepare(self, data: bytes, scope: Scope) -> Reply | Response:
         try:
-            reply = self._route.prepare(self._service.for_tenant(scope.get("tenant", 0)), parse_object(data))
+            body = parse_object(data) | _header_fields(scope)
+            reply = self._route.prepare(self._service.for_tenant(scope.get("tenant", 0)), body)
         except HeadraceError as error:  # raised through a future, its frames would keep the body until a collection
             return error_response(ApiError.of(error), scope["path"])
         return reply if isinstance(reply, Reply) else json_response(reply)
@@ -122,6 +125,12 @@ class PostHandler(Response):
         except Exception as error:
             ending = b"".join(reply.error_events(ApiError.of(error)))
         await send({"type": "http.response.body", "body": bytes(events) + ending})
+
+
+def _header_fields(scope: Scope) -> dict[str, int]:
+    """A gateway can set a request's priority without reading its body. As in vLLM, any other text is passed over."""
+    priority = Headers(scope=scope).get("x-vllm-priority", "")
+    return {"priority": int(priority)} if re.fullmatch(r"[+-]?[0-9]{1,30}", priority) else {}
 
 
 async def _events(reply: StreamableReply, progress: Progress) -> bytes:

@@ -54,6 +54,11 @@ class ServedModel:
         served.tenant = tenant
         return served
 
+    def with_priority(self, priority: int) -> "ServedModel":
+        served = copy.copy(self)
+        served.inputs = self.inputs.with_priority(priority)
+        return served
+
     def for_model(self, asked: str | None) -> "ServedModel":
         """If that is an adapter, a service whose only model it is."""
         if (adapter := self.adapters.by_name.get(asked or "")) is None:

@@ -52,7 +52,7 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
     weight_bytes, shape = choose_backend(model.options).weight_bytes, model.shape
     hosts = [(rank_memory, [share]) for share in shares] if rank_memory else [(resources.available_memory(), shares)]
     hints = list(_hints(model, layout, shares))
-    draft = open_draft_model(model, speculation) if (speculation := model.options.speculation) else None
+    draft = open_draft_model(model)
     tenancies = [
         Tenancy(*hosts[0], weight_bytes, _estimated_program(draft) if draft else None),
         *(Tenancy(*host, weight_bytes) for host in hosts[1:]),

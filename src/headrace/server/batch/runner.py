@@ -6,6 +6,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -33,6 +34,8 @@ _LINE_LABEL = re.compile(rb'(?<="custom_id":"line-)[0-9]+')
 
 def run_batch(batch: BatchFile, output_name: str, engine_options: EngineOptions, options: ServiceOptions) -> None:
     output = open_output(output_name, batch.path)
+    # Nobody waits for any one line, so steps are as full as they can be.
+    engine_options = replace(engine_options, max_step_seconds=engine_options.max_step_seconds or 0)
     with contextlib.ExitStack() as stack:
         stream = None if isinstance(output, Path) else stack.enter_context(contextlib.closing(output))
         journal = stack.enter_context(Journal(journal_path(output, batch.path) if isinstance(output, Path) else None))

@@ -12,6 +12,7 @@ import pydantic
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely
+from headrace.core.request import PRIORITY_RANGE
 from headrace.core.sampling_params import MAX_BAD_WORDS, MAX_WORD_CHARACTERS, RANGES, SamplingParams
 from headrace.core.schema import FieldError, Items, Schema, Sized, Verbatim, Within
 from headrace.core.structured import StructuredOutputsParams
@@ -76,7 +77,13 @@ def _names_in(body_type: type[Body]) -> set[object]:
     return {*body_type.model_fields, *others}
 
 
-class GenerationBody(Body):
+class ScheduledBody(Body):
+    """Of a request that the engine runs."""
+
+    priority: Annotated[int, Within(PRIORITY_RANGE)] = 0
+
+
+class GenerationBody(ScheduledBody):
     """OpenAI's sampling fields and vLLM's extensions, which every generating route takes."""
 
     unsupported: ClassVar[tuple[str, ...]] = (

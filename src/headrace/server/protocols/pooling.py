@@ -14,7 +14,7 @@ from headrace.frontend.pooling import Pooler, PoolingBatch
 from headrace.frontend.reply import new_id
 from headrace.server import limits
 from headrace.server.job import Job
-from headrace.server.protocols.common import Body, Json, Reply
+from headrace.server.protocols.common import Json, Reply, ScheduledBody
 from headrace.server.protocols.fields import Prompts, Truncation, prompts_of
 from headrace.server.served_model import ServedModel, num_bytes_of
 
@@ -23,7 +23,7 @@ _SOME_TEXTS = Sized("text", limits.MAX_SEQUENCES, may_be_empty=False)
 _Texts = str | Annotated[Items[str], _SOME_TEXTS]
 
 
-class PoolingBody(Body):
+class PoolingBody(ScheduledBody):
     unsupported: ClassVar[tuple[str, ...]] = (
         "chat_template",
         "chat_template_kwargs",
@@ -108,7 +108,9 @@ class PoolingReply(Reply):
         }
 
 
-def _listing(served: ServedModel, body: Body, batch: PoolingBatch[Any], entry: Callable[[Any], Json]) -> PoolingReply:
+def _listing(
+    served: ServedModel, body: PoolingBody, batch: PoolingBatch[Any], entry: Callable[[Any], Json]
+) -> PoolingReply:
     def show(outputs: list[Any]) -> Json:
         return {"data": [{"index": index, **entry(output)} for index, output in enumerate(outputs)]}
 

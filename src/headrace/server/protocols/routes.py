@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.server.protocols import adapters, chat, completions, infill, messages, pooling, responses, tokens
-from headrace.server.protocols.common import Body, Json, Reply
+from headrace.server.protocols.common import Body, Json, Reply, ScheduledBody
 from headrace.server.served_model import ServedModel
 
 
@@ -20,6 +20,8 @@ class Route:
     def prepare(self, served: ServedModel, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
         body = self.body_type.read(data)
+        if isinstance(body, ScheduledBody):
+            served = served.with_priority(body.priority)
         return self.handler(served.for_model(body.model), body)
 
 

@@ -54,7 +54,7 @@ def tokenize(served: ServedModel, body: TokenizeBody) -> Json:
     spelled = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
-        "max_model_len": served.inputs.max_model_len,
+        "max_model_len": served.inputs.max_length,
         "tokens": tokens,
         "token_strs": spelled,
     }
@@ -68,4 +68,4 @@ def detokenize(served: ServedModel, body: DetokenizeBody) -> Json:
 def tokenizer_info(served: ServedModel) -> Json:
     tokenizer = served.inputs.tokenizer
     named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.special_tokens_map}
-    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": served.inputs.max_model_len}
+    return {**named, "chat_template": tokenizer.chat_template, "model_max_length": served.inputs.max_length}
