@@ -18,6 +18,7 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/executor/attention_stage.cpp
   csrc/executor/executor.cpp
   csrc/executor/experts_stage.cpp
+  csrc/executor/fused_attention.cpp
   csrc/executor/head_screen.cpp
   csrc/executor/plan.cpp
   csrc/executor/product.cpp
@@ -28,6 +29,7 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/kernels/dispatch.cpp
   csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
+  csrc/runtime/numa.cpp
   csrc/runtime/thread_pool.cpp
   csrc/weights/gguf_blocks.cpp
   csrc/weights/matrix.cpp
@@ -37,7 +39,7 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
 set(common_flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(HEADRACE_SANITIZE)
   add_executable(thread_stress tests/native/thread_stress.cpp
-    csrc/runtime/exchange.cpp csrc/runtime/memory.cpp csrc/runtime/thread_pool.cpp)
+    csrc/runtime/exchange.cpp csrc/runtime/memory.cpp csrc/runtime/numa.cpp csrc/runtime/thread_pool.cpp)
   target_compile_options(thread_stress PRIVATE ${common_flags} -fsanitize=thread -O1 -g1)
   target_include_directories(thread_stress PRIVATE csrc)
   target_link_libraries(thread_stress PRIVATE -fsanitize=thread Threads::Threads)

@@ -99,6 +99,15 @@ std::vector<nb::ndarray<nb::numpy, uint32_t>> cache_planes(const Executor& execu
   return views;
 }
 
+std::vector<size_t> place(Runtime& runtime, const std::vector<std::shared_ptr<Matrix>>& matrices) {
+  std::vector<std::span<uint8_t>> memory;
+  for (const std::shared_ptr<Matrix>& matrix : matrices) {
+    require(matrix != nullptr, "matrices to place");
+    memory.push_back(matrix->bytes());
+  }
+  return runtime.place(memory);
+}
+
 void bind_formats(nb::module_& module) {
   nb::enum_<Number>(module, "Number")
       .value("float32", Number::float32)
@@ -256,12 +265,16 @@ NB_MODULE(_native, module) {
   module.def("supported_isas", &supported_isas);
   module.def("digest_kernels",
              [](const std::string& isa, bool thorough) { return digest_kernels(kernels_for(isa), thorough); });
+  nb::class_<Node>(module, "Node").def(nb::init<std::vector<int>, int>());
   nb::class_<Runtime>(module, "Runtime")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, int, std::vector<Node>>(), nb::arg("isa"), nb::arg("num_threads"),
+           nb::arg("num_decode_threads") = 0, nb::arg("nodes") = nb::tuple())
+      .def("place", &place, Unlocked())
       .def("measure_peaks", &measure_peaks, Unlocked());
   nb::class_<Work>(module, "Work")
       .def_ro("seconds", &Work::seconds)
       .def_ro("bytes", &Work::bytes)
+      .def_ro("num_barriers", &Work::num_barriers)
       .def_ro("products", &Work::products);
   bind_formats(module);
   bind_weights(module);

@@ -71,27 +71,42 @@ void AttentionStage::cut_tasks(int num_threads) {
       tasks_.push_back({i, first, std::min(num_segments, first + task_segments)});
     }
   }
+  if (num_floats && num_segments_done_.size() < tiles_.size())
+    num_segments_done_ = std::vector<std::atomic<int>>(tiles_.size());
   float* next = partials_.reserve(num_floats);
   for (const int i : split_tiles_) {
+    num_segments_done_[i].store(0, std::memory_order_relaxed);
     tiles_[i].partials = next;
     next += tiles_[i].num_segments * partial_size(tiles_[i]);
   }
 }
 
-void AttentionStage::run(const Step& step) {
-  ThreadPool& pool = step.runtime.pool;
-  const Kernels& kernels = step.runtime.kernels;
+void AttentionStage::cut_by_head(const Step& step) {
   cut_tiles(step);
-  cut_tasks(pool.num_threads());
-  pool.run(static_cast<int>(tasks_.size()), [&](int task, int thread) { run_task(step, tasks_[task], thread); });
-  pool.run(static_cast<int>(split_tiles_.size()), [&](int task, int) {
-    const Tile& tile = tiles_[split_tiles_[task]];
-    for (int i = 1; i < tile.num_segments; ++i) {
-      kernels.merge_partials(tile.partials, tile.partials + i * partial_size(tile), tile.num_tokens * shape_.group(),
-                             shape_.head.head_dim);
-    }
-    finish(kernels, tile, tile.partials);
-  });
+  std::ranges::sort(tiles_, {}, [](const Tile& tile) { return std::pair(tile.kv_head, tile.first_row); });
+  cut_tasks(step.runtime.pool.num_threads());
+  first_tasks_.assign(shape_.num_kv_heads + 1, 0);
+  for (int i = 0; i < static_cast<int>(tasks_.size()); ++i) first_tasks_[tiles_[tasks_[i].tile].kv_head + 1] = i + 1;
+}
+
+void AttentionStage::run(const Step& step) {
+  cut_tiles(step);
+  cut_tasks(step.runtime.pool.num_threads());
+  step.runtime.pool.run(static_cast<int>(tasks_.size()), [&](int task, int thread) { run_task(step, task, thread); });
+}
+
+// Whichever thread ends a split tile's last task merges its spans, in order.
+void AttentionStage::run_task(const Step& step, int index, int thread) {
+  const Task& task = tasks_[index];
+  const Tile& tile = tiles_[task.tile];
+  attend(step, task, thread);
+  const int count = task.end - task.begin;
+  if (!tile.partials || (num_segments_done_[task.tile] += count) < tile.num_segments) return;
+  for (int i = 1; i < tile.num_segments; ++i) {
+    step.runtime.kernels.merge_partials(tile.partials, tile.partials + i * partial_size(tile),
+                                        tile.num_tokens * shape_.group(), shape_.head.head_dim);
+  }
+  finish(step.runtime.kernels, tile, tile.partials);
 }
 
 Work AttentionStage::work() const {
@@ -111,7 +126,7 @@ Work AttentionStage::work() const {
   return work;
 }
 
-void AttentionStage::run_task(const Step& step, const Task& task, int thread) const {
+void AttentionStage::attend(const Step& step, const Task& task, int thread) const {
   const Kernels& kernels = step.runtime.kernels;
   const Tile& tile = tiles_[task.tile];
   const int head_dim = shape_.head.head_dim, group = shape_.group(), num_queries = tile.num_tokens * group;

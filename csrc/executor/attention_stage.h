@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 
 #include "executor/stage.h"
 
@@ -41,6 +42,14 @@ class AttentionStage : public Stage {
   void run(const Step& step) override;
   Work work() const override;
 
+  // For a loop that has other tasks too: cut_by_head(), and then run_task() for each. It makes each KV head's tasks
+  // consecutive.
+  void cut_by_head(const Step& step);
+  int first_task(int kv_head) const { return first_tasks_[kv_head]; }
+  void run_task(const Step& step, int index, int thread);
+  int num_kv_heads() const { return shape_.num_kv_heads; }
+  const Buffer& out() const { return out_; }
+
  private:
   // The part of a span that one of the three queries sees.
   struct Segment {
@@ -61,7 +70,7 @@ class AttentionStage : public Stage {
   void cut_tiles(const Step& step);
   void cut_segments(int position, int num_tokens, int chunk_end);
   void cut_tasks(int num_threads);
-  void run_task(const Step& step, const Task& task, int thread) const;
+  void attend(const Step& step, const Task& task, int thread) const;
   void finish(const Kernels& kernels, const Tile& tile, const float* total) const;
   size_t partial_size(const Tile& tile) const {
     return partial_floats(tile.num_tokens * shape_.group(), shape_.head.head_dim);
@@ -76,7 +85,9 @@ class AttentionStage : public Stage {
   std::vector<Segment> segments_;
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
+  std::vector<int> first_tasks_;  // of each KV head, and then the end
   std::vector<int> split_tiles_;
+  std::vector<std::atomic<int>> num_segments_done_;  // by tile, if any is split
 };
 
 }  // namespace headrace

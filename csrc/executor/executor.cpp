@@ -76,13 +76,13 @@ const Cache& Executor::checked_cache(int table, std::initializer_list<int> block
 }
 
 void Executor::copy_block(int table, int source, int target) {
-  const Runtime::Entry entry(*runtime_);
+  const Runtime::Entry entry(*runtime_, 0);
   const Cache& cache = checked_cache(table, {source, target});
   if (source != target) std::copy_n(cache.at(source, 0), cache.block_stride, cache.at(target, 0));
 }
 
 void Executor::discard_block(int table, int block) {
-  const Runtime::Entry entry(*runtime_);
+  const Runtime::Entry entry(*runtime_, 0);
   const size_t stride = checked_cache(table, {block}).block_stride;
   cache_memory_[table].discard(block * stride, stride);
 }
@@ -102,7 +102,9 @@ template <class Run, class WorkOf>
 void Executor::count(const std::string& name, Run run, WorkOf work) {
   if (!profile_) return run();
   const auto started = std::chrono::steady_clock::now();
+  const uint64_t num_barriers = runtime_->pool.num_barriers();
   run();
+  (*profile_)[name].num_barriers += runtime_->pool.num_barriers() - num_barriers;
   (*profile_)[name].seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   (*profile_)[name] += work();
 }
@@ -111,15 +113,32 @@ void Executor::run_stage(Stage& stage, const Step& step) {
   count(stage.name, [&] { stage.run(step); }, [&] { return stage.work(); });
 }
 
+void Executor::run_body(const Step& step) {
+  const Plan::Stages& body = plan_->body_;
+  for (auto next = body.begin(); next != body.end();) {
+    Stage* stage = next->get();
+    const auto fused = plan_->fused_.find(stage);
+    const bool is_fused = fused != plan_->fused_.end() && FusedAttention::pays(step);
+    next += is_fused ? FusedAttention::kNumStages : 1;
+    const auto reader = std::find_if(next, body.end(), [](const auto& one) { return !one->first_reads().empty(); });
+    step.runtime.pool.read_ahead(reader == body.end() ? std::span<const ThreadPool::Bytes>()
+                                                      : (*reader)->first_reads());
+    run_stage(is_fused ? fused->second : *stage, step);
+  }
+  step.runtime.pool.read_ahead({});
+}
+
 std::map<std::string, Work> Executor::take_profile(bool enabled) {
-  const Runtime::Entry entry(*runtime_);
+  const Runtime::Entry entry(*runtime_, 0);
   auto taken = std::exchange(profile_, std::nullopt).value_or(std::map<std::string, Work>());
   if (enabled) profile_.emplace();
   return taken;
 }
 
 std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
-  const Runtime::Entry entry(*runtime_);
+  size_t num_tokens = 0;
+  for (const Chunk& chunk : chunks) num_tokens += chunk.token_ids.size();
+  const Runtime::Entry entry(*runtime_, static_cast<int>(std::min<size_t>(num_tokens, kMaxSize)));
   own_rows_ = {};
   std::vector<Row> rows;
   std::vector<int> first_rows;
@@ -146,13 +165,13 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
   for (int i = 0; i <= num_shares; ++i) bounds.push_back(static_cast<int>(rows.size() * i / num_shares));
   const Step step{*runtime_, caches_, states_,    bounds[share], bounds[share + 1] - bounds[share],
                   slots_,    chunks,  first_rows, rows,          bounds};
-  for (const auto& stage : plan_->body_) run_stage(*stage, step);
+  run_body(step);
   for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
   return own_rows_ = {bounds[share], bounds[share + 1]};
 }
 
 void Executor::run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume) {
-  const Runtime::Entry entry(*runtime_);
+  const Runtime::Entry entry(*runtime_, static_cast<int>(std::min<size_t>(readouts.size(), kMaxSize)));
   std::vector<int> rows;
   for (const Readout& readout : readouts) {
     const int row = rows.emplace_back(readout.row);

@@ -54,6 +54,7 @@ class Executor {
   void run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume);
   void find_screen();
   Turn turn() const { return plan_->tensor_ ? Turn{plan_->tensor_->index, plan_->tensor_->size} : Turn(); }
+  void run_body(const Step& step);
   void run_stage(Stage& stage, const Step& step);
   // Calls run(), and if a profile is being taken, counts its time and work() under `name`.
   template <class Run, class WorkOf>

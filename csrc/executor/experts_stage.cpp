@@ -59,8 +59,8 @@ void ExpertsStage::sort_by_expert(int num_rows) {
 
 void ExpertsStage::multiply(Runtime& runtime, const Product& product, ProductTasks& tasks) const {
   tasks.clear();
-  const int loop_panels = static_cast<int>(ranges_.size()) * product.num_panels();
-  for (const RowRange& range : ranges_) tasks.add(product, range, loop_panels, runtime.pool.num_threads());
+  for (const RowRange& range : ranges_) tasks.add(product, range);
+  tasks.cut(runtime.pool.num_threads());
   tasks.run(runtime, slots_);
 }
 

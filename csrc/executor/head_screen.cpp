@@ -136,7 +136,8 @@ bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts, std::s
     runtime.kernels.quantize(input_.floats(row), rounded.width, rounded.rounding, rounded.groups(row));
   }
   tasks_.clear();
-  tasks_.add(*screen_, {0, num_rows}, num_panels, runtime.pool.num_threads());
+  tasks_.add(*screen_, {0, num_rows});
+  tasks_.cut(runtime.pool.num_threads());
   tasks_.run(runtime);
   runtime.pool.run(num_rows, [&](int row, int thread) {
     find_contenders(runtime, narrowed(readouts[row], first_token_, head_.out->width), row, thread);

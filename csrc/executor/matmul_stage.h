@@ -19,28 +19,40 @@ class MatmulStage : public Stage {
 
   const std::vector<Product>& products() const { return products_; }
   Work work() const override { return tasks_.work(); }
+  std::span<const ThreadPool::Bytes> first_reads() const override { return tasks_.first_reads(); }
 
   void append(Product product) {
     product.check(1);
-    num_panels_ += product.num_panels();
     products_.push_back(std::move(product));
   }
 
-  void run(const Step& step) override {
-    if (const RowRange rows{step.first_row, step.num_rows}; rows != task_rows_) {
-      task_rows_ = {-1, 0};
-      tasks_.clear();
-      for (const Product& product : products_) tasks_.add(product, rows, num_panels_, step.runtime.pool.num_threads());
-      task_rows_ = rows;
+  // The step's tasks, in the order of `num_parts` parts of every product's outputs.
+  ProductTasks& tasks_for(const Step& step, int num_parts) {
+    const Cut wanted{{step.first_row, step.num_rows}, step.runtime.pool.num_threads(), num_parts};
+    if (wanted == cut_) return tasks_;
+    cut_ = {};
+    tasks_.clear();
+    for (int part = 0; part < num_parts; ++part) {
+      for (const Product& product : products_) tasks_.add(product, wanted.rows, {part, num_parts});
     }
-    tasks_.run(step.runtime, step.slots);
+    tasks_.cut(wanted.num_threads);
+    cut_ = wanted;
+    return tasks_;
   }
 
+  void run(const Step& step) override { tasks_for(step, 1).run(step.runtime, step.slots); }
+
  private:
+  struct Cut {
+    RowRange rows;
+    int num_threads, num_parts;
+
+    bool operator==(const Cut&) const = default;
+  };
+
   std::vector<Product> products_;
-  int num_panels_ = 0;
   ProductTasks tasks_;
-  RowRange task_rows_{};  // that tasks_ was cut for
+  Cut cut_{};  // that tasks_ was cut for
 };
 
 }  // namespace headrace

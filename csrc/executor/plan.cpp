@@ -74,9 +74,13 @@ Kind* Plan::begin(std::unique_ptr<Kind> stage) {
   return begun;
 }
 
-void Plan::append(RowStage::Op op) {
-  if (!last_.rows) last_.rows = begin(std::make_unique<RowStage>());
-  last_.rows->append(std::move(op));
+RowStage& Plan::row_stage() {
+  if (!last_.rows) {
+    MatmulStage* before = last_.products;
+    last_.rows = begin(std::make_unique<RowStage>());
+    last_.before_rows = before;
+  }
+  return *last_.rows;
 }
 
 static void read_embedding(const Kernels& kernels, const Matrix& base, const Delta* delta, int token, float* out) {
@@ -132,13 +136,14 @@ void Plan::norm(int x, std::vector<float> weight, std::vector<float> bias, float
   const Buffer &from = floats(x), &to = floats(out, from.width);
   require(!weight.empty() && from.width % weight.size() == 0 && (bias.empty() || bias.size() == weight.size()),
           "a count of norm weights that divides the row", weight.size());
-  append([=, &from, &to](const Step& step, int row) {
-    const int size = static_cast<int>(weight.size());
-    for (int i = 0; i < from.width; i += size) {
+  const int size = static_cast<int>(weight.size());
+  const auto normalize = [=, &from, &to](const Step& step, int row, Part part) {
+    for (int i = part.begin(from.width); i < part.end(from.width); i += size) {
       step.runtime.kernels.norm(from.floats(row) + i, size, weight.data(), bias.empty() ? nullptr : bias.data(), eps,
                                 centered, to.floats(row) + i);
     }
-  });
+  };
+  append({normalize, from.width, size, &to, nullptr});
 }
 
 void Plan::activate(int x, Activation kind, int out) {
@@ -221,14 +226,15 @@ void Plan::rope(int x, int angles, int head_dim, int out) {
   const Buffer &from = floats(x), &table = floats(angles), &to = floats(out, from.width);
   require(table.width % 2 == 0 && table.width <= head_dim && from.width % head_dim == 0 && x != out,
           "whole heads, at least as wide as their angles");
-  append([=, &from, &table, &to](const Step& step, int row) {
+  const auto rotate = [=, &from, &table, &to](const Step& step, int row, Part part) {
     const int num_pairs = table.width / 2;
-    if (table.width < head_dim) std::copy_n(from.floats(row), from.width, to.floats(row));
-    for (int i = 0; i < from.width; i += head_dim) {
+    for (int i = part.begin(from.width); i < part.end(from.width); i += head_dim) {
+      if (table.width < head_dim) std::copy_n(from.floats(row) + i, head_dim, to.floats(row) + i);
       step.runtime.kernels.rotate_pairs(from.floats(row) + i, table.floats(row), table.floats(row) + num_pairs,
                                         num_pairs, to.floats(row) + i);
     }
-  });
+  };
+  append({rotate, from.width, head_dim, &to, &table});
 }
 
 const Buffer& Plan::shared_rows(int role, int copies, int width, Rounding rounding) {
@@ -283,16 +289,20 @@ void Plan::attention(const std::vector<int>& query_ids, int k, int v, int head_d
   group.block_bytes = shape.head_offset(shape.num_kv_heads);
   group.reach = std::max(group.reach, visibility.causal && visibility.window ? visibility.window : kMaxSize + 1);
   if (context_) last_.rows = begin(std::make_unique<RowStage>(true));
-  append([=, &keys, &values](const Step& step, int row) {
+  const auto store = [=, &keys, &values](const Step& step, int row, Part part) {
     const int position = step.rows[row].position();
     const int block_id = step.rows[row].chunk->block_tables[table][position / kBlockTokens];
-    for (int head = 0; head < shape.num_kv_heads; ++head) {
+    for (int head = part.begin(shape.num_kv_heads); head < part.end(shape.num_kv_heads); ++head) {
       step.runtime.kernels.store_key_value(
           shape.head, keys.floats(row) + head * head_dim, values.floats(row) + head * head_dim,
           step.caches[table].at(block_id, shape.head_offset(head)), position % kBlockTokens);
     }
-  });
-  begin(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
+  };
+  append({store, keys.width, head_dim, nullptr, nullptr});
+  const LastStage before = last_;
+  AttentionStage& stage = *begin(std::make_unique<AttentionStage>(shape, visibility, scale, queries, to, partials_));
+  if (before.before_rows && FusedAttention::suits(*before.before_rows, *before.rows, stage))
+    fused_.try_emplace(before.before_rows, *before.before_rows, *before.rows, stage);
 }
 
 void Plan::experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,

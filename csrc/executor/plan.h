@@ -10,6 +10,7 @@
 #include "executor/attention_stage.h"
 #include "executor/exchange_stages.h"
 #include "executor/experts_stage.h"
+#include "executor/fused_attention.h"
 #include "executor/matmul_stage.h"
 #include "executor/row_stage.h"
 
@@ -90,6 +91,7 @@ class Plan {
     MatmulStage* products;  // which further products join, unless they must wait for it
     ColumnGatherStage* gather;
     const MatmulStage* before_gather;
+    MatmulStage* before_rows;
   };
   // A stage whose one product makes the output, or this rank's columns of it from `first_token` on.
   struct Head {
@@ -116,7 +118,9 @@ class Plan {
   template <class Kind>
   Kind* begin(std::unique_ptr<Kind> stage);
   void note_head(const MatmulStage* stage, const Buffer* logits, int first_token);
-  void append(RowStage::Op op);
+  RowStage& row_stage();
+  void append(RowStage::Op op) { row_stage().append(std::move(op)); }
+  void append(RowStage::ColumnOp op) { row_stage().append(std::move(op)); }
   void elementwise(int a, int b, int out, decltype(&Kernels::add) kernel);
   int max_tail_rows() const { return std::min(max_rows_, kMaxTailRows); }
 
@@ -125,6 +129,7 @@ class Plan {
   std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
   Stages body_, tail_;
+  std::map<const Stage*, FusedAttention> fused_;  // by the first of the stages that each can stand in for
   LastStage last_{};
   Head head_{};
   std::string name_;

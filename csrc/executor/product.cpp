@@ -1,14 +1,18 @@
 #include "executor/product.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace headrace {
 
 constexpr size_t kRowBlockBytes = 192 << 10;  // activations that stay in L2 while the panels pass
 constexpr int kRowBlockUnit = 12;             // whole tiles of 4 or 6 rows
 constexpr int kTaskOutputs = 16 << 10;        // rows times columns that stay in L2 until they are finished
-constexpr int kTasksPerThread = 4;
+constexpr int kTilePanels = 4;                // which fill the streams of a one-row tile
+constexpr int kTaper = 4;                     // a task is this fraction of what is left of its share
+constexpr int kReadingRows = 3;  // reading a weight costs about as much as multiplying this many rows by it
 constexpr int kStagingRows = 16;
+constexpr int kMaxSerialStagings = 4;
 constexpr int kShrinkingRows = 48;
 
 void Product::check(int num_experts) const {
@@ -28,9 +32,10 @@ void Product::check(int num_experts) const {
   require(out != x && out != residual, "a product's output apart from its inputs");
 }
 
-void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, int num_threads) {
+void ProductTasks::add(const Product& product, RowRange rows, Part part) {
   if (!rows.count) return;
   for (const Projection* projection : product.projections()) {
+    if (part.index > 0) break;  // the first part has prepared the input for all
     if (projection->deltas) adaptable_.push_back({product.x, projection, rows});
     for (int row = 0; projection->staged && row < rows.count; row += kStagingRows) {
       stagings_.push_back(
@@ -39,15 +44,54 @@ void ProductTasks::add(const Product& product, RowRange rows, int loop_panels, i
   }
   const int num_blocks = ceil_div(rows.count, std::clamp<int>(kRowBlockBytes / product.x->row_bytes(), 64, 128));
   const int block_rows = std::min(rows.count, round_up(ceil_div(rows.count, num_blocks), kRowBlockUnit));
-  const int for_balance = ceil_div(loop_panels, ceil_div(kTasksPerThread * num_threads, num_blocks));
-  const int wanted = std::min(for_balance, kTaskOutputs / kLanes / block_rows);
-  // Pairs of panels make whole activation groups; fours fill the streams of a one-row tile.
-  const int task_panels = round_up(wanted, wanted > 2 ? 4 : product.out->grouped ? 2 : 1);
+  const int num_panels = part.size(product.num_panels());
   for (int row = 0; row < rows.count; row += block_rows) {
     const RowRange block{rows.first + row, std::min(block_rows, rows.count - row), rows.expert};
-    for (int panel = 0; panel < product.num_panels(); panel += task_panels) {
-      tasks_.push_back({&product, block, panel, std::min(task_panels, product.num_panels() - panel), row == 0});
+    strips_.push_back({&product, block, part.index * num_panels, num_panels, row == 0, part.index});
+  }
+}
+
+double ProductTasks::panel_cost(const Task& strip) {
+  const Matrix& matrix = *strip.product->main.matrix;
+  return double(matrix.num_inputs) * (strip.product->up ? 2 : 1) * (strip.rows.count + kReadingRows);
+}
+
+// A share's tasks taper. The first are long streams of memory. The last are small, and thieves take those first, so
+// the threads end together even if one of them runs at a third of the others' speed.
+void ProductTasks::cut(int num_threads) {
+  tasks_.clear();
+  share_ends_.clear();
+  double total = 0, dealt = 0;
+  for (const Task& strip : strips_) total += panel_cost(strip) * strip.num_panels;
+  for (const Task& strip : strips_) {
+    const double cost = panel_cost(strip);
+    const int most = round_up(std::max(1, kTaskOutputs / kLanes / strip.rows.count), kTilePanels);
+    // Small shares end between tiles, so that every thread has one. Pairs of panels make whole activation groups.
+    const int unit = total / num_threads >= 4 * kTilePanels * cost ? kTilePanels : strip.product->out->grouped ? 2 : 1;
+    for (int panel = 0; panel < strip.num_panels;) {
+      const int share = static_cast<int>(share_ends_.size());
+      const double rest = (total * (share + 1) / num_threads - dealt) / cost;
+      const int num_left = static_cast<int>(std::lround(std::clamp<double>(rest, 0, kMaxSize) / unit)) * unit;
+      if (num_left == 0 && share + 1 < num_threads) {
+        share_ends_.push_back(static_cast<int>(tasks_.size()));
+        continue;
+      }
+      const int tapered = num_threads == 1 ? most : round_up(ceil_div(num_left, kTaper), kTilePanels);
+      Task& task = tasks_.emplace_back(strip);
+      task.first_panel += panel;
+      task.num_panels = std::min({std::max(unit, std::min(tapered, num_left)), most, strip.num_panels - panel});
+      panel += task.num_panels;
+      dealt += cost * task.num_panels;
     }
+  }
+  share_ends_.resize(num_threads, static_cast<int>(tasks_.size()));
+  first_reads_.assign(num_threads, {});
+  for (int share = 0, first = 0; share < num_threads; first = share_ends_[share++]) {
+    if (first == share_ends_[share]) continue;
+    const Task& task = tasks_[first];
+    const Panels panels = task.product->main.matrix->panels(
+        task.rows.expert * task.product->num_panels() + task.first_panel, task.num_panels);
+    first_reads_[share] = {panels.data, panels.num_panels * panel_bytes(panels.format, panels.num_inputs)};
   }
 }
 
@@ -64,15 +108,26 @@ void ProductTasks::cut_shrinkings(std::span<const int> slots) {
   }
 }
 
-void ProductTasks::run(Runtime& runtime, std::span<const int> slots) {
+void ProductTasks::prepare(Runtime& runtime, std::span<const int> slots) {
   cut_shrinkings(slots);
   const int num_stagings = static_cast<int>(stagings_.size());
+  // Rounding one row for each of a few products is quicker than a barrier.
+  if (shrinkings_.empty() && num_stagings <= kMaxSerialStagings &&
+      std::ranges::all_of(stagings_, [](const Staging& staging) { return staging.rows.count == 1; })) {
+    for (const Staging& staging : stagings_) run_staging(runtime, staging, 0);
+    return;
+  }
   runtime.pool.run(num_stagings + static_cast<int>(shrinkings_.size()), [&](int task, int thread) {
     if (task < num_stagings) return run_staging(runtime, stagings_[task], thread);
     run_shrinking(runtime, shrinkings_[task - num_stagings], thread);
   });
-  runtime.pool.run(static_cast<int>(tasks_.size()),
-                   [&](int task, int thread) { run_task(runtime, tasks_[task], slots, thread); });
+}
+
+void ProductTasks::run(Runtime& runtime, std::span<const int> slots) {
+  prepare(runtime, slots);
+  const auto run_one = [&](int task, int thread) { run_task(runtime, task, slots, thread); };
+  if (tasks_.size() <= 1) return runtime.pool.run(static_cast<int>(tasks_.size()), run_one);
+  runtime.pool.run_shares(share_ends_, run_one);
 }
 
 void ProductTasks::run_shrinking(Runtime& runtime, const Shrinking& shrinking, int thread) {
@@ -111,7 +166,8 @@ void ProductTasks::run_staging(Runtime& runtime, const Staging& staging, int thr
   }
 }
 
-void ProductTasks::run_task(Runtime& runtime, const Task& task, std::span<const int> slots, int thread) {
+void ProductTasks::run_task(Runtime& runtime, int index, std::span<const int> slots, int thread) const {
+  const Task& task = tasks_[index];
   const Kernels& kernels = runtime.kernels;
   const Product& product = *task.product;
   const Buffer& out = *product.out;

@@ -50,15 +50,24 @@ struct RowRange {
 class ProductTasks {
  public:
   void clear() {
-    tasks_.clear();
+    strips_.clear();
     stagings_.clear();
     adaptable_.clear();
   }
-  // `loop_panels` counts the panels of everything that will run together, among which the threads are shared.
-  void add(const Product& product, RowRange rows, int loop_panels, int num_threads);
+  // Of the product's panels, those of one part.
+  void add(const Product& product, RowRange rows, Part part = {});
+  // Gives each thread an equal share of all that was added, in order, and cuts the shares into tasks.
+  void cut(int num_threads);
   // `slots` has each row's adapter, or is empty.
   void run(Runtime& runtime, std::span<const int> slots = {});
   Work work() const;
+  std::span<const ThreadPool::Bytes> first_reads() const { return first_reads_; }
+
+  // For a loop that has other tasks too: prepare(), and then run_task() for each.
+  void prepare(Runtime& runtime, std::span<const int> slots);
+  void run_task(Runtime& runtime, int index, std::span<const int> slots, int thread) const;
+  std::span<const int> share_ends() const { return share_ends_; }
+  int part_of(int task) const { return tasks_[task].part; }
 
  private:
   struct Task {
@@ -66,6 +75,7 @@ class ProductTasks {
     RowRange rows;
     int first_panel, num_panels;
     bool is_first_block;  // of rows: later ones are not charged for reading the weights
+    int part;
   };
   struct Staging {
     const Buffer* x;
@@ -77,14 +87,17 @@ class ProductTasks {
     const Delta* delta;
   };
 
+  static double panel_cost(const Task& strip);
   void cut_shrinkings(std::span<const int> slots);
   static void run_shrinking(Runtime& runtime, const Shrinking& shrinking, int thread);
   static void run_staging(Runtime& runtime, const Staging& staging, int thread);
-  static void run_task(Runtime& runtime, const Task& task, std::span<const int> slots, int thread);
 
   std::vector<Staging> stagings_, adaptable_;
   std::vector<Shrinking> shrinkings_;
+  std::vector<Task> strips_;  // a block of rows by all the panels of a part
   std::vector<Task> tasks_;
+  std::vector<int> share_ends_;
+  std::vector<ThreadPool::Bytes> first_reads_;  // of each share
 };
 
 }  // namespace headrace

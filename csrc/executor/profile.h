@@ -11,6 +11,7 @@ namespace headrace {
 struct Work {
   double seconds = 0, bytes = 0;
   std::array<double, 3> products{};
+  uint64_t num_barriers = 0;
 
   void add(Panels weights, int num_rows, bool in_integers, bool reads = true) {
     const int kind = !in_integers ? 0 : weights.format.values == Number::int8 ? 1 : 2;
@@ -20,6 +21,7 @@ struct Work {
   void operator+=(const Work& other) {
     seconds += other.seconds;
     bytes += other.bytes;
+    num_barriers += other.num_barriers;
     for (size_t kind = 0; kind < products.size(); ++kind) products[kind] += other.products[kind];
   }
 };

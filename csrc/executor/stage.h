@@ -69,6 +69,15 @@ struct Turn {
   bool has(int row) const { return row % stride == first; }
 };
 
+// One of some equal runs of a row's columns, such as those of one KV head.
+struct Part {
+  int index = 0, count = 1;
+
+  int size(int total) const { return total / count; }
+  int begin(int total) const { return index * size(total); }
+  int end(int total) const { return begin(total) + size(total); }
+};
+
 struct Step {
   Runtime& runtime;
   std::span<const Cache> caches;  // by block table
@@ -91,6 +100,8 @@ class Stage {
   virtual void run(const Step& step) = 0;
   // Of the latest run, without the time.
   virtual Work work() const { return {}; }
+  // The weights that each thread read first in the latest run, and will most likely read first in the next.
+  virtual std::span<const ThreadPool::Bytes> first_reads() const { return {}; }
 
   std::string name;  // in a profile
 };

@@ -17,7 +17,6 @@
 namespace headrace {
 namespace {
 
-constexpr size_t kHugePageBytes = 2 << 20;
 constexpr size_t kGuardBytes = kGuardsMemory ? 64 << 10 : 0;
 
 // Whether AddressSanitizer reports an access to [begin, end).

@@ -12,6 +12,8 @@ constexpr bool kGuardsMemory = true;
 constexpr bool kGuardsMemory = false;
 #endif
 
+constexpr size_t kHugePageBytes = 2 << 20;
+
 // Zeroed memory that the system commits as it is touched, on huge pages where it can, and takes back on destruction.
 class Mapping {
  public:

@@ -19,17 +19,20 @@ class Runtime {
  public:
   // Held for a call from Python. It undoes any flush-to-zero or rounding mode that another library has set.
   // Let the GIL go first: the holder may need it, to carry an exchange or to drop a Python object.
+  // `num_rows` are those of a step, which decide how many threads take part. With none, that stays as it is.
   class Entry {
    public:
-    explicit Entry(Runtime& runtime) : runtime_(runtime) {
+    explicit Entry(Runtime& runtime, int num_rows = kMaxSize) : runtime_(runtime) {
       require(runtime.holder_ != std::this_thread::get_id(), "no call from inside one of its own");
       runtime.mutex_.lock();
       runtime.holder_ = std::this_thread::get_id();
       std::fegetenv(&outside_);
       std::fesetenv(FE_DFL_ENV);
+      if (num_rows) runtime.pool.set_num_threads(runtime.threads_for(num_rows));
     }
     Entry(const Entry&) = delete;
     ~Entry() {
+      runtime_.pool.read_ahead({});
       std::fesetenv(&outside_);
       runtime_.holder_ = std::thread::id();
       runtime_.mutex_.unlock();
@@ -42,10 +45,30 @@ class Runtime {
 
   static constexpr int kMaxThreads = 4096;
 
-  Runtime(const std::string& isa, int num_threads)
+  // Memory sets the pace of a step of up to this many rows, and fewer threads may be enough to saturate it.
+  static constexpr int kMaxDecodeRows = 4;
+
+  // Without a count of its own, decoding has all the threads.
+  Runtime(const std::string& isa, int num_threads, int num_decode_threads = 0, std::vector<Node> nodes = {})
       : kernels(kernels_for(isa)),
-        pool(checked_range(num_threads, 1, kMaxThreads, "counts of threads")),
+        pool(checked_range(num_threads, 1, kMaxThreads, "counts of threads"), std::move(nodes)),
+        num_decode_threads_(checked_range(num_decode_threads, 0, num_threads, "counts of threads for decoding")),
         scratch_(num_threads) {}
+
+  int threads_for(int num_rows) const {
+    return num_decode_threads_ && num_rows <= kMaxDecodeRows ? num_decode_threads_ : pool.max_threads;
+  }
+
+  // Commits the memory of matrices that are not filled yet, each part in the node whose threads will read it. Returns
+  // the bytes of each node.
+  std::vector<size_t> place(std::span<const std::span<uint8_t>> matrices) {
+    const Entry entry(*this);
+    std::vector<size_t> by_thread(pool.nodes.size() ? pool.max_threads : 0), by_node(pool.nodes.size());
+    const int count = static_cast<int>(by_thread.size());
+    pool.run(count, [&](int reader, int) { by_thread[reader] = pool.nodes.touch(reader, matrices); });
+    for (int reader = 0; reader < count; ++reader) by_node[pool.nodes.node_of(reader)] += by_thread[reader];
+    return by_node;
+  }
 
   // Valid until this thread asks again.
   float* scratch(int thread, size_t num_floats) { return scratch_[thread].reserve(num_floats); }
@@ -54,6 +77,7 @@ class Runtime {
   ThreadPool pool;
 
  private:
+  const int num_decode_threads_;
   std::vector<Scratch> scratch_;
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_{};  // of the mutex

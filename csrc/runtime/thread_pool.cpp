@@ -2,15 +2,20 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <utility>
 
+#include "runtime/checks.h"
 #include "runtime/spin.h"
 
 namespace headrace {
 namespace {
 
-constexpr int kEmptyShares = 4;  // in a row, after which a worker stops looking for tasks
+constexpr int kEmptyShares = 4;             // in a row, after which a worker stops looking for tasks
+constexpr int kLoopsBetweenHomings = 1024;  // about ten tokens
+
+uint64_t range_of(uint64_t begin, uint64_t end) { return end << 32 | begin; }
 
 // Owners take from the front and thieves from the back, so that an owner's memory stays sequential. -1 if none is left.
 int claim(std::atomic<uint64_t>& share, bool from_front) {
@@ -23,12 +28,29 @@ int claim(std::atomic<uint64_t>& share, bool from_front) {
   }
 }
 
+// Brings memory into L2 until has_ended(), in four streams as the products read it.
+template <class Condition>
+void prefetch_until(uintptr_t first, size_t num_bytes, Condition has_ended) {
+  constexpr size_t kStreams = 4, kLineBytes = 64;
+  constexpr size_t kMaxStreamBytes = 64 << 10;  // all four fill half of the smaller L2 caches
+  const size_t stream_bytes = num_bytes / kStreams;
+  for (size_t offset = 0; offset < std::min(stream_bytes, kMaxStreamBytes) && !has_ended(); offset += kLineBytes) {
+    for (size_t stream = 0; stream < kStreams; ++stream)
+      __builtin_prefetch(reinterpret_cast<const void*>(first + stream * stream_bytes + offset), 0, 2);
+  }
+}
+
 }  // namespace
 
-ThreadPool::ThreadPool(int num_threads)
-    : num_threads_(num_threads), process_(getpid()), shares_(num_threads), workers_(std::make_unique<Workers>()) {
+ThreadPool::ThreadPool(int max_threads, std::vector<Node> nodes)
+    : max_threads(max_threads),
+      nodes(std::move(nodes), max_threads),
+      process_(getpid()),
+      num_threads_(max_threads),
+      shares_(max_threads),
+      workers_(std::make_unique<Workers>()) {
   try {
-    for (int thread = 1; thread < num_threads; ++thread)
+    for (int thread = 1; thread < max_threads; ++thread)
       workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
   } catch (...) {
     stop();
@@ -48,68 +70,122 @@ void ThreadPool::stop() {
   {
     const std::lock_guard lock(workers_->mutex);
     stopping_ = true;
-    ++num_loops_;
+    ++num_offers_;
   }
   workers_->wake.notify_all();
+  workers_->resized.notify_all();
   for (std::thread& thread : workers_->threads) thread.join();
 }
 
-void ThreadPool::dispatch(int num_tasks) {
+void ThreadPool::set_num_threads(int count) {
+  if (checked_range(count, 1, max_threads, "counts of threads") == num_threads()) return;
+  num_threads_ = count;
+  if (getpid() != process_) return;
+  const std::lock_guard lock(workers_->mutex);
+  workers_->resized.notify_all();
+}
+
+// Share s belongs to thread s * max_threads / num_threads().
+int ThreadPool::share_of(int thread) const {
+  const int count = num_threads(), share = (thread * count + max_threads - 1) / max_threads;
+  return share * max_threads / count == thread ? share : -1;
+}
+
+void ThreadPool::add_tasks(int begin, int end) {
+  if (begin == end) return;
+  const int index = num_additions_.fetch_add(1, std::memory_order_relaxed);
+  require(index < kMaxAdditions, "fewer additions to a loop");
+  num_unfinished_.fetch_add(end - begin, std::memory_order_relaxed);
+  additions_[index].range.store(range_of(begin, end), std::memory_order_release);
+  ++num_offers_;
+}
+
+void ThreadPool::dispatch(int num_tasks, std::span<const int> ends, Call call) {
+  const int count = num_threads();
+  require(ends.empty() || ends.size() == size_t(count), "a share for each thread", ends.size());
+  if (count > 1 && num_barriers_++ % kLoopsBetweenHomings == 0) nodes.go_home(0);
+  const std::span<const Bytes> ahead = std::exchange(ahead_, {});
+  call_ = call;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
-  const auto boundary = [&](uint64_t thread) { return (thread * num_tasks + num_threads_ - 1) / num_threads_; };
-  for (int thread = 0; thread < num_threads_; ++thread) {
-    shares_[thread].range.store(boundary(thread + 1) << 32 | boundary(thread), std::memory_order_release);
+  num_additions_.store(0, std::memory_order_relaxed);
+  for (int share = 0, begin = 0; share < count; ++share) {
+    const int end = ends.empty() ? static_cast<int>((int64_t{share + 1} * num_tasks + count - 1) / count) : ends[share];
+    const Bytes next = ahead.size() == size_t(count) ? ahead[share] : Bytes();
+    shares_[share].ahead.store(reinterpret_cast<uintptr_t>(next.data()), std::memory_order_relaxed);
+    shares_[share].ahead_bytes.store(next.size(), std::memory_order_relaxed);
+    shares_[share].range.store(range_of(std::exchange(begin, end), end), std::memory_order_release);
   }
-  ++num_loops_;
+  ++num_offers_;
   if (num_sleeping_ > 0 && getpid() == process_) {
     const std::lock_guard lock(workers_->mutex);
     workers_->wake.notify_all();
   }
-  work(0);
-  while (!spin_briefly([&] { return num_unfinished_.load(std::memory_order_acquire) == 0; })) {
-  }
+  const auto has_ended = [&] { return num_unfinished_.load(std::memory_order_acquire) == 0; };
+  do {
+    const auto has_news = [&, seen = num_offers_.load()] { return has_ended() || num_offers_ != seen; };
+    work(0, 0);
+    prefetch_until(shares_[0].ahead, shares_[0].ahead_bytes, has_news);
+    while (!spin_briefly(has_news)) {
+    }
+  } while (!has_ended());
   if (failed_.load(std::memory_order_relaxed)) {
     failed_ = false;
     std::rethrow_exception(std::exchange(error_, nullptr));
   }
 }
 
-void ThreadPool::work(int thread) {
+int ThreadPool::drain(Share& share, bool from_front, int thread) {
+  int num_done = 0;
+  for (int task; (task = claim(share.range, from_front)) >= 0; ++num_done) {
+    if (thread == 0) count_task();
+    try {
+      call_.function(call_.body, task, thread);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+  return num_done;
+}
+
+void ThreadPool::work(int thread, int own_share) {
+  const int count = num_threads();
   int num_done = 0;
   // The caller visits every share, so the others may give up early: with 64 threads, all visiting all would take longer
   // than a decode step's loops do.
-  for (int offset = 0, patience = kEmptyShares; offset < num_threads_ && (patience-- > 0 || thread == 0); ++offset) {
-    std::atomic<uint64_t>& share = shares_[(thread + offset) % num_threads_].range;
-    for (int task; (task = claim(share, offset == 0)) >= 0; ++num_done) {
-      patience = kEmptyShares;
-      if (thread == 0) count_task();
-      try {
-        call_(body_, task, thread);
-      } catch (...) {
-        if (!failed_.exchange(true)) error_ = std::current_exception();
-      }
-    }
+  for (int offset = 0, patience = kEmptyShares; offset < count && (patience-- > 0 || thread == 0); ++offset) {
+    const int num_taken = drain(shares_[(own_share + offset) % count], offset == 0, thread);
+    if (num_taken) patience = kEmptyShares;
+    num_done += num_taken;
   }
+  const int num_additions = std::min(kMaxAdditions, num_additions_.load(std::memory_order_relaxed));
+  for (int i = 0; i < num_additions; ++i) num_done += drain(additions_[(own_share + i) % num_additions], true, thread);
   if (num_done) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
 }
 
 void ThreadPool::serve(int thread) {
   std::fesetenv(FE_DFL_ENV);
-  for (uint64_t seen = 0;;) {
-    await_loop(seen);
-    seen = num_loops_;
+  for (uint64_t num_turns = 0;; ++num_turns) {
+    const uint64_t seen = num_offers_;
     if (stopping_) return;
-    work(thread);
+    const int share = share_of(thread);
+    if (share < 0) {
+      std::unique_lock lock(workers_->mutex);
+      workers_->resized.wait(lock, [&] { return stopping_ || share_of(thread) >= 0; });
+      continue;
+    }
+    if (num_turns % kLoopsBetweenHomings == 0) nodes.go_home(thread);
+    work(thread, share);
+    const auto has_offer = [&] { return num_offers_ != seen; };
+    prefetch_until(shares_[share].ahead, shares_[share].ahead_bytes, has_offer);
+    if (spin_until(has_offer)) continue;
+    {
+      std::unique_lock lock(workers_->mutex);
+      ++num_sleeping_;
+      workers_->wake.wait(lock, has_offer);
+      --num_sleeping_;
+    }
+    nodes.go_home(thread);
   }
-}
-
-void ThreadPool::await_loop(uint64_t seen) {
-  const auto started = [&] { return num_loops_ != seen; };
-  if (spin_until(started)) return;
-  std::unique_lock lock(workers_->mutex);
-  ++num_sleeping_;
-  workers_->wake.wait(lock, started);
-  --num_sleeping_;
 }
 
 }  // namespace headrace

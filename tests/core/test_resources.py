@@ -50,7 +50,7 @@ def test_memory_follows_the_limit_less_what_cannot_be_reclaimed(tmp_path):
 
 def test_the_cache_fits_the_limit_and_is_logged(tiny, monkeypatch, caplog):
     monkeypatch.setattr(resources, "available_memory", lambda: 150_000_000)
-    monkeypatch.setattr(resources, "usable_cores", lambda: 1)
+    monkeypatch.setattr(resources, "usable_cores", lambda *_: 1)
     stats = LLM(tiny("qwen2")).stats()
     assert 1e6 < stats["kv_cache_tokens"] * stats["kv_cache_bytes_per_token"] < 10e6
     assert f"1 thread ({stats['isa']}), a KV cache of {stats['kv_cache_tokens']} tokens" in caplog.text

@@ -62,6 +62,34 @@ int run_loops(int num_threads, int num_loops) {
   return num_run - by_thread[0];
 }
 
+// As a fused attention does: the last of a group's tasks adds more, which read what the whole group wrote. The shares
+// are uneven, and the count of threads changes between loops.
+void run_growing_loops(int max_threads, int num_loops) {
+  constexpr int kGroups = 5, kGroupTasks = 6, kTasks = kGroups * kGroupTasks;
+  ThreadPool pool(max_threads, {{{0}, max_threads / 2}, {{1, 1 << 20}, max_threads - max_threads / 2}});
+  std::minstd_rand random(max_threads);
+  for (int loop = 0; loop < num_loops; ++loop) {
+    if (loop % 5 == 0) pool.set_num_threads(1 + random() % max_threads);
+    std::vector<int> ends(pool.num_threads(), kTasks), runs(2 * kTasks);
+    for (size_t share = 1; share < ends.size(); ++share) ends[share] = random() % kTasks;
+    std::ranges::sort(ends);
+    const std::vector<uint8_t> weights(4096);
+    const std::vector<ThreadPool::Bytes> ahead(ends.size(), weights);
+    pool.read_ahead(ahead);
+    std::atomic<int> num_done[kGroups] = {};
+    pool.run_shares(ends, [&](int task, int) {
+      const int first = task % kTasks / kGroupTasks * kGroupTasks;
+      if (task % 4 == 0) std::this_thread::yield();
+      for (int i = first; task >= kTasks && i < first + kGroupTasks; ++i) expect(runs[i] == 1, "its group to be done");
+      ++runs[task];
+      if (task < kTasks && ++num_done[task / kGroupTasks] == kGroupTasks)
+        pool.add_tasks(kTasks + first, kTasks + first + kGroupTasks);
+    });
+    expect(std::ranges::count(runs, 1) == 2 * kTasks, "every task and every added one to run once");
+    if (loop % 100 == 99) dawdle();
+  }
+}
+
 // Shares are uneven or empty, and a few are too large for one round.
 void gather(Exchange& exchange, int num_gathers) {
   ThreadPool pool(2);
@@ -128,6 +156,7 @@ int main(int argc, char** argv) {
   int num_by_workers = 0;
   for (const int num_threads : {1, 2, 3, 9}) num_by_workers += run_loops(num_threads, 1000 * scale);
   for (int num_loops = 0; num_loops < 60; ++num_loops) run_loops(4, num_loops % 3);  // pools that stop as they start
+  for (const int num_threads : {1, 2, 3, 9}) run_growing_loops(num_threads, 500 * scale);
   expect(num_by_workers > 0, "workers to run some tasks");
   for (const int size : {1, 2, 3}) gather_in_shared_memory(size, 150 * scale);
   gather_by_carrying(3, 50 * scale);

@@ -43,6 +43,7 @@ class Capacity:
     max_rows: int  # in one step
     num_blocks: Mapping[CacheGroup, int]  # of the whole program's groups, in the order of a chunk's block tables
     num_threads: int
+    num_decode_threads: int = 0  # of those, for steps of a few rows; 0 is all
     max_context: int = 0  # the most tokens of one sequence
     device_index: int = 0  # among those of its host
     num_states: int = 0  # slots of recurrent state

@@ -54,6 +54,7 @@ def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps
         return {
             "milliseconds": 1e3 * seconds / max(1, count),
             "share": seconds / total,
+            "barriers": sum(work.num_barriers for work in parts) / max(1, count),
             "bytes_per_second": sum(work.bytes for work in parts) / seconds,
             "products_per_second": sum(sum(work.products) for work in parts) / seconds,
             "share_of_limit": sum(map(peaks.least_seconds, parts)) / seconds,
@@ -65,9 +66,9 @@ def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps
 
 
 def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    yield f"\n{title:<26}{'ms/step':>9}{'share':>8}{'GB/s':>8}{'G mul/s':>9}{'of limit':>10}"
+    yield f"\n{title:<26}{'ms/step':>9}{'share':>8}{'barriers':>10}{'GB/s':>8}{'G mul/s':>9}{'of limit':>10}"
     for name, row in rows.items():
-        line = f"  {name:<24}{row['milliseconds']:>9.2f}{row['share']:>8.1%}"
+        line = f"  {name:<24}{row['milliseconds']:>9.2f}{row['share']:>8.1%}{row['barriers']:>10.0f}"
         if limit := row["share_of_limit"]:
             line += f"{row['bytes_per_second'] / 1e9:>8.1f}{row['products_per_second'] / 1e9:>9.1f}{limit:>10.0%}"
         yield line

@@ -17,6 +17,7 @@ from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
+from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
@@ -201,16 +202,26 @@ class _Loader:
         max_rows = min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows)
         self._num_blocks = num_blocks  # that every group can have at once
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
+        threads = self._choose_threads()
         self._capacity = Capacity(
             max_rows=max_rows,
             max_context=self._cache_layout.max_length,
             num_states=num_states,
             num_blocks=self._cache_layout.num_blocks,
             num_adapters=options.max_loras * options.enable_lora,
-            num_threads=own_threads(options),
+            num_threads=threads.prefill,
+            num_decode_threads=threads.decode,
             may_screen_head=options.enable_head_screening and all(one.has_room_for_screen(model) for one in tenancies),
             weight_cache=weight_cache(model),
         )
+
+    def _choose_threads(self) -> Threads:
+        """Of this process. A count that the user gives is for every step."""
+        options = self._model.options
+        if options.num_threads is None and options.backend == "cpu" and not self._workers:
+            return Topology.read().threads()
+        count = own_threads(options)
+        return Threads(count, count)
 
     def _load_backend(self, on_loaded: Callable[[Weight | None], None]) -> Backend:
         if not self._workers:
@@ -282,6 +293,7 @@ class _Loader:
             "backend": name,
             "isa": backend.isa,
             "num_threads": num_threads,
+            "num_decode_threads": num_threads if self._workers else self._capacity.num_decode_threads,
             "num_ranks": len(self._shares),
             "fingerprint": fingerprint(self._model, self._program, self._source, numerics),
             "max_model_len": self._model.max_model_len,

@@ -49,7 +49,7 @@ class SplitBackend:
                 share,
                 open_source,
                 source.identity,
-                replace(capacity, num_threads=num_threads, device_index=device),
+                replace(capacity, num_threads=num_threads, num_decode_threads=0, device_index=device),
             )
             for share, num_threads, device in zip(shares, self._workers.num_threads, self._workers.devices, strict=True)
         )

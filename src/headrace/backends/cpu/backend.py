@@ -18,8 +18,18 @@ from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.errors import OptionError
+from headrace.core.topology import Topology
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
+
+
+def _new_runtime(isa: str, capacity: Capacity) -> _native.Runtime:
+    nodes = [_native.Node(*node) for node in Topology.read().nodes_for(capacity.num_threads)]
+    try:
+        return _native.Runtime(isa, capacity.num_threads, capacity.num_decode_threads, nodes)
+    except RuntimeError as error:
+        raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
+
 
 heartbeat.watch(_native.num_tasks_run)
 
@@ -32,12 +42,7 @@ class CpuBackend:
     ) -> None:
         self.isa = choose_isa()
         beside = capacity.beside
-        try:
-            runtime = (
-                beside._runtime if isinstance(beside, CpuBackend) else _native.Runtime(self.isa, capacity.num_threads)
-            )
-        except RuntimeError as error:
-            raise OptionError(f"Cannot start {capacity.num_threads} threads ({error}). Lower num_threads.") from None
+        runtime = beside._runtime if isinstance(beside, CpuBackend) else _new_runtime(self.isa, capacity)
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
         self._tables = {group: table for table, group in enumerate(capacity.num_blocks)}

@@ -24,6 +24,7 @@ _PRODUCT_KINDS = {
     ("out", "hidden"): "attention out",
     ("out", "gates"): "routers",
 }
+_ROW_KIND = "norms, rope, rounding"
 _OTHER_KINDS = {
     ops.Attention: "attention",
     ops.Experts: "experts",
@@ -40,7 +41,26 @@ def _kind_of(op: Op) -> str:
             (kind for pattern, kind in _PRODUCT_KINDS.items() if pattern in zip(("out", "in"), axes, strict=True)),
             "attention in",
         )
-    return _OTHER_KINDS.get(type(op), "norms, rope, rounding")
+    return _OTHER_KINDS.get(type(op), _ROW_KIND)
+
+
+def _last_reads(section: list[Op]) -> defaultdict[Value, list[Value]]:
+    """By each op's result, the values that nothing needs after that op.
+
+    One KV head may attend while another's projections still run, so their input lasts until the attention has ended.
+    """
+    last_readers: dict[Value, Op] = {}
+    latest_input = None  # of a product
+    for op in section:
+        last_readers |= dict.fromkeys(op.inputs, op)
+        if isinstance(op, Product):
+            latest_input = op.x
+        elif isinstance(op, ops.Attention) and latest_input:
+            last_readers[latest_input] = op
+    last_reads: defaultdict[Value, list[Value]] = defaultdict(list)
+    for value, reader in last_readers.items():
+        last_reads[reader.out].append(value)
+    return last_reads
 
 
 def _exchange(group: Group | None) -> _native.Exchange | None:
@@ -73,6 +93,9 @@ class Lowering:
         fused = fuse(program, keeps_floats=self._is_adaptable)
         cut = next((index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows)), len(fused))
         body, tail = fused[:cut], fused[cut:]
+        for op in body:
+            if isinstance(op, ops.Rope):
+                self._append_angles(op.rotation)
         self._append_section(body, kept={value for op in tail for value in op.inputs})
         if tail:
             self._plan.begin_tail()
@@ -82,7 +105,7 @@ class Lowering:
 
     def _append_section(self, section: list[Op], kept: set[Value]) -> None:
         """A value's buffer goes to a later value of its kind, so a model needs about as many as one layer."""
-        last_readers = {value: op for op in section for value in op.inputs}
+        last_reads = _last_reads(section)
         free: defaultdict[tuple[int, _native.Rounding], list[int]] = defaultdict(list)
         kinds: dict[Value, tuple[int, _native.Rounding]] = {}
         for op in section:
@@ -91,8 +114,8 @@ class Lowering:
             self._buffers[op.out] = free[kind].pop() if free[kind] else self._plan.buffer(*kind)
             self._plan.name(_kind_of(op))
             self._append(op)
-            for value in dict.fromkeys(op.inputs):
-                if value in kinds and value not in kept and last_readers[value] is op:
+            for value in last_reads[op.out]:
+                if value in kinds and value not in kept:
                     free[kinds[value]].append(self._buffers[value])
 
     def _append(self, op: Op) -> None:
@@ -122,7 +145,7 @@ class Lowering:
             case ops.Mul():
                 plan.mul(at[op.a], at[op.b], out)
             case ops.Rope():
-                plan.rope(at[op.x], self._angles(op.rotation), op.head_dim, out)
+                plan.rope(at[op.x], self._angle_buffers[op.rotation], op.head_dim, out)
             case ops.LengthScale():
                 plan.length_scale(at[op.x], op.trained_length, op.dual_chunk, out)
             case ops.Attention():
@@ -160,15 +183,15 @@ class Lowering:
             case _:
                 raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
 
-    def _angles(self, rotation: ops.Rotation) -> int:
+    def _append_angles(self, rotation: ops.Rotation) -> None:
         """Computed once a step, for all the layers that share them."""
         if rotation not in self._angle_buffers:
             frequencies, axes, *rest = astuple(rotation)
             self._angle_buffers[rotation] = self._plan.buffer(2 * len(frequencies), _native.Rounding.none)
+            self._plan.name(_ROW_KIND)
             self._plan.angles(
                 _native.Rotation(frequencies, axes or [0] * len(frequencies), *rest), self._angle_buffers[rotation]
             )
-        return self._angle_buffers[rotation]
 
     def _projection(self, op: ops.Linear) -> _native.Projection:
         bias, deltas = self._vector(op.bias) if op.bias else None, self._adapters.new(op.module, op.weight)

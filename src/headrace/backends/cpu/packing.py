@@ -34,6 +34,7 @@ def packing(
     weights = list(weights)
     arena = _native.Arena(sum(layout_of(weight).num_bytes for weight in weights))
     matrices = {weight: _new_matrix(arena, source, weight) for weight in weights}
+    runtime.place(list(matrices.values()))
     direct = {weight: runs for weight in weights if (runs := _file_runs(matrices[weight], source, weight))}
     thread = ThreadPoolExecutor(1)
     try:
