@@ -269,6 +269,7 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int, int, std::vector<Node>>(), nb::arg("isa"), nb::arg("num_threads"),
            nb::arg("num_decode_threads") = 0, nb::arg("nodes") = nb::tuple())
+      .def("set_threads", &Runtime::set_threads, Unlocked())
       .def("place", &place, Unlocked())
       .def("measure_peaks", &measure_peaks, Unlocked());
   nb::class_<Work>(module, "Work")

@@ -52,11 +52,15 @@ class Runtime {
   Runtime(const std::string& isa, int num_threads, int num_decode_threads = 0, std::vector<Node> nodes = {})
       : kernels(kernels_for(isa)),
         pool(checked_range(num_threads, 1, kMaxThreads, "counts of threads"), std::move(nodes)),
-        num_decode_threads_(checked_range(num_decode_threads, 0, num_threads, "counts of threads for decoding")),
-        scratch_(num_threads) {}
+        scratch_(num_threads) {
+    set_threads(num_threads, num_decode_threads ? num_decode_threads : num_threads);
+  }
 
-  int threads_for(int num_rows) const {
-    return num_decode_threads_ && num_rows <= kMaxDecodeRows ? num_decode_threads_ : pool.max_threads;
+  // How many of the pool's threads take part in large steps, and in those of a few rows.
+  void set_threads(int for_prefill, int for_decode) {
+    const Entry entry(*this, 0);
+    num_prefill_threads_ = checked_range(for_prefill, 1, pool.max_threads, "counts of threads");
+    num_decode_threads_ = checked_range(for_decode, 1, pool.max_threads, "counts of threads");
   }
 
   // Commits the memory of matrices that are not filled yet, each part in the node whose threads will read it. Returns
@@ -77,7 +81,11 @@ class Runtime {
   ThreadPool pool;
 
  private:
-  const int num_decode_threads_;
+  int threads_for(int num_rows) const {
+    return num_rows <= kMaxDecodeRows ? num_decode_threads_ : num_prefill_threads_;
+  }
+
+  int num_prefill_threads_ = 1, num_decode_threads_ = 1;
   std::vector<Scratch> scratch_;
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_{};  // of the mutex
