@@ -3,16 +3,10 @@
 import os
 
 import pytest
+from support.hosts import write_tree
 
 from headrace import LLM
 from headrace.core import resources
-
-
-def write_tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support.hosts import write_tree
 
 from headrace.core import topology
 from headrace.core.topology import Threads, Topology, processor_name
@@ -56,13 +57,6 @@ HOSTS = {
         [],
     ),
 }
-
-
-def write_tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from headrace.api.llm import LLM
-from headrace.cli.profile import Peaks, profile, table
+from headrace.cli.profile import cpu_backend_of, profile, table
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.core.progress import progress_bar
@@ -16,6 +16,7 @@ from headrace.core.request import Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.engine.build import load_engine
 from headrace.loading.model import Model
+from headrace.tools.peaks import Peaks
 
 
 class Work(NamedTuple):
@@ -45,7 +46,7 @@ def profile_model(model: str, options: dict[str, Any], rows: dict[str, Work], *,
     described.task.require("generate")
     engine = load_engine(described)
     _check_context(stats := engine.stats(), rows)
-    peaks, profiles = Peaks.of(engine), {}
+    peaks, profiles = Peaks.of(cpu_backend_of(engine)), {}
     for name, work in [("", Work(1, min(one.prompt_tokens for one in rows.values()), 2)), *rows.items()]:
         prompts = enumerate(work.prompts(stats["vocab_size"]))
         requests = [Request(id=id, prompt_token_ids=prompt, max_tokens=1) for id, prompt in prompts]

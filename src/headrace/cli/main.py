@@ -10,6 +10,7 @@ from headrace import __version__
 from headrace.cli.arguments import rewrite
 from headrace.cli.bench import bench
 from headrace.cli.conformance import conformance
+from headrace.cli.doctor import doctor
 from headrace.cli.generate import chat, generate
 from headrace.cli.help import GroupedCommands, GroupedFlags
 from headrace.cli.plan import plan
@@ -32,7 +33,7 @@ app = typer.Typer(
 _GROUPS = {
     "Run a model": (serve, generate, chat, run_batch),
     "Quantise": (quantize, quality),
-    "Plan, measure and check": (plan, bench, conformance),
+    "Plan, measure and check": (plan, bench, doctor, conformance),
 }
 for title, commands in _GROUPS.items():
     for command in commands:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from headrace.backends.cpu import _native
@@ -11,32 +11,12 @@ from headrace.core.errors import OptionError
 from headrace.core.options import MAX_TOKENS
 from headrace.core.request import Request
 from headrace.engine.core import EngineCore
-
-_PRODUCT_KINDS = ("float", "8-bit", "4-bit")
-
-
-@dataclass(frozen=True)
-class Peaks:
-    bytes_per_second: float
-    products_per_second: dict[str, float]  # multiply-adds, by the kind of weight
-
-    @classmethod
-    def of(cls, engine: EngineCore) -> "Peaks":
-        peaks = _backend(engine).measure_peaks()
-        return cls(peaks.bytes, dict(zip(_PRODUCT_KINDS, peaks.products, strict=True)))
-
-    def least_seconds(self, work: _native.Work) -> float:
-        rates = zip(work.products, self.products_per_second.values(), strict=True)
-        return max(work.bytes / self.bytes_per_second, sum(count / rate for count, rate in rates))
-
-    def __str__(self) -> str:
-        products = ", ".join(f"{rate / 1e9:.0f} {kind}" for kind, rate in self.products_per_second.items())
-        return f"Peaks: {self.bytes_per_second / 1e9:.1f} GB/s of memory; G multiply-adds a second: {products}."
+from headrace.tools.peaks import Peaks
 
 
 def profile(engine: EngineCore, peaks: Peaks, requests: list[Request], num_steps: int) -> dict[str, dict[str, float]]:
     """By kind of op, for the mean step: of the prompts, or of `num_steps` after all are read."""
-    backend, scheduler = _backend(engine), engine.scheduler
+    backend, scheduler = cpu_backend_of(engine), engine.scheduler
     for request in requests:
         engine.add(replace(request, max_tokens=MAX_TOKENS) if num_steps else request)
     while num_steps and any(len(one.token_ids) == one.num_prompt_tokens for one in scheduler.sequences.values()):
@@ -74,7 +54,7 @@ def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         yield line
 
 
-def _backend(engine: EngineCore) -> CpuBackend:
+def cpu_backend_of(engine: EngineCore) -> CpuBackend:
     if not isinstance(engine.backend, CpuBackend):
         raise OptionError(
             "--profile needs the cpu back end in one process. Leave --backend and the parallel sizes out."

@@ -18,7 +18,7 @@ from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.errors import OptionError
-from headrace.core.topology import Topology
+from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
 
@@ -38,9 +38,15 @@ class CpuBackend:
     uses_gpus = False
 
     def __init__(
-        self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
+        self,
+        program: Program,
+        source: WeightSource,
+        capacity: Capacity,
+        on_loaded: Callable[[Weight], None],
+        *,
+        isa: str = "",
     ) -> None:
-        self.isa = choose_isa()
+        self.isa = isa or choose_isa()
         beside = capacity.beside
         runtime = beside._runtime if isinstance(beside, CpuBackend) else _new_runtime(self.isa, capacity)
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
@@ -69,6 +75,10 @@ class CpuBackend:
     def take_profile(self, *, enabled: bool) -> dict[str, _native.Work]:
         """The work by kind of op since the last call, which must have enabled it."""
         return self._executor.take_profile(enabled)
+
+    def set_threads(self, threads: Threads) -> None:
+        """Of those that it was started with."""
+        self._runtime.set_threads(threads.prefill, threads.decode)
 
     def measure_peaks(self) -> _native.Work:
         """The most that the threads can do in a second, on more memory than any cache holds."""
