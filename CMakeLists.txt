@@ -27,9 +27,11 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/executor/sampler.cpp
   csrc/kernels/digests.cpp
   csrc/kernels/dispatch.cpp
+  csrc/runtime/affinity.cpp
   csrc/runtime/exchange.cpp
   csrc/runtime/memory.cpp
   csrc/runtime/numa.cpp
+  csrc/runtime/stalls.cpp
   csrc/runtime/thread_pool.cpp
   csrc/weights/gguf_blocks.cpp
   csrc/weights/matrix.cpp
@@ -39,7 +41,8 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
 set(common_flags -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(HEADRACE_SANITIZE)
   add_executable(thread_stress tests/native/thread_stress.cpp
-    csrc/runtime/exchange.cpp csrc/runtime/memory.cpp csrc/runtime/numa.cpp csrc/runtime/thread_pool.cpp)
+    csrc/runtime/affinity.cpp csrc/runtime/exchange.cpp csrc/runtime/memory.cpp csrc/runtime/numa.cpp
+    csrc/runtime/stalls.cpp csrc/runtime/thread_pool.cpp)
   target_compile_options(thread_stress PRIVATE ${common_flags} -fsanitize=thread -O1 -g1)
   target_include_directories(thread_stress PRIVATE csrc)
   target_link_libraries(thread_stress PRIVATE -fsanitize=thread Threads::Threads)

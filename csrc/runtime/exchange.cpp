@@ -1,6 +1,7 @@
 #include "runtime/exchange.h"
 
 #include <stdexcept>
+#include <thread>
 
 #include "runtime/spin.h"
 
@@ -38,7 +39,7 @@ void SharedExchange::meet() {
   for (int member = 0; member < size; ++member) {
     const auto has_posted = [&] { return posts[member].num_rounds.load(std::memory_order_acquire) > round_; };
     // A pipeline's stage may wait for seconds. It oversleeps by about a hundredth.
-    if (!spin_until(has_posted)) {
+    if (!spin_until(has_posted, [](auto) { std::this_thread::yield(); })) {
       for (auto nap = 20'000ns; !has_posted(); nap = std::min<std::chrono::nanoseconds>(nap + nap / 100, 5ms))
         std::this_thread::sleep_for(nap);
     }

@@ -1,9 +1,8 @@
 #include "runtime/numa.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
+#include "runtime/affinity.h"
 #include "runtime/checks.h"
 #include "runtime/memory.h"
 
@@ -17,36 +16,18 @@ Nodes::Nodes(std::vector<Node> nodes, int num_threads) : nodes_(std::move(nodes)
   require(nodes_.empty() || node_of_.size() == size_t(num_threads), "a node for every thread", node_of_.size());
 }
 
-#ifdef __linux__
-void Nodes::visit(int thread, const std::function<void()>& work) const {
-  cpu_set_t allowed, home;
-  CPU_ZERO(&home);
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return work();
-  for (const int cpu : nodes_[node_of(thread)].cpus) {
-    if (cpu >= 0 && cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &home);
-  }
-  if (sched_setaffinity(0, sizeof home, &home) != 0) return work();
-  work();
-  // A mask that someone else has set meanwhile stands.
-  cpu_set_t latest;
-  if (sched_getaffinity(0, sizeof latest, &latest) != 0 || CPU_EQUAL(&latest, &home))
-    sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
 void Nodes::go_home(int thread) const {
-  if (size() && !std::ranges::count(nodes_[node_of(thread)].cpus, sched_getcpu())) visit(thread, [] {});
+  if (nodes_.empty()) return;
+  const std::vector<int>& cpus = nodes_[node_of(thread)].cpus;
+  if (!std::ranges::count(cpus, current_cpu())) visit_cpus(pthread_self(), cpus);
 }
-#else
-void Nodes::visit(int, const std::function<void()>& work) const { work(); }
-void Nodes::go_home(int) const {}
-#endif
 
 // The system puts a page in the node that first writes to it. That needs no privilege, where mbind and move_pages are
 // refused in most containers. A huge page cannot be divided, so it goes to the thread that reads its middle.
 size_t Nodes::touch(int thread, std::span<const std::span<uint8_t>> matrices) const {
   constexpr size_t kSmallestPageBytes = 4096;
   size_t num_bytes = 0;
-  visit(thread, [&] {
+  visit_cpus(pthread_self(), nodes_[node_of(thread)].cpus, [&] {
     for (const std::span<uint8_t> matrix : matrices) {
       for (size_t begin = 0, end; begin < matrix.size(); begin = end) {
         const size_t to_next_page = kHugePageBytes - reinterpret_cast<uintptr_t>(&matrix[begin]) % kHugePageBytes;

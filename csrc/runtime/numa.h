@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <vector>
 
@@ -29,9 +28,6 @@ class Nodes {
   size_t touch(int thread, std::span<const std::span<uint8_t>> matrices) const;
 
  private:
-  // Calls work() in the node of `thread`, or in place if the calling thread may not go there.
-  void visit(int thread, const std::function<void()>& work) const;
-
   std::vector<Node> nodes_;
   std::vector<int> node_of_;
 };

@@ -28,11 +28,12 @@ class Runtime {
       runtime.holder_ = std::this_thread::get_id();
       std::fegetenv(&outside_);
       std::fesetenv(FE_DFL_ENV);
+      runtime.pool.enter();
       if (num_rows) runtime.pool.set_num_threads(runtime.threads_for(num_rows));
     }
     Entry(const Entry&) = delete;
     ~Entry() {
-      runtime_.pool.read_ahead({});
+      runtime_.pool.leave();
       std::fesetenv(&outside_);
       runtime_.holder_ = std::thread::id();
       runtime_.mutex_.unlock();

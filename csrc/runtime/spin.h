@@ -1,15 +1,14 @@
 #pragma once
 
 #include <chrono>
-#include <thread>
 
 namespace headrace {
 
-// Spins briefly, then offers the core to whoever is runnable: it may be the one that we wait for.
+// For a few microseconds.
 template <class Condition>
-bool spin_briefly(Condition condition) {
-  constexpr int kSpinsBeforeYield = 256;
-  for (int i = 0; i < kSpinsBeforeYield; ++i) {
+bool spin(Condition condition) {
+  constexpr int kSpins = 256;
+  for (int i = 0; i < kSpins; ++i) {
     if (condition()) return true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -17,19 +16,21 @@ bool spin_briefly(Condition condition) {
     asm volatile("yield");
 #endif
   }
-  std::this_thread::yield();
   return false;
 }
 
-// For about as long as a gap between steps. False if it is then time to sleep.
-template <class Condition>
-bool spin_until(Condition condition) {
-  if (spin_briefly(condition)) return true;
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
-  while (std::chrono::steady_clock::now() < deadline) {
-    if (spin_briefly(condition)) return true;
-  }
-  return false;
+// For about as long as a gap between steps, calling between(time waited) every few microseconds. False if it is then
+// time to sleep.
+template <class Condition, class Between>
+bool spin_until(Condition condition, Between between) {
+  if (spin(condition)) return true;
+  const auto started = std::chrono::steady_clock::now();
+  do {
+    const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - started;
+    if (waited > std::chrono::milliseconds(2)) return false;
+    between(waited);
+  } while (!spin(condition));
+  return true;
 }
 
 }  // namespace headrace

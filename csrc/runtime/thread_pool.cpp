@@ -12,8 +12,10 @@
 namespace headrace {
 namespace {
 
-constexpr int kEmptyShares = 4;             // in a row, after which a worker stops looking for tasks
-constexpr int kLoopsBetweenHomings = 1024;  // about ten tokens
+constexpr int kEmptyShares = 4;                       // in a row, after which a worker stops looking for tasks
+constexpr int kLoopsBetweenHomings = 1024;            // about ten tokens
+constexpr std::chrono::microseconds kFirstCheck{10};  // for a stalled thread; each later one waits twice as long
+constexpr std::chrono::microseconds kLongWait{200};
 
 uint64_t range_of(uint64_t begin, uint64_t end) { return end << 32 | begin; }
 
@@ -48,6 +50,7 @@ ThreadPool::ThreadPool(int max_threads, std::vector<Node> nodes)
       process_(getpid()),
       num_threads_(max_threads),
       shares_(max_threads),
+      stalls_(max_threads),
       workers_(std::make_unique<Workers>()) {
   try {
     for (int thread = 1; thread < max_threads; ++thread)
@@ -100,10 +103,28 @@ void ThreadPool::add_tasks(int begin, int end) {
   ++num_offers_;
 }
 
+// False if it is time to sleep. A yield gives up the rest of a time slice to any other process on this core, so within
+// a step a thread yields only if one of ours may need the core.
+template <class Condition>
+bool ThreadPool::await(int thread, int own_share, Condition has_news) {
+  prefetch_until(shares_[own_share].ahead, shares_[own_share].ahead_bytes, has_news);
+  std::chrono::nanoseconds next_check = kFirstCheck;
+  return spin_until(has_news, [&](std::chrono::nanoseconds waited) {
+    stalls_.note_cpu(thread);
+    if (waited >= next_check) {
+      next_check = waited + std::min<std::chrono::nanoseconds>(waited, kLongWait);
+      if (thread == 0) stalls_.rescue_workers();
+      if (own_share == 1) stalls_.rescue_caller(thread);
+    }
+    if (waited > kLongWait || !stalls_.has_begun(0) || stalls_.shares_cpu(thread)) std::this_thread::yield();
+  });
+}
+
 void ThreadPool::dispatch(int num_tasks, std::span<const int> ends, Call call) {
   const int count = num_threads();
   require(ends.empty() || ends.size() == size_t(count), "a share for each thread", ends.size());
   if (count > 1 && num_barriers_++ % kLoopsBetweenHomings == 0) nodes.go_home(0);
+  stalls_.note_cpu(0);
   const std::span<const Bytes> ahead = std::exchange(ahead_, {});
   call_ = call;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
@@ -124,8 +145,7 @@ void ThreadPool::dispatch(int num_tasks, std::span<const int> ends, Call call) {
   do {
     const auto has_news = [&, seen = num_offers_.load()] { return has_ended() || num_offers_ != seen; };
     work(0, 0);
-    prefetch_until(shares_[0].ahead, shares_[0].ahead_bytes, has_news);
-    while (!spin_briefly(has_news)) {
+    while (!await(0, 0, has_news)) {
     }
   } while (!has_ended());
   if (failed_.load(std::memory_order_relaxed)) {
@@ -136,7 +156,7 @@ void ThreadPool::dispatch(int num_tasks, std::span<const int> ends, Call call) {
 
 int ThreadPool::drain(Share& share, bool from_front, int thread) {
   int num_done = 0;
-  for (int task; (task = claim(share.range, from_front)) >= 0; ++num_done) {
+  for (int task; !stalls_.must_return(thread) && (task = claim(share.range, from_front)) >= 0; ++num_done) {
     if (thread == 0) count_task();
     try {
       call_.function(call_.body, task, thread);
@@ -174,10 +194,12 @@ void ThreadPool::serve(int thread) {
       continue;
     }
     if (num_turns % kLoopsBetweenHomings == 0) nodes.go_home(thread);
+    stalls_.begin(thread);
     work(thread, share);
+    stalls_.end(thread);
+    stalls_.return_if_due(thread);
     const auto has_offer = [&] { return num_offers_ != seen; };
-    prefetch_until(shares_[share].ahead, shares_[share].ahead_bytes, has_offer);
-    if (spin_until(has_offer)) continue;
+    if (await(thread, share, has_offer)) continue;
     {
       std::unique_lock lock(workers_->mutex);
       ++num_sleeping_;

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "runtime/numa.h"
+#include "runtime/stalls.h"
 
 namespace headrace {
 
@@ -40,6 +41,21 @@ class ThreadPool {
   static uint64_t num_tasks_run() { return num_tasks_run_.load(std::memory_order_relaxed); }
   // The loops that threads have shared. Each has ended in one barrier.
   uint64_t num_barriers() const { return num_barriers_; }
+
+  // Between these the caller runs only loops and the code that joins them. If it loses its core, a worker may move it.
+  void enter() { stalls_.begin(0); }
+  void leave() {
+    stalls_.end(0);
+    ahead_ = {};
+  }
+  // For a call that may sleep or run Python. If that throws, the caller stays away.
+  template <class Function>
+  void away(const Function& function) {
+    const bool has_entered = stalls_.has_begun(0);
+    stalls_.end(0);
+    function();
+    if (has_entered) enter();
+  }
 
   // Calls body(task, thread) for every task, the caller being thread 0, and rethrows a task's exception.
   // One loop at a time.
@@ -96,6 +112,8 @@ class ThreadPool {
   void dispatch(int num_tasks, std::span<const int> ends, Call call);
   void work(int thread, int own_share);
   int drain(Share& share, bool from_front, int thread);
+  template <class Condition>
+  bool await(int thread, int own_share, Condition has_news);
   void serve(int thread);
   void stop();
 
@@ -104,6 +122,7 @@ class ThreadPool {
   std::atomic<int> num_threads_;
   std::vector<Share> shares_;
   std::array<Share, kMaxAdditions> additions_;
+  Stalls stalls_;
   std::unique_ptr<Workers> workers_;
   // Only the caller uses these.
   alignas(128) std::span<const Bytes> ahead_;

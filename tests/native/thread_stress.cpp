@@ -1,5 +1,7 @@
 // Works the thread pool and the exchanges hard, for ThreadSanitizer. All the data that tasks share is plain memory, so
 // any ordering that the runtime fails to give is a reported race.
+#include <sched.h>
+
 #include <barrier>
 #include <chrono>
 #include <cstdio>
@@ -62,12 +64,21 @@ int run_loops(int num_threads, int num_loops) {
   return num_run - by_thread[0];
 }
 
+int num_allowed_cpus() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return 0;
+}
+
 // As a fused attention does: the last of a group's tasks adds more, which read what the whole group wrote. The shares
 // are uneven, and the count of threads changes between loops.
 void run_growing_loops(int max_threads, int num_loops) {
   constexpr int kGroups = 5, kGroupTasks = 6, kTasks = kGroups * kGroupTasks;
   ThreadPool pool(max_threads, {{{0}, max_threads / 2}, {{1, 1 << 20}, max_threads - max_threads / 2}});
   std::minstd_rand random(max_threads);
+  const int num_cpus = num_allowed_cpus();
   for (int loop = 0; loop < num_loops; ++loop) {
     if (loop % 5 == 0) pool.set_num_threads(1 + random() % max_threads);
     std::vector<int> ends(pool.num_threads(), kTasks), runs(2 * kTasks);
@@ -77,7 +88,10 @@ void run_growing_loops(int max_threads, int num_loops) {
     const std::vector<ThreadPool::Bytes> ahead(ends.size(), weights);
     pool.read_ahead(ahead);
     std::atomic<int> num_done[kGroups] = {};
+    pool.enter();
     pool.run_shares(ends, [&](int task, int) {
+      // To the others this looks like a lost core, so they move the thread.
+      if (task == loop % (4 * kTasks)) std::this_thread::sleep_for(std::chrono::microseconds(200));
       const int first = task % kTasks / kGroupTasks * kGroupTasks;
       if (task % 4 == 0) std::this_thread::yield();
       for (int i = first; task >= kTasks && i < first + kGroupTasks; ++i) expect(runs[i] == 1, "its group to be done");
@@ -85,6 +99,8 @@ void run_growing_loops(int max_threads, int num_loops) {
       if (task < kTasks && ++num_done[task / kGroupTasks] == kGroupTasks)
         pool.add_tasks(kTasks + first, kTasks + first + kGroupTasks);
     });
+    pool.leave();
+    expect(num_allowed_cpus() == num_cpus, "the caller to have its mask back");
     expect(std::ranges::count(runs, 1) == 2 * kTasks, "every task and every added one to run once");
     if (loop % 100 == 99) dawdle();
   }

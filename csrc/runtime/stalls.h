@@ -1,0 +1,56 @@
+// Keeps a step going when the system gives one of its cores to another process.
+//
+// A thread that loses its core in the middle of a task would hold up all the others for a time slice, which is as long
+// as a hundred loops. So a thread that waits for it lends it its own core. Of the two, the worker then goes to the
+// contended core and waits for its turn there without a task, and the caller keeps the free one.
+// Masks are narrowed only to make a move, and then restored. Outside Linux nothing is moved.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+namespace headrace {
+
+// Thread 0 is the pool's caller.
+class Stalls {
+ public:
+  explicit Stalls(int num_threads);
+
+  // Between these two, which a thread calls for itself, others may wait for it and may move it.
+  void begin(int thread);
+  void end(int thread);
+  bool has_begun(int thread) const { return threads_[thread].state.load(std::memory_order_relaxed) != State::away; }
+
+  void note_cpu(int thread);
+  // Whether another of the threads was last seen on this one's processor, and so may be waiting for it.
+  bool shares_cpu(int thread) const;
+
+  // From the caller: brings any worker that has begun and is not running to the caller's processor.
+  void rescue_workers();
+  // From a worker: changes places with the caller, if that has begun and is not running.
+  void rescue_caller(int thread);
+  // Whether a worker is on a borrowed processor, and should take no further task.
+  bool must_return(int thread) const { return threads_[thread].return_to.load(std::memory_order_relaxed) >= 0; }
+  void return_if_due(int thread);
+
+ private:
+  enum class State { away, begun, being_moved };
+  struct alignas(128) Thread {
+    std::atomic<State> state{State::away};
+    std::atomic<int> return_to{-1};  // a processor
+    std::atomic<int> clock{0};       // of its processor time
+    pthread_t handle{};              // others read this only while they move it
+  };
+
+  bool is_stalled(int thread) const;
+  // Brings `thread` to the processor of `helper`, which calls this. `worker` is whichever of them will leave that.
+  void lend(int helper, int thread, int worker);
+
+  std::vector<Thread> threads_;
+  std::vector<std::atomic<int>> cpus_;  // apart, as these seldom change and every waiting thread reads them
+};
+
+}  // namespace headrace
