@@ -29,7 +29,7 @@ def _hashed(name: str, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
 
 def _uniform(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
     """In [-1, 1)."""
-    return (_hashed(name, shape, "<i4") >> 8).astype(np.float32) / np.float32(1 << 23)
+    return np.asarray(_hashed(name, shape, "<i4") >> 8, np.float32) / np.float32(1 << 23)
 
 
 class _HashedWeights(DummyWeights):
