@@ -125,6 +125,8 @@ def test_what_cannot_be_enforced_is_relaxed_unless_strict(called):
     for schema, value in (
         (STRING | {"pattern": r"^(a)\1$"}, "aa"),
         (STRING | {"pattern": r"\bx(?<=(x|[)]))\b"}, "a x"),
+        (STRING | {"pattern": r"\Aa\z"}, "a"),
+        (one(INTEGER) | {"if": {}, "then": {"required": ["b"]}}, {"a": 1, "b": 2}),
         (STRING | {"pattern": "^a$|^b$", "maxLength": None}, "b"),
         ({"type": "number", "maximum": 1.7976931348623157e308, "multipleOf": 1e-12}, 1.5),
         ({"type": "object", "patternProperties": {"a": INTEGER, "b": INTEGER}}, {"a": 1}),

@@ -52,7 +52,8 @@ def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, op
 
 def _operation(path: str, outline: Json, route: Route | None) -> Json:
     media_types = outline["responses"]["200"].get("content", {})
-    reply: Json = {kind: {"schema": {"type": "object"}} if kind == _JSON else {} for kind in media_types}
+    schema = {"type": ["object", "array"] if route and route.may_answer_with_list else "object"}
+    reply: Json = {kind: {"schema": schema} if kind == _JSON else {} for kind in media_types}
     if route and route.uses_engine and "stream" in route.body_type.model_fields:
         reply["text/event-stream"] = {}
     responses = {

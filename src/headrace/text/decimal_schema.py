@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.text.tools import NUMBER_KEYWORDS
+
 _BEGINNING = "^(?!^[-+.]*$)[+-]?0*"
 _WHOLE_DIGITS = re.compile(r"\(\?:\\d\{0,(\d{1,2})\}")
 _PLACES = re.compile(r"\\\.\??\\d\{0,(\d{1,2})\}")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _USUAL_DIGITS = 28  # the precision of Python's decimals
 _MAX_NUMBER_DIGITS, _MAX_NUMBER_PLACES = 15, 8  # that llguidance can count in a number
 
@@ -28,7 +29,7 @@ def without_decimal_pattern(schema: Mapping[str, Any]) -> Mapping[str, Any]:
         return schema
     # Only the number states the bounds, and only the text states the digits.
     numbers = [{"allOf": [number, _number_of(*digits)]} for digits in _digits(text["pattern"])]
-    texts = [] if any(key in number for key in _BOUNDS) else [without_decimal_pattern(text)]
+    texts = [] if any(key in number for key in NUMBER_KEYWORDS) else [without_decimal_pattern(text)]
     return {**schema, "anyOf": [*numbers, *texts, *others]}
 
 

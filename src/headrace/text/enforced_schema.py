@@ -15,13 +15,13 @@ from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely
 from headrace.text.decimal_schema import without_decimal_pattern
 from headrace.text.patterns import FORMATS, FORMATS_OF_ANY_TEXT, without_lookarounds
-from headrace.text.tools import Expansion, Schema
+from headrace.text.tools import NUMBER_KEYWORDS, Expansion, Schema
 
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _FOR_REFERENCES = ("$defs", "definitions", "$id", "$anchor")
 _ASKING_FOR_MORE = ("additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames")
-_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_NAMING_KEYS_OTHERWISE = ("if", "dependencies", "dependentRequired", "dependentSchemas", "const", "enum")
 _PASSED_OVER = ("uniqueItems", "contains", "not", "if", "dependentRequired", "dependentSchemas", "propertyNames")
 _MAX_TRIALS = 256
 _TRIAL_FUEL = 100_000
@@ -183,7 +183,7 @@ class _Rewriter:
             del result[key]
         if "pattern" in result and (pattern := self._trials.relaxed_pattern(result.pop("pattern"))):
             result["pattern"] = pattern
-        for key in _NUMBER_KEYWORDS:
+        for key in NUMBER_KEYWORDS:
             is_usual = key != "multipleOf" and type(result.get(key)) is int and abs(result[key]) < 1 << 53
             if key in result and not is_usual and not self._trials.passes({"type": "number", key: result[key]}):
                 _notice(f"{key} {show(result.pop(key))}")
@@ -225,7 +225,8 @@ def _num_descriptions(schema: Schema) -> int:
 def asks_for_more_keys(schema: Schema) -> bool:
     least = schema.get("minProperties")
     has_too_few = type(least) is int and least > len(_required(schema))
-    return has_too_few or any(schema.get(key, False) not in (False, None) for key in _ASKING_FOR_MORE)
+    keywords = (*_ASKING_FOR_MORE, *_NAMING_KEYS_OTHERWISE)
+    return has_too_few or any(schema.get(key) not in (False, None) for key in keywords)
 
 
 def _close(result: dict[str, Any], parts: list[Schema]) -> None:

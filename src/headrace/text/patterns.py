@@ -26,6 +26,7 @@ FORMATS_OF_ANY_TEXT = ("path", "binary", "password")
 
 # An escape, a class of characters, the opening of a lookaround, or one character.
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
+_ANCHORS = {r"\A": "^", r"\z": "$"}
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
@@ -58,7 +59,7 @@ def for_whole_text(pattern: str) -> str:
         if token == "|" and not depth:
             alternatives.append([])
         else:
-            alternatives[-1].append(token)
+            alternatives[-1].append(_ANCHORS.get(token, token))
     written = []
     for tokens in alternatives:
         before, after = ("" if anchor in tokens else "(?s:.*)" for anchor in "^$")

@@ -13,6 +13,7 @@ Schema = Mapping[str, Any]
 _MAX_REFERENCES = 16
 _MAX_BRANCHES = 32
 MAX_EXPANDED_ENTRIES = 500_000
+NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 

@@ -16,6 +16,7 @@ class Route:
     body_type: type[Body]
     handler: Callable[[ServedModel, Any], Reply | Json]
     uses_engine: bool = True
+    may_answer_with_list: bool = False
 
     def prepare(self, served: ServedModel, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
@@ -28,7 +29,7 @@ class Route:
 ROUTES = {
     "/v1/chat/completions": Route(chat.ChatBody, chat.prepare),
     "/v1/completions": Route(completions.CompletionBody, completions.prepare),
-    "/infill": Route(infill.InfillBody, infill.prepare),
+    "/infill": Route(infill.InfillBody, infill.prepare, may_answer_with_list=True),
     "/v1/responses": Route(responses.ResponsesBody, responses.prepare),
     "/v1/responses/input_tokens": Route(responses.ResponsesBody, responses.count_tokens, uses_engine=False),
     "/v1/messages": Route(messages.MessagesBody, messages.prepare),

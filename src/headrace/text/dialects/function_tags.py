@@ -14,11 +14,10 @@ from headrace.text.exclusive_schema import exclusive_schema
 from headrace.text.grammar import ANY_TEXT, literal, text_without
 from headrace.text.patterns import FORMATS, FORMATS_OF_ANY_TEXT, for_whole_text
 from headrace.text.tool_grammar import CallWriter, marked_text_rules, takes_nothing
-from headrace.text.tools import Function, Schema, branches_of, is_local_reference
+from headrace.text.tools import NUMBER_KEYWORDS, Function, Schema, branches_of, is_local_reference
 
 _END = literal(f"\n{PARAMETER_END}\n")
 _ANNOTATIONS = frozenset(["title", "description", "default", "examples"])
-_NUMBER_KEYWORDS = frozenset(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"])
 # The texts that the parser reads as each of these types, where a value may be that or a string.
 _READ_AS = {
     "null": r"/\s*(null|None)\s*/",
@@ -107,7 +106,7 @@ class _Writer(CallWriter):
         for branch in (branch for branch in branches if kind in function.types_of(branch)):
             values = [branch["const"]] if "const" in branch else branch.get("enum")
             is_listed = isinstance(values, list) and not (kind == "null" and None in values)
-            is_bounded = kind in ("integer", "number") and not _NUMBER_KEYWORDS.isdisjoint([*schema, *branch])
+            is_bounded = kind in ("integer", "number") and any(key in NUMBER_KEYWORDS for key in (*schema, *branch))
             if not (is_listed or is_bounded or "allOf" in branch):
                 return True
         return False
