@@ -29,7 +29,7 @@ def microseconds(num_running: int, num_queued: int) -> float:
         num_tokens=NUM_BLOCKS * BLOCK_TOKENS,
         max_length=NUM_BLOCKS * BLOCK_TOKENS,
     )
-    limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=num_running)
+    limits = StepLimits(max_rows=layout.max_rows, max_num_seqs=num_running, max_seconds=0.25)
     cost = StepCost(Estimate(layer_seconds=float, head_seconds=float))
     scheduler = Scheduler(CacheManager(layout, prefix_caching=True), limits, cost, max_model_len=4096)
     rng, total, next_id = random.Random(0), 0.0, 0

@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--quantization")
     parser.add_argument("--draft", help="a draft model, in place of the default")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     config = arguments.draft and {"model": arguments.draft, "quantization": "int8", "num_speculative_tokens": 7}

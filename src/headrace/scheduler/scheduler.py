@@ -48,7 +48,8 @@ class Scheduler:
         self.speculator = speculator
         self._limits = limits
         self._cost = cost
-        self._stopwatch = Stopwatch(cost, is_pipeline=limits.num_stages > 1)
+        uses_costs = speculator is not None or limits.max_seconds < math.inf
+        self._stopwatch = Stopwatch(cost, is_pipeline=limits.num_stages > 1) if uses_costs else None
         self._overlaps = overlaps
         self.max_length = min(max_model_len, cache.max_length)  # so the oldest request can always finish
         self.max_steps_in_flight = 2 if overlaps else limits.num_stages
@@ -106,14 +107,19 @@ class Scheduler:
                 self._admit_waiting(step, room, list(prompts))
         if not step.num_chunks:
             return Batch()
-        step.add_drafts(self._limits.max_rows, self._max_seconds if step.num_chunks > 1 else math.inf)
+        step.add_drafts(
+            self._limits.max_rows, self._max_seconds if self.speculator and step.num_chunks > 1 else math.inf
+        )
         self._in_flight.append(step)
-        self._stopwatch.start(step.make_batch())
-        return step.batch
+        batch = step.make_batch()
+        if self._stopwatch:
+            self._stopwatch.start(batch)
+        return batch
 
     def update(self, results: list[Result]) -> list[Update]:
         """Takes the results of the oldest step in flight."""
-        self._stopwatch.stop()
+        if self._stopwatch:
+            self._stopwatch.stop()
         updates = self._in_flight.popleft().finish(results)
         for update in updates:
             self.num_generated_tokens += len(update.samples)
@@ -140,7 +146,8 @@ class Scheduler:
             sequence.rewind()
             self.queues.enqueue(sequence)
         self._in_flight.clear()
-        self._stopwatch.reset()
+        if self._stopwatch:
+            self._stopwatch.reset()
 
     def _free_seats(self, num_chunks: int) -> int:
         return policy.free_seats(self._limits, len(self.sequences) - len(self.queues.paused), num_chunks)

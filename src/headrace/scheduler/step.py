@@ -25,15 +25,15 @@ class ScheduledStep:
         self._cache = cache
         self._speculator = speculator
         self._entries: list[_Entry] = []
+        self._chunks: list[Chunk] = []  # the batch's
         self._unsampled: list[tuple[_Entry, int, Readout]] = []  # rows for logits processors, with their indices
         self.num_chunks = 0
         self.num_rows = 0  # without drafts
-        self.has_prompts = False
-        self.batch = Batch()
+        self._has_prompts = False
 
     def add(self, sequence: TokenSequence, num_rows: int, token_source: int = -1) -> None:
         """Takes the sequence's next tokens, to which the cache must have grown."""
-        self.has_prompts = self.has_prompts or not sequence.is_stream
+        self._has_prompts = self._has_prompts or not sequence.is_stream
         start = sequence.num_begun
         end = start + num_rows
         chunk = sequence.chunk(start, end)
@@ -48,7 +48,7 @@ class ScheduledStep:
     def add_drafts(self, max_rows: int, max_seconds: float) -> None:
         """Drafts get only the rows and blocks that are left over, and never delay a prompt."""
         speculator = self._speculator
-        if not speculator or self.has_prompts or not speculator.may_pay(self.num_chunks):
+        if not speculator or self._has_prompts or not speculator.may_pay(self.num_chunks):
             return
         entries = [one for one in self._entries if one.end == len(one.sequence.token_ids) and one.sequence.draft_room]
         sequences, streams = [entry.sequence for entry in entries], [entry.sequence for entry in self._entries]
@@ -80,7 +80,7 @@ class ScheduledStep:
             if sequence.processed and readouts and readouts[-1].returns_row:
                 self._unsampled.append((entry, len(batch.readouts) - 1, readouts[-1]))
             num_rows += len(chunk.token_ids)
-        self.batch = batch
+        self._chunks = batch.chunks
         return batch
 
     def pending_samples(self) -> dict[TokenSequence, int] | None:
@@ -104,7 +104,7 @@ class ScheduledStep:
         for entry, index, readout in self._unsampled:
             if entry.epoch == entry.sequence.epoch:
                 results[index] = entry.sequence.sample_processed(results[index], readout)
-        self._cache.finish(self.batch.chunks)
+        self._cache.finish(self._chunks)
         updates, first = [], 0
         for entry in self._entries:
             sequence, chunk = entry.sequence, entry.chunk
