@@ -179,6 +179,7 @@ def test_a_key_keeps_its_prefixes_through_a_restart_and_a_new_order(models, tmp_
         assert server.process.wait(30) == 0
     with Server(models["hybrid"], *flags, "--api-key", "new-key", "--api-key", "first-key", key="new-key") as server:
         assert [num_cached(server, key) for key in ("new-key", "first-key")] == [0, CACHED]
+        assert server.http.post("/reset_prefix_cache?reset_external=maybe").status_code == 400
         server.post("/reset_prefix_cache?reset_external=true")
         assert num_cached(server, "first-key") == 0
 

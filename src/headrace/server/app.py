@@ -12,8 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 
 from headrace import __version__
-from headrace.core.checks import show
-from headrace.core.errors import HeadraceError
+from headrace.core.checks import Checker, show
+from headrace.core.errors import HeadraceError, RequestError
 from headrace.server import request_id
 from headrace.server.errors import ApiError
 from headrace.server.guards import KeyGuard, OriginGuard
@@ -104,7 +104,11 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
-        on_disk_too = request.query_params.get("reset_external", "").lower() in ("true", "1", "yes", "on")
+        given = request.query_params.get("reset_external", "false").lower()
+        on_disk_too = Checker(RequestError).choice("reset_external", given, ("true", "false", "1", "0")) in (
+            "true",
+            "1",
+        )
         return json_response({"success": await service.llm.reset_prefix_cache(reset_connector=on_disk_too)})
 
     @app.get("/version")

@@ -198,7 +198,7 @@ def make_private_folder(path: Path) -> None:
         if not folder.is_dir():
             folder.mkdir(0o700, exist_ok=True)
     state = path.stat()
-    if state.st_uid != os.geteuid():
+    if {state.st_uid, path.lstat().st_uid} != {os.geteuid()}:
         raise PermissionError(0, f"{path} belongs to another user")
     if state.st_mode & 0o077:
         path.chmod(stat.S_IMODE(state.st_mode) & 0o700)
