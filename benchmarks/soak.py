@@ -1,6 +1,7 @@
 """Keeps a server overloaded with mixed, bad and abandoned requests, and fails unless it comes out unharmed.
 
 Beside them, 2,000 connections idle or crawl and 20 clients never read, while the server may open only 1024 files.
+Requests have mixed priorities, some go on from stored responses, and a small prefix cache on disk keeps evicting.
 
 python benchmarks/soak.py [--minutes 15] [--seed 0]
 
@@ -27,15 +28,29 @@ from local_server import LocalServer, local_server
 from prometheus_client.parser import text_string_to_metric_families
 from random_adapters import write_adapters
 from soak_idlers import NUM_DEAF, NUM_IDLERS, deaf_client, idler
-from soak_requests import ADAPTERS, MAX_MODEL_LEN, TEXT, Case, Json, essence, random_case, token_ids
+from soak_requests import (
+    ADAPTERS,
+    MAX_MODEL_LEN,
+    RESPONSES,
+    TEXT,
+    Case,
+    Json,
+    essence,
+    next_turn,
+    random_case,
+    response_of,
+    token_ids,
+)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_CLIENTS, NUM_REPLAYS, NUM_WINDOWS = 16, 100, 5
 WARM_UP_SHARE, MAX_MEMORY_SPREAD = 0.25, 0.05
 # The cache is one context long, so that a single request can fill it.
 CROWDED = ["--kv-cache-tokens", MAX_MODEL_LEN, "--max-num-seqs", 12, "--max-num-batched-tokens", 128, "--max-loras", 2]
+DISK_BYTES, RESPONSE_BYTES = 100 * 10**6, 200_000  # about four times the cache in memory, and some 60 responses
 SERVER_FILES, MAX_HEALTH_SECONDS = 1024, 1.0
 GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+COUNTERS = ("prompt_tokens", "generation_tokens", "num_preemptions", "external_prefix_cache_hits")
 ABANDONED_PROMPT_TOKENS = 900  # more than any other, so that the metrics show when it is admitted
 
 
@@ -51,17 +66,17 @@ class Soak:
         families = text_string_to_metric_families((await self.http.get("/metrics")).raise_for_status().text)
         return {sample.name.removeprefix("vllm:"): sample.value for family in families for sample in family.samples}
 
-    async def ask(self, case: Case) -> Any:
-        """The reply's essence, or None if the request was refused or failed."""
+    async def ask(self, case: Case) -> list[Json]:
+        """The reply's events, or none if the request was refused or failed."""
         async with self.http.stream("POST", case.path, json=case.body) as response:
             self.counts[f"status {response.status_code}"] += 1
             events = [event async for event in _events(response)]
         errors = [event["error"] for event in events if event.get("error")]
         if case.is_valid and response.status_code == 200 and not errors:
-            return essence(case.path, events)
+            return events
         if case.is_valid or not (response.is_client_error and errors):
             self.faults.append(f"{response.status_code} {errors} for {case!r:.600}")
-        return None
+        return []
 
     async def abandon(self, case: Case, num_events: int) -> None:
         async with self.http.stream("POST", case.path, json=case.body | {"stream": True}) as response:
@@ -85,8 +100,20 @@ class Soak:
                     await asyncio.wait_for(self.ask(case), rng.uniform(0, 8))
                     continue
                 self.counts["left at a random time"] += 1
-            elif (reply := await self.ask(case)) is not None:
-                self.replies.append((case, reply))
+            else:
+                await self.converse(rng, case)
+
+    async def converse(self, rng: random.Random, case: Case) -> None:
+        """Keeps each reply, with a request that can be replayed on another server."""
+        asked = case
+        while events := await self.ask(asked):
+            self.replies.append((case, essence(case.path, events)))
+            self.counts["went on from a stored response"] += asked is not case
+            if case.path != RESPONSES or "tools" in case.body or rng.random() < 0.3:
+                return
+            if (response := response_of(events))["usage"]["total_tokens"] > MAX_MODEL_LEN // 2:
+                return
+            asked, case = next_turn(rng, case, response)
 
     async def prefill_leaver(self, rng: random.Random, end: float) -> None:
         while time.monotonic() < end:
@@ -159,10 +186,9 @@ async def load(server: LocalServer, seconds: float, seed: int) -> Soak:
             *(soak.client(random.Random(rng.random()), end) for _ in range(NUM_CLIENTS)),
         )
         metrics, num_filled = await soak.settled_metrics(), await soak.fill_cache(rng)
-    counts = +soak.counts + Counter(
-        {name: int(metrics[f"{name}_total"]) for name in ("prompt_tokens", "generation_tokens", "num_preemptions")}
-    )
+    counts = +soak.counts + Counter({name: int(metrics[f"{name}_total"]) for name in COUNTERS})
     stressed = {"num_preemptions", "status 400", "left while queued", "left in prefill", "left in decode"}
+    stressed |= {"external_prefix_cache_hits", "went on from a stored response"}
     soak.report(stressed <= counts.keys(), ", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
     soak.faults += [log] if "Traceback" in (log := server.log.read_text()) else []
     soak.faults += ["a slow client got a 5xx"] * soak.counts["server errors to slow clients"]
@@ -190,10 +216,18 @@ async def replay(server: LocalServer, soak: Soak, seed: int) -> None:
         different = [
             f"{case!r:.600}"
             for case, reply in sample
-            if await solo.ask(Case(case.path, case.body | {"stream": False})) != reply
+            if not (events := await solo.ask(Case(case.path, case.body | {"stream": False})))
+            or essence(case.path, events) != reply
         ]
     figures = f"{len(sample) - len(different)} of {len(sample)} replies have the bits of a solo run on a fresh engine"
     soak.report(bool(sample) and not different, "\n".join([figures, *different[:10]]))
+
+
+def check_disk(soak: Soak, folder: Path) -> None:
+    """It must be nearly full too, or the bound was never tried."""
+    num_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    figures = f"the prefix cache on disk ended with {num_bytes / 1e6:.1f} of {DISK_BYTES / 1e6:.0f} MB"
+    soak.report(0.9 * DISK_BYTES < num_bytes <= DISK_BYTES, figures)
 
 
 def main() -> None:
@@ -209,8 +243,14 @@ def main() -> None:
         adapters = write_adapters(MODEL, Path(folder), len(ADAPTERS))
         modules = [f"{name}={adapter.lora_path}" for name, adapter in zip(ADAPTERS, adapters, strict=True)]
         flags = ["-q", "int8", "--max-model-len", MAX_MODEL_LEN, "--enable-lora", "--lora-modules", *modules]
-        with local_server(MODEL, *flags, *CROWDED, max_files=SERVER_FILES) as server:
+        flags += ["--scheduling-policy", "priority", "--max-stored-response-bytes", RESPONSE_BYTES]
+        prefixes = Path(folder) / "prefixes"
+        on_disk = ["--prefix-cache-dir", prefixes, "--prefix-cache-dir-bytes", DISK_BYTES]
+        with local_server(MODEL, *flags, *CROWDED, *on_disk, max_files=SERVER_FILES) as server:
             soak = asyncio.run(load(server, 60 * arguments.minutes, arguments.seed))
+            server.processes[0].terminate()  # which waits for the writes
+            server.processes[0].wait(60)
+        check_disk(soak, prefixes)
         with local_server(MODEL, *flags, "--no-enable-prefix-caching", "--max-num-batched-tokens", 4096) as server:
             asyncio.run(replay(server, soak, arguments.seed))
     sys.exit(1 if soak.counts["failed checks"] else 0)

@@ -16,6 +16,7 @@ _FAULTS: list[Json] = [
     {"temperature": -1},
     {"model": "absent"},
     {"max_tokens": "many"},
+    {"priority": "urgent"},
     {"stop": ["a"] * 300},
     {"logit_bias": {"999999": 1}},
     {"structured_outputs": {"regex": "("}},
@@ -40,6 +41,7 @@ def random_case(rng: random.Random) -> Case:
         "seed": rng.getrandbits(32),
         "temperature": rng.choice([0, 0.7, 1.2]),
         "max_tokens": rng.choice([1, 8, 30, 60, 120]),
+        "priority": rng.choice([-1, 0, 0, 0, 5]),
     }
     extras = {"top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "stop": ["ing", ".\n"], "ignore_eos": True}
     body |= {name: value for name, value in extras.items() if rng.random() < 0.25}
@@ -69,6 +71,18 @@ def random_case(rng: random.Random) -> Case:
     return Case(path, body)
 
 
+def next_turn(rng: random.Random, case: Case, response: Json) -> tuple[Case, Case]:
+    """A request that goes on from a stored response, and one that needs no store and must get the same reply."""
+    asked = [{"role": "user", "content": _words(rng, rng.randint(1, 25))}]
+    whole = Case(RESPONSES, case.body | {"input": [*case.body["input"], *response["output"], *asked]})
+    return Case(RESPONSES, case.body | {"input": asked, "previous_response_id": response["id"]}), whole
+
+
+def response_of(events: list[Json]) -> Json:
+    """Of the Responses API, streamed or not."""
+    return events[-1].get("response", events[-1])
+
+
 def token_ids(rng: random.Random, count: int) -> list[int]:
     return rng.choices(range(100, 40_000), k=count)
 
@@ -76,8 +90,7 @@ def token_ids(rng: random.Random, count: int) -> list[int]:
 def essence(path: str, events: list[Json]) -> Any:
     """The text, calls, tokens and logprobs of a reply, whether it came as one event or as a stream of them."""
     if path == RESPONSES:
-        items = events[-1].get("response", events[-1])["output"]
-        return [item.get("arguments", item.get("content")) for item in items]
+        return [item.get("arguments", item.get("content")) for item in response_of(events)["output"]]
     if path == MESSAGES:
         parts = [part for event in events for part in event.get("content", [event.get("delta", {})])]
         return "".join(part.get("text", "") for part in parts), events[-2:][0]["usage"]["output_tokens"]
