@@ -55,12 +55,13 @@ def ask_once(model, folder, **options):
     [("dense", "float16"), ("dense", "fp8"), ("window", "float32"), ("window", "int8"), ("hybrid", "auto")],
 )
 def test_a_restart_finds_the_prompt_and_gives_the_same_bits(models, tmp_path, name, dtype, backend):
-    # On torch only equal chunks give equal bits, so the yardstick is a hit in memory.
-    with load(models[name], tmp_path, kv_cache_dtype=dtype, backend=backend) as llm:
+    # On torch only equal chunks give equal bits, so there are no drafts, and the yardstick is a hit in memory.
+    options = {"kv_cache_dtype": dtype, "backend": backend, "speculative_config": {"method": "none"}}
+    with load(models[name], tmp_path, **options) as llm:
         cold, warm = ask(llm), ask(llm)
     assert (cold[0], warm[0]) == (0, CACHED)
     assert backend == "torch" or cold[1] == warm[1]
-    with load(models[name], tmp_path, kv_cache_dtype=dtype, backend=backend) as llm:
+    with load(models[name], tmp_path, **options) as llm:
         assert ask(llm) == ask(llm) == warm
         metrics = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     assert metrics["vllm:external_prefix_cache_hits"] == CACHED
