@@ -44,8 +44,11 @@ def random_blocks(kind, shape, seed=0):
     return usable[rng.integers(0, len(usable), (*shape[:-1], shape[-1] // size))].reshape(*shape[:-1], -1)
 
 
-def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}, parts=1, stem="model"):  # noqa: B006
-    """Returns the file, and a float32 checkpoint of the values that it stands for."""
+def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}, parts=1, stem="model", scale=None):  # noqa: B006
+    """Returns the file, and a float32 checkpoint of the values that it stands for.
+
+    `scale` takes the count of a projection's experts, or 1, and gives the factors that are stored beside it.
+    """
     config = json.loads((source / "config.json").read_text())
     architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"].replace("_", ""))
     floats = load_file(source / "model.safetensors")
@@ -76,6 +79,11 @@ def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}
             except NotImplementedError:
                 values = random_blocks(kind, values.shape, seed)
             flat[where] = gguf.dequantize(values, kind)
+            if scale and name != "token_embd.weight":
+                factors = np.float32(scale(len(values) if values.ndim == 3 else 1))
+                writer.add_tensor(name.replace(".weight", ".scale"), factors)
+                writer.add_tensor(name.replace(".weight", ".input_scale"), 3 * factors)
+                flat[where] *= factors[: len(values) if values.ndim == 3 else 1].reshape(-1, *[1] * (values.ndim - 1))
         writer.add_tensor(name, values, raw_dtype=kind)
     if config["rope_parameters"].get("rope_type") == "llama3":
         writer.add_tensor("rope_freqs.weight", _llama3_divisors(source))

@@ -84,6 +84,22 @@ def test_each_type_in_a_model(wide, tmp_path, kind, caplog):
     assert widened or LLM(path).stats()["weight_bytes"] <= 1.06 * path.stat().st_size
 
 
+@pytest.mark.parametrize("kind", [Type.NVFP4, Type.Q8_0], ids=lambda kind: kind.name)
+def test_the_factors_beside_matrices_and_experts_are_applied(tmp_path, kind):
+    rng, sizes = np.random.default_rng(0), _SMALL | _EXPERTS | {"hidden_size": 64}
+    source = write_tiny(tmp_path / "a", "qwen3-moe", **sizes)
+    check_against_decoded(
+        *write_gguf(source, tmp_path / "b", lambda name: kind, scale=lambda count: rng.uniform(0.3, 2, count))
+    )
+
+
+@pytest.mark.parametrize(("factors", "message"), [([np.inf], "is not finite"), ([1, 2], r"\[2\], where its matrix")])
+def test_wrong_factors_are_refused(tiny, tmp_path, factors, message):
+    path, _ = write_gguf(tiny("qwen2"), tmp_path / "a", scale=lambda count: factors)
+    with pytest.raises(ModelError, match=message):
+        LLM(path)
+
+
 def test_types_that_differ_by_tensor(wide, tmp_path):
     rng = random.Random(0)
     check_against_decoded(*write_gguf(wide("llama"), tmp_path / "a", lambda name: rng.choice([*NATIVE, Type.F16])))

@@ -8,6 +8,7 @@ from headrace.weights.experts import halves
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.gguf.container import Contents
 from headrace.weights.gguf.layer import Layer
+from headrace.weights.gguf.tensor_scales import fold_scales
 from headrace.weights.tensor import Tensors, put
 
 
@@ -25,6 +26,7 @@ def original_tensors(contents: Contents, architecture: Architecture, config: Map
     for layer, tensors in layers.items():
         if layer and int(layer) >= config["num_hidden_layers"] and any(name.startswith("nextn.") for name in tensors):
             continue  # it predicts further tokens, which changes no result
+        fold_scales(tensors)
         architecture.restore(Layer(tensors, config))
         _restore_experts(tensors)
         prefix = f"{names['blk']}.{layer}." if layer else ""
