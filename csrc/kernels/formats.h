@@ -50,7 +50,7 @@ static constexpr bool is_grid(Coding coding) { return coding > Coding::table; }
 struct alignas(64) Codebook {
   int8_t levels[4 * 16];  // the same 16, four times over
   // A grid's entries, each as the places in `levels` of its magnitudes. Bit 3 of a place negates the level.
-  uint16_t entries[1024 + 1];
+  uint16_t entries[1024];
 };
 
 // A block of a grid has a header like any other, whose scales are odd numbers. A scale is negated where the span's

@@ -120,12 +120,18 @@ HEADRACE_INLINE Ints widen_bytes(const uint8_t* from) {
 HEADRACE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
   return {_mm256_shuffle_epi8(table.low, indices.low), _mm256_shuffle_epi8(table.low, indices.high)};
 }
+// On Zen 5 scalar loads are as fast as gathers, which the microcode of many Intel processors slows down.
 template <int Size>
 HEADRACE_INLINE Ints look_up_words(const uint16_t* table, Ints indices) {
-  const auto gather = [entries = reinterpret_cast<const int*>(table)](Ints at) {
-    return Ints{_mm256_i32gather_epi32(entries, at.low, 2), _mm256_i32gather_epi32(entries, at.high, 2)};
+  uint16_t words[2 * kLanes];
+  store(words, indices);
+  asm("" : "+m"(words));  // so that they are loaded, and not extracted one by one
+  const auto four = [&](int i) __attribute__((always_inline)) {
+    return table[words[i]] | uint64_t{table[words[i + 1]]} << 16 | uint64_t{table[words[i + 2]]} << 32 |
+           uint64_t{table[words[i + 3]]} << 48;
   };
-  return (gather(indices & splat_int(0xffff)) & splat_int(0xffff)) ^ (gather(indices >> 16) << 16);
+  return {_mm256_setr_epi64x(four(0), four(4), four(8), four(12)),
+          _mm256_setr_epi64x(four(16), four(20), four(24), four(28))};
 }
 
 // Without this GCC regroups a chain of integer additions into a tree, whose terms spill.

@@ -166,8 +166,7 @@ inline Ints look_up_bytes(Ints table, Ints indices) {
   for (uint8_t& byte : bytes) byte = entries[byte];
   return load_ints(bytes);
 }
-// Each 16-bit half of `indices`, which is under Size, becomes that entry of `table`. Size is 64 times a power of two,
-// and the table has one spare entry at its end.
+// Each 16-bit half of `indices`, which is under Size, becomes that entry of `table`. Size is 64 times a power of two.
 template <int Size>
 inline Ints look_up_words(const uint16_t* table, Ints indices) {
   return lanewise<Ints>(
