@@ -161,8 +161,10 @@ void widen_grid(const uint8_t* from, BlockTarget to) {
 
 // An IQ1 entry in eighths, moved by one eighth.
 inline void read_ternary(int index, bool is_lowered, int8_t* values) {
-  const auto entry = read<std::array<int8_t, 8>>(reinterpret_cast<const uint8_t*>(ternary_values.values) + 8 * index);
-  for (int i = 0; i < 8; ++i) values[i] = 8 * entry[i] + 1 - 2 * is_lowered;
+  using Entry = int8_t __attribute__((vector_size(8)));
+  const Entry entry = read<Entry>(reinterpret_cast<const uint8_t*>(ternary_values.values) + 8 * index);
+  const Entry moved = entry * 8 + int8_t(1 - 2 * is_lowered);
+  std::memcpy(values, &moved, sizeof moved);
 }
 
 // The scale, the indices' low bytes, and for each group a word of high bits, a 3-bit scale and the direction.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -143,22 +144,35 @@ T read(const uint8_t* from) {
   return value;
 }
 
-// Writes the span numbered `span`, whose weights are `unit` times these values of under 64. Its scale is the weights'
-// greatest common divisor, which the format's scales hold exactly, or NaN if a weight is not finite.
-template <Number Values, Number Scales, int Span>
-void put_span(const int8_t (&values)[Span], float unit, int span, BlockTarget to) {
+// Writes the levels of weights that are `unit` times these values of under 64. Returns their scale, which is the
+// weights' greatest common divisor, or NaN if a weight is not finite.
+inline float reduce(const int8_t* values, int count, float unit, int middle, uint8_t* levels) {
   uint64_t magnitudes = 0;
-  for (const int8_t value : values) magnitudes |= uint64_t{1} << std::abs(value);
+  for (int i = 0; i < count; ++i) magnitudes |= uint64_t{1} << std::abs(values[i]);
   int divisor = 0;
   for (uint64_t rest = unit == 0 ? 0 : magnitudes; rest && divisor != 1; rest &= rest - 1)
     divisor = std::gcd(divisor, std::countr_zero(rest));
-  // Multiplying by the reciprocal is exact here, and unlike a division it takes vectors.
+  // Unlike a division, this takes vectors.
   const float inverse = divisor ? std::copysign(1.0f / divisor, unit) : 0;
-  uint8_t levels[Span];
-  for (int i = 0; i < Span; ++i) levels[i] = int(values[i] * inverse + (middle_level(Values) + 0.5f));
-  std::memcpy(to.levels + span * Span, levels, Span);
+  for (int i = 0; i < count; ++i) levels[i] = int(values[i] * inverse + (middle + 0.5f));
+  return std::isfinite(unit * (std::bit_width(magnitudes) - 1)) ? std::abs(unit) * divisor : NAN;
+}
 
-  const float scale = std::isfinite(unit * (std::bit_width(magnitudes) - 1)) ? std::abs(unit) * divisor : NAN;
+// Writes the span numbered `span`, reduced. The format's scales hold the result exactly.
+template <Number Values, Number Scales, int Span>
+HEADRACE_INLINE void put_span(const int8_t (&values)[Span], float unit, int span, BlockTarget to) {
+  constexpr uint8_t kMiddle = middle_level(Values);
+  uint8_t* levels = to.levels + span * Span;
+  // Most spans have a 1 or a -1, and so nothing to reduce.
+  Bytes ones = {};
+  for (int run = 0; run < Span / 16; ++run) {
+    const Bytes bytes = read<Bytes>(reinterpret_cast<const uint8_t*>(values) + 16 * run);
+    ones |= Bytes((bytes == 1) | (bytes == 0xff));
+    put(levels, run, unit < 0 ? kMiddle - bytes : kMiddle + bytes);
+  }
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(ones);
+  const bool is_reduced = (halves[0] | halves[1]) && unit != 0 && std::isfinite(64 * unit);
+  const float scale = is_reduced ? std::abs(unit) : reduce(values, Span, unit, kMiddle, levels);
   if constexpr (Scales == Number::float32) {
     std::memcpy(to.scales + span * sizeof scale, &scale, sizeof scale);
   } else {
