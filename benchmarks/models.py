@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,12 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 MODELS = [*SHAPES, Path(SMOL).name]
-_ARCHITECTURES = {"qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE, "llama": gguf.MODEL_ARCH.LLAMA}
+_ARCHITECTURES = {
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "llama": gguf.MODEL_ARCH.LLAMA,
+}
 _KEYS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -93,15 +99,25 @@ def gguf_of(model: str, file_type: str) -> Path:
     return path
 
 
-def gguf_copy(checkpoint: Path, file_type: str, folder: Path) -> Path:
-    """`checkpoint` as a file of a type such as F16 or Q4_K_M, quantised by llama.cpp's own quantiser."""
-    if (path := folder / f"{file_type}.gguf").exists():
+def gguf_of_blocks(config: dict[str, Any], block_type: str, path: Path) -> Path:
+    """Every matrix is drawn from blocks of this type."""
+    kind = _Type[block_type]
+    return _write(path, config, _made_up_vocabulary(config), _random_blocks(config, lambda name: kind))
+
+
+def gguf_copy(checkpoint: Path, file_type: str, folder: Path, *, pure: bool = False) -> Path:
+    """`checkpoint` as a file of a type such as F16 or Q4_K_M, quantised by llama.cpp's own quantiser.
+
+    A pure file mixes in no other type, except for matrices whose width is not whole blocks.
+    """
+    if (path := folder / f"{file_type}{'-pure' * pure}.gguf").exists():
         return path
     if file_type == "F16":
         config = json.loads((checkpoint / "config.json").read_text())
         return _write(path, config, _vocabulary(checkpoint, config), _halves(checkpoint, config))
     params, partial = llama_cpp.llama_model_quantize_default_params(), path.with_suffix(".partial")
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+    params.pure = pure
     if llama_cpp.llama_model_quantize(
         bytes(gguf_copy(checkpoint, "F16", folder)), bytes(partial), ctypes.byref(params)
     ):
@@ -136,23 +152,39 @@ def _halves(checkpoint: Path, config: dict[str, Any]) -> Stored:
 
 def _random_q4_k_m(config: dict[str, Any]) -> Stored:
     """As llama.cpp mixes it: Q6_K for the head, and for the values and the MLP's output in half of the layers."""
-    rng, num_layers, pools = np.random.default_rng(0), config["num_hidden_layers"], {}
-    quantize = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
-    quantize.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    for kind in (_Type.Q4_K, _Type.Q6_K):
-        values, pools[kind] = _noise(rng, "", (4096, 256)), np.empty((4096, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
-        quantize(kind, values.ctypes.data, pools[kind].ctypes.data, 0, *values.shape, None)
+    num_layers = config["num_hidden_layers"]
     edge = num_layers // 8
     wider = [layer for layer in range(num_layers) if not edge <= layer < 7 * num_layers // 8 or (layer - edge) % 3 == 2]
+
+    def type_of(name: str) -> _Type:
+        is_wider = name == "lm_head.weight" or (
+            re.search("v_proj|down_proj", name) and int(name.split(".")[2]) in wider
+        )
+        return _Type.Q6_K if is_wider else _Type.Q4_K
+
+    return _random_blocks(config, type_of)
+
+
+@cache
+def _pool_of(kind: _Type) -> NDArray[np.uint8]:
+    """Rows of 256 random weights, from llama.cpp's quantiser."""
+    quantize = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
+    quantize.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    num_values, num_bytes = gguf.GGML_QUANT_SIZES[kind]
+    values, importance = _noise(np.random.default_rng(0), "", (4096, 256)), np.ones(256, np.float32)
+    pool = np.empty((len(values), 256 // num_values * num_bytes), np.uint8)
+    quantize(kind, values.ctypes.data, pool.ctypes.data, 0, *values.shape, importance.ctypes.data)
+    return pool
+
+
+def _random_blocks(config: dict[str, Any], type_of: Callable[[str], _Type]) -> Stored:
+    rng = np.random.default_rng(0)
     for name, shape in _shapes(config).items():
         if len(shape) == 1 or name.endswith("mlp.gate.weight"):
             yield name, _noise(rng, name, shape), None
             continue
-        is_wider = name == "lm_head.weight" or (
-            re.search("v_proj|down_proj", name) and int(name.split(".")[2]) in wider
-        )
-        kind = _Type.Q6_K if is_wider else _Type.Q4_K
-        yield name, pools[kind][rng.integers(0, 4096, (*shape[:-1], shape[-1] // 256))].reshape(*shape[:-1], -1), kind
+        pool = _pool_of(kind := type_of(name))
+        yield name, pool[rng.integers(0, len(pool), (*shape[:-1], shape[-1] // 256))].reshape(*shape[:-1], -1), kind
 
 
 Vocabulary = tuple[str, list[str], list[str]]  # the split's name, the tokens and the merges
