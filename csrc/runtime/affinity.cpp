@@ -5,6 +5,8 @@
 namespace headrace {
 
 #ifdef __linux__
+static_assert(kMaxCpus <= CPU_SETSIZE);
+
 int current_cpu() { return sched_getcpu(); }
 
 void visit_cpus(pthread_t thread, std::span<const int> cpus, const std::function<void()>& work) {
@@ -12,7 +14,7 @@ void visit_cpus(pthread_t thread, std::span<const int> cpus, const std::function
   CPU_ZERO(&narrowed);
   if (pthread_getaffinity_np(thread, sizeof allowed, &allowed) != 0) return work();
   for (const int cpu : cpus) {
-    if (cpu >= 0 && cpu < CPU_SETSIZE && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &narrowed);
+    if (cpu >= 0 && cpu < kMaxCpus && CPU_ISSET(cpu, &allowed)) CPU_SET(cpu, &narrowed);
   }
   if (CPU_EQUAL(&narrowed, &allowed) || pthread_setaffinity_np(thread, sizeof narrowed, &narrowed) != 0) return work();
   work();

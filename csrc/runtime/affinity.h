@@ -8,6 +8,8 @@
 
 namespace headrace {
 
+constexpr int kMaxCpus = 1024;  // no thread is moved to a later one
+
 // -1 if it is not known.
 int current_cpu();
 

@@ -2,11 +2,15 @@
 
 #include <time.h>
 
+#include <bitset>
 #include <thread>
 
 #include "runtime/affinity.h"
 
 namespace headrace {
+
+// With more threads than processors there is nowhere to go, and looking again at every loop would be costly.
+constexpr std::chrono::milliseconds kSpreadingPause{5};
 
 Stalls::Stalls(int num_threads) : threads_(num_threads), cpus_(num_threads) {
   for (std::atomic<int>& cpu : cpus_) cpu = -1;
@@ -25,9 +29,9 @@ void Stalls::begin(int thread) {
 
 // It waits for a move to finish, so that the caller never goes back to its own code with a narrowed mask.
 void Stalls::end(int thread) {
-  for (State seen = State::begun; !threads_[thread].state.compare_exchange_strong(seen, State::away);) {
-    if (seen == State::away) return;
-    seen = State::begun;
+  while (true) {
+    State seen = State::begun;
+    if (threads_[thread].state.compare_exchange_strong(seen, State::away) || seen == State::away) return;
     std::this_thread::yield();
   }
 }
@@ -46,6 +50,23 @@ bool Stalls::shares_cpu(int thread) const {
   return false;
 }
 
+void Stalls::spread_out(int thread) {
+  if (current_cpu() < 0 || !shares_cpu(thread)) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < threads_[thread].next_spreading) return;
+  threads_[thread].next_spreading = now + kSpreadingPause;
+  std::bitset<kMaxCpus> taken;
+  for (const int cpu : cpus_) {
+    if (cpu >= 0 && cpu < kMaxCpus) taken.set(cpu);
+  }
+  std::vector<int> others;
+  for (int cpu = 0; cpu < kMaxCpus; ++cpu) {
+    if (!taken[cpu]) others.push_back(cpu);
+  }
+  forget_cpu(thread);
+  visit_cpus(pthread_self(), others);
+}
+
 // The clock of a thread that is running moves between any two readings. Some sandboxes' clocks move only in ticks, and
 // there this thread's own stands still too.
 bool Stalls::is_stalled([[maybe_unused]] int thread) const {
@@ -62,23 +83,23 @@ bool Stalls::is_stalled([[maybe_unused]] int thread) const {
 #endif
 }
 
-void Stalls::lend(int helper, int thread, int worker) {
+void Stalls::lend(int thread, int worker) {
   const int here = current_cpu(), there = cpus_[thread].load(std::memory_order_relaxed);
   if (!has_begun(thread) || here == there || must_return(worker) || !is_stalled(thread)) return;
   State seen = State::begun;
   if (!threads_[thread].state.compare_exchange_strong(seen, State::being_moved)) return;
   threads_[worker].return_to = there;
-  cpus_[thread] = cpus_[helper] = here;
+  cpus_[thread] = here;
   visit_cpus(threads_[thread].handle, {&here, 1});
   threads_[thread].state = State::begun;
 }
 
 void Stalls::rescue_workers() {
-  for (int thread = 1; thread < static_cast<int>(threads_.size()); ++thread) lend(0, thread, thread);
+  for (int thread = 1; thread < static_cast<int>(threads_.size()); ++thread) lend(thread, thread);
 }
 
 void Stalls::rescue_caller(int thread) {
-  lend(thread, 0, thread);
+  lend(0, thread);
   return_if_due(thread);
 }
 

@@ -9,7 +9,7 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <cstdint>
+#include <chrono>
 #include <vector>
 
 namespace headrace {
@@ -25,8 +25,13 @@ class Stalls {
   bool has_begun(int thread) const { return threads_[thread].state.load(std::memory_order_relaxed) != State::away; }
 
   void note_cpu(int thread);
+  void forget_cpu(int thread) { cpus_[thread] = -1; }
   // Whether another of the threads was last seen on this one's processor, and so may be waiting for it.
   bool shares_cpu(int thread) const;
+
+  // From a worker that shares its processor so: moves to one that none of the threads is on. The system leaves two
+  // threads together for tens of milliseconds when every other core has some work, however unimportant.
+  void spread_out(int thread);
 
   // From the caller: brings any worker that has begun and is not running to the caller's processor.
   void rescue_workers();
@@ -43,11 +48,12 @@ class Stalls {
     std::atomic<int> return_to{-1};  // a processor
     std::atomic<int> clock{0};       // of its processor time
     pthread_t handle{};              // others read this only while they move it
+    std::chrono::steady_clock::time_point next_spreading{};
   };
 
   bool is_stalled(int thread) const;
-  // Brings `thread` to the processor of `helper`, which calls this. `worker` is whichever of them will leave that.
-  void lend(int helper, int thread, int worker);
+  // Brings `thread` to the processor that this is called on. `worker` is the one of the two that will then leave it.
+  void lend(int thread, int worker);
 
   std::vector<Thread> threads_;
   std::vector<std::atomic<int>> cpus_;  // apart, as these seldom change and every waiting thread reads them

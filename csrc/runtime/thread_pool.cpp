@@ -189,11 +189,13 @@ void ThreadPool::serve(int thread) {
     if (stopping_) return;
     const int share = share_of(thread);
     if (share < 0) {
+      stalls_.forget_cpu(thread);
       std::unique_lock lock(workers_->mutex);
       workers_->resized.wait(lock, [&] { return stopping_ || share_of(thread) >= 0; });
       continue;
     }
     if (num_turns % kLoopsBetweenHomings == 0) nodes.go_home(thread);
+    stalls_.spread_out(thread);
     stalls_.begin(thread);
     work(thread, share);
     stalls_.end(thread);
