@@ -8,6 +8,9 @@ namespace headrace {
 
 constexpr int kMinOutputs = 256;
 constexpr int kTaskPanels = 8;
+// Beyond this many rows the multiplies set the pace, and the copy pays only if its own are quicker than the head's. On
+// Zen 5, where they are not, it makes an 8-bit head 13% quicker for 4 rows and 43% slower for 16.
+constexpr int kMaxMemoryBoundRows = 6;
 constexpr float kMaxLogit = 1e30f;    // far from overflow
 constexpr float kMinLength = 1e-10f;  // of an input, below which underflow could outgrow the margins
 
@@ -58,6 +61,7 @@ void HeadScreen::build(Runtime& runtime) {
     lengths_[panel] = runtime.kernels.screen_panel(head.panels(panel, 1), to);
   });
   if (std::ranges::any_of(lengths_, [](PanelLengths one) { return !std::isfinite(one.weight + one.error); })) return;
+  if (head_.x->grouped && multiplies_bytes_at_full_rate(runtime.kernels)) max_paying_rows_ = kMaxMemoryBoundRows;
   for (const PanelLengths one : lengths_) longest_ = std::max(longest_, one.weight + one.error);
   screen_ = {head_.x->grouped ? head_.x : &rounded_, {copy, {}, true, {}}, {}, {}, nullptr, head_.out};
 }
@@ -125,6 +129,7 @@ bool HeadScreen::run(Runtime& runtime, std::span<const Readout> readouts, std::s
   }
   const Matrix& head = *head_.main.matrix;
   const int num_rows = static_cast<int>(readouts.size()), num_panels = head_.num_panels();
+  if (num_rows > max_paying_rows_) return false;
   // A panel that is multiplied for one row at a time costs up to three times what it does in the whole head.
   if (!screen_ ||
       float(screen_->main.matrix->bytes().size()) / head.bytes().size() + std::min(num_rows, 3) * share_ > 0.9f) {

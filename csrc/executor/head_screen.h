@@ -43,6 +43,7 @@ class HeadScreen {
   float longest_ = 0;  // of all the rows, the head's or the copy's
   ProductTasks tasks_;
   std::vector<std::vector<int>> contenders_;  // panels, for each row
+  int max_paying_rows_ = kMaxSize;
   int64_t num_calls_ = 0;
   float share_ = 0;  // of the panels, that a row has lately needed in full
   Work work_;

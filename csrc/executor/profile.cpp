@@ -47,4 +47,21 @@ Work measure_peaks(Runtime& runtime, size_t memory_bytes) {
   return peaks;
 }
 
+bool multiplies_bytes_at_full_rate(const Kernels& kernels) {
+  constexpr int kRounds = 2000;  // some ten microseconds
+  const std::vector<float> seeds(2 * kLanes, 0.5f);
+  const auto rate = [&](Number number) {
+    float result = 0;
+    const auto started = std::chrono::steady_clock::now();
+    const double count = kernels.spin(number, seeds.data(), kRounds, &result);
+    return count / std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  };
+  double bytes = 0, narrow = 0;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    bytes = std::max(bytes, rate(Number::int8));
+    narrow = std::max(narrow, rate(Number::int4));
+  }
+  return bytes > 0.8 * narrow;
+}
+
 }  // namespace headrace

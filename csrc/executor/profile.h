@@ -29,4 +29,8 @@ struct Work {
 // The most of each that all the threads do in one second. It reads `memory_bytes` of fresh memory.
 Work measure_peaks(Runtime& runtime, size_t memory_bytes);
 
+// Whether 8-bit weights multiply about as fast as narrower ones. Without a dot product of bytes they take twice as
+// long.
+bool multiplies_bytes_at_full_rate(const Kernels& kernels);
+
 }  // namespace headrace
