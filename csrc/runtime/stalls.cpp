@@ -42,8 +42,9 @@ void Stalls::note_cpu(int thread) {
 }
 
 // Where processors are not known they are all -1, and so count as shared.
-bool Stalls::shares_cpu(int thread) const {
-  const int cpu = current_cpu();
+bool Stalls::shares_cpu(int thread) const { return has_other_on(current_cpu(), thread); }
+
+bool Stalls::has_other_on(int cpu, int thread) const {
   for (int other = 0; other < static_cast<int>(cpus_.size()); ++other) {
     if (other != thread && cpus_[other].load(std::memory_order_relaxed) == cpu) return true;
   }
@@ -85,7 +86,8 @@ bool Stalls::is_stalled([[maybe_unused]] int thread) const {
 
 void Stalls::lend(int thread, int worker) {
   const int here = current_cpu(), there = cpus_[thread].load(std::memory_order_relaxed);
-  if (!has_begun(thread) || here == there || must_return(worker) || !is_stalled(thread)) return;
+  // If another of our threads is there, that one yields as soon as it waits.
+  if (!has_begun(thread) || must_return(worker) || has_other_on(there, thread) || !is_stalled(thread)) return;
   State seen = State::begun;
   if (!threads_[thread].state.compare_exchange_strong(seen, State::being_moved)) return;
   threads_[worker].return_to = there;

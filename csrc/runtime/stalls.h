@@ -51,6 +51,7 @@ class Stalls {
     std::chrono::steady_clock::time_point next_spreading{};
   };
 
+  bool has_other_on(int cpu, int thread) const;
   bool is_stalled(int thread) const;
   // Brings `thread` to the processor that this is called on. `worker` is the one of the two that will then leave it.
   void lend(int thread, int worker);

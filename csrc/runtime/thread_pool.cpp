@@ -107,7 +107,7 @@ void ThreadPool::add_tasks(int begin, int end) {
 // a step a thread yields only if one of ours may need the core.
 template <class Condition>
 bool ThreadPool::await(int thread, int own_share, Condition has_news) {
-  prefetch_until(shares_[own_share].ahead, shares_[own_share].ahead_bytes, has_news);
+  if (!stalls_.shares_cpu(thread)) prefetch_until(shares_[own_share].ahead, shares_[own_share].ahead_bytes, has_news);
   std::chrono::nanoseconds next_check = kFirstCheck;
   return spin_until(has_news, [&](std::chrono::nanoseconds waited) {
     stalls_.note_cpu(thread);
