@@ -11,6 +11,9 @@ namespace headrace {
 
 // With more threads than processors there is nowhere to go, and looking again at every loop would be costly.
 constexpr std::chrono::milliseconds kSpreadingPause{5};
+// Beside one busy process, the first swap leaves the caller on a free core. Several in a short time show that none is.
+constexpr int kCrowdedSwaps = 7;
+constexpr std::chrono::milliseconds kSwapsWindow{60}, kCrowdedPause{400};
 
 Stalls::Stalls(int num_threads) : threads_(num_threads), cpus_(num_threads) {
   for (std::atomic<int>& cpu : cpus_) cpu = -1;
@@ -53,8 +56,8 @@ bool Stalls::has_other_on(int cpu, int thread) const {
 
 void Stalls::spread_out(int thread) {
   if (current_cpu() < 0 || !shares_cpu(thread)) return;
-  const auto now = std::chrono::steady_clock::now();
-  if (now < threads_[thread].next_spreading) return;
+  const auto now = Clock::now();
+  if (now < threads_[thread].next_spreading || is_crowded()) return;
   threads_[thread].next_spreading = now + kSpreadingPause;
   std::bitset<kMaxCpus> taken;
   for (const int cpu : cpus_) {
@@ -102,6 +105,14 @@ void Stalls::rescue_workers() {
 
 void Stalls::rescue_caller(int thread) {
   lend(0, thread);
+  if (!must_return(thread)) return;
+  Thread& own = threads_[thread];
+  const auto now = Clock::now();
+  if (now > own.first_swap + kSwapsWindow) {
+    own.first_swap = now;
+    own.num_swaps = 0;
+  }
+  if (++own.num_swaps == kCrowdedSwaps) crowded_until_ = now + kCrowdedPause;
   return_if_due(thread);
 }
 

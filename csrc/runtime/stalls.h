@@ -33,6 +33,10 @@ class Stalls {
   // threads together for tens of milliseconds when every other core has some work, however unimportant.
   void spread_out(int thread);
 
+  // Whether the caller has lately lost one core after another, as when two engines have the same ones. No core is then
+  // free to lend, so nothing is moved for a while, and waiting threads should yield.
+  bool is_crowded() const { return Clock::now() < crowded_until_.load(std::memory_order_relaxed); }
+
   // From the caller: brings any worker that has begun and is not running to the caller's processor.
   void rescue_workers();
   // From a worker: changes places with the caller, if that has begun and is not running.
@@ -42,13 +46,16 @@ class Stalls {
   void return_if_due(int thread);
 
  private:
+  using Clock = std::chrono::steady_clock;
   enum class State { away, begun, being_moved };
   struct alignas(128) Thread {
     std::atomic<State> state{State::away};
     std::atomic<int> return_to{-1};  // a processor
     std::atomic<int> clock{0};       // of its processor time
     pthread_t handle{};              // others read this only while they move it
-    std::chrono::steady_clock::time_point next_spreading{};
+    Clock::time_point next_spreading{};
+    Clock::time_point first_swap{};  // with the caller, of the latest run of them
+    int num_swaps = 0;
   };
 
   bool has_other_on(int cpu, int thread) const;
@@ -56,6 +63,7 @@ class Stalls {
   // Brings `thread` to the processor that this is called on. `worker` is the one of the two that will then leave it.
   void lend(int thread, int worker);
 
+  std::atomic<Clock::time_point> crowded_until_{};
   std::vector<Thread> threads_;
   std::vector<std::atomic<int>> cpus_;  // apart, as these seldom change and every waiting thread reads them
 };

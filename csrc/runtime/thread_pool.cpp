@@ -111,6 +111,7 @@ bool ThreadPool::await(int thread, int own_share, Condition has_news) {
   std::chrono::nanoseconds next_check = kFirstCheck;
   return spin_until(has_news, [&](std::chrono::nanoseconds waited) {
     stalls_.note_cpu(thread);
+    if (stalls_.is_crowded()) return std::this_thread::yield();
     if (waited >= next_check) {
       next_check = waited + std::min<std::chrono::nanoseconds>(waited, kLongWait);
       if (thread == 0) stalls_.rescue_workers();
