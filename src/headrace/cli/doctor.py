@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from headrace.tools.doctor.machine import Machine
     from headrace.tools.doctor.speed import Speeds
 
-_SECONDS = 40  # after which no measurement is begun, so that the command ends within a minute
+_SECONDS = 30  # after which no measurement is begun, so that the command ends within a minute
 
 
 def doctor(

@@ -64,11 +64,8 @@ class Speeds:
 
 def measure(isa: str, threads: Threads, deadline: float) -> Speeds:
     """Nothing is begun after `deadline`, which is by time.monotonic()."""
-    backend = _load(next(iter(_FORMATS)), isa, threads.prefill)
-    speeds = Speeds(Peaks.of(backend), [], [])
-    rows = _measure_rows(backend, speeds.peaks, threads)
-    del backend  # so that only one model is in memory at a time
-    for row in rows:
+    speeds = Speeds(Peaks.of(_load(Quantized("int4"), isa, threads.prefill, 1)), [], [])
+    for row in _measure_rows(isa, speeds.peaks, threads):
         if isinstance(row, KernelSpeed):
             speeds.kernels.append(row)
         else:
@@ -87,11 +84,9 @@ def thread_counts(threads: Threads) -> list[int]:
     return sorted({threads.prefill, threads.decode, *powers}, reverse=True)
 
 
-def _measure_rows(backend: CpuBackend, peaks: Peaks, threads: Threads) -> Iterator[KernelSpeed | ThreadSpeed]:
-    isa = backend.isa
-    for index, name in enumerate(_FORMATS):
-        if index:
-            backend = _load(name, isa, threads.prefill)
+def _measure_rows(isa: str, peaks: Peaks, threads: Threads) -> Iterator[KernelSpeed | ThreadSpeed]:
+    for index, (name, (format, weight_bytes)) in enumerate(_FORMATS.items()):
+        backend = _load(format, isa, threads.prefill, _count_layers(weight_bytes, threads.prefill, peaks))
         backend.set_threads(threads)
         for num_rows in (1, 4, 16, _PREFILL_ROWS):
             profile = _quickest(backend, num_rows)
@@ -100,13 +95,18 @@ def _measure_rows(backend: CpuBackend, peaks: Peaks, threads: Threads) -> Iterat
             attention = _quickest(backend, _PREFILL_ROWS, start=_CONTEXT)["attention"]
             yield _kernel_speed("attention", _PREFILL_ROWS, [attention], peaks)
             yield from (_thread_speed(backend, count) for count in thread_counts(threads))
-        del backend
+        del backend  # so that only one model is in memory at a time
 
 
-def _load(format_name: str, isa: str, num_threads: int) -> CpuBackend:
-    format, weight_bytes = _FORMATS[format_name]
+def _count_layers(weight_bytes: float, num_threads: int, peaks: Peaks) -> int:
+    """Enough to overflow the caches, unless multiplying is so slow that a step would take many seconds."""
     num_bytes = min(max(_MIN_BYTES, _BYTES_OF_A_THREAD * num_threads), _MAX_BYTES, resources.available_memory() / 4)
-    config = _SHAPE | {"num_hidden_layers": max(2, round(num_bytes / (_LAYER_WEIGHTS * weight_bytes)))}
+    in_a_second = max(peaks.products_per_second.values()) / _PREFILL_ROWS
+    return max(1, round(min(num_bytes / weight_bytes, in_a_second) / _LAYER_WEIGHTS))
+
+
+def _load(format: StoredFormat, isa: str, num_threads: int, num_layers: int) -> CpuBackend:
+    config = _SHAPE | {"num_hidden_layers": num_layers}
     num_blocks = count_blocks(_CONTEXT + _PREFILL_ROWS)
     return made_up_backend(
         config, format, isa=isa, num_threads=num_threads, max_rows=_PREFILL_ROWS, num_blocks=num_blocks
