@@ -48,7 +48,7 @@ class Exchange {
         const Share share = share_of(member);
         num_bytes_[member] = std::clamp(share.num_items - first, 0, round_items) * share.item_bytes;
       }
-      pool.away([&] { meet(); });
+      pool.away(0, [&] { meet(); });
       pool.run(num_tasks, [&](int task, int) {
         for (int member = 0; member < size; ++member)
           visit(member, task, [&](int item, const uint8_t* from) { take(member, item, from); });

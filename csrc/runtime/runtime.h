@@ -70,7 +70,9 @@ class Runtime {
     const Entry entry(*this);
     std::vector<size_t> by_thread(pool.nodes.size() ? pool.max_threads : 0), by_node(pool.nodes.size());
     const int count = static_cast<int>(by_thread.size());
-    pool.run(count, [&](int reader, int) { by_thread[reader] = pool.nodes.touch(reader, matrices); });
+    pool.run(count, [&](int reader, int thread) {
+      pool.away(thread, [&] { by_thread[reader] = pool.nodes.touch(reader, matrices); });
+    });
     for (int reader = 0; reader < count; ++reader) by_node[pool.nodes.node_of(reader)] += by_thread[reader];
     return by_node;
   }

@@ -124,7 +124,7 @@ bool ThreadPool::await(int thread, int own_share, Condition has_news) {
 void ThreadPool::dispatch(int num_tasks, std::span<const int> ends, Call call) {
   const int count = num_threads();
   require(ends.empty() || ends.size() == size_t(count), "a share for each thread", ends.size());
-  if (count > 1 && num_barriers_++ % kLoopsBetweenHomings == 0) nodes.go_home(0);
+  if (count > 1 && num_barriers_++ % kLoopsBetweenHomings == 0) away(0, [&] { nodes.go_home(0); });
   stalls_.note_cpu(0);
   const std::span<const Bytes> ahead = std::exchange(ahead_, {});
   call_ = call;

@@ -48,13 +48,13 @@ class ThreadPool {
     stalls_.end(0);
     ahead_ = {};
   }
-  // For a call that may sleep or run Python. If that throws, the caller stays away.
+  // For a call in which no other thread may move this one, as it may sleep, run Python or change its own mask.
   template <class Function>
-  void away(const Function& function) {
-    const bool has_entered = stalls_.has_begun(0);
-    stalls_.end(0);
+  void away(int thread, const Function& function) {
+    const bool has_begun = stalls_.has_begun(thread);
+    stalls_.end(thread);
     function();
-    if (has_entered) enter();
+    if (has_begun) stalls_.begin(thread);
   }
 
   // Calls body(task, thread) for every task, the caller being thread 0, and rethrows a task's exception.
