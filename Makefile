@@ -13,7 +13,7 @@ SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/backends/te
 	'tests/parallel/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
 	-k 'not (real_weights or follow_the_distribution or crowd and not 3-64 or others_and_split and not moe-int4)'
 
-.PHONY: run check fast-tests test sanitize lint format bench dist
+.PHONY: run check fast-tests test sanitized-build sanitize lint format bench dist
 
 run: .venv/.built
 	$(BIN)/headrace generate HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8 --chat --temperature 0 \
@@ -30,13 +30,16 @@ fast-tests: .venv/.built .venv/.with-test
 test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Threads and exchanges under ThreadSanitizer; then tests on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
-# Linux and GCC only. Without address randomisation, older sanitisers start on newer kernels too.
-sanitize: .venv/.built .venv/.with-test
+# Linux and GCC only.
+sanitized-build: .venv/.built
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DHEADRACE_SANITIZE=ON -DHEADRACE_ISAS='avx2|neon' \
 		-DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
 		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	$(BIN)/cmake --build build/sanitize
+
+# Threads and exchanges under ThreadSanitizer; then tests on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
+# Without address randomisation, older sanitisers start on newer kernels too.
+sanitize: sanitized-build .venv/.with-test
 	TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) build/sanitize/thread_stress
 	$(FIXED_ADDRESSES) tests/native/sanitized/run $(BIN)/python build/sanitize $(SANITIZED_TESTS)
 
