@@ -95,6 +95,14 @@ def test_calls_come_back_under_their_own_kind_and_namespace(served):
         ]
     assert "".join(e.delta for e in events if e.type == "response.custom_tool_call_input.delta") == patch + "b"
     assert "left out: ['web_search']" in served.log
+    assert "described to the model, but not enforced" in served.log
+
+
+def test_a_custom_tool_s_input_that_is_cut_short_is_still_plain_text(served):
+    body = {"input": "Go", "tools": [PATCH], **says(call("patch", input='a "b"\n' * 40))}
+    length = served.post(RESPONSES, **body)["usage"]["output_tokens"]
+    item = served.post(RESPONSES, max_output_tokens=length // 2, **body)["output"][-1]
+    assert (item["status"], item["input"][:7]) == ("incomplete", 'a "b"\na')
 
 
 def test_every_kind_of_tool_and_past_call_reaches_the_prompt(served):
@@ -125,8 +133,9 @@ def test_every_kind_of_tool_and_past_call_reaches_the_prompt(served):
         {"type": "allowed_tools", "mode": "required", "tools": [SEARCH, {"type": "custom", "name": "jot"}]},
     ],
 )
-def test_a_custom_tool_can_be_forced(served, choice):
-    jot = {"type": "custom", "name": "jot", "format": {"type": "grammar", "syntax": "regex", "definition": "a{3}"}}
+@pytest.mark.parametrize("grammar", [{"syntax": "regex", "definition": "a{3}"}, {"definition": 'start: "a"~3..3'}])
+def test_a_custom_tool_can_be_forced(served, choice, grammar):
+    jot = {"type": "custom", "name": "jot", "format": {"type": "grammar", "syntax": "lark", **grammar}}
     body = {"tools": [READ, NOTES | {"tools": [jot]}], "reasoning": {"effort": "none"}, "parallel_tool_calls": False}
     (item,) = served.post(RESPONSES, input="Go", tool_choice=choice, max_tokens=300, temperature=0, **body)["output"]
     assert (item["type"], item["namespace"], item["name"]) == ("custom_tool_call", "notes", "jot")

@@ -13,15 +13,16 @@ import pytest
 from support.replies import parse
 from support.templates import FORMS
 
-from headrace import RequestError, StructuredOutputsParams
+from headrace import RequestError, SamplingParams, StructuredOutputsParams
 from headrace.core.request import Grammar
+from headrace.frontend.conversation import Conversation, call_grammars
 from headrace.text.constraint import GrammarCompiler
 from headrace.text.grammar import serialize, structured_grammar
 from headrace.text.patterns import FORMATS
 from headrace.text.tools import Function, Toolbox
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-# As Pydantic 2.12 writes them: plain, and with max_digits=5 and decimal_places=2.
+# As Pydantic 2.12 and 2.13 write them: plain, and with max_digits=5 and decimal_places=2.
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 MONEY = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 
@@ -173,6 +174,48 @@ def test_decimals_are_those_that_pydantic_accepts(kept, pattern, bounds, field):
     assert kept(schema, each(*numbers)) == list(filter(is_valid, each(*numbers)))
     texts = each(*map(str, numbers), "", ".", "-", "a")
     assert kept(schema, texts) == ([] if bounds else list(filter(is_valid, texts)))
+
+
+def test_a_decimal_with_bounds_needs_no_pattern_and_a_union_keeps_its_text(kept, called):
+    bounded = pydantic.create_model("Model", a=(Decimal | None, pydantic.Field(gt=0))).model_json_schema()
+    values = each(1.5, None, -1, "-1", "a")
+    assert kept(bounded, values) == called(bounded, values, strict=True) == values[:2]
+    union = pydantic.create_model("Model", a=(float | str, ...)).model_json_schema()
+    assert kept(union, each(1.5, "N/A")) == each(1.5, "N/A")
+
+
+@pytest.mark.parametrize("form", ["json", "tags", "llama"])
+def test_only_allowed_tools_can_be_called(allows, form):
+    tools = [{"function": {"name": name}} for name in "fg"]
+    toolbox = Conversation(messages=[], tools=tools, allowed_tools=["f"]).toolbox()
+    test = allows(call_grammars(FORMS[form], toolbox, SamplingParams()))
+    other = written(form, {}).replace('"f"', '"g"').replace("=f>", "=g>")
+    assert (test("Hello."), test(written(form, {})), test(other)) == (True, True, False)
+
+
+@pytest.mark.parametrize("form", ["json", "tags", "llama"])
+@pytest.mark.parametrize(
+    ("lark", "good", "bad"),
+    [
+        (
+            'start: "BEGIN" LF ("+" /.*/ LF)+ "END" LF?\n%import common.LF',
+            'BEGIN\n+"a" </parameter>\nEND\n',
+            "BEGIN\na",
+        ),
+        ('?start: "(" start ")" | /[0-9]+/', "((1))", "((1)"),
+        ("start: /a(.|\\n)*/", "a\n\\n", "b"),
+    ],
+)
+def test_a_forced_custom_tool_follows_its_grammar(allows, form, lark, good, bad):
+    conversation = Conversation(messages=[], tools=[{"function": {"name": "f"}}], input_grammars={"f": lark})
+    conversation.force_call("f")
+    toolbox = conversation.toolbox()
+    test = allows(call_grammars(FORMS[form], toolbox, SamplingParams()))
+    whole = written("tags", {"input": good})
+    for text in (whole, whole.rpartition("\n</parameter>")[0]):
+        assert test(text)
+        assert parse([*text, ""], form, toolbox) == [("call", "f"), ("arguments", json.dumps({"input": good}))]
+    assert not test(written("tags", {"input": bad}))
 
 
 def test_a_decimal_argument(called):

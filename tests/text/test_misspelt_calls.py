@@ -41,7 +41,11 @@ def parts_of(text, form, thinking="none", functions=READ, is_cut=False, **option
         (f"I will look.\n{JSON}\n</tool_call>\n{JSON}\n</tool_call>", SAID + CALL * 2),
         (f"{JSON}\n\nAnything else?", [*CALL, ("content", "Anything else?")]),
         (f"I will look.\n{JSON}", SAID + CALL),
-        (f"I will look.\n```json\n{JSON}\n```\n```json\n{JSON}\n```\n", SAID + CALL * 2),
+        (f"```json\n{JSON}\n```\n```json\n{JSON}\n```\n", CALL * 2),
+        (f"```xml\n{TAGS}\n```", CALL),
+        (f"```c\nx\n```\n{JSON}", [("content", "```c\nx\n```"), *CALL]),
+        (f"```c\nx\n```\n{TAGS}\nDone.", [("content", "```c\nx\n```"), *CALL, ("content", "Done.")]),
+        (f"Never closed: ```\n{TAGS}\n</tool_call>", [("content", "Never closed: ```"), *CALL]),
         (f"```\n{JSON}\n```", CALL),
         (f"<tools>\n{JSON}\n</tools>", CALL),
         (f"I will look.<|python_tag|>{JSON}", SAID + CALL),
@@ -81,6 +85,8 @@ def test_a_misspelt_call_is_a_call(form, text, expected):
         ('{"path": "a\n\tb"}', {"path": "a\n\tb"}),
         (r'{"path": "\d+ it\'s \users \u00e9"}', {"path": r"\d+ it's \users é"}),
         ('{"path": "<a href="x">say "hi"</a>"}', {"path": '<a href="x">say "hi"</a>'}),
+        ('{"path": "f({a: "b"}); g()"}', {"path": 'f({a: "b"}); g()'}),
+        ('{"path": "d = {"a": "b", "n": ""}", "n": 1}', {"path": 'd = {"a": "b", "n": ""}', "n": 1}),
         ("""{'path': 'a "b"', 'tags': [True, None,]}""", {"path": 'a "b"', "tags": [True, None]}),
         ('{"tags": [1, {"a": 2]}', {"tags": [1, {"a": 2}]}),
         ('{"path": "1", "n": "10", "tags": "[\'a\']"}', {"path": "1", "n": 10, "tags": ["a"]}),
@@ -92,9 +98,24 @@ def test_arguments_are_mended(written, arguments):
         assert parts_of(marked(text), "json") == [("call", "read"), ("arguments", arguments)]
 
 
+def test_a_quote_without_its_pair_is_mended_only_where_the_call_ends():
+    head, toolbox = '{"name": "read", "arguments": {"path": "5" wide"', Toolbox(READ)
+    assert parts_of(marked(head + "}}"), "json")[1][1] == {"path": '5" wide'}
+    _, (_, arguments) = parse([marked(head + ', "other": "x"}}')], "json", toolbox)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+
+
 def test_tags_may_lack_their_ends_and_hold_python():
     text = "<function=read>\n<parameter=path>\n<parameter=x> </parameters>.\n<parameter=tags>\n['a', None]\n</function>"
     assert parts_of(marked(text), "tags")[1][1] == {"path": "<parameter=x> </parameters>.", "tags": ["a", None]}
+
+
+@pytest.mark.parametrize("name", ["read", "notes.read", "notes__read"])
+def test_a_function_called_without_its_namespace_keeps_its_types(name):
+    functions = {"notes__read": Function("notes__read", {"properties": PROPERTIES})}
+    text = TAGS.replace("read", name).replace("\na\n", "\n1.10\n")
+    assert parts_of(text, "tags", functions=functions) == [("call", "notes__read"), ("arguments", {"path": "1.10"})]
 
 
 def test_calls_in_python_s_syntax():
@@ -108,6 +129,10 @@ def test_calls_in_python_s_syntax():
     [
         f"You would write:\n```json\n{JSON}\n```\nShall I?",
         f"```json\n{JSON}\n```\nThat is its form.",
+        f"Do not run this:\n```json\n{JSON}\n```",
+        f"Do not run this:\n```xml\n{TAGS}\n```",
+        f"Its form is:\n````text\n{TAGS}\n</tool_call>\n````\nShall I?",
+        f"```xml\n{TAGS}\n</tool_call>\n```\nThat is its form.",
         f"Its form is {JSON}",
         f"Its form is `{TAGS}`.",
         "Begin with <function=read> and go on.",

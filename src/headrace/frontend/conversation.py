@@ -8,6 +8,7 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import asks_for_json
+from headrace.text.custom_call import custom_call_grammar
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.grammar import Grammars, structured_grammar
 from headrace.text.tools import Expansion, Function, Toolbox
@@ -21,6 +22,7 @@ class Conversation:
     tools: list[Any] = field(default_factory=list)
     tool_choice: str = "auto"  # or "none" or "required"
     allowed_tools: list[Any] | None = None  # the names that may be called, if not all
+    input_grammars: Mapping[str, str] = field(default_factory=dict)  # in Lark, by the name of a custom tool
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     max_thought_tokens: int | None = None
@@ -32,7 +34,8 @@ class Conversation:
 
     def toolbox(self) -> Toolbox | None:
         expansion = Expansion()
-        functions = {function.name: function for function in (_function(tool, expansion) for tool in self.tools)}
+        functions = {one.name: one for one in (self._function(tool["function"], expansion) for tool in self.tools)}
+        num_shown = len(functions)
         if self.allowed_tools is not None:
             for name in self.allowed_tools:
                 if not isinstance(name, str) or name not in functions:
@@ -43,19 +46,20 @@ class Conversation:
             raise RequestError("tool_choice requires a call, but there are no tools. Add some, or leave it out.")
         if not functions or self.tool_choice == "none":
             return None
-        return Toolbox(functions, required, self.parallel_tool_calls)
+        return Toolbox(functions, required, self.parallel_tool_calls, is_narrowed=len(functions) < num_shown)
 
-
-def _function(tool: Any, expansion: Expansion) -> Function:
-    function = tool["function"]
-    return Function(function["name"], function.get("parameters") or {}, function.get("strict") is True, expansion)
+    def _function(self, given: Any, expansion: Expansion) -> Function:
+        name, is_strict = given["name"], given.get("strict") is True
+        return Function(name, given.get("parameters") or {}, is_strict, expansion, self.input_grammars.get(name, ""))
 
 
 def call_grammars(dialect: Dialect, toolbox: Toolbox, params: SamplingParams) -> Grammars | None:
     structured = params.structured_outputs
+    if function := toolbox.forced_custom:
+        return custom_call_grammar(function)
     if toolbox.required:
         return dialect.call_grammar(toolbox)
     if structured is None:
         is_strict = any(function.strict for function in toolbox.functions.values())
-        return dialect.call_grammar(toolbox) if is_strict else None
+        return dialect.call_grammar(toolbox) if is_strict or toolbox.is_narrowed else None
     return dialect.call_grammar(toolbox, structured_grammar(structured)) if asks_for_json(structured) else None

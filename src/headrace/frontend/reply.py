@@ -58,6 +58,9 @@ class Choice:
     def is_done(self) -> bool:
         return self._parser is not None and self._parser.is_done
 
+    def is_cut_in(self, block: Block) -> bool:
+        return self.finish_reason == "length" and block is self.blocks[-1]
+
     def text_of(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 

@@ -21,11 +21,11 @@ from headrace.server.errors import ApiError
 from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
 from headrace.server.response_store import ResponseStore
+from headrace.server.tenants import tenant_names
 from headrace.text.line_limits import LineLimits
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
-from headrace.server.tenants import tenant_names
 
 _check = Checker(RequestError)
 

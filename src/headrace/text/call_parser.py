@@ -2,11 +2,13 @@
 
 After one of the dialect's markers, whatever names a function is a call. Without a marker there must be more to tell a
 call from text about one: it names a function that is offered, and it is a tag, or else it begins or ends the answer.
+In a block of code it is an example, unless the answer has nothing but such blocks.
 """
 
 from typing import ClassVar
 
 from headrace.text.call_forms import FUNCTION_END, FUNCTION_TAG, FUNCTION_TAGS, CallReader
+from headrace.text.custom_call import read_custom_call
 from headrace.text.loose_json import dump, parse_json
 from headrace.text.reply_parser import Fragment, Kind, ReplyParser, has_whole_calls
 from headrace.text.scanner import BLANKS, Scan
@@ -14,10 +16,11 @@ from headrace.text.thoughts import Thinking, ThoughtBlock
 from headrace.text.tools import Toolbox
 
 _FENCE = "```"
+_OPENING_FENCES = (_FENCE + "json", _FENCE + "xml", _FENCE)
 _WRAPPERS = ("tools", "tool_calls", "function_call", "function_calls")  # that models put in the marker's place
 _OTHER_OPENINGS = (*(f"<{tag}>" for tag in _WRAPPERS), "<|python_tag|>")
 _OTHER_CLOSINGS = (*(f"</{tag}>" for tag in _WRAPPERS), FUNCTION_END, "}", "]")
-_LINE_STARTS = ("\n{", "\n[", "\n" + _FENCE)
+_LINE_STARTS = ("\n{", "\n[")
 
 
 class CallParser(ReplyParser):
@@ -30,6 +33,8 @@ class CallParser(ReplyParser):
         super().__init__(thoughts, thinking, toolbox)
         self._types = toolbox.parameter_types if toolbox else {}  # now, while a refusal is still possible
         self._last_character = ""  # of the content
+        self._backticks = ""  # that end the content, and may yet become a fence
+        self._is_in_code = False
 
     def call_follows(self, opening: str) -> Scan[bool]:
         if opening != self.opening:
@@ -41,6 +46,9 @@ class CallParser(ReplyParser):
 
     def read_calls(self, toolbox: Toolbox) -> Scan[None]:
         scanner = self.scanner
+        if function := toolbox.forced_custom:
+            yield from read_custom_call(scanner, function, self._emit_call)
+            return
         if toolbox.required:
             yield from self._read_forced_calls(toolbox)
             return
@@ -73,19 +81,20 @@ class CallParser(ReplyParser):
             yield from scanner.skip()
         is_marked = self.opening in markers
         self.is_in_call = is_marked
-        brackets = yield from self._read_brackets()
-        start = yield from scanner.sees("{", *(() if brackets else FUNCTION_TAGS))
+        brackets = yield from self._read_brackets(may_be_fenced=is_first or bool(markers))
+        is_fenced = _FENCE in brackets
+        start = yield from scanner.sees("{", *(() if "[" in brackets else FUNCTION_TAGS))
         if self.is_bare:
             is_enforced = is_first and start == "{" and not (markers or brackets)
         else:
             is_enforced = is_marked or start in self.openings
         has_called = False
-        if start and (is_marked or start != "{" or (is_first and _FENCE not in brackets)):
+        if start and (is_marked or ((start != "{" or is_first) and not (is_fenced or self._is_in_code))):
             self.is_in_call = is_marked or is_enforced
             reader = CallReader(scanner, toolbox, self._types, self._emit_call, self.closing, is_marked, is_enforced)
-            has_called = yield from self._read_sure_calls(reader, is_fenced=_FENCE in brackets)
+            has_called = yield from self._read_sure_calls(reader, is_fenced=is_fenced)
         elif start or (is_first and self.is_bare):
-            has_called = yield from self._read_last_calls(toolbox, is_fenced=_FENCE in brackets)
+            has_called = yield from self._read_last_calls(toolbox, is_fenced=is_fenced)
         self.is_in_call = False
         self._emit_text(scanner.recorded())
         return has_called
@@ -112,19 +121,20 @@ class CallParser(ReplyParser):
 
         reader = CallReader(scanner, toolbox, self._types, hold, self.closing, is_marked=False, is_enforced=False)
         python_starts = [f"{name}(" for name in toolbox.functions] if self.is_bare else []
-        while start := (yield from scanner.sees("{", *python_starts)):
-            if not (yield from (reader.read_json() if start == "{" else reader.read_python())):
+        while start := (yield from scanner.sees("{", *FUNCTION_TAGS, *python_starts)):
+            if not (yield from (reader.read_python() if start in python_starts else self._read_call(reader))):
                 break
             self.is_in_call = False
             is_closed = yield from self._read_closings(is_fenced=is_fenced)
             yield from scanner.skip(BLANKS if is_closed else BLANKS + ",;")
-            if is_closed or not ((yield from scanner.peek()) or scanner.is_cut):
+            is_example = (is_fenced or self._is_in_code) and (yield from scanner.peek())
+            if not is_example and (is_closed or not ((yield from scanner.peek()) or scanner.is_cut)):
                 if not has_whole_calls(calls := _joined(held), toolbox):
                     break
                 for fragment in calls:
                     self._emit_call(*fragment)
                 return True
-            is_fenced = _FENCE in (yield from self._read_brackets()) or is_fenced
+            yield from self._read_brackets(may_be_fenced=is_fenced)
         return False
 
     def _read_forced_calls(self, toolbox: Toolbox) -> Scan[None]:
@@ -163,10 +173,10 @@ class CallParser(ReplyParser):
         is_tag = yield from self.scanner.accept(*FUNCTION_TAGS)
         return (yield from (reader.read_tags() if is_tag else reader.read_json()))
 
-    def _read_brackets(self) -> Scan[str]:
-        """What may stand before JSON: the fence of a block of code, and the bracket of a list."""
+    def _read_brackets(self, *, may_be_fenced: bool) -> Scan[str]:
+        """What may stand before a call: the fence of a block of code, and the bracket of a list."""
         found = ""
-        for choices in ((_FENCE + "json", _FENCE), ("[",)):
+        for choices in (_OPENING_FENCES if may_be_fenced else (), ("[",)):
             if bracket := (yield from self.scanner.accept(*choices)):
                 found += bracket
                 yield from self.scanner.skip()
@@ -188,6 +198,9 @@ class CallParser(ReplyParser):
 
     def _emit_text(self, text: str) -> None:
         self._last_character = text[-1:] or self._last_character
+        joined = self._backticks + text
+        self._is_in_code ^= joined.count(_FENCE) % 2 == 1
+        self._backticks = "`" * ((len(joined) - len(joined.rstrip("`"))) % len(_FENCE))
         self.emit_content(text)
 
 

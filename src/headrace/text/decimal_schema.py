@@ -1,4 +1,7 @@
-"""Rewrites the schema of Pydantic's Decimal, whose pattern has lookaheads, so that a grammar can enforce it."""
+"""Rewrites the schema of Pydantic's Decimal, a number or a text, so that a grammar allows only what it accepts.
+
+Pydantic 2.12 and 2.13 give the text a pattern with lookaheads. Earlier and later versions give it none.
+"""
 
 import re
 from collections.abc import Mapping
@@ -25,11 +28,16 @@ def without_decimal_pattern(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(branches, list) or len(branches) < 2:
         return schema
     number, text, *others = branches
-    if not (_is_decimal(text) and isinstance(number, Mapping) and number.get("type") == "number"):
+    if not (isinstance(number, Mapping) and number.get("type") == "number"):
         return schema
     # Only the number states the bounds, and only the text states the digits.
+    has_bounds = any(key in number for key in NUMBER_KEYWORDS)
+    if has_bounds and text == {"type": "string"} and "title" in schema:  # without bounds it could be `float | str`
+        return {**schema, "anyOf": [number, *others]} if others in ([], [{"type": "null"}]) else schema
+    if not _is_decimal(text):
+        return schema
     numbers = [{"allOf": [number, _number_of(*digits)]} for digits in _digits(text["pattern"])]
-    texts = [] if any(key in number for key in NUMBER_KEYWORDS) else [without_decimal_pattern(text)]
+    texts = [] if has_bounds else [without_decimal_pattern(text)]
     return {**schema, "anyOf": [*numbers, *texts, *others]}
 
 

@@ -20,7 +20,7 @@ _MAX_RULES, _MAX_REFERENCES, _MAX_OBJECT_PROPERTIES, _MAX_PROPERTIES = 4096, 102
 # Its converter of GBNF is in Python, and passes over the whole grammar up to once for each rule.
 _MAX_GBNF_BYTES, _MAX_GBNF_RULES = 1 << 16, 512
 # Its own test for Lark is quadratic in blank lines, and holds the GIL.
-_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|\??start[ \t]*:)", re.MULTILINE)
 ANY_TEXT = "/(?s:.*)/"
 
 # A Lark grammar that refers to others as @name, and those others. The first is the whole.

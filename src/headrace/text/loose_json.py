@@ -18,6 +18,8 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _CLOSING = {"{": "}", "[": "]"}
 _WORD_END = re.compile(r"""[ \t\r\n"'{}\[\],:<()]""")
 _STRING_STOP = re.compile(r"""["'\\\x00-\x1f]""")
+_CALL_END = re.compile(r"[\s}\]]*(</tool|</function|\Z)")
+_MAX_CALL_END = 32
 _CODE_POINT = re.compile("u[0-9a-fA-F]{4}")
 
 
@@ -128,22 +130,26 @@ def _read_scalar(scanner: Scanner, sink: Sink, *, is_key: bool = False, is_neste
 
 
 def _read_string(scanner: Scanner, sink: Sink, is_nested: bool) -> Scan[bool]:
-    """Inside brackets, a quote ends the string only if what follows could follow a value."""
-    quote = scanner.take()
+    """Inside brackets, a quote that does not end the value is a stray one, and is escaped."""
+    quote, num_strays = scanner.take(), 0
     sink('"')
     while stop := (yield from scanner.up_to(_STRING_STOP, sink)):
         scanner.take()
         if stop == "\\":
             sink((yield from _escape(scanner)))
-        elif stop == quote and (not is_nested or (yield from _value_has_ended(scanner))):
+        elif stop == quote and (not is_nested or (yield from _value_has_ended(scanner, num_strays))):
             sink('"')
             return True
         else:
+            num_strays += stop == quote
             sink(dump(stop)[1:-1])
     return False
 
 
-def _value_has_ended(scanner: Scanner) -> Scan[bool]:
+def _value_has_ended(scanner: Scanner, num_strays: int) -> Scan[bool]:
+    """After a quote. Stray ones come in pairs: to end at the second would cut `f({a: "b"})` short, as valid JSON."""
+    if num_strays % 2:
+        return num_strays == 1 and bool(_CALL_END.match((yield from scanner.peek(_MAX_CALL_END))))
     blanks = yield from scanner.skip()
     next_one = yield from scanner.peek()
     has_left = yield from scanner.sees("</tool", "</function")

@@ -38,6 +38,7 @@ class Function:
     parameters: Schema
     strict: bool = False
     expansion: Expansion = field(default_factory=Expansion)
+    input_grammar: str = ""  # in Lark, of a custom tool's input
 
     def resolve(self, schema: Any) -> Schema:
         """`schema`, a part of the parameters, with a local $ref at its top followed."""
@@ -106,9 +107,18 @@ class Toolbox:
     functions: Mapping[str, Function]  # those that may be called
     required: bool = False
     parallel: bool = True
+    is_narrowed: bool = False  # whether the prompt shows other functions too
+
+    @property
+    def forced_custom(self) -> Function | None:
+        """The function that must be called, if there is only one and its input has a grammar."""
+        if not self.required or len(self.functions) != 1:
+            return None
+        (function,) = self.functions.values()
+        return function if function.input_grammar else None
 
     def find(self, written: str) -> Function | None:
-        """The function that a model means by this name, which may have a prefix or the wrong case."""
+        """The function that a model means by this name, which may have the wrong prefix, namespace or case."""
         if written in self.functions:
             return self.functions[written]
         plain = written.strip().removeprefix("functions.").casefold()
@@ -120,7 +130,12 @@ class Toolbox:
         found: dict[str, list[Function]] = {}
         for name, function in self.functions.items():
             found.setdefault(name.casefold(), []).append(function)
-        return found
+        shortened: dict[str, list[Function]] = {}
+        for name, function in self.functions.items():
+            namespace, _, member = name.casefold().rpartition("__")
+            for spelling in (member, f"{namespace}.{member}") if namespace and member else ():
+                shortened.setdefault(spelling, []).append(function)
+        return shortened | found
 
     @cached_property
     def parameter_types(self) -> dict[str, dict[str, set[str]]]:

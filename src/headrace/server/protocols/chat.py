@@ -94,7 +94,7 @@ class ChatReply(ChoicesReply):
         if reasoning and self._shows_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients are split between the two
         if choice.calls:
-            message["tool_calls"] = [self._call(block, block.text) for block in choice.calls]
+            message["tool_calls"] = [self._call(choice, block, block.text) for block in choice.calls]
         return {"message": message, "logprobs": self._logprobs(choice.output)}
 
     def chunk_fields(self, progress: Progress, *, first: bool) -> Json | None:
@@ -107,14 +107,14 @@ class ChatReply(ChoicesReply):
             elif block.kind == "call" and self._tools.callee(block.name).is_custom:
                 held += [block] * is_new
             elif block.kind == "call":
-                fragment = self._call(block, "") if is_new else {"function": {"arguments": ""}}
+                fragment = self._call(progress.choice, block, "") if is_new else {"function": {"arguments": ""}}
                 call = calls.setdefault(block.call_index, {"index": block.call_index, **fragment})
                 call["function"]["arguments"] += text
             elif self._shows_reasoning:
                 delta["reasoning"] = delta["reasoning_content"] = text
         while held and (progress.delta.finished() or any(edit.block.index > held[0].index for edit in progress.edits)):
             block = held.pop(0)
-            calls[block.call_index] = {"index": block.call_index, **self._call(block, block.text)}
+            calls[block.call_index] = {"index": block.call_index, **self._call(progress.choice, block, block.text)}
         if calls:
             delta["tool_calls"] = [calls[index] for index in sorted(calls)]
         logprobs = self._logprobs(progress.delta)
@@ -137,8 +137,8 @@ class ChatReply(ChoicesReply):
             "bytes": list(self.token_bytes(token)),
         }
 
-    def _call(self, block: Block, arguments: str) -> Json:
+    def _call(self, choice: Choice, block: Block, arguments: str) -> Json:
         if self._tools.callee(block.name).is_custom:
-            custom = {"name": block.name, "input": custom_input(arguments)}
+            custom = {"name": block.name, "input": custom_input(arguments, is_cut=choice.is_cut_in(block))}
             return {"id": block.call_id, "type": "custom", "custom": custom}
         return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}

@@ -125,24 +125,28 @@ class ResponsesReply(BlocksReply):
         return f"{_ID_PREFIXES[self._kind(block)]}_{self._id}{block.index}"
 
     def _item(self, block: Block, *, done: bool) -> Json:
-        cut = self.choice.finish_reason == "length" and block is self.choice.blocks[-1]
+        cut = self.choice.is_cut_in(block)
         item: Json = {
             "id": self._item_id(block),
             "status": "in_progress" if not done else "incomplete" if cut else "completed",
         }
         if block.kind == "call":
-            return item | self._call(block, done=done)
+            return item | self._call(block, done=done, is_cut=cut)
         item["content"] = [self._part(block, done=True)] if done else []
         if block.kind == "content":
             return item | {"type": "message", "role": "assistant"}
         packed = {"encrypted_content": pack_thought(block.text)} if done and self._packs_thoughts else {}
         return item | {"type": "reasoning", "summary": [], **packed}
 
-    def _call(self, block: Block, *, done: bool) -> Json:
+    def _call(self, block: Block, *, done: bool, is_cut: bool) -> Json:
         name, namespace, is_custom = self._tools.callee(block.name)
         call = {"call_id": block.call_id, "name": name} | ({"namespace": namespace} if namespace else {})
         if is_custom:
-            return {"type": "custom_tool_call", **call, "input": custom_input(block.text) if done else ""}
+            return {
+                "type": "custom_tool_call",
+                **call,
+                "input": custom_input(block.text, is_cut=is_cut) if done else "",
+            }
         return {"type": "function_call", **call, "arguments": block.text if done else ""}
 
     def _part(self, block: Block, *, done: bool) -> Json:

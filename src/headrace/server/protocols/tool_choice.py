@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from headrace.core.checks import show
+from headrace.core.log import log_rarely
 from headrace.core.schema import FirstOf, Items, Schema, Unchecked, Verbatim
 from headrace.frontend.conversation import Conversation
 from headrace.server import limits
@@ -47,6 +49,11 @@ ToolChoice = Annotated[
 
 def choose_tools(conversation: Conversation, choice: ToolChoice, offered: OfferedTools) -> None:
     conversation.tools = offered.functions
+    conversation.input_grammars = {
+        name: grammar.definition for name, grammar in offered.grammars.items() if grammar.syntax == "lark"
+    }
+    if isinstance(choice, NestedAllowedTools):
+        choice = choice.allowed_tools
     match choice:
         case str():
             conversation.tool_choice = choice
@@ -54,8 +61,6 @@ def choose_tools(conversation: Conversation, choice: ToolChoice, offered: Offere
             raise refuse_hosted(choice.type)
         case NestedChoice() | FlatChoice():
             conversation.force_call(*_names(choice, offered))
-        case NestedAllowedTools():
-            choose_tools(conversation, choice.allowed_tools, offered)
         case AllowedTools():
             limits.at_most("allowed tools", len(choice.tools), limits.MAX_TOOLS)
             conversation.tool_choice = choice.mode
@@ -63,6 +68,19 @@ def choose_tools(conversation: Conversation, choice: ToolChoice, offered: Offere
     is_callable = conversation.tools and conversation.allowed_tools != []
     if conversation.tool_choice == "required" and offered.hosted and not is_callable:
         raise refuse_hosted(offered.hosted[0])
+    _note_unenforced_grammars(conversation, offered)
+
+
+def _note_unenforced_grammars(conversation: Conversation, offered: OfferedTools) -> None:
+    if not offered.grammars or (toolbox := conversation.toolbox()) is None or toolbox.forced_custom:
+        return
+    enforced = ("regex",) if toolbox.required else ()
+    if names := [name for name, one in offered.grammars.items() if one.syntax not in enforced]:
+        log_rarely(
+            "The grammars of the custom tools %s are described to the model, but not enforced. To enforce one, force "
+            "its tool with tool_choice.",
+            show(names),
+        )
 
 
 def _names(tool: str | NamedFunction | Named | Hosted, offered: OfferedTools) -> list[str]:

@@ -13,9 +13,11 @@ from headrace.core.schema import Expected, Items, Schema, Verbatim
 from headrace.server import limits
 from headrace.server.protocols.common import Json
 from headrace.server.protocols.fields import FEW_TOOLS, Function, FunctionName, Tool
+from headrace.text.loose_json import parse_json
 from headrace.text.message_schema import CUSTOM_INPUT
 
 _OWN_TYPES = ("function", "custom", "namespace", "allowed_tools")
+_ENDINGS = ("", "}", '"}')  # that arguments lack where a limit has cut them short
 
 
 class FlatFunction(Function):
@@ -40,9 +42,14 @@ class Custom(Verbatim):
     description: str | None = None
     format: InputFormat | None = None
 
+    @property
+    def grammar(self) -> InputGrammar | None:
+        grammar = self.format and (self.format.grammar or self.format)
+        return grammar if grammar and grammar.definition else None
+
     def as_function(self) -> Json:
         text = {"type": "string", "description": "The tool's whole input, as plain text."}
-        if self.format and (grammar := self.format.grammar or self.format).definition:
+        if grammar := self.grammar:
             text["description"] += f" It must follow this {grammar.syntax} grammar:\n{grammar.definition}"
             if grammar.syntax == "regex":
                 text["pattern"] = f"^(?:{grammar.definition})$"
@@ -123,11 +130,12 @@ def refuse_hosted(kind: object) -> RequestError:
     )
 
 
-def custom_input(arguments: str) -> str:
+def custom_input(arguments: str, *, is_cut: bool) -> str:
     """The text in a call's arguments. A model may give its one parameter another name."""
-    try:
-        values = msgspec.json.decode(arguments, type=dict)
-    except (msgspec.DecodeError, RecursionError):  # cut short
+    for ending in _ENDINGS if is_cut else ("",):
+        if isinstance(values := parse_json(arguments + ending), dict):
+            break
+    else:
         return arguments
     value = values.get(CUSTOM_INPUT, next(iter(values.values()), "") if len(values) <= 1 else values)
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
@@ -138,7 +146,8 @@ class OfferedTools:
 
     def __init__(self, tools: Iterable[ResponsesTool | ChatTool]) -> None:
         self.hosted: list[str] = []
-        self._functions: dict[str, Json] = {}  # these two are by the name that the model sees
+        self.grammars: dict[str, InputGrammar] = {}  # these three are by the name that the model sees
+        self._functions: dict[str, Json] = {}
         self._callees: dict[str, Callee] = {}
         for tool in tools:
             match tool:
@@ -162,17 +171,15 @@ class OfferedTools:
         return list(self._functions.values())
 
     def callee(self, called: str) -> Callee:
-        """Prompts speak of a tool without its namespace, or with a dot after it, so models may too."""
-        if called in self._callees:
-            return self._callees[called]
-        meant = [one for one in self._callees.values() if called in (one.name, f"{one.namespace}.{one.name}")]
-        return meant[0] if len(meant) == 1 else Callee(called)
+        return self._callees.get(called, Callee(called))
 
     def names_of(self, name: str, namespace: str | None = None) -> list[str]:
         """The functions that a tool_choice means. A namespace's own name means all of them."""
-        callee = self.callee(function_name(name, namespace))
-        if (shown := function_name(callee.name, callee.namespace)) in self._callees:
+        if (shown := function_name(name, namespace)) in self._callees:
             return [shown]
+        meant = [member for member, one in self._callees.items() if shown in (one.name, f"{one.namespace}.{one.name}")]
+        if len(meant) == 1:
+            return meant
         return [member for member, one in self._callees.items() if one.namespace == name] or [shown]
 
     def _add(self, tool: Custom | FlatFunction, namespace: str | None = None, preface: str | None = None) -> None:
@@ -185,9 +192,12 @@ class OfferedTools:
             about = f"About all the tools named {function_name('*', namespace)}: {preface}"
             function["description"] = f"{tool.description}\n\n{about}" if tool.description else about
         self._keep(Callee(tool.name, namespace, isinstance(tool, Custom)), {"type": "function", "function": function})
+        if isinstance(tool, Custom) and tool.grammar:
+            self.grammars[function["name"]] = tool.grammar
 
     def _keep(self, callee: Callee, tool: Json) -> None:
         shown = function_name(callee.name, callee.namespace)
         if self._callees.get(shown, callee).name != callee.name:
             raise RequestError(f"Two tools would both be shown to the model as {show(shown)}. Rename one.")
         self._callees[shown], self._functions[shown] = callee, tool
+        self.grammars.pop(shown, None)
