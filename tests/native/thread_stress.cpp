@@ -1,5 +1,6 @@
 // Works the thread pool and the exchanges hard, for ThreadSanitizer. All the data that tasks share is plain memory, so
 // any ordering that the runtime fails to give is a reported race.
+#include <dlfcn.h>
 #include <sched.h>
 
 #include <barrier>
@@ -10,6 +11,7 @@
 #include <random>
 #include <stdexcept>
 
+#include "runtime/affinity.h"
 #include "runtime/exchange.h"
 
 namespace headrace {
@@ -106,6 +108,20 @@ void run_growing_loops(int max_threads, int num_loops) {
   }
 }
 
+const pthread_t main_thread = pthread_self();
+std::atomic<bool> main_is_moving{false};
+
+// A pool's first loop sends its caller home. To the worker, that move looks like a lost core.
+void send_callers_home(int num_pools) {
+  for (int count = 0; count < num_pools; ++count) {
+    ThreadPool pool(2, {{{current_cpu() == 0}, 2}});
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    pool.enter();
+    pool.run(2, [](int, int) {});
+    pool.leave();
+  }
+}
+
 // Shares are uneven or empty, and a few are too large for one round.
 void gather(Exchange& exchange, int num_gathers) {
   ThreadPool pool(2);
@@ -165,6 +181,22 @@ void gather_by_carrying(int size, int num_gathers) {
 }  // namespace
 }  // namespace headrace
 
+#ifdef __linux__
+// If two moves of one thread overlapped, one would take the other's narrowed mask for the thread's own and restore
+// that.
+extern "C" int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t* mask) noexcept {
+  using namespace headrace;
+  static const auto set = reinterpret_cast<decltype(&pthread_setaffinity_np)>(dlsym(RTLD_NEXT, __func__));
+  if (thread == main_thread) expect(!main_is_moving, "nobody to move a thread that is moving itself");
+  if (thread == main_thread && thread == pthread_self()) {
+    main_is_moving = true;
+    std::this_thread::sleep_for(std::chrono::microseconds(300));
+    main_is_moving = false;
+  }
+  return set(thread, size, mask);
+}
+#endif
+
 // An argument multiplies the work.
 int main(int argc, char** argv) {
   using namespace headrace;
@@ -173,6 +205,7 @@ int main(int argc, char** argv) {
   for (const int num_threads : {1, 2, 3, 9}) num_by_workers += run_loops(num_threads, 1000 * scale);
   for (int num_loops = 0; num_loops < 60; ++num_loops) run_loops(4, num_loops % 3);  // pools that stop as they start
   for (const int num_threads : {1, 2, 3, 9}) run_growing_loops(num_threads, 500 * scale);
+  send_callers_home(100 * scale);
   expect(num_by_workers > 0, "workers to run some tasks");
   for (const int size : {1, 2, 3}) gather_in_shared_memory(size, 150 * scale);
   gather_by_carrying(3, 50 * scale);
