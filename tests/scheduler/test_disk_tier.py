@@ -1,6 +1,8 @@
 """The disk tier under the scheduler, with a back end that notices a block or a state in the wrong place."""
 
+import os
 import random
+import shutil
 import threading
 from collections import deque
 
@@ -195,3 +197,23 @@ def test_a_slow_writer_holds_up_nobody_and_little_memory(tmp_path, monkeypatch):
     may_go_on.set()
     engine.disk.flush()
     assert Engine(tmp_path, make_layout()).run(tokens(300)) == 288
+
+
+def test_saving_keeps_up_with_steps_that_compute_more_than_a_piece(tmp_path, monkeypatch):
+    """Each prompt evicts the one before from memory."""
+    monkeypatch.setattr(saver, "PIECE_BYTES", ENTRY_BYTES)
+    engine, prompts = Engine(tmp_path, make_layout(7, 500)), [tokens(100, seed) for seed in range(3)]
+    for prompt in prompts:
+        engine.add(prompt)
+        engine.step()
+    engine.disk.flush()
+    assert [engine.run(prompt) for prompt in prompts] == [96] * 3
+
+
+def test_a_folder_that_is_deleted_during_a_write_does_not_stop_the_next(tmp_path, monkeypatch, caplog):
+    engine, replace = Engine(tmp_path / "cache", make_layout()), os.replace
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *paths: shutil.rmtree(tmp_path / "cache") or replace(*paths))
+        engine.run(tokens(40))
+    assert [engine.run(tokens(40)) for _ in range(2)] == [0, 32]
+    assert not caplog.text

@@ -8,8 +8,8 @@ import numpy as np
 from headrace.core.cache_groups import Planes
 from headrace.scheduler.cache.disk.folder import Bytes
 
-# The most that is copied out of the back end or into it between two steps, unless one entry is larger. It takes about
-# 20 ms where the memory has yet to be committed.
+# The most that is copied out of the back end or into it between two steps, unless one entry is larger or the step has
+# computed more. It takes about 20 ms where the memory has yet to be committed.
 PIECE_BYTES = 32 << 20
 
 

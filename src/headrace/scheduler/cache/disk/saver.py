@@ -44,30 +44,32 @@ class Saver:
         self._writer = _Writer(folder)
         self._worker = Worker("headrace-disk-writer")
         self._unsaved: OrderedDict[Entry, int] = OrderedDict()
+        self._num_new_bytes = 0  # offered since the last `advance`
         self._copies: deque[_Copy] = deque()
         self._jobs: deque[tuple[Future[Uses | None], int]] = deque()  # each with the bytes that it holds
         self._submit(partial(self._writer.attempt, folder.trim), 0)
 
     def offer(self, uses: Uses) -> None:
         """Entries that the steps begun so far leave in the cache."""
-        for entry, used_ns in uses.items():
-            if len(self._unsaved) < _MAX_UNSAVED:
-                self._unsaved[entry] = max(used_ns, self._unsaved.get(entry, 0))
+        self._num_new_bytes += sum(self._formats[entry.group].num_bytes for entry in uses)
+        self._enqueue(uses)
 
     def refresh(self, uses: Uses) -> None:
         """Entries that a sequence has found in the cache. Those that the disk has lost are saved again."""
-        self.offer({entry: uses.pop(entry) for entry in list(uses) if entry in self._unsaved})
+        self._enqueue({entry: uses.pop(entry) for entry in list(uses) if entry in self._unsaved})
         if uses and self._num_pending_bytes < 2 * _MAX_PENDING_BYTES:
             self._submit(partial(_touch_all, self._folder, uses), len(uses) * _USE_BYTES)
 
     def advance(self, num_finished: int, num_in_flight: int) -> None:
         """Between steps, of which so many have finished and are in flight. It waits for none, nor for the disk."""
         while self._jobs and self._jobs[0][0].done():
-            self.offer(self._jobs.popleft()[0].result() or {})
+            self._enqueue(self._jobs.popleft()[0].result() or {})
         if self._writer.is_paused:
             self._unsaved.clear()
-        if self._unsaved and self._num_pending_bytes < _MAX_PENDING_BYTES:
-            self._begin_copies(num_finished + num_in_flight)
+        if self._unsaved and (room := _MAX_PENDING_BYTES - self._num_pending_bytes) > 0:
+            # A large model's step computes more than a piece, and would otherwise outrun even the fastest disk.
+            self._begin_copies(max(PIECE_BYTES, min(room, self._num_new_bytes)), num_finished + num_in_flight)
+        self._num_new_bytes = 0
         while self._copies and (self._copies[0].due_step <= num_finished or not num_in_flight):
             self._write(self._copies.popleft())
 
@@ -98,10 +100,15 @@ class Saver:
         copying = sum(len(copy.uses) * self._formats[copy.group].num_bytes for copy in self._copies)
         return copying + sum(num_bytes for _, num_bytes in self._jobs)
 
-    def _begin_copies(self, due_step: int) -> None:
+    def _enqueue(self, uses: Uses) -> None:
+        for entry, used_ns in uses.items():
+            if len(self._unsaved) < _MAX_UNSAVED:
+                self._unsaved[entry] = max(used_ns, self._unsaved.get(entry, 0))
+
+    def _begin_copies(self, max_bytes: int, due_step: int) -> None:
         chosen: dict[CacheGroup, tuple[Uses, list[int]]] = {}
         num_bytes = 0
-        while self._unsaved and num_bytes < PIECE_BYTES:
+        while self._unsaved and num_bytes < max_bytes:
             entry, used_ns = self._unsaved.popitem(last=False)
             entry_bytes = self._formats[entry.group].num_bytes
             index = self._caches[entry.group].locate(entry.prefix_hash)
@@ -120,7 +127,7 @@ class Saver:
         self._submit(partial(self._writer.attempt, write), len(copy.uses) * format.num_bytes)
 
     def _submit(self, job: Callable[[], Uses | None], num_bytes: int) -> None:
-        """What `job` returns is offered."""
+        """The entries that `job` returns are saved."""
         self._jobs.append((self._worker.submit(job), num_bytes))
 
 
@@ -138,6 +145,8 @@ class _Writer:
     def attempt(self, change: Callable[[], None]) -> None:
         try:
             change()
+        except FileNotFoundError:
+            pass  # The user has just deleted the folder, and the next write makes it again.
         except (OSError, MemoryError) as error:
             if self._failed_at is None:
                 logger.warning(
