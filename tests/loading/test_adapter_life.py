@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.adapters import write_adapter
 from support.checkpoints import edit_json, write_tiny
 from support.commands import headrace
-from support.scheduling import make_scheduler
+from support.scheduling import FakeBackend, make_scheduler
 from support.scoring import random_tokens
 from support.servers import HI, Server
 
@@ -79,6 +79,19 @@ def test_waiting_for_a_slot_is_fair():
         running.append(sorted(scheduler.queues.running))
         scheduler.remove(finished)
     assert running == [[0, 1, 4, 5], [1, 2, 4, 5], [1, 3, 4, 5], [3, 4, 5], [3, 5, 6]]
+
+
+@pytest.mark.parametrize(("priority", "expected"), [(-1, [1, 2, 4]), (0, [0, 3, 4]), (1, [0, 1, 2, 3])])
+def test_an_urgent_request_takes_a_slot_that_only_less_urgent_ones_hold(priority, expected):
+    scheduler, backend = make_scheduler(adapters=AdapterSlots(2, lambda *_: None)), FakeBackend()
+    for index, (name, own) in enumerate([("a", 0), ("b", 1), ("b", 1), ("a", 2), ("c", priority)]):
+        adapter = AdapterRef(name, b"", "", name)
+        request = Request(id=index, prompt_token_ids=[1], max_tokens=50, adapter=adapter, priority=own)
+        scheduler.add(TokenSequence(request, scheduler.max_length))
+        for _ in range(4):
+            scheduler.update(backend.step(scheduler.schedule()))
+    assert sorted(scheduler.queues.running) == expected
+    assert scheduler.num_preemptions == (2 if priority < 1 else 0)
 
 
 def setting(**changes):

@@ -41,6 +41,10 @@ class Queues:
         self._lines: dict[int, _Line] = {}  # by priority, of those that any running or waiting request has
         self._priorities: list[int] = []  # the same, the most urgent first
 
+    @property
+    def num_unpaused(self) -> int:
+        return len(self.running) + self.num_waiting
+
     def waiting(self) -> Iterator[TokenSequence]:
         """In the order of their turns."""
         for queue in self._queues():

@@ -1,6 +1,6 @@
 """Continuous batching: moves requests between waiting and running, and makes each step's batch.
 
-The policy says who takes part, the room how many rows a prompt gets, and the cache manager whether there is memory.
+The streams get their rows first. admission.py then fills the room that they leave with prompts.
 """
 
 import math
@@ -9,9 +9,9 @@ from collections import deque
 from itertools import islice
 
 from headrace.core.batch import Batch, Result
-from headrace.core.errors import RequestError
 from headrace.core.request import Update
 from headrace.scheduler import policy
+from headrace.scheduler.admission import Admission
 from headrace.scheduler.cache.manager import CacheManager
 from headrace.scheduler.cost import StepCost
 from headrace.scheduler.policy import StepLimits
@@ -21,9 +21,6 @@ from headrace.scheduler.sequence import TokenSequence
 from headrace.scheduler.speculation import Speculator
 from headrace.scheduler.step import ScheduledStep
 from headrace.scheduler.stopwatch import Stopwatch
-
-_MAX_PROMPTS = 8  # that are partly read. Each holds the memory of its whole length
-_LOOKAHEAD = 64  # of the callers in line, those that may pass a long prompt
 
 
 class Scheduler:
@@ -97,14 +94,12 @@ class Scheduler:
         self._displaced = None
         step, num_preemptions = ScheduledStep(self.cache, self.speculator), self.num_preemptions
         room, prompts = self._continue_running(step, pending)
-        may_admit = self.queues.num_waiting and self.num_preemptions == num_preemptions
         if room:
-            if may_admit and any(num_rows < prompt.num_unread for prompt, num_rows in prompts.items()):
-                self._admit_passing(step, room, prompts)
-            for prompt, num_rows in prompts.items():
-                self._add_prompt(step, room, prompt, num_rows)
-            if may_admit:
-                self._admit_waiting(step, room, list(prompts))
+            admission = Admission(self.cache, self._limits, self.queues, step, room)
+            try:
+                admission.fill(prompts, may_admit=self.num_preemptions == num_preemptions)
+            finally:  # so that a refusal outlives a restart
+                self._record(admission)
         if not step.num_chunks:
             return Batch()
         step.add_drafts(
@@ -150,7 +145,7 @@ class Scheduler:
             self._stopwatch.reset()
 
     def _free_seats(self, num_chunks: int) -> int:
-        return policy.free_seats(self._limits, len(self.sequences) - len(self.queues.paused), num_chunks)
+        return policy.free_seats(self._limits, self.queues.num_unpaused, num_chunks)
 
     @property
     def _has_rivals(self) -> bool:
@@ -203,13 +198,6 @@ class Scheduler:
             self._preempt(self.queues.last_running())
         return False
 
-    def _add_prompt(self, step: ScheduledStep, room: Room, prompt: TokenSequence, num_rows: int) -> None:
-        if num_rows:
-            has_grown = self.cache.grow(prompt, prompt.num_begun, prompt.num_begun + num_rows)
-            assert has_grown, "it has grown already, or the cache has just admitted it"
-            room.take(prompt, num_rows)
-            step.add(prompt, num_rows)
-
     def _set_aside(self, sequence: TokenSequence) -> None:
         self.queues.take_out(sequence)
         self.cache.release(sequence)
@@ -219,95 +207,15 @@ class Scheduler:
         self.queues.enqueue(sequence, at_front=True)
         self.num_preemptions += 1
 
-    def _admit_passing(self, step: ScheduledStep, room: Room, prompts: dict[TokenSequence, int]) -> None:
-        """Admits other callers' requests beside `prompts`, which would fill the step, and lowers the rows of those.
-
-        How much of a prompt is cached shows only once it is admitted. So a long one is admitted too, for a few rows.
-        """
-        queues, limits, oldest = self.queues, self._limits, next(iter(prompts))
-        unfinished, num_chunks = dict(prompts), step.num_chunks
-        passed_over: set[TokenSequence] = set()
-        while not policy.is_full(limits, len(queues.running)):
-            firsts = [first for first in islice(queues.firsts(), _LOOKAHEAD) if first not in passed_over]
-            if not (firsts and (sequence := self.cache.next_in_line(iter(firsts)))):
-                break
-            passed_over.add(sequence)
-            leaves_half, length = sequence.priority >= oldest.priority, len(sequence.token_ids)
-            is_ahead = policy.is_far_ahead(limits, queues.num_running_by_caller, sequence.caller)
-            if is_ahead or not policy.may_pass(limits, sequence, unfinished):
-                continue
-            if not (num_fitting := room.rows_for(sequence, length, leaves_half=leaves_half)):
-                break
-            if leaves_half and len(unfinished) >= _MAX_PROMPTS and num_fitting < length:
-                continue
-            if not self._admit(sequence):
-                if sequence.request.id in self.sequences and not self.cache.is_computing_prefix(sequence):
-                    break
-                continue
-            (num_wanted,) = self.cache.cut([sequence], [sequence.num_unread])
-            if (num_rows := room.rows_for(sequence, num_wanted, leaves_half=leaves_half)) < num_wanted:
-                num_rows = max(1, num_rows // len(firsts))
-            self._add_prompt(step, room, sequence, num_rows)
-            if sequence.num_unread:
-                unfinished[sequence] = num_rows
-        if step.num_chunks > num_chunks:
-            if step.num_chunks - num_chunks > len(unfinished) - len(prompts):
-                room.hurry()
-            prompts.update(zip(prompts, room.shares(list(prompts), list(prompts.values())), strict=True))
-            prompts.update(dict.fromkeys(unfinished.keys() - prompts.keys(), 0))  # which have had their rows
-
-    def _admit_waiting(self, step: ScheduledStep, room: Room, unfinished: list[TokenSequence]) -> None:
-        """In the order of the line, once the `unfinished` prompts leave room."""
-        queues, limits = self.queues, self._limits
-        while queues.num_waiting and (sequence := self.cache.next_in_line(queues.waiting())):
-            if policy.is_far_ahead(limits, queues.num_running_by_caller, sequence.caller):
-                return
-            if policy.is_full(limits, len(queues.running)):
-                self._make_way_for(sequence)
-                return
-            if self._free_seats(step.num_chunks) <= 0 or not policy.are_nearly_read(unfinished):
-                return
-            num_needed = len(sequence.token_ids) if limits.whole_prompts else 1
-            if step.num_chunks and room.rows_for(sequence, num_needed) < num_needed:
-                return
-            if not self._admit(sequence):
-                if sequence.request.id in self.sequences:
-                    return
-                continue
-            (num_rows,) = self.cache.cut([sequence], [sequence.num_unread])
-            if not limits.whole_prompts:
-                num_rows = max(1, room.rows_for(sequence, num_rows))
-            self._add_prompt(step, room, sequence, num_rows)
-            if sequence.num_unread:
-                unfinished.append(sequence)
-
-    def _admit(self, sequence: TokenSequence) -> bool:
-        """After True, it must be added to the step at once. After False, it either waits or has been refused."""
-        try:
-            if self.cache.admit(sequence):
-                self._start_running(sequence)
-                return True
-            if not self.cache.is_computing_prefix(sequence):
-                self._make_way_for(sequence)
-        except RequestError as error:
-            self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", str(error)))
-            self.remove(sequence.request.id)
-        return False
-
-    def _make_way_for(self, sequence: TokenSequence) -> None:
-        """It has found no place. A request that is less urgent gives way, or one of a caller that has many more."""
-        queues = self.queues
-        if queues.running and (last := queues.last_running()).priority > sequence.priority:
-            self._displaced = last
-        elif (caller := policy.caller_to_displace(queues.num_running_by_caller, sequence.caller)) is not None:
-            last = queues.last_running(caller)
-            self._displaced = last if last.priority == sequence.priority else None
-
-    def _start_running(self, sequence: TokenSequence) -> None:
-        request = sequence.request
-        self.queues.start(sequence)
-        if sequence.num_cached_tokens is None:  # and otherwise it was counted before it was preempted
-            sequence.num_cached_tokens = max(0, sequence.num_computed - request.num_virtual_tokens)
-            sequence.admitted_at = time.monotonic()
-            self.num_prompt_tokens += sequence.num_prompt_tokens - request.num_virtual_tokens
-            self.num_cached_tokens += sequence.num_cached_tokens
+    def _record(self, admission: Admission) -> None:
+        self._displaced = admission.displaced
+        for sequence, error in admission.refused.items():
+            del self.sequences[sequence.request.id]
+            self._refusals.append(Update(sequence.request.id, [], 0, time.monotonic(), None, "error", error))
+        for sequence in admission.started:
+            if sequence.num_cached_tokens is None:  # and otherwise it was counted before it was preempted
+                num_virtual = sequence.request.num_virtual_tokens
+                sequence.num_cached_tokens = max(0, sequence.num_computed - num_virtual)
+                sequence.admitted_at = time.monotonic()
+                self.num_prompt_tokens += sequence.num_prompt_tokens - num_virtual
+                self.num_cached_tokens += sequence.num_cached_tokens
