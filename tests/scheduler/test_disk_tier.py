@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from support.scheduling import FakeBackend, audit, make_layout, make_scheduler, next_token
 
+from headrace.core.adapters import AdapterRef
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.request import Request
+from headrace.scheduler.cache.adapter_slots import AdapterSlots
 from headrace.scheduler.cache.disk import entry_format, saver
 from headrace.scheduler.cache.disk.folder import PrefixFolder
 from headrace.scheduler.sequence import TokenSequence
@@ -45,8 +47,8 @@ class StoringBackend(FakeBackend):
 
 
 class Engine:
-    def __init__(self, path, layout, *, max_bytes=1 << 30, depth=1):
-        self.scheduler, self.backend = make_scheduler(layout, depth=depth), StoringBackend(layout)
+    def __init__(self, path, layout, *, max_bytes=1 << 30, **options):
+        self.scheduler, self.backend = make_scheduler(layout, **options), StoringBackend(layout)
         self.folder = PrefixFolder(path, max_bytes, "0" * 64)
         self.scheduler.cache.add_disk(self.folder, self.backend)
         self.disk = self.scheduler.cache.disk
@@ -217,3 +219,19 @@ def test_a_folder_that_is_deleted_during_a_write_does_not_stop_the_next(tmp_path
         engine.run(tokens(40))
     assert [engine.run(tokens(40)) for _ in range(2)] == [0, 32]
     assert not caplog.text
+
+
+def test_an_urgent_request_takes_no_adapters_slot_while_its_prefix_is_read(tmp_path, monkeypatch):
+    engine = Engine(tmp_path, make_layout(), adapters=AdapterSlots(1, lambda *_: None))
+    engine.run(tokens(40))
+    may_read, read = threading.Event(), PrefixFolder.read
+    monkeypatch.setattr(PrefixFolder, "read", lambda *arguments: may_read.wait(10) and read(*arguments))
+    urgent = engine.add(tokens(40), adapter=AdapterRef("a", b"", "", "a"))
+    engine.add(tokens(3, 1), 100, adapter=AdapterRef("b", b"", "", "b"), priority=1)
+    for _ in range(5):
+        engine.step()
+    may_read.set()
+    while engine.scheduler.sequences:
+        engine.step()
+    assert engine.num_cached[urgent] == 32
+    assert engine.scheduler.num_preemptions <= 1

@@ -137,5 +137,6 @@ class Admission:
         adapters, queues = self._cache.adapters, self._queues
         if not (adapters and (first := next(queues.waiting(), None))):
             return
-        if not policy.is_far_ahead(self._limits, queues.num_running_by_caller, first.caller):
+        is_ahead = policy.is_far_ahead(self._limits, queues.num_running_by_caller, first.caller)
+        if not (is_ahead or self._cache.is_computing_prefix(first)):  # or the holders would only take the slot back
             self.displaced = adapters.to_displace(first, queues.running.values()) or self.displaced
