@@ -186,3 +186,13 @@ def test_a_step_is_not_charged_for_waiting_behind_another(is_pipeline, expected)
     stopwatch.stop()
     stopwatch.stop()
     assert lessons == expected
+
+
+def test_a_callers_more_urgent_requests_do_not_make_its_others_give_way_at_every_step():
+    machine = Machine(max_num_seqs=2)
+    machine.add(0, 5, max_tokens=40, caller=0)
+    machine.add(1, 5, max_tokens=20, caller=0, priority=1)
+    machine.step()
+    machine.add(2, 5, caller=1, priority=1)
+    machine.finish()
+    assert machine.scheduler.num_preemptions == 0

@@ -127,10 +127,8 @@ class Admission:
         queues = self._queues
         if queues.running and (last := queues.last_running()).priority > sequence.priority:
             self.displaced = last
-        elif (caller := policy.caller_to_displace(queues.num_running_by_caller, sequence.caller)) is not None:
-            last = queues.last_running(caller)
-            if last.priority == sequence.priority:
-                self.displaced = last
+        elif (caller := policy.caller_to_displace(queues.num_running_as_urgent(sequence), sequence.caller)) is not None:
+            self.displaced = queues.last_running(caller)
 
     def _make_way_for_adapter(self) -> None:
         """If the first in line lacks a slot for its adapter, a slot that only less urgent requests hold is emptied."""

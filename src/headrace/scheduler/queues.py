@@ -59,6 +59,10 @@ class Queues:
         running = list(self.running.values())
         return sorted(running, key=attrgetter("priority")) if len(self._lines) > 1 else running
 
+    def num_running_as_urgent(self, sequence: TokenSequence) -> Counter[int]:
+        """By caller, the running requests of this one's priority. Only these decide the turns in its line."""
+        return self._lines[sequence.priority].num_running
+
     def last_running(self, caller: int | None = None) -> TokenSequence:
         """The one that gives way first."""
         return next(one for one in reversed(self.in_order()) if caller in (None, one.caller))
