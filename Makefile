@@ -5,7 +5,8 @@ CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # What reaches all the native code in a minute or two. `make sanitize SANITIZED_TESTS=...` runs others.
-SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native tests/backends/test_ops.py tests/backends/test_sampler.py \
+SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native/test_boundary.py tests/backends/test_ops.py tests/backends/test_sampler.py \
+	tests/backends/test_isa_choice.py tests/weights/test_gguf_types.py \
 	tests/backends/test_head_screen.py tests/backends/test_kv_cache.py tests/weights/test_weight_cache.py \
 	tests/weights/test_gguf.py::test_the_kernels_hold_each_types_exact_values \
 	tests/engine/test_same_bits.py::test_in_a_crowd_with_any_chunks_and_threads \
