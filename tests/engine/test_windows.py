@@ -137,7 +137,7 @@ def test_the_cache_options_keep_their_meanings(windowed):
     for llm, length in ((load(1, **given), 352), (load(1, kv_cache_tokens=160), 352)):
         (output,) = llm.generate(STEM[:150], SamplingParams(max_tokens=999, ignore_eos=True))[0].outputs
         assert (len(output.token_ids), output.finish_reason) == (length - 150, "length")
-        with pytest.raises(RequestError, match=f"to {length} tokens"):
+        with pytest.raises(RequestError, match=f"length is {length} tokens with this KV cache"):
             llm.generate(STEM[: length + 1])
 
 

@@ -6,6 +6,7 @@ The grammar describes plain text and not a string of JSON, so this call is writt
 from collections.abc import Callable
 
 from headrace.core.structured import StructuredOutputsParams
+from headrace.text.call_forms import CLOSING, FUNCTION_END, FUNCTION_TAG, OPENING, PARAMETER_END, PARAMETER_TAG
 from headrace.text.grammar import Grammars, lark, literal, structured_grammar
 from headrace.text.loose_json import dump
 from headrace.text.message_schema import CUSTOM_INPUT
@@ -13,11 +14,11 @@ from headrace.text.reply_parser import Kind
 from headrace.text.scanner import Scan, Scanner
 from headrace.text.tools import Function
 
-_TAIL = "\n</parameter>\n</function>\n</tool_call>"
+_TAIL = f"\n{PARAMETER_END}\n{FUNCTION_END}\n{CLOSING}"
 
 
 def _head(function: Function) -> str:
-    return f"<tool_call>\n<function={function.name}>\n<parameter={CUSTOM_INPUT}>\n"
+    return f"{OPENING}\n{FUNCTION_TAG}{function.name}>\n{PARAMETER_TAG}{CUSTOM_INPUT}>\n"
 
 
 def custom_call_grammar(function: Function) -> Grammars:
