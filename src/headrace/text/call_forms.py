@@ -9,7 +9,6 @@ from headrace.text.reply_parser import Kind
 from headrace.text.scanner import Scan, Scanner, Sink
 from headrace.text.tools import Toolbox
 
-OPENING, CLOSING = "<tool_call>", "</tool_call>"
 FUNCTION_TAG, FUNCTION_END = "<function=", "</function>"
 PARAMETER_TAG, PARAMETER_END = "<parameter=", "</parameter>"
 FUNCTION_TAGS = (FUNCTION_TAG, "<function name=")

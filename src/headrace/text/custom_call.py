@@ -6,7 +6,8 @@ The grammar describes plain text and not a string of JSON, so this call is writt
 from collections.abc import Callable
 
 from headrace.core.structured import StructuredOutputsParams
-from headrace.text.call_forms import CLOSING, FUNCTION_END, FUNCTION_TAG, OPENING, PARAMETER_END, PARAMETER_TAG
+from headrace.text.call_forms import FUNCTION_END, FUNCTION_TAG, PARAMETER_END, PARAMETER_TAG
+from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.grammar import Grammars, lark, literal, structured_grammar
 from headrace.text.loose_json import dump
 from headrace.text.message_schema import CUSTOM_INPUT

@@ -6,7 +6,7 @@ from typing import Any
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely
-from headrace.text.call_forms import CLOSING, OPENING
+from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.loose_json import dump
 from headrace.text.messages import Message, normalize_messages, plain_data
 from headrace.text.roles import PROBE, probe_tools, renders_probe, usual_role

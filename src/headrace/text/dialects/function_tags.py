@@ -4,11 +4,12 @@ from typing import Any
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
-from headrace.text.call_forms import CLOSING, FUNCTION_END, FUNCTION_TAG, OPENING, PARAMETER_END, PARAMETER_TAG
+from headrace.text.call_forms import FUNCTION_END, FUNCTION_TAG, PARAMETER_END, PARAMETER_TAG
 from headrace.text.decimal_schema import without_decimal_pattern
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.hermes import MarkedParser
 from headrace.text.dialects.think import THINK
+from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.enforced_schema import asks_for_more_keys
 from headrace.text.exclusive_schema import exclusive_schema
 from headrace.text.grammar import ANY_TEXT, literal, text_without

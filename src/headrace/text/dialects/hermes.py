@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from headrace.text.call_forms import CLOSING, OPENING
 from headrace.text.call_parser import CallParser
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.think import THINK
+from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.grammar import literal
 from headrace.text.tool_grammar import CallWriter, marked_text_rules
 from headrace.text.tools import Function
