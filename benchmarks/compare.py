@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import cpuinfo
 import peers
 from models import CACHE, MODELS, checkpoint_of, gguf_of
 from peers import Run, Work
 
 from headrace import LLM
 from headrace.backends.cpu.instruction_sets import choose_isa
+from headrace.core.topology import processor_name
 
 Engine = Callable[[Work], AbstractContextManager[list[Run]]]
 
@@ -97,13 +97,6 @@ def draw(rows: list[Row], title: str, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
-def processor() -> str:
-    """With its family and model numbers, since a virtual machine's name for it may not give the generation."""
-    info = cpuinfo.get_cpu_info()
-    numbers = [f"{key} {info[key]}" for key in ("family", "model") if key in info]
-    return ", ".join([info.get("brand_raw", info["arch"]), *numbers])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default=MODELS[0])
@@ -125,7 +118,7 @@ def main() -> None:
     }
     names = ["Headrace", "llama.cpp", *programs, *["OpenVINO GenAI"] * bool(arguments.openvino)]
     names += ["vLLM"] * bool(arguments.vllm)
-    machine = f"{processor()}; {choose_isa()} kernels"
+    machine = f"{processor_name()}; {choose_isa()} kernels"
     print(f"{arguments.model} on {machine}\n")
     print(f"| Weights | Work | {' | '.join(names)} | Of the limit |\n{'|---' * (len(names) + 3)}|")
     for weights in arguments.weights:

@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 
 import peers
-from compare import alternate, processor
+from compare import alternate
 from models import gguf_of_blocks
 from peers import Work
 
 from headrace import LLM
+from headrace.core.topology import processor_name
 from headrace.weights.gguf.container import read_contents
 
 SHAPE = {
@@ -71,7 +72,7 @@ def main() -> None:
     works += [Work(1, arguments.prefill, 0)] * bool(arguments.prefill)
     columns = ["Type", "Memory over file", "M weights loaded a second"]
     columns += [column for work in works for name in work.rows if name for column in (name, "llama.cpp")]
-    print(f"{processor()}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    print(f"{processor_name()}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for block_type in arguments.types:
         with tempfile.TemporaryDirectory() as folder:
             path = gguf_of_blocks(SHAPE, block_type, Path(folder) / "model.gguf")

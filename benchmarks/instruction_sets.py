@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from functools import partial
 
 import peers
-from compare import alternate, processor
+from compare import alternate
 from models import MODELS, gguf_of
 from peers import Work
 
 from headrace import LLM
 from headrace.backends.cpu import _native
+from headrace.core.topology import processor_name
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     fastest, *others = (isa for isa in _native.supported_isas() if isa != "portable")
     names = {"Headrace": fastest} | {isa: isa for isa in others}  # ratios are of the engine with the first name
     works = [Work(1, 512, 0), Work(1, 8, 64), Work(4, 8, 32), Work(16, 8, 24)]
-    print(f"{processor()}\n\n| Weights | Work | {' | '.join(names.values())} |\n{'|---' * (len(names) + 2)}|")
+    print(f"{processor_name()}\n\n| Weights | Work | {' | '.join(names.values())} |\n{'|---' * (len(names) + 2)}|")
     for weights in arguments.weights:
         with ExitStack() as stack:
             engines = {}
