@@ -7,7 +7,7 @@
 namespace headrace::HEADRACE_ISA {
 
 // Where a product's panels lie in memory, so that its tiles can prefetch those that come next. On Zen 5 that makes 4 to
-// 16 rows of float16 1.3 to 1.6 times as fast.
+// 16 rows of float16 up to 1.5 times as fast.
 struct StoredPanels {
   const uint8_t* data;
   size_t stride;
