@@ -10,6 +10,7 @@ from headrace.program.builder import Builder
 from headrace.program.ops import CacheNumber
 from headrace.text.tokenizer_files import BareVocabulary
 from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.naming import USUAL_NAMING, Naming
 from headrace.weights.tensorrt import Variant
 
 
@@ -44,8 +45,10 @@ class Family:
     # Multimodal model types whose text_config says which family it is, and means this one if it does not.
     wrappers: tuple[str, ...] = ()
     cache_type: CacheNumber = "float16"  # the narrowest type of keys and values that keeps the results right
+    ties_embeddings: bool = False  # to the head, if the config does not say
 
     other_tensor_names: Mapping[str, str] = field(default_factory=dict)  # under which a weight may be saved instead
+    naming: Naming = USUAL_NAMING
     gguf: tuple[Architecture, ...] = ()
     tensorrt: Variant | None = None
     vocabulary: BareVocabulary | None = None

@@ -53,6 +53,8 @@ def language_fields(config: Mapping[str, Any], origin: str) -> Fields:
     if (model_type := str(named).removesuffix("_text")) not in BY_MODEL_TYPE:
         _refuse(outer)
     tied = outer.flag("tie_word_embeddings", False) or text.get("tie_word_embeddings")
+    if tied is None and config.get("tie_word_embeddings") is None and BY_MODEL_TYPE[model_type].ties_embeddings:
+        tied = True
     shared = {"model_type": model_type, "tie_word_embeddings": tied, "architectures": config.get("architectures")}
     labels = {name: config[name] for name in ("id2label", "num_labels", "problem_type") if config.get(name)}
     return Fields({**config, **text, **labels, **shared}, origin)

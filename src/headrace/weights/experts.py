@@ -11,6 +11,7 @@ from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.weight import FLOAT_FORMATS, Quantized
 from headrace.weights.floats import as_floats
+from headrace.weights.mxfp4 import join_mxfp4
 from headrace.weights.tensor import Tensor, Tensors, concatenate, put
 
 _EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+_proj\.weight)")
@@ -74,18 +75,30 @@ def fused_scopes(tensors: Tensors) -> list[str]:
     ]
 
 
-def split_fused_experts(tensors: Tensors, hidden_size: int) -> Tensors:
-    for scope in fused_scopes(tensors):
+def split_fused_experts(tensors: Tensors, hidden_size: int, *, interleaved: bool = False) -> Tensors:
+    """An `interleaved` gate_up_proj has its gate's rows and its up's rows in turn, and not one after the other."""
+    for scope in fused_scopes(join_mxfp4(tensors)):
         gate_up, down = tensors.pop(scope + "gate_up_proj"), tensors.pop(scope + "down_proj")
         if are_transposed(gate_up, down, hidden_size):
             gate_up, down = transposed(gate_up), transposed(down)
-        for name, tensor in zip(("gate", "up", "down"), (*halves(gate_up), down), strict=True):
+        for name, tensor in zip(("gate", "up", "down"), (*halves(gate_up, interleaved=interleaved), down), strict=True):
             put(tensors, f"{scope}{name}_proj.weight", tensor)
+        if (bias := tensors.get(scope + "gate_up_proj_bias")) and len(bias.shape) == 2:
+            del tensors[scope + "gate_up_proj_bias"]
+            for name, tensor in zip(("gate", "up"), halves(bias, interleaved=interleaved), strict=True):
+                put(tensors, f"{scope}{name}_proj.bias", tensor)
+        if bias := tensors.pop(scope + "down_proj_bias", None):
+            put(tensors, scope + "down_proj.bias", bias)
     return tensors
 
 
-def halves(experts: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and the second half of each expert's rows."""
-    _, size, width = experts.shape
-    first = experts.each_row((size // 2, width), lambda rows: rows[:, : size // 2])
-    return first, experts.each_row((size - size // 2, width), lambda rows: rows[:, size // 2 :])
+def halves(experts: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
+    """The first and the second half of each expert's rows, or else the even rows and the odd ones."""
+    _, size, *width = experts.shape
+
+    def part(run: slice) -> Tensor:
+        return experts.each_row((len(range(size)[run]), *width), lambda rows: rows[:, run])
+
+    if interleaved:
+        return part(slice(0, size, 2)), part(slice(1, size, 2))
+    return part(slice(size // 2)), part(slice(size // 2, size))
