@@ -294,7 +294,7 @@ def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
         enable_head_screening weight_cache_dir weight_cache_gb gpu_memory_utilization enforce_eager async_scheduling
         max_loras max_lora_rank tensor_parallel_size pipeline_parallel_size pipeline_layer_partition
         context_parallel_size enable_expert_parallel distributed_executor_backend ray_address hf_token
-        max_step_seconds scheduling_policy prefix_cache_dir prefix_cache_dir_bytes
+        max_step_seconds scheduling_policy prefix_cache_dir prefix_cache_dir_bytes skip_memory_check
     """
     known = [*RESULT_OPTIONS, *in_the_fingerprint.split(), *in_other_fields.split(), *without_effect.split()]
     assert sorted(field.name for field in fields(EngineOptions)) == sorted(known)

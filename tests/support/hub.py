@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import re
 import socket
 import threading
 
@@ -29,14 +30,20 @@ def download_or_skip(name, download_dir=None):
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves a folder under any repository's name. Set `status` to have it fail."""
+    """Serves a folder under any repository's name. Set `status` to have it fail, and `before` to hold it up."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.commit, self.status, self.requests = folder, "a" * 40, None, []
         self.authorizations = set()
+        self.downloads = []  # the files that it has sent whole
+        self.error_code = None
+        self.before = lambda: None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, *_):
+        """A client that has given up is no fault."""
 
     def __exit__(self, *_):
         self.shutdown()
@@ -47,6 +54,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        hub.before()
         hub.authorizations.add(self.headers.get("Authorization"))
         if self.path.startswith("/api/"):
             names = (path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*"))
@@ -54,9 +62,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         else:
             path = hub.folder / self.path.split("/", 5)[5]
             body = path.read_bytes() if path.is_file() else b""
+            if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                body = body[: int(wanted[1]) + 1]
+            elif body and self.command == "GET" and not hub.status:
+                hub.downloads.append(path.relative_to(hub.folder).as_posix())
         self.send_response(hub.status or (200 if body else 404))
         headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
-        for name, value in (headers | ({} if body or hub.status else {"X-Error-Code": "EntryNotFound"})).items():
+        error_code = hub.error_code or (None if body or hub.status else "EntryNotFound")
+        for name, value in (headers | ({"X-Error-Code": error_code} if error_code else {})).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")

@@ -29,8 +29,9 @@ MAX_TOKENS = 1 << 24  # positions up to here are exact in float32
 QUANTIZATION_METHODS = {
     **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
     **dict.fromkeys(("awq", "awq_marlin"), "awq"),
-    **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt"), "fp8"),
+    **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4"), "fp8"),
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), "compressed-tensors"),
+    **dict.fromkeys(("auto-round", "auto_round", "intel/auto-round", "inc"), "auto-round"),
     "gguf": "gguf",
 }
 _TEXT_OPTIONS = (
@@ -115,6 +116,9 @@ class EngineOptions:
     scheduling_policy: str = option("fcfs", "fcfs, or priority to serve the requests of lowest `priority` first.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
     kv_cache_memory_bytes: int | None = option(None, "Each rank's cache in bytes, in place of kv_cache_tokens.")
+    skip_memory_check: bool = option(
+        False, "Load even if the weights or the cache exceed the free memory. The system may swap, or end the process."
+    )
 
     num_threads: int | None = option(
         None, "Threads of each rank. Default: its share of the usable cores.", opens="Speed"
@@ -242,6 +246,7 @@ class EngineOptions:
         self._check_device(check)
         self._check_prefix_cache(check)
         check.flag("enable_head_screening", self.enable_head_screening)
+        check.flag("skip_memory_check", self.skip_memory_check)
         check.flag("parse_special_tokens", self.parse_special_tokens)
         check.flag("enable_lora", self.enable_lora)
         lora_dtype = str(self.lora_dtype).removeprefix("torch.")

@@ -8,6 +8,7 @@ from headrace.backends.protocol import Limits
 from headrace.core.batch import BLOCK_TOKENS, count_blocks
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheLayout
 from headrace.core.errors import ModelError, OptionError
+from headrace.core.log import logger
 from headrace.core.options import MAX_TOKENS
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
@@ -18,6 +19,7 @@ from headrace.scheduler.cache.recurrent import MAX_SNAPSHOTS
 
 DRAFT_STATES = 8  # of a recurrent draft model: more sequences than that make a step compute-bound
 _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a weight while it loads
+_OVERCOMMITTED_TOKENS = 4096  # the default cache beside weights that leave no room for one
 # Estimates for a device: libraries and graphs, and the bytes at once for each logit and each activation.
 _DEVICE_BYTES, _HEAD_ROWS, _SAMPLING_BYTES, _ACTIVATION_BYTES = 1 << 30, 256, 64, 16
 _STATE_COPIES = 10  # of one layer's, in a graph's memory and outside it
@@ -67,34 +69,39 @@ class Tenancy:
         state_bytes = sum(program.state_bytes for program in self.programs)
         needed = self.num_weight_bytes + self._working_bytes(model)
         spare = self.available_bytes - needed - (DRAFT_STATES * self.draft.state_bytes if self.draft else 0)
-        if spare < 2 * block_bytes + state_bytes:
+        is_short = spare < 2 * block_bytes + state_bytes
+        if is_short:
             smaller = "" if options.quantization == "int4" else "quantization='int4', "
             smaller += "a higher gpu_memory_utilization, a lower max_num_batched_tokens, " * self.is_device
-            raise ModelError(
+            problem = (
                 f"{options.model} needs {format_bytes(needed)} of memory{on_host}, but only "
-                f"{format_bytes(self.available_bytes)} is available. Use {smaller}a smaller model or more memory."
+                f"{format_bytes(self.available_bytes)} is available."
             )
+            _refuse(model, ModelError, problem, f"Use {smaller}a smaller model or more memory")
+            spare = max(0, spare)
         if options.kv_cache_memory_bytes and not options.kv_cache_tokens:
             num_blocks, num_states = self._divide_given_bytes(model, options.kv_cache_memory_bytes)
             if (wanted := num_blocks * block_bytes + num_states * state_bytes) > spare:
-                raise OptionError(
+                problem = (
                     f"kv_cache_memory_bytes={options.kv_cache_memory_bytes} needs {format_bytes(wanted)}{on_host}, "
-                    f"but the weights leave {format_bytes(spare)}. "
-                    f"Lower it to at most {options.kv_cache_memory_bytes * spare // wanted}."
+                    f"but the weights leave {format_bytes(spare)}."
                 )
+                most = options.kv_cache_memory_bytes * spare // wanted
+                _refuse(model, OptionError, problem, f"Lower it to at most {most}")
             return num_blocks, num_states
         num_states = _count_states(model, spare, state_bytes)
-        spare -= num_states * state_bytes
+        spare = max(0, spare - num_states * state_bytes)
         usable = min(MAX_TOKENS, options.max_num_seqs * count_blocks(model.max_model_len))
         if options.kv_cache_tokens is None:
-            return max(1, min(usable, spare // (1 if self.is_device else 2) // block_bytes)), num_states
+            fitting = spare // (1 if self.is_device else 2) // block_bytes
+            return max(1, min(usable, count_blocks(_OVERCOMMITTED_TOKENS) if is_short else fitting)), num_states
         num_blocks = count_blocks(options.kv_cache_tokens)
         if num_blocks * block_bytes > spare:
-            raise OptionError(
+            problem = (
                 f"kv_cache_tokens={options.kv_cache_tokens} needs {format_bytes(num_blocks * block_bytes)}{on_host}, "
-                f"but the weights leave {format_bytes(spare)}. "
-                f"Lower it to at most {spare // block_bytes * BLOCK_TOKENS}."
+                f"but the weights leave {format_bytes(spare)}."
             )
+            _refuse(model, OptionError, problem, f"Lower it to at most {spare // block_bytes * BLOCK_TOKENS}")
         return num_blocks, num_states
 
     def _divide_given_bytes(self, model: Model, rank_bytes: int) -> tuple[int, int]:
@@ -114,6 +121,13 @@ class Tenancy:
                 )
             counts.append((rank_bytes - state_bytes) // block_bytes)
         return min(counts), num_states
+
+
+def _refuse(model: Model, error: type[Exception], problem: str, remedy: str) -> None:
+    """It returns if the user has chosen to try, as one with swap space or with memory about to come free may."""
+    if not model.options.skip_memory_check:
+        raise error(f"{problem} {remedy}. To load it anyway, pass skip_memory_check=True (--skip-memory-check).")
+    logger.warning("%s Loading it anyway: the system may swap, or end this process.", problem)
 
 
 def _count_states(model: Model, num_bytes: int, state_bytes: int) -> int:

@@ -18,6 +18,7 @@ _OTHER_FIELDS = {
     *("model_type", "architectures", "text_config", "max_model_len", "sliding_window", "layer_types", "num_experts"),
     *("dtype", "torch_dtype", "quantization_config", "compression_config", "eos_token_id", "pad_token_id"),
     *("id2label", "num_labels", "problem_type", "step_tag_id", "classifier_from_token", "pooling_mode"),
+    "transformers_weights",
 }
 # Fields that scripts for vLLM and transformers set, and why they change nothing here.
 _IGNORED_FIELDS = {

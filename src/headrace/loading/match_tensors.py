@@ -50,7 +50,13 @@ def _rename(program: Program, names: dict[str, str]) -> Program:
 def _stored_name(name: str, stored: Collection[str], other_names: Mapping[str, str]) -> str:
     """A model that was saved without its head has no `model.` before its names."""
     candidates = (name, other_names.get(name, name), name.partition(".")[2] if name.count(".") > 1 else name)
-    return next((candidate for candidate in candidates if candidate in stored), name)
+    spellings = (spelling for candidate in candidates for spelling in (candidate, _tensorflow_name(candidate)))
+    return next((spelling for spelling in spellings if spelling in stored), name)
+
+
+def _tensorflow_name(name: str) -> str:
+    """The first checkpoints that were converted from TensorFlow keep its names for a norm's weights."""
+    return name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
 
 
 def _check_names(program: Program, checkpoint: Checkpoint, wanted: set[str]) -> None:

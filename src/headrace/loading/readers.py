@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object
@@ -13,17 +14,21 @@ from headrace.models.registry import BARE_VOCABULARIES, GGUF_ARCHITECTURES, TENS
 from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
-from headrace.weights import pytorch, tensorrt
-from headrace.weights.checkpoint import Checkpoint, read_files
+from headrace.weights import pytorch, tensorrt, weight_files
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
 from headrace.weights.gguf import locate
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults
-from headrace.weights.gguf.container import read_contents
+from headrace.weights.gguf.container import Contents, architecture_in, read_contents
 from headrace.weights.gguf.layout import original_tensors
 from headrace.weights.identity import Digests, digest_of_fields
 from headrace.weights.quantized.scheme import Scheme, read_scheme
 from headrace.weights.stored import StoredFile
+
+_PREVIEW_BYTES = 4096
+_ADAPTER_CONFIG = "adapter_config.json"
+_AS_ADAPTER = "give it as a LoRARequest, or in --lora-modules"
 
 
 class Folder:
@@ -39,7 +44,7 @@ class Folder:
 
     @cached_property
     def _stored_config(self) -> dict[str, Any]:
-        return read_json_object(self.files.require("config.json"), ModelError)
+        return read_json_object(self.files.find("config.json") or _refuse_layout(self.files), ModelError)
 
     @property
     def is_tensorrt(self) -> bool:
@@ -74,8 +79,15 @@ class Folder:
             ranks = tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}, variant)
             identify = partial(_identity, digests, ranks.files, fields.values)
             return Checkpoint(name, ranks.tensors(), hidden_size, identify=identify)
-        stem = settings.get("model_file_base_name")
-        tensors, self.weight_files = read_files(self.files, load_format, [stem] if isinstance(stem, str) else [])
+        named, stem = fields.get("transformers_weights"), settings.get("model_file_base_name")
+        tensors, self.weight_files = weight_files.read(
+            self.files,
+            load_format,
+            named=None if named is None else fields.check.text("transformers_weights", named),
+            other_stems=[stem] if isinstance(stem, str) else [],
+        )
+        if self.files.find(_ADAPTER_CONFIG):
+            logger.warning("%s also holds an adapter, which is not applied. To apply it, %s.", name, _AS_ADAPTER)
         if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
             settings = self._separate_settings()
             scheme = read_scheme(settings, name)
@@ -92,13 +104,33 @@ class Folder:
 
 
 class GgufFiles:
-    def __init__(self, name: str, paths: Sequence[Path]) -> None:
+    """Nothing is downloaded until it is read."""
+
+    def __init__(self, name: str, located: locate.Located) -> None:
         self._name = name
-        self._contents = read_contents(paths)
-        self.tokenizer_files = {"metadata": self._contents.files[0]}
+        self._located = located
+        self._files_read: list[StoredFile] = []
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return self._read(self._located)
+
+    def mtp_contents(self) -> Contents | None:
+        """Of the multi-token prediction head that is published beside the model, if there is one."""
+        head = self._located.mtp_head()
+        return self._read(head) if head else None
+
+    def _read(self, located: locate.Located) -> Contents:
+        contents = read_contents(located.paths())
+        self._files_read += contents.files
+        return contents
+
+    @property
+    def tokenizer_files(self) -> dict[str, StoredFile]:
+        return {"metadata": self._contents.files[0]}
 
     def check_unchanged(self) -> None:
-        for file in self._contents.files:
+        for file in self._files_read:
             file.check_unchanged()
 
     def find(self, filename: str) -> Path | None:
@@ -108,10 +140,15 @@ class GgufFiles:
     @cached_property
     def _architecture(self) -> Architecture:
         """Asked for late, since a file of any architecture can lend its tokenizer."""
+        files, filename = self._located.files, self._located.filename
+        if (named := architecture_in(files.preview(filename, _PREVIEW_BYTES))) is not None:  # before it downloads
+            check = Checker(ModelError, f"In {filename} of {files.name}, ")
+            check.choice("general.architecture", named, GGUF_ARCHITECTURES)
         return architecture_of(self._contents, GGUF_ARCHITECTURES)
 
     def config(self) -> dict[str, Any]:
-        return original_config(self._contents, self._architecture)
+        architecture = self._architecture
+        return original_config(self._contents, architecture)
 
     def tokenizer(self) -> Tokenizer | None:
         return load_gguf_tokenizer(self._contents.metadata, str(self._contents.files[0].path))
@@ -142,11 +179,40 @@ def open_origin(
     revision: str | None = None,
     download_dir: str | None = None,
     token: str | None = None,
-    markers: Sequence[str] = ("config.json",),
+    load_format: str = "auto",
+    markers: Sequence[str] = (),
 ) -> Folder | GgufFiles:
-    """A folder or repository with none of the files `markers` stands for its only GGUF model, if it has one."""
-    if paths := locate.locate(name, revision=revision, download_dir=download_dir, token=token):
-        return GgufFiles(name, paths)
+    """A folder or repository stands for its only GGUF model, unless it has weights in transformers' layout.
+
+    A caller that wants something else than weights gives the files that would show it as `markers`.
+    """
+    if located := locate.locate(name, revision=revision, download_dir=download_dir, token=token):
+        return GgufFiles(name, located)
     files = ModelFiles(name, revision=revision, download_dir=download_dir, token=token)
-    paths = [] if any(map(files.find, markers)) else locate.choose(files)
-    return GgufFiles(name, paths) if paths else Folder(files)
+    if markers:
+        is_folder = any(map(files.find, markers))
+    elif load_format == "gguf" or not (config := files.find("config.json")):
+        is_folder = False
+    else:  # many repositories of GGUF files keep the original's config.json
+        is_folder = load_format != "auto" or weight_files.are_beside(config, files)
+    located = None if is_folder else locate.choose(files)
+    return GgufFiles(name, located) if located else Folder(files)
+
+
+def _refuse_layout(files: ModelFiles) -> NoReturn:
+    """Says what a folder without config.json holds instead."""
+    names = files.names()
+    if _ADAPTER_CONFIG in names:
+        base = files.json(_ADAPTER_CONFIG).get("base_model_name_or_path")
+        raise ModelError(
+            f"{files.name} has no config.json: it is an adapter. Load its base{f', {show(base)},' * bool(base)} "
+            f"with enable_lora, and {_AS_ADAPTER}."
+        )
+    if "params.json" in names:
+        raise ModelError(
+            f"{files.name} has no config.json: its params.json is of Mistral's or Meta's own layout. "
+            "Name the model's copy in transformers' layout, or a GGUF file of it."
+        )
+    if folders := weight_files.folders_with(names, "config.json"):
+        raise ModelError(f"{files.name} has no config.json. {weight_files.offer(files, folders)}")
+    files.refuse_missing("config.json")

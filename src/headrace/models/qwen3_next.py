@@ -15,9 +15,11 @@ from headrace.models.qwen3 import Qwen3
 from headrace.models.qwen_moe import Sparse
 from headrace.models.rope import Rotary, read_rotary
 from headrace.program.builder import Builder
-from headrace.program.ops import Value
+from headrace.program.ops import Activation, Value
 from headrace.weights.gguf.architecture import DECODER_NAMES, EXPERT_FIELDS, Architecture, Settings
 from headrace.weights.gguf.layer import Layer
+
+_OUTPUT_GATES: dict[str, Activation] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 
 class Qwen35(Qwen3):
@@ -75,9 +77,13 @@ class Qwen35(Qwen3):
             q, k, v, a, b, key_dim=key_dim, log_rates=g.weight("A_log", heads), gate_bias=g.weight("dt_bias", heads)
         )
         normed = g.norm(mixed, g.weight("norm.weight", Axis("head_dim", value_dim)), eps=self.eps)  # no offset here
-        return linear(
-            g.at("out_proj"), g.mul(normed, g.act(z, "silu")), self.shape.hidden, Axis("values", v.width), bias=False
-        )
+        gated = g.mul(normed, g.act(z, self.output_gate()))
+        return linear(g.at("out_proj"), gated, self.shape.hidden, Axis("values", v.width), bias=False)
+
+    def output_gate(self) -> Activation:
+        """Of the gated delta layers. Attention's gate is always a sigmoid."""
+        named = self.fields.get("output_gate_type", "silu")
+        return _OUTPUT_GATES[self.fields.check.choice("output_gate_type", named, _OUTPUT_GATES)]
 
     def project(self, g: Builder, x: Value, widths: Sequence[int], num_keys: int, heads: Axis) -> list[Value]:
         """Q, K, V, Z, B and A."""

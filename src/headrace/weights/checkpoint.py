@@ -1,9 +1,8 @@
 """A checkpoint's tensors, under the names and in the layouts that the families use."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 from numpy.typing import NDArray
@@ -11,17 +10,16 @@ from numpy.typing import NDArray
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, Quantized, StoredFormat, Weight
-from headrace.weights import pytorch, safetensors
 from headrace.weights.experts import split_fused_experts, stack_experts
-from headrace.weights.files import ModelFiles
 from headrace.weights.identity import digest_of_arrays, digest_of_fields
 from headrace.weights.quantized.cache_scales import take_cache_scales
 from headrace.weights.quantized.modules import join_modules
 from headrace.weights.quantized.scheme import Scheme
-from headrace.weights.stored import StoredFile
 from headrace.weights.tensor import NUMBER_TYPES, Order, Tensors
 
-_LANGUAGE_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)*")
+_LANGUAGE_PREFIX = re.compile(r"^(?:model\.)*language_model\.(?:model\.|language_model\.)*")
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing leave in a state dict's names.
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _FLOATS = Scheme()
 
 
@@ -74,42 +72,8 @@ class Checkpoint:
         return max((self._cache_scales.get((name, part), 0.0) for name in scopes), default=0.0)
 
 
-def read_files(
-    files: ModelFiles, load_format: str, other_stems: Sequence[str] = ()
-) -> tuple[Tensors, list[StoredFile]]:
-    readers: dict[str, Callable[[StoredFile], Tensors]] = {}
-    if load_format != "pt":
-        readers |= {f"{stem}.safetensors": safetensors.read_file for stem in ("model", *other_stems)}
-    if load_format != "safetensors":
-        readers["pytorch_model.bin"] = pytorch.read_file
-    for filename, read in readers.items():
-        tensors: Tensors = {}
-        for path in (paths := _shards(files, filename)):
-            shard = read(files.stored(path))
-            if repeated := tensors.keys() & shard.keys():
-                raise ModelError(
-                    f"The tensor {show(min(repeated))} of {path} is in another shard too. Download them again."
-                )
-            tensors |= shard
-        if tensors:
-            return tensors, list(map(files.stored, paths))
-        if paths:
-            raise ModelError(f"{paths[0]} holds no tensors. Download it again.")
-    files.refuse_missing(" or ".join(readers) + ", whole or in shards")
-
-
-def _shards(files: ModelFiles, filename: str) -> list[Path]:
-    if single := files.find(filename):
-        return [single]
-    if not (index := files.find(f"{filename}.index.json")):
-        return []
-    shards = files.json(index.name).get("weight_map")
-    if not (isinstance(shards, dict) and shards and all(isinstance(shard, str) for shard in shards.values())):
-        raise ModelError(f"{index} is damaged: it has no weight_map from tensors to files. Download it again.")
-    return [files.require(shard) for shard in sorted(set(shards.values()))]
-
-
 def language_name(name: str) -> str:
-    """Multimodal models nest their language model, in two ways."""
+    """Multimodal models nest their language model in two ways, and some trainers nest it again at each save."""
+    name = _WRAPPERS.sub("", name)
     rest = _LANGUAGE_PREFIX.sub("", name)
-    return rest if rest == name or rest.startswith("lm_head") else f"model.{rest}"
+    return rest if rest == name or rest.partition(".")[0] in ("lm_head", "score") else f"model.{rest}"

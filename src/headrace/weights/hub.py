@@ -12,6 +12,9 @@ from headrace.core.log import logger
 
 _PATIENCE_SECONDS = 3  # for the hub's answer, when the cache has the model
 
+# In the last three only the cache is read. A hub is "slow" if it has had only the short time to answer.
+_State = Literal["reachable", "unchanged", "slow", "unreachable", "refusing"]
+
 
 class Repository:
     """Asks the hub once whether it is there. Its client would wait for each file, and for minutes for a missing one."""
@@ -22,8 +25,20 @@ class Repository:
 
         self._name, self._revision, self._token = name, revision, token
         self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
-        self._state: Literal["unreachable", "unchanged", "reachable"] | None = None
+        self._state: _State | None = None
         self._commit: str | None = None
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the hub may have files that `find` and `names` do not give."""
+        return self._state in ("slow", "unreachable", "refusing")
+
+    def try_again(self) -> bool:
+        """For when the cache lacks something needed. Whether a slow hub answers, now that it has the full time."""
+        if self._state != "slow":
+            return False
+        self._state = self._ask("config.json", is_patient=True)
+        return not self.is_offline
 
     def find(self, filename: str) -> Path | None:
         """All files come from the commit that the first came from, even if the branch moves on."""
@@ -39,7 +54,7 @@ class Repository:
             self._state = self._state or self._ask(filename)
             if self._state != "reachable":
                 cached = try_to_load_from_cache(self._name, filename, self._cache, revision)
-                if cached is not None or self._state == "unreachable":  # the cache also knows what the hub lacks
+                if cached is not None or self.is_offline:  # the cache also knows what the hub lacks
                     return Path(cached) if isinstance(cached, str) else None
             path = hf_hub_download(self._name, filename, revision=revision, cache_dir=self._cache, token=self._token)
             return Path(path)
@@ -75,16 +90,39 @@ class Repository:
 
         self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
         with contextlib.suppress(Exception):  # as in `_fetch`
-            if self._state != "unreachable":
-                return list_repo_files(self._name, revision=self._revision, token=self._token)
+            if not self.is_offline:
+                return list_repo_files(self._name, revision=self._commit or self._revision, token=self._token)
         snapshot = self._cached_snapshot(self._revision)
         return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
 
+    def preview(self, filename: str, num_bytes: int) -> bytes:
+        """The opening of a file that `find` would download. Empty for any other, or on an error, which it explains."""
+        from huggingface_hub import constants, get_session, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        revision = self._commit or self._revision
+        with contextlib.suppress(Exception):  # as in `_fetch`
+            self._state = self._state or self._ask(filename)
+            if self.is_offline or try_to_load_from_cache(self._name, filename, self._cache, revision):
+                return b""
+            url = hf_hub_url(self._name, filename, revision=revision)
+            headers = build_hf_headers(token=self._token) | {"Range": f"bytes=0-{num_bytes - 1}"}
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as response:
+                return bytes(next(response.raise_for_status().iter_bytes(num_bytes)))
+        return b""
+
     def refuse_missing(self, what: str) -> NoReturn:
-        if self._state == "unreachable":
+        if self._state == "refusing":
             raise ModelError(
-                f"The hub cannot be reached, and {what} of {self._name} is not in the local cache. "
-                "Check the network and HF_HUB_OFFLINE, or name a folder.",
+                f"The hub does not offer {self._name}, which is gated, private or gone, and its {what} is not in the "
+                "local cache. Ask for access on its hub page, then set HF_TOKEN or run `hf auth login`."
+            )
+        if self.is_offline:
+            raise ModelError(
+                f"The hub cannot be reached, and {what} of {self._name} is not in the local cache. Check the network "
+                "and HF_HUB_OFFLINE, give a slow hub more seconds with HF_HUB_ETAG_TIMEOUT, or name a folder.",
                 code="hub_unreachable",
             )
         at = f" at revision {self._revision}" if self._revision else ""
@@ -111,24 +149,32 @@ class Repository:
         cached = try_to_load_from_cache(self._name, filename, self._cache, revision)
         return Path(cached) if isinstance(cached, str) else self._cached_snapshot(revision)
 
-    def _ask(self, filename: str) -> Literal["unreachable", "unchanged", "reachable"]:
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    def _ask(self, filename: str, *, is_patient: bool = False) -> _State:
+        from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self._name, filename, revision=self._revision)
         if constants.HF_HUB_OFFLINE:
             return "unreachable"
         cached = self._cached_place(filename, self._revision)
+        is_patient = is_patient or not (cached and _holds_weights(cached if cached.is_dir() else cached.parent))
         try:
-            timeout = _PATIENCE_SECONDS if cached else constants.HF_HUB_ETAG_TIMEOUT
+            timeout = constants.HF_HUB_ETAG_TIMEOUT if is_patient else _PATIENCE_SECONDS
             commit = get_hf_file_metadata(url, token=self._token, timeout=timeout).commit_hash
         except Exception as error:  # as in `_fetch`
             response = getattr(error, "response", None)
             if response is None or (cached and (response.status_code == 429 or response.status_code >= 500)):
                 if cached:
                     logger.info("The hub does not answer, so %s is read from the cache.", self._name)
-                return "unreachable"
+                return "unreachable" if is_patient else "slow"
+            if cached and (response.status_code in (401, 403) or isinstance(error, errors.RepositoryNotFoundError)):
+                logger.info("The hub does not offer %s without access to it, so it is read from the cache.", self._name)
+                return "refusing"
             commit = response.headers.get("X-Repo-Commit")
         return "unchanged" if cached and commit and cached == self._cached_place(filename, commit) else "reachable"
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any(path.suffix in (".safetensors", ".bin", ".gguf") for path in folder.rglob("*"))
 
 
 def repository_of(folder: Path) -> str | None:

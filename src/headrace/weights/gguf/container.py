@@ -55,6 +55,14 @@ def read_contents(paths: Sequence[Path]) -> Contents:
     return first
 
 
+def architecture_in(opening: bytes) -> str | None:
+    """From a file's first bytes alone, since the converter writes it first."""
+    key = b"general.architecture"
+    _, found, rest = opening.partition(struct.pack(f"<Q{len(key)}sI", len(key), key, _STRING))
+    end = 8 + int.from_bytes(rest[:8], "little")
+    return rest[8:end].decode("utf-8", "replace") if found and end <= len(rest) else None
+
+
 def _read_file(file: StoredFile) -> Contents:
     path = file.path
     for limit in (_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES):
