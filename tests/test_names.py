@@ -18,7 +18,11 @@ ALLOWED = re.compile(
     r"|is_original_qwen3_reranker"  # an override in vLLM's scripts, which is passed over for any model
     r"|o?llama\.cpp|[oO]llama"
 )
-GGUF_TOKENIZERS = "text/gguf_tokenizer.py"  # GGUF names its pre-tokenizers after families
+# GGUF, transformers and the tokenizers library name their kinds of tokenizer after families.
+TOKENIZERS = {
+    f"text/{name}.py"
+    for name in ("gguf_tokenizer", "split_patterns", "tokenizer_files", "vocabularies", "vocabulary_files")
+}
 
 
 def code_of(path):
@@ -42,7 +46,7 @@ def test_nothing_outside_models_names_a_family(sources):
     stems = {re.match(r"\D+", name)[0] for name in (*BY_MODEL_TYPE, *GGUF_ARCHITECTURES)}
     pattern = re.compile("|".join(sorted(stems)), re.IGNORECASE)
     naming = {name for name, code in sources.items() if pattern.search(ALLOWED.sub("", code))}
-    assert {name for name in naming if not name.startswith("models/")} == {GGUF_TOKENIZERS}
+    assert {name for name in naming if not name.startswith("models/")} <= TOKENIZERS
 
 
 def test_nothing_outside_models_asks_for_the_model_type(sources):

@@ -78,14 +78,14 @@ class PromptReader:
         if isinstance(given, Mapping):
             return self._read_mapping(given, params)
         if isinstance(given, list | tuple | np.ndarray):
-            return self._truncate(Prompt(self._prompt_ids(given, params)), params)
+            return self.truncate(Prompt(self._prompt_ids(given, params)), params)
         if not isinstance(given, str):
             _check.refuse("a prompt", given, 'a string or {"prompt_token_ids": [...]}')
         prompt = Prompt(self._encode(given, params) if given else [], given)
         if params.truncate_prompt_tokens is None:
             return prompt
         leading, trailing = self.added_ids if params.add_special_tokens else ([], [])
-        return self._truncate(prompt, params, len(leading), len(trailing))
+        return self.truncate(prompt, params, len(leading), len(trailing))
 
     def read_chat(
         self,
@@ -111,23 +111,23 @@ class PromptReader:
         variables = with_known_effort(variables, template)
         messages, variables["tools"] = with_tools_shown(template, messages, variables["tools"])
         write = partial(tokenizer.write_chat, template, unfinished=continue_final_message)
-        rendered, token_ids = self._render(template, write, chat_data(template, messages, variables), params)
-        dialect = dialect_of(template)
+        rendered, token_ids = self.render(template, write, chat_data(template, messages, variables), params)
+        token_ids, dialect = tokenizer.opened_chat(token_ids), dialect_of(template)
         thinking = dialect.thoughts.state_after(rendered.tagged, template)
         # Templates drop the thoughts of earlier turns, so the next turn's prompt parts from this one there.
         tail = replace(rendered, tagged=dialect.thoughts.tail_of(rendered.tagged)).text
         fleeting = tokenizer.encode(tail, False) if tail else []
         prompt = Prompt(token_ids, rendered.text, True, thinking, len(token_ids) - len(fleeting), dialect=dialect)
-        return self._truncate(prompt, params)
+        return self.truncate(prompt, params)
 
     def read_form(self, form: str, values: dict[str, str], params: TokenizeParams) -> Prompt:
         """`form` is a template for `str.format`. Truncation keeps what follows its last field."""
-        rendered, token_ids = self._render(form, form.format_map, values, params)
+        rendered, token_ids = self.render(form, form.format_map, values, params)
         tokenizer = self._tokenization.require_tokenizer()
         leading, trailing = self.added_ids if params.add_special_tokens else ([], [])
         num_trailing = len(trailing) + len(tokenizer.encode(form.rpartition("}")[2], False))
         prompt = Prompt([*leading, *token_ids, *trailing], rendered.text)
-        return self._truncate(prompt, params, len(leading), num_trailing)
+        return self.truncate(prompt, params, len(leading), num_trailing)
 
     def read_project(self, prefix: str, suffix: str, files: Sequence[OtherFile], room: int) -> tuple[Prompt, bool]:
         """For the text between `prefix` and `suffix`, in at most `room` tokens; and whether it had to be cut."""
@@ -179,7 +179,7 @@ class PromptReader:
             prompt = replace(prompt, coordinates=read_coordinates(positions, len(prompt.token_ids), self._model))
         if salt is not None:
             prompt = replace(prompt, cache_salt=_check.text("cache_salt", salt))
-        return self._truncate(prompt, params)
+        return self.truncate(prompt, params)
 
     def _read_gap(self, prefix: str | list[int], suffix: str, params: TokenizeParams) -> Prompt:
         tokens = infill_tokens(self._tokenization.require_tokenizer())
@@ -192,14 +192,14 @@ class PromptReader:
         """A file may spell the tokens that will stand around it, which must stay text there."""
         tokenizer = self._tokenization.require_tokenizer()
         markers = " ".join(tokenizer.convert_ids_to_tokens(sorted(infill_tokens(tokenizer).ids)))
-        return self._render(markers, itemgetter("text"), {"text": text}, params)[1] if text else []
+        return self.render(markers, itemgetter("text"), {"text": text}, params)[1] if text else []
 
     def _prompt_ids(self, given: Any, params: TokenizeParams) -> list[int]:
         if isinstance(given, list | tuple) and params.truncate_prompt_tokens is None:
             self.check_context(len(given))  # before each is looked at
         return self.token_ids(given)
 
-    def _render(
+    def render(
         self, template: str, write: Callable[[dict[str, Any]], str], data: dict[str, Any], params: TokenizeParams
     ) -> tuple[TaggedText, list[int]]:
         """The tokenizer adds no tokens of its own, since a chat template writes any BOS itself."""
@@ -208,14 +208,14 @@ class PromptReader:
             return TaggedText(text), self._encode(text, replace(params, add_special_tokens=False))
         markers = self._tokenization.markers(template)
         rendered = markers.render(write, data)
-        self._check_text(rendered.text, params)
+        self.check_text(rendered.text, params)
         return rendered, markers.encode(rendered)
 
     def _encode(self, text: str, params: TokenizeParams) -> list[int]:
-        self._check_text(text, params)
+        self.check_text(text, params)
         return self._tokenization.require_tokenizer().encode(text, params.add_special_tokens)
 
-    def _check_text(self, text: str, params: TokenizeParams) -> None:
+    def check_text(self, text: str, params: TokenizeParams) -> None:
         """A text far beyond the context is refused on its beginning, since tokenising takes a second a megabyte."""
         _check.text("the prompt", text)
         tokenizer, context = self._tokenization.require_tokenizer(), self._model.max_model_len
@@ -239,7 +239,7 @@ class PromptReader:
             return token_ids, []
         return token_ids[: mask.index(0)], token_ids[len(mask) - mask[::-1].index(0) :]
 
-    def _truncate(self, prompt: Prompt, params: TokenizeParams, num_leading: int = 0, num_trailing: int = 0) -> Prompt:
+    def truncate(self, prompt: Prompt, params: TokenizeParams, num_leading: int = 0, num_trailing: int = 0) -> Prompt:
         """The leading and trailing tokens stay, if there is room for them."""
         length, limit = len(prompt.token_ids), params.num_kept(self.max_length)
         if limit is None or length <= limit:

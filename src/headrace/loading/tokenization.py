@@ -11,7 +11,9 @@ from headrace.core.request import Constraint, Request
 from headrace.loading.generation_config import read_defaults
 from headrace.loading.model_facts import ModelFacts
 from headrace.models.config import Fields
+from headrace.text.end_tokens import turn_end_tokens
 from headrace.text.markers import Markers
+from headrace.text.template_files import Templates, given_templates
 from headrace.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -75,9 +77,12 @@ def load_tokenization(model: "Model") -> Tokenization:
         if plain and (plain.ends_any_template or not tokenizer.chat_template):
             chat_end_ids = tokenizer.convert_tokens_to_ids(plain.end_tokens)
         if options.chat_template:
-            tokenizer.use_chat_template(_read_template(options.chat_template))
+            tokenizer.use_chat_templates(_read_templates(options.chat_template))
         elif plain and not tokenizer.chat_template:
-            tokenizer.use_chat_template(plain.template)
+            tokenizer.use_chat_templates({"default": plain.template})
+        template = tokenizer.chat_template or ""
+        used = [token for token in turn_end_tokens(tokenizer.has_added_token) if token in template]
+        chat_end_ids += tokenizer.convert_tokens_to_ids(used)
 
     generation = Fields(model.origin.generation_config(tokenizer), model.described("generation_config.json"))
     overrides = json.loads(options.override_generation_config or "{}")
@@ -106,15 +111,16 @@ def load_tokenization(model: "Model") -> Tokenization:
     )
 
 
-def _read_template(given: str) -> str:
-    from headrace.text.chat_template import compile_template, template_source
+def _read_templates(given: str) -> Templates:
+    from headrace.text.chat_template import compile_template
 
-    given = template_source(given, OptionError)
+    templates = given_templates(given, OptionError)
     try:
-        compile_template(given)
+        for name in templates.keys() & {"default", "tool_use"}:
+            compile_template(templates[name])
     except RequestError as error:
         raise OptionError(str(error)) from None
-    return given
+    return templates
 
 
 def _end_ids(config: Fields | dict[str, Any], check: Checker) -> list[int]:

@@ -1,19 +1,16 @@
 """Renders chat templates as transformers does, in a sandbox."""
 
 import json
-import os
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
 
-from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.text.messages import Message
 from headrace.text.template_budget import OverBudget
@@ -69,18 +66,6 @@ def compile_template(source: str) -> jinja2.Template:
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, MemoryError, ValueError) as error:
         reason = f"line {getattr(error, 'lineno', 1)}: {str(error)[:_MAX_REASON_CHARACTERS]}"
         raise RequestError(f"The chat template is not valid Jinja ({reason}). Pass another as chat_template.") from None
-
-
-def template_source(given: object, error: type[Exception]) -> str:
-    """From a template, or the path of a file that holds one."""
-    from headrace.text.tokenizer_files import read_template
-
-    text = Checker(error).text("chat_template", os.fspath(given) if isinstance(given, os.PathLike) else given)
-    if os.path.isfile(path := os.path.expanduser(text)):
-        return read_template(Path(path), error)
-    if "{" not in text:
-        raise error(f"chat_template {show(text)} is neither a file nor a Jinja template. Check the path.")
-    return text
 
 
 def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.infill import find_infill_tokens
 from headrace.text.messages import normalize_messages, plain_data, without_billing_header, without_developer_role
 from headrace.text.roles import with_known_roles, with_late_system_shown
+from headrace.text.template_files import Templates, given_templates
 
 _check = Checker(RequestError)
 
@@ -43,10 +44,13 @@ def _failure(reason: str) -> RequestError:
 
 
 def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    texts = [_check.text("the text", text)]
+    return encode_each(backend, [_check.text("the text", text)], add_special_tokens)[0]
+
+
+def encode_each(backend: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """The texts must be valid Unicode."""
     with library_errors(_failure):  # the batch form releases the GIL and skips the offsets
-        batch = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-    return list(batch[0].ids)
+        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
 
 class Encoding(dict[str, Any]):
@@ -62,11 +66,12 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         special_tokens: Mapping[str, str],
-        chat_templates: Mapping[str, str],
+        chat_templates: Templates,
         extra_special_tokens: Sequence[str] = (),
         infill_ids: Mapping[str, int] | None = None,
+        chat_opening: str | None = None,
     ) -> None:
-        """`chat_templates` are by name: "default", and perhaps "tool_use". `infill_ids` are those that a file names."""
+        """`infill_ids` are those that a file names. `chat_opening` begins a chat's prompt, whatever its template."""
         self.backend_tokenizer = backend
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = (
@@ -78,11 +83,10 @@ class Tokenizer:
         named_ids = map(backend.token_to_id, [*special_tokens.values(), *extra_special_tokens])
         self.all_special_ids = [token_id for token_id in dict.fromkeys(named_ids) if token_id is not None]
         self.infill_tokens = find_infill_tokens(backend, infill_ids or {})
-        self.chat_template = chat_templates.get("default")
-        self._tool_template = chat_templates.get("tool_use")
+        self._chat_opening_id = backend.token_to_id(chat_opening) if chat_opening else None
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
-        self._hidden_ids = self._find_hidden_ids()
         self._bytes: dict[int, bytes] = {}
+        self.use_chat_templates(chat_templates)
 
     def __len__(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size())
@@ -110,6 +114,9 @@ class Tokenizer:
         token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         given = token_ids if isinstance(token_ids, Iterable) else [token_ids]
         checked = [_check.integer("a token id", token, 0, (1 << 32) - 1) for token in given]
+        if not self._ids_like_bytes.isdisjoint(checked):
+            shown = [token for token in checked if not (skip_special_tokens and self._is_special(token))]
+            return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
         with library_errors(_failure):
             return str(self.backend_tokenizer.decode(checked, skip_special_tokens=skip_special_tokens))
 
@@ -131,6 +138,14 @@ class Tokenizer:
         opening = [token for token in self.encode("")[:1] if token == self.bos_token_id and length > 1]
         step = length - len(opening)
         return [[*opening, *token_ids[first : first + step]] for first in range(0, len(token_ids), step)]
+
+    def opened_chat(self, token_ids: list[int]) -> list[int]:
+        """A chat's prompt, with one BOS if its file asks for that. A template may write a blank before its own."""
+        opening = self._chat_opening_id
+        return token_ids if opening is None or opening in token_ids[:3] else [opening, *token_ids]
+
+    def has_added_token(self, token: str) -> bool:
+        return self.backend_tokenizer.token_to_id(token) in self._added
 
     def is_hidden(self, token_id: int) -> bool:
         """Whether skipping special tokens leaves this one out of generated text."""
@@ -174,7 +189,7 @@ class Tokenizer:
 
         def apply(messages: Any) -> Any:
             text = self.render_chat(messages, variables, template=chat_template, unfinished=continue_final_message)
-            return self.encode(text, add_special_tokens=False)[:limit] if tokenize else text
+            return self.opened_chat(self.encode(text, add_special_tokens=False))[:limit] if tokenize else text
 
         result = [apply(messages) for messages in conversation] if is_batch(conversation) else apply(conversation)
         return Encoding(input_ids=result) if return_dict and tokenize else result
@@ -182,8 +197,8 @@ class Tokenizer:
     def template_for(self, *, tools: bool) -> str | None:
         return (self._tool_template if tools else None) or self.chat_template
 
-    def use_chat_template(self, source: str) -> None:
-        self.chat_template, self._tool_template = source, None
+    def use_chat_templates(self, templates: Templates) -> None:
+        self.chat_template, self._tool_template = templates.get("default"), templates.get("tool_use")
         self._hidden_ids = self._find_hidden_ids()
 
     def render_chat(
@@ -198,9 +213,10 @@ class Tokenizer:
 
     def choose_template(self, given: str | None, *, tools: bool) -> str:
         """The source of the template that is `given`, as itself or as a file, or else of the model's."""
-        from headrace.text.chat_template import template_source
-
-        if not (source := template_source(given, RequestError) if given else self.template_for(tools=tools)):
+        if given:
+            templates = given_templates(given, RequestError)
+            return (templates.get("tool_use") if tools else None) or templates["default"]
+        if not (source := self.template_for(tools=tools)):
             raise RequestError(
                 "This model has no chat template, so it is probably a base model. "
                 "Give it a plain prompt, or pass a template as chat_template."
@@ -220,6 +236,15 @@ class Tokenizer:
         markers = [marker for dialect in (DEFAULT_DIALECT, *map(dialect_of, templates)) for marker in dialect.markers]
         special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         return special_ids - set(self.convert_tokens_to_ids(markers))
+
+    def _is_special(self, token_id: int) -> bool:
+        return token_id in self._added and self._added[token_id].special
+
+    @cached_property
+    def _ids_like_bytes(self) -> frozenset[int]:
+        """Added tokens such as DeepSeek's ü, which a byte-level decoder would take for the spelling of other bytes."""
+        contents = {token_id: token.content for token_id, token in self._added.items()} if self._is_byte_level else {}
+        return frozenset(at for at, text in contents.items() if not text.isascii() and BYTE_OF.keys() >= set(text))
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -1,10 +1,8 @@
-"""Builds a tokenizer from a checkpoint's files."""
+"""Builds a tokenizer from a checkpoint's files, with the settings of tokenizer_config.json."""
 
-import base64
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tokenizers
@@ -13,70 +11,59 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object, read_text
-from headrace.text.tokenizer import BYTE_OF, Tokenizer, library_errors
-
-FindFile = Callable[[str], Path | None]
+from headrace.text.split_patterns import TEKKEN_SPLIT
+from headrace.text.template_files import checkpoint_templates
+from headrace.text.tokenizer import Tokenizer, library_errors
+from headrace.text.vocabularies import wrap_texts
+from headrace.text.vocabulary_files import BareVocabulary as BareVocabulary
+from headrace.text.vocabulary_files import FindFile as FindFile
+from headrace.text.vocabulary_files import Vocabulary, damaged, read_vocabulary
 
 _ENDS = ("bos", "eos")
-_MAX_ID = (1 << 32) - 1
-_MAX_TOKEN_CHARACTERS = 1024  # where each of a token's splits is looked up
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-@dataclass(frozen=True, kw_only=True)
-class BareVocabulary:
-    """A byte-level vocabulary that comes without tokenizer.json, and what its tokenizer's code would add to it."""
-
-    filename: str  # merges.txt, which needs vocab.json beside it, or a file of tiktoken's ranks
-    split: str  # the pre-tokenizer's pattern
-    class_prefix: str = ""  # how tokenizer_class begins, where the file's name does not tell the family
-    special_tokens: Sequence[str] = ()  # they follow the vocabulary, and the first ends a text
+_WORD_PIECE_FLAGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # they take tokenizer.json as it is
 
 
 def load_tokenizer(find: FindFile, vocabularies: Iterable[BareVocabulary]) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer that can be read without running its code."""
-    config = {**_json(find, "special_tokens_map.json"), **_json(find, "tokenizer_config.json")}
-    path, bare = _find_vocabulary(find, str(config.get("tokenizer_class")), vocabularies)
-    if path is None:
-        return None
-    check = Checker(ModelError, f"In the tokenizer_config.json of {path.parent}, ")
-    special_tokens = {
-        name: check.text(show(name), content)
-        for name, token in config.items()
-        if name.endswith("_token") and (content := _content(token)) and isinstance(content, str)
-    }
-    with library_errors(lambda reason: _damaged(path, reason)):
-        if bare is None:
-            backend = tokenizers.Tokenizer.from_str(read_text(path, ModelError))
-        else:
-            backend = _bare_backend(find, path, bare)
-            if bare.special_tokens:
-                special_tokens.setdefault("eos_token", bare.special_tokens[0])
+    older, config = _json(find, "special_tokens_map.json"), _json(find, "tokenizer_config.json")
+    config = older | config if "added_tokens_decoder" in config else config | older
+    where = find("tokenizer_config.json") or find("special_tokens_map.json")
+    check = Checker(ModelError, f"In the tokenizer_config.json of {where.parent}, " if where else "")
+    added = _configured_tokens(check, config)
+    if path := find("tokenizer.json"):
+        with library_errors(lambda reason: damaged(path, reason)):
+            vocabulary = Vocabulary(path, tokenizers.Tokenizer.from_str(read_text(path, ModelError)))
+    else:
+        added = added or _listed_tokens(find)
+        contents = {number: token.content for number, token in added.items()}
+        if (found := read_vocabulary(find, config, contents, vocabularies)) is None:
+            return None
+        vocabulary, config = found, {**found.defaults, **config}
+    backend, special_tokens = vocabulary.backend, _named_tokens(check, config)
+    with library_errors(lambda reason: damaged(vocabulary.path, reason)):
         backend.no_truncation()  # a saved setting would cut prompts
         backend.no_padding()
         extra = _extra_special_tokens(check, config)
-        _add_configured_tokens(backend, check, config, [*special_tokens.values(), *extra])
-        if bare is not None:  # tokenizer.json would say this itself
-            added = {end: check.flag(f"add_{end}_token", config.get(f"add_{end}_token") or False) for end in _ENDS}
-            wrap_texts(backend, *(special_tokens.get(f"{end}_token") if added[end] else None for end in _ENDS))
+        _add_tokens(backend, added, [*special_tokens.values(), *extra])
+        if not path or config.get("tokenizer_class") not in _GENERIC_CLASSES:
+            _apply_class_settings(backend, check, config)
+        _mend_split(backend, check, config)
+        if path:
+            _check_wrapping(backend, check, config, special_tokens)
+        elif vocabulary.ends:
+            first, last = map(special_tokens.get, vocabulary.ends)
+            wrap_texts(backend, first, last, vocabulary.pair)
+        else:
+            bos, eos = (special_tokens.get(f"{end}_token") if _adds(check, config, end) else None for end in _ENDS)
+            wrap_texts(backend, bos, eos)
         backend.encode("")
-        return Tokenizer(backend, special_tokens, _chat_templates(find, check, config), extra)
-
-
-def _find_vocabulary(
-    find: FindFile, tokenizer_class: str, vocabularies: Iterable[BareVocabulary]
-) -> tuple[Path | None, BareVocabulary | None]:
-    """tokenizer.json comes first, and then the vocabulary that fits the class most closely."""
-    if path := find("tokenizer.json"):
-        return path, None
-    for bare in sorted(vocabularies, key=lambda one: -len(one.class_prefix)):
-        if tokenizer_class.startswith(bare.class_prefix) and (path := find(bare.filename)):
-            return path, bare
-    return None, None
-
-
-def _damaged(path: Path, reason: str) -> ModelError:
-    return ModelError(f"{path} is damaged ({reason}). Download it again, or name another tokenizer.")
+        return Tokenizer(backend, special_tokens, checkpoint_templates(find, config, check), extra)
 
 
 def _json(find: FindFile, filename: str) -> dict[str, Any]:
@@ -88,92 +75,17 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _pairs(path: Path) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(read_text(path, ModelError).split("\n"), 1):
-        if (words := line.split()) and not line.startswith("#version"):
-            if len(words) != 2:
-                raise _damaged(path, f"line {number}, {show(line)}, is not two words")
-            yield words[0], words[1]
+def _named_tokens(check: Checker, config: Mapping[str, Any]) -> dict[str, str]:
+    """A template can use them by these names."""
+    extra = given if isinstance(given := config.get("extra_special_tokens"), dict) else {}
+    return {
+        name: check.text(show(name), content)
+        for name, token in {**extra, **config}.items()
+        if name.endswith("_token") and (content := _content(token)) and isinstance(content, str)
+    }
 
 
-def _merged_model(path: Path, vocab: dict[str, Any]) -> tokenizers.models.BPE:
-    check = Checker(ModelError, f"In the vocab.json of {path.parent}, ")
-    check.text("the tokens", "".join(vocab))
-    for token, number in vocab.items():
-        if type(number) is not int or not 0 <= number <= _MAX_ID:
-            check.integer(f"the id of {show(token)}", number, 0, _MAX_ID)
-    if not vocab:
-        raise _damaged(path, "it has no vocab.json beside it")
-    return tokenizers.models.BPE(vocab, list(_pairs(path)))
-
-
-def _tiktoken_model(path: Path) -> tokenizers.models.BPE:
-    """tiktoken joins the neighbours whose union has the lowest rank, so each split of a token is a merge."""
-    spelling, vocab = {byte: character for character, byte in BYTE_OF.items()}, {}
-    for number, (token, rank) in enumerate(_pairs(path)):
-        try:
-            vocab[base64.b64decode(token, validate=True).decode("latin-1").translate(spelling)] = int(rank)
-        except ValueError:
-            raise _damaged(path, f"{show(token)} and {show(rank)} are not base64 and a number") from None
-        if len(vocab) <= number:
-            raise _damaged(path, f"it has {show(token)} twice")
-    if not vocab or sorted(vocab.values()) != list(range(len(vocab))):
-        raise _damaged(path, f"its {len(vocab)} ranks do not count up from 0")
-    merges = splits_of(dict(sorted(vocab.items(), key=lambda entry: entry[1])), str(path))
-    return tokenizers.models.BPE(vocab, merges, ignore_merges=True)
-
-
-def splits_of(vocab: Mapping[str, int], origin: str) -> list[tuple[str, str]]:
-    """Each pair of tokens that makes another, in the order of `vocab`."""
-    if len(longest := max(vocab, key=len)) > _MAX_TOKEN_CHARACTERS:
-        Checker(ModelError, f"In {origin}, ").refuse("a token", longest, f"up to {_MAX_TOKEN_CHARACTERS} characters")
-    return [
-        (token[:cut], token[cut:])
-        for token in vocab
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]
-
-
-def _bare_backend(find: FindFile, path: Path, bare: BareVocabulary) -> tokenizers.Tokenizer:
-    model = _merged_model(path, _json(find, "vocab.json")) if bare.filename == "merges.txt" else _tiktoken_model(path)
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer = tokenizers.normalizers.NFC()
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
-        [
-            tokenizers.pre_tokenizers.Split(tokenizers.Regex(bare.split), "isolated"),
-            tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(list(bare.special_tokens))
-    return backend
-
-
-def _add_configured_tokens(
-    backend: tokenizers.Tokenizer, check: Checker, config: dict[str, Any], special: list[str]
-) -> None:
-    """tokenizer_config.json may add tokens to those of tokenizer.json, and call more of them special."""
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    by_id = config.get("added_tokens_decoder") or {}
-    if not isinstance(by_id, dict) or not all(
-        re.fullmatch("[0-9]{1,10}", number) and isinstance(token, dict) for number, token in by_id.items()
-    ):
-        check.refuse("added_tokens_decoder", by_id, "an object with an object for each id")
-    for number in sorted(by_id, key=int):
-        token = by_id[number]
-        if (content := check.text(f"the content of added token {number}", token.get("content"))) not in present:
-            flags = {
-                flag: check.flag(f"{flag} of added token {number}", token[flag])
-                for flag in _ADDED_TOKEN_FLAGS
-                if token.get(flag) is not None
-            }
-            backend.add_tokens([tokenizers.AddedToken(content, **flags)])
-            present.add(content)
-    backend.add_special_tokens([token for token in dict.fromkeys(special) if token not in present])
-
-
-def _extra_special_tokens(check: Checker, config: dict[str, Any]) -> list[str]:
+def _extra_special_tokens(check: Checker, config: Mapping[str, Any]) -> list[str]:
     name = "additional_special_tokens" if config.get("additional_special_tokens") else "extra_special_tokens"
     if not isinstance(extra := config.get(name) or [], list | dict):
         check.refuse(name, extra, "a list of tokens")
@@ -181,37 +93,89 @@ def _extra_special_tokens(check: Checker, config: dict[str, Any]) -> list[str]:
     return [check.text(f"each of {name}", content) for content in contents]
 
 
-def wrap_texts(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
-    """The library would parse a token such as "$B" or "a:1", so they go by the names of their ends."""
-    ends = {end: token for end, token in zip(_ENDS, (bos, eos), strict=True) if token}
-    specials = [{"id": end, "ids": [backend.token_to_id(token)], "tokens": [token]} for end, token in ends.items()]
-    pieces = [piece for piece in ("bos", "$A", "eos") if piece in (*ends, "$A")]
-    backend.post_processor = tokenizers.processors.TemplateProcessing(single=pieces, special_tokens=specials)
+def _configured_tokens(check: Checker, config: Mapping[str, Any]) -> dict[int, tokenizers.AddedToken]:
+    by_id = config.get("added_tokens_decoder") or {}
+    if not isinstance(by_id, dict) or not all(
+        re.fullmatch("[0-9]{1,10}", number) and isinstance(token, dict) for number, token in by_id.items()
+    ):
+        check.refuse("added_tokens_decoder", by_id, "an object with an object for each id")
+    tokens = {}
+    for number, token in by_id.items():
+        given = [flag for flag in _ADDED_TOKEN_FLAGS if token.get(flag) is not None]
+        flags = {flag: check.flag(f"{flag} of added token {number}", token[flag]) for flag in given}
+        content = check.text(f"the content of added token {number}", token.get("content"))
+        tokens[int(number)] = tokenizers.AddedToken(content, **flags)
+    return tokens
 
 
-def read_template(path: Path, error: type[Exception]) -> str:
-    """White space is part of a template, as in transformers, so what an editor may have left is only pointed out."""
-    source = read_text(path, error)
-    body = source.rstrip()
-    tail = source[len(body) :].removesuffix("\n")  # Jinja drops that one, and the one after a statement
-    if not body:
-        raise error(f"{path} is empty. Put a chat template in it, or remove it.")
-    if re.fullmatch(r"[^-][%}]}", body[-3:]) and (tail.removeprefix("\n") if body.endswith("%}") else tail):
-        logger.warning("%s ends in blank lines or spaces, which go into each prompt. Remove them if unmeant.", path)
-    return source
-
-
-def _chat_templates(find: FindFile, check: Checker, config: dict[str, Any]) -> dict[str, str]:
-    if path := find("chat_template.jinja"):
-        templates = {"default": read_template(path, ModelError)}
-        if path := find("additional_chat_templates/tool_use.jinja"):
-            templates["tool_use"] = read_template(path, ModelError)
-        return templates
-    given = config.get("chat_template") or _json(find, "chat_template.json").get("chat_template") or []
-    entries = [{"name": "default", "template": given}] if isinstance(given, str) else given
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        check.refuse("chat_template", given, "a string, or a list of objects with a name and a template")
+def _listed_tokens(find: FindFile) -> dict[int, tokenizers.AddedToken]:
+    """Older checkpoints have their added tokens in a file of their own."""
+    check = Checker(ModelError, "In added_tokens.json, ")
     return {
-        check.text("a chat_template's name", entry.get("name")): check.text("chat_template", entry.get("template"))
-        for entry in entries
+        check.integer(f"the id of {show(token)}", number, 0): tokenizers.AddedToken(
+            check.text("a token", token), normalized=False
+        )
+        for token, number in _json(find, "added_tokens.json").items()
     }
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, added: Mapping[int, tokenizers.AddedToken], special: list[str]) -> None:
+    """As in transformers, the config's flags for a token overrule those of tokenizer.json."""
+    present = {token.content: repr(token) for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([token for _, token in sorted(added.items()) if present.get(token.content) != repr(token)])
+    known = present.keys() | {token.content for token in added.values()}
+    backend.add_special_tokens([token for token in dict.fromkeys(special) if token not in known])
+
+
+def _apply_class_settings(backend: tokenizers.Tokenizer, check: Checker, config: Mapping[str, Any]) -> None:
+    """transformers' classes let these overrule tokenizer.json."""
+    if isinstance(normalizer := backend.normalizer, tokenizers.normalizers.BertNormalizer):
+        for setting, attribute in _WORD_PIECE_FLAGS.items():
+            if config.get(setting) is not None:
+                setattr(normalizer, attribute, check.flag(setting, config[setting]))
+    is_byte_level = isinstance(splitter := backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+    if is_byte_level and config.get("add_prefix_space") is not None:
+        splitter.add_prefix_space = check.flag("add_prefix_space", config["add_prefix_space"])
+
+
+def _mend_split(backend: tokenizers.Tokenizer, check: Checker, config: Mapping[str, Any]) -> None:
+    """Some Tekken vocabularies were converted with tiktoken's usual pattern, which they were not trained with."""
+    asked, steps = config.get("fix_mistral_regex"), backend.pre_tokenizer
+    if not isinstance(steps, tokenizers.pre_tokenizers.Sequence):
+        return
+    first, *_ = json.loads(steps.__getstate__())["pretokenizers"] or [{}]
+    if not first.get("pattern", {}).get("Regex", "").startswith("(?i:'s|"):
+        return
+    is_tekken = (backend.id_to_token(3), backend.id_to_token(5002)) == ("[INST]", "Ġamong")
+    if is_tekken if asked is None else check.flag("fix_mistral_regex", asked):
+        logger.info("tokenizer.json splits text wrongly for its vocabulary, so the original pattern is used.")
+        steps[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TEKKEN_SPLIT), "isolated")
+
+
+def _adds(check: Checker, config: Mapping[str, Any], end: str) -> bool | None:
+    given = config.get(f"add_{end}_token")
+    return None if given is None else check.flag(f"add_{end}_token", given)
+
+
+def _check_wrapping(
+    backend: tokenizers.Tokenizer, check: Checker, config: Mapping[str, Any], special_tokens: Mapping[str, str]
+) -> None:
+    """Beside tokenizer.json, add_bos_token and add_eos_token count only for a class of the checkpoint's own."""
+    named = {end: special_tokens.get(f"{end}_token") for end in _ENDS}
+    asked = {end: adds for end in _ENDS if named[end] and (adds := _adds(check, config, end)) is not None}
+    encoding = backend.encode("a")
+    around = [
+        token if mask else None for token, mask in zip(encoding.tokens, encoding.special_tokens_mask, strict=True)
+    ]
+    actual = dict(zip(_ENDS, (around[0], around[-1]) if around else (None, None), strict=True))
+    wanted = actual | {end: named[end] if adds else None for end, adds in asked.items() if adds != bool(actual[end])}
+    if wanted == actual:
+        return
+    if config.get("auto_map"):
+        wrap_texts(backend, wanted["bos"], wanted["eos"])
+    elif missing := [f"add_{end}_token" for end in _ENDS if wanted[end] and not actual[end]]:
+        logger.warning(
+            "tokenizer_config.json sets %s, but tokenizer.json adds no such token, and it decides, as in transformers. "
+            "If the model needs the token, write it in the prompt.",
+            " and ".join(missing),
+        )
