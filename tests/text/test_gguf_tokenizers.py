@@ -94,7 +94,9 @@ def test_unigram_splits_as_its_own_library():
         scores=[piece.score for piece in proto.pieces],
         token_type=[piece.type for piece in proto.pieces],
         precompiled_charsmap=list(proto.normalizer_spec.precompiled_charsmap),
-        unknown_token_id=0, bos_token_id=1, eos_token_id=2,
+        unknown_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
         **dict.fromkeys(("add_bos_token", "add_space_prefix", "remove_extra_whitespaces"), True),
     )
     for text in (PROSE, "  the  wheel\n\tturns ", "水车 ﬁrst 🙂", ""):

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, with the methods of transformers' that scripts use."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -73,20 +74,34 @@ class Tokenizer:
     ) -> None:
         """`infill_ids` are those that a file names. `chat_opening` begins a chat's prompt, whatever its template."""
         self.backend_tokenizer = backend
-        self.special_tokens_map = dict(special_tokens)
-        self.bos_token, self.eos_token, self.pad_token = (
-            special_tokens.get(f"{k}_token") for k in ("bos", "eos", "pad")
-        )
-        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
-            backend.token_to_id(token) if token else None for token in (self.bos_token, self.eos_token, self.pad_token)
-        )
-        named_ids = map(backend.token_to_id, [*special_tokens.values(), *extra_special_tokens])
-        self.all_special_ids = [token_id for token_id in dict.fromkeys(named_ids) if token_id is not None]
+        self._name_tokens(special_tokens, extra_special_tokens)
         self.infill_tokens = find_infill_tokens(backend, infill_ids or {})
         self._chat_opening_id = backend.token_to_id(chat_opening) if chat_opening else None
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
         self.use_chat_templates(chat_templates)
+
+    def _name_tokens(self, special_tokens: Mapping[str, str], extra: Sequence[str]) -> None:
+        find = self.backend_tokenizer.token_to_id
+        self.special_tokens_map = dict(special_tokens)
+        self.bos_token, self.eos_token, self.pad_token = (
+            special_tokens.get(f"{k}_token") for k in ("bos", "eos", "pad")
+        )
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
+            find(token) if token else None for token in (self.bos_token, self.eos_token, self.pad_token)
+        )
+        named_ids = map(find, [*special_tokens.values(), *extra])
+        self.all_special_ids = [token_id for token_id in dict.fromkeys(named_ids) if token_id is not None]
+
+    def with_chat(self, templates: Templates, special_tokens: Mapping[str, str]) -> "Tokenizer":
+        """One with the same vocabulary, these templates if there are any, and these names over its own."""
+        twin = copy.copy(self)
+        twin._name_tokens(
+            {**self.special_tokens_map, **special_tokens}, self.convert_ids_to_tokens(self.all_special_ids)
+        )
+        if templates:
+            twin.use_chat_templates(templates)
+        return twin
 
     def __len__(self) -> int:
         return int(self.backend_tokenizer.get_vocab_size())

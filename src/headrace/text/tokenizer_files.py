@@ -12,7 +12,7 @@ from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object, read_text
 from headrace.text.split_patterns import TEKKEN_SPLIT
-from headrace.text.template_files import checkpoint_templates
+from headrace.text.template_files import Templates, checkpoint_templates
 from headrace.text.tokenizer import Tokenizer, library_errors
 from headrace.text.vocabularies import wrap_texts
 from headrace.text.vocabulary_files import BareVocabulary as BareVocabulary
@@ -31,10 +31,7 @@ _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")  # the
 
 def load_tokenizer(find: FindFile, vocabularies: Iterable[BareVocabulary]) -> Tokenizer | None:
     """None if the checkpoint has no tokenizer that can be read without running its code."""
-    older, config = _json(find, "special_tokens_map.json"), _json(find, "tokenizer_config.json")
-    config = older | config if "added_tokens_decoder" in config else config | older
-    where = find("tokenizer_config.json") or find("special_tokens_map.json")
-    check = Checker(ModelError, f"In the tokenizer_config.json of {where.parent}, " if where else "")
+    check, config = _settings(find)
     added = _configured_tokens(check, config)
     if path := find("tokenizer.json"):
         with library_errors(lambda reason: damaged(path, reason)):
@@ -64,6 +61,23 @@ def load_tokenizer(find: FindFile, vocabularies: Iterable[BareVocabulary]) -> To
             wrap_texts(backend, bos, eos)
         backend.encode("")
         return Tokenizer(backend, special_tokens, checkpoint_templates(find, config, check), extra)
+
+
+def chat_templates(find: FindFile) -> Templates:
+    check, config = _settings(find)
+    return checkpoint_templates(find, config, check)
+
+
+def named_tokens(find: FindFile) -> dict[str, str]:
+    return _named_tokens(*_settings(find))
+
+
+def _settings(find: FindFile) -> tuple[Checker, dict[str, Any]]:
+    """As in transformers, special_tokens_map.json overrules a config that is too old to list the added tokens."""
+    older, config = _json(find, "special_tokens_map.json"), _json(find, "tokenizer_config.json")
+    where = find("tokenizer_config.json") or find("special_tokens_map.json")
+    check = Checker(ModelError, f"In the tokenizer_config.json of {where.parent}, " if where else "")
+    return check, older | config if "added_tokens_decoder" in config else config | older
 
 
 def _json(find: FindFile, filename: str) -> dict[str, Any]:
