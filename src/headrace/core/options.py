@@ -32,6 +32,7 @@ QUANTIZATION_METHODS = {
     **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp4"), "fp8"),
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), "compressed-tensors"),
     **dict.fromkeys(("auto-round", "auto_round", "intel/auto-round", "inc"), "auto-round"),
+    "mxfp4": "mxfp4",
     "gguf": "gguf",
 }
 _TEXT_OPTIONS = (

@@ -70,8 +70,11 @@ class AdapterCatalog:
 
     def _read(self, name: str, files: AdapterFiles, targets: Targets) -> Adapter:
         contents = files.read(targets)
-        if self._model.lacks_head and ("score" not in contents.deltas or contents.deltas["score"].weight is None):
-            raise ModelError("It brings no score.weight, and this checkpoint has none. Save it with task_type SEQ_CLS.")
+        head = list(targets.shapes)[-1]
+        if self._model.lacks_head and (head not in contents.deltas or contents.deltas[head].weight is None):
+            raise ModelError(
+                f"It brings no {head}.weight, and this checkpoint has none. Save it with task_type SEQ_CLS."
+            )
         virtual = contents.virtual_tokens
         ref = AdapterRef(name, os.fsencode(files.config.path.absolute().parent), files.version(), files.digest())
         return Adapter(

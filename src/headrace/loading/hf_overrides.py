@@ -18,12 +18,12 @@ _OTHER_FIELDS = {
     *("model_type", "architectures", "text_config", "max_model_len", "sliding_window", "layer_types", "num_experts"),
     *("dtype", "torch_dtype", "quantization_config", "compression_config", "eos_token_id", "pad_token_id"),
     *("id2label", "num_labels", "problem_type", "step_tag_id", "classifier_from_token", "pooling_mode"),
-    "transformers_weights",
+    *("is_original_qwen3_reranker", "transformers_weights"),
 }
 # Fields that scripts for vLLM and transformers set, and why they change nothing here.
 _IGNORED_FIELDS = {
     **dict.fromkeys(("is_matryoshka", "matryoshka_dimensions"), "any embedding may be shortened"),
-    **dict.fromkeys(("is_original_qwen3_reranker", "method"), "classifier_from_token says how to score"),
+    "method": "classifier_from_token says how to score",
     **dict.fromkeys(("attn_implementation", "_attn_implementation"), "there is one attention kernel"),
     "use_cache": "keys and values are always cached",
     "label2id": "id2label names the labels",

@@ -66,12 +66,12 @@ class Folder:
         return self.files.json("generation_config.json")
 
     def checkpoint(self, fields: Fields, shape: Shape, load_format: str, digests: Digests) -> Checkpoint:
-        name, hidden_size = self.files.name, shape.hidden.size
+        name, hidden_size, naming = self.files.name, shape.hidden.size, family_of(fields).naming
         settings = fields.section("quantization_config") or fields.section("compression_config")
         scheme = read_scheme(settings, name)
         if self._module is not None:
             module, self._module = self._module, None  # the caller may want its memory back
-            return Checkpoint(name, pytorch.from_state_dict(module.state_dict()), hidden_size, scheme)
+            return Checkpoint(name, pytorch.from_state_dict(module.state_dict()), hidden_size, scheme, naming=naming)
         if self.is_tensorrt:
             sizes = {"vocab_size": shape.vocab.size, "hidden_size": hidden_size}
             heads = {"num_attention_heads": shape.num_heads, "num_key_value_heads": shape.num_kv_heads}
@@ -92,7 +92,7 @@ class Folder:
             settings = self._separate_settings()
             scheme = read_scheme(settings, name)
         identify = partial(_identity, digests, self.weight_files, settings)
-        return Checkpoint(name, tensors, hidden_size, scheme, identify)
+        return Checkpoint(name, tensors, hidden_size, scheme, identify, naming)
 
     def _separate_settings(self) -> Mapping[str, Any]:
         """Some quantisers write theirs to a file of their own."""

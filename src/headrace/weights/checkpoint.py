@@ -12,6 +12,7 @@ from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, Quantized, StoredFormat, Weight
 from headrace.weights.experts import split_fused_experts, stack_experts
 from headrace.weights.identity import digest_of_arrays, digest_of_fields
+from headrace.weights.naming import USUAL_NAMING, Naming
 from headrace.weights.quantized.cache_scales import take_cache_scales
 from headrace.weights.quantized.modules import join_modules
 from headrace.weights.quantized.scheme import Scheme
@@ -31,17 +32,20 @@ class Checkpoint:
         hidden_size: int,
         scheme: Scheme = _FLOATS,
         identify: Callable[[], str] | None = None,
+        naming: Naming = USUAL_NAMING,
     ) -> None:
         """`identify` gives the identity of the files behind `tensors`, if there are any."""
         self.name = name
         self.scheme = scheme
         self.as_stored = tensors
+        self.naming = naming
         self._identify = identify
-        renamed = {language_name(original): tensor for original, tensor in tensors.items()}
+        renamed = {naming.in_program(language_name(original)): tensor for original, tensor in tensors.items()}
         if len(renamed) < len(tensors):
             raise ModelError(f"{name} holds its language model under two prefixes. Save it again with one.")
         self._cache_scales = take_cache_scales(name, renamed)
-        self.tensors = split_fused_experts(stack_experts(join_modules(name, renamed, scheme, hidden_size)), hidden_size)
+        joined = stack_experts(join_modules(name, renamed, scheme, hidden_size))
+        self.tensors = split_fused_experts(joined, hidden_size, interleaved=naming.interleaves_experts)
 
     @cached_property
     def identity(self) -> str:

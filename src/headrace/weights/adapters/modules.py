@@ -16,6 +16,7 @@ from headrace.core.weight import FLOAT_FORMATS
 from headrace.weights.adapters.config import AdapterConfig
 from headrace.weights.checkpoint import language_name
 from headrace.weights.floats import Floats
+from headrace.weights.naming import USUAL_NAMING, Naming
 from headrace.weights.tensor import Tensors
 
 _KEY = re.compile(
@@ -35,6 +36,7 @@ class Targets:
     biased: frozenset[str]
     skipped: Sequence[str]  # patterns of tensors that change no result
     max_rank: int
+    naming: Naming = USUAL_NAMING
 
 
 @dataclass
@@ -74,13 +76,13 @@ class ModuleReader:
         return self._contents
 
     def _find(self, module: str) -> str | None:
-        name = self._names.get(language_name(module))
+        name = self._names.get(self._targets.naming.in_program(language_name(module)))
         return name if name in self._targets.shapes else None
 
     def _read_module(self, module: str, parts: dict[str, str]) -> None:
         """Takes what it understands out of `parts`."""
         shapes = self._targets.shapes
-        expert = _EXPERT.fullmatch(module)
+        expert = _EXPERT.fullmatch(self._targets.naming.in_program(module))
         if (name := self._find(module)) and len(shapes[name]) == 2:
             if name in self._contents.deltas:
                 raise ModelError(f"It adapts {name} twice, under two names. Save it again.")
@@ -158,7 +160,9 @@ class ModuleReader:
         if is_swapped:
             down, up = up.swapaxes(1, 2), down.swapaxes(1, 2)
         names = ["down_proj"] if is_down else ["gate_proj", "up_proj"]
-        for name, rows in zip(names, np.split(up, len(names), axis=1), strict=True):
+        is_interleaved = self._targets.naming.interleaves_experts and not is_down
+        pieces = [up[:, 0::2], up[:, 1::2]] if is_interleaved else np.split(up, len(names), axis=1)
+        for name, rows in zip(names, pieces, strict=True):
             self._contents.deltas[scope + name] = Delta(down, rows)
 
     def _read(self, key: str, *shape: int, scale: float = 1.0) -> Floats:
@@ -184,7 +188,7 @@ class ModuleReader:
         """An adapter for a shallower model of the same width fits every module that it has."""
         for name, shape in self._targets.shapes.items() if self._config.covers_every_layer else ():
             # Experts and routers are not modules in every version of transformers.
-            is_module = len(shape) == 2 and _LAYER.search(name) and not name.endswith(".gate")
+            is_module = len(shape) == 2 and _LAYER.search(name) and not name.endswith((".gate", ".router"))
             if is_module and name not in self._contents.deltas and self._config.targets(name):
                 raise ModelError(f"It has nothing for {name}, which its target_modules include. {self._other_base()}")
 

@@ -33,6 +33,8 @@ def read_scheme(config: Mapping[str, Any], origin: str) -> Scheme:
             f"{origin} is quantised with {show(named)}, which Headrace cannot read. Use a GPTQ, AWQ, FP8, "
             "compressed-tensors or GGUF checkpoint, or the original with quantization='int4' or 'int8'."
         )
+    if method == "mxfp4":
+        return Scheme(method)
     if method == "fp8":
         check.choice("fmt", config.get("fmt", "e4m3"), ("e4m3", "e4m3fn", "float8_e4m3fn"))
         check.choice("quant_algo", config.get("quant_algo", "FP8"), ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"))
