@@ -20,7 +20,10 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/executor/experts_stage.cpp
   csrc/executor/fused_attention.cpp
   csrc/executor/head_screen.cpp
+  csrc/executor/indexer_stage.cpp
   csrc/executor/plan.cpp
+  csrc/executor/plan_caches.cpp
+  csrc/executor/plan_rows.cpp
   csrc/executor/product.cpp
   csrc/executor/profile.cpp
   csrc/executor/recurrent_stages.cpp

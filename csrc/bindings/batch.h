@@ -42,6 +42,7 @@ inline Chunk to_chunk(nb::handle chunk) {
       .frequencies = field<std::vector<float>>(chunk, "frequencies"),
       .coordinates = field<std::vector<int>>(chunk, "coordinates"),
       .embeddings = std::move(embeddings),
+      .pair_start = field<int>(chunk, "pair_start"),
       .state_slot = field<int>(chunk, "state_slot"),
       .state_source = field<int>(chunk, "state_source"),
       .state_snapshot = field<int>(chunk, "state_snapshot"),

@@ -216,10 +216,19 @@ void bind_plan(nb::module_& module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("signed_sqrt", Activation::signed_sqrt);
+  nb::enum_<LookupKey>(module, "LookupKey")
+      .value("token", LookupKey::token)
+      .value("position", LookupKey::position)
+      .value("segment", LookupKey::segment);
+  using Floats = std::vector<float>;
+  nb::class_<Clamp>(module, "Clamp").def(nb::init<float, float>());
+  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Floats>());
+  nb::class_<RecurrenceStage::Weights>(module, "RecurrenceWeights").def(nb::init<Floats, Floats, Floats>());
   nb::class_<Rotation>(module, "Rotation").def(nb::init<std::vector<float>, std::vector<int>, float, int, int, int>());
-  nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int>());
-  nb::class_<Routing>(module, "Routing").def(nb::init<int, bool>());
+  nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int, int>());
+  nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, Floats>());
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<int, std::shared_ptr<Exchange>, std::shared_ptr<Exchange>>(), "max_rows"_a, "tensor"_a.none(),
            "context"_a.none())
@@ -231,26 +240,44 @@ void bind_plan(nb::module_& module) {
       .def("input", &Plan::input)
       .def(
           "norm",
-          [](Plan& plan, int x, const Vector& weight, const Vector& bias, float eps, bool centered, int out) {
-            plan.norm(x, copy_of(weight), copy_of(bias), eps, centered, out);
+          [](Plan& plan, int x, int size, const Vector& weight, const Vector& bias, float eps, bool centered, int out) {
+            plan.norm(x, size, copy_of(weight), copy_of(bias), eps, centered, out);
           },
-          "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, "centered"_a, "out"_a)
+          "x"_a, "size"_a, "weight"_a, "bias"_a.none(), "eps"_a, "centered"_a, "out"_a)
       .def("activate", &Plan::activate)
       .def("add", &Plan::add)
       .def("mul", &Plan::mul)
+      .def(
+          "affine",
+          [](Plan& plan, int x, const Vector& factors, const Vector& bias, int out) {
+            plan.affine(x, copy_of(factors), copy_of(bias), out);
+          },
+          "x"_a, "factors"_a, "bias"_a.none(), "out"_a)
+      .def("soft_cap", &Plan::soft_cap)
+      .def("columns", &Plan::columns)
+      .def("repeat", &Plan::repeat)
+      .def("sum_runs", &Plan::sum_runs)
+      .def("add_parts", &Plan::add_parts)
+      .def("lookup", &Plan::lookup)
       .def("quantize", &Plan::quantize)
       .def("take_rows", &Plan::take_rows)
       .def("angles", &Plan::angles)
       .def("length_scale", &Plan::length_scale)
-      .def("experts", &Plan::experts)
+      .def("experts", &Plan::experts, "x"_a, "logits"_a, "routing"_a, "gate"_a, "up"_a, "down"_a, "activation"_a,
+           "clamp"_a.none(), "inner_width"_a, "inner_bounds"_a, "expert_bounds"_a, "out"_a)
       .def("convolve", &Plan::convolve)
-      .def("gated_delta", &Plan::gated_delta)
+      .def("recurrence", &Plan::recurrence, "q"_a, "k"_a, "v"_a, "decay_gates"_a, "write_gates"_a.none(), "key_dim"_a,
+           "weights"_a, "out"_a)
       .def("rope", &Plan::rope)
       .def("linear", &Plan::linear, "x"_a, "main"_a, "activation"_a.none(), "up"_a.none(), "residual"_a.none(), "out"_a)
       .def("gather_columns", &Plan::gather_columns, "x"_a.none(), "bounds"_a, "out"_a)
       .def("gather_rows", &Plan::gather_rows)
       .def("hand_over", &Plan::hand_over)
-      .def("attention", &Plan::attention);
+      .def("key_cache", &Plan::key_cache)
+      .def("store", &Plan::store)
+      .def("indexer", &Plan::indexer)
+      .def("attention", &Plan::attention, "queries"_a, "pools"_a.none(), "cache"_a, "visibility"_a, "scoring"_a,
+           "out"_a);
 }
 
 }  // namespace

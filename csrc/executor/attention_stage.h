@@ -7,15 +7,14 @@
 
 namespace headrace {
 
-struct AttentionShape {
+// Where some layers' keys and values lie in a cache group's blocks.
+struct KeyCache {
   HeadShape head;
-  int num_heads;
   int num_kv_heads;
-  int table;            // the index of its cache group's block table
-  size_t cache_offset;  // of the first KV head within a block
+  int table;      // the index of the group's block table
+  size_t offset;  // of the first KV head within a block
 
-  size_t head_offset(int kv_head) const { return cache_offset + kv_head * layout_of(head).end; }
-  int group() const { return num_heads / num_kv_heads; }
+  size_t head_offset(int kv_head) const { return offset + kv_head * layout_of(head).end; }
 };
 
 // Which keys a token sees.
@@ -23,6 +22,13 @@ struct Visibility {
   bool causal;       // otherwise a chunk is a whole sequence, and each token sees all of it
   int window;        // the latest keys that it sees, or 0 for all
   int chunk_length;  // of dual chunk attention, or 0
+  int pool_length;   // of indexed attention, which sees the chosen pools of keys and the unfinished one, or 0
+};
+
+struct Scoring {
+  float scale;
+  float cap;                 // a soft cap, or 0
+  std::vector<float> sinks;  // for each query head one more score, which has no value, or empty
 };
 
 // Attention over the cache, into which an earlier stage has written this step's keys and values.
@@ -34,10 +40,9 @@ class AttentionStage : public Stage {
 
   static constexpr int kMaxGroup = 1 << 16;  // keeps the kernels' offsets into a tile's scores inside an int
 
-  // `partials` is working memory that all of a plan's attention stages share.
-  AttentionStage(AttentionShape shape, Visibility visibility, float scale, Queries queries, const Buffer& out,
-                 Scratch& partials)
-      : shape_(shape), visibility_(visibility), scale_(scale), queries_(queries), out_(out), partials_(partials) {}
+  // `pools` is an IndexerStage's output, or null. `partials` is working memory that all attention stages share.
+  AttentionStage(KeyCache cache, Visibility visibility, Scoring scoring, Queries queries, const Buffer* pools,
+                 const Buffer& out, Scratch& partials);
 
   void run(const Step& step) override;
   Work work() const override;
@@ -47,7 +52,7 @@ class AttentionStage : public Stage {
   void cut_by_head(const Step& step);
   int first_task(int kv_head) const { return first_tasks_[kv_head]; }
   void run_task(const Step& step, int index, int thread);
-  int num_kv_heads() const { return shape_.num_kv_heads; }
+  int num_kv_heads() const { return cache_.num_kv_heads; }
   const Buffer& out() const { return out_; }
 
  private:
@@ -59,7 +64,7 @@ class AttentionStage : public Stage {
   // Tokens of one chunk that lie in the same span and dual chunk, for one KV head.
   struct Tile {
     const Chunk* chunk;
-    int first_row, num_tokens, kv_head;
+    int first_row, position, num_tokens, kv_head;
     int first_segment, num_segments;
     float* partials = nullptr;  // one for each segment, if the tile is split between threads
   };
@@ -70,16 +75,20 @@ class AttentionStage : public Stage {
   void cut_tiles(const Step& step);
   void cut_segments(int position, int num_tokens, int chunk_end);
   void cut_tasks(int num_threads);
+  bool sees_all_pools(int position) const {
+    return !pools_ || (position + 1) / visibility_.pool_length <= pools_->width;
+  }
+  void keep_chosen_keys(const Tile& tile, int span_index, Span& span, uint16_t* masks) const;
   void attend(const Step& step, const Task& task, int thread) const;
   void finish(const Kernels& kernels, const Tile& tile, const float* total) const;
-  size_t partial_size(const Tile& tile) const {
-    return partial_floats(tile.num_tokens * shape_.group(), shape_.head.head_dim);
-  }
+  size_t partial_size(const Tile& tile) const { return partial_floats(tile.num_tokens * group_, cache_.head.head_dim); }
 
-  const AttentionShape shape_;
+  const KeyCache cache_;
+  const int group_;  // query heads to a KV head
   const Visibility visibility_;
-  const float scale_;
+  const Scoring scoring_;
   const Queries queries_;
+  const Buffer* const pools_;
   const Buffer& out_;
   Scratch& partials_;
   std::vector<Segment> segments_;

@@ -11,11 +11,12 @@ ExpertsStage::ExpertsStage(const Buffer& x, const Buffer& logits, Routing routin
     : x_(x),
       logits_(logits),
       out_(out),
-      routing_(routing),
+      routing_(std::move(routing)),
       inner_(std::move(inner)),
       outer_(std::move(outer)),
       shares_(std::move(shares)) {
-  require(routing.top_k <= logits.width, "no more experts chosen than there are", routing.top_k);
+  require(routing_.top_k <= logits.width, "no more experts chosen than there are", routing_.top_k);
+  require(routing_.scales.empty() || routing_.scales.size() == size_t(logits.width), "a scale for each expert");
   require(!shares_.experts || shares_.experts->total() == logits.width, "every expert on some rank");
   inner_.check(num_experts());
   outer_.check(num_experts());
@@ -37,7 +38,10 @@ void ExpertsStage::route(const Step& step, int row, int thread) {
     weights[pick.expert] = -1;
     chosen += best;
   }
-  for (Pick& pick : picks) pick.weight /= routing_.normalize ? chosen : total;
+  for (Pick& pick : picks) {
+    pick.weight /= routing_.normalize ? chosen : total;
+    if (!routing_.scales.empty()) pick.weight *= routing_.scales[pick.expert];
+  }
 }
 
 void ExpertsStage::sort_by_expert(int num_rows) {

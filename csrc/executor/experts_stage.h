@@ -7,7 +7,8 @@ namespace headrace {
 
 struct Routing {
   int top_k;
-  bool normalize;  // the chosen experts' probabilities, to a sum of 1
+  bool normalize;             // the chosen experts' probabilities, to a sum of 1
+  std::vector<float> scales;  // which then multiply them, by expert, or empty
 };
 
 // Tensor ranks may each have some of the experts, or some of every expert's inner columns.

@@ -11,7 +11,9 @@
 #include "executor/exchange_stages.h"
 #include "executor/experts_stage.h"
 #include "executor/fused_attention.h"
+#include "executor/indexer_stage.h"
 #include "executor/matmul_stage.h"
+#include "executor/recurrent_stages.h"
 #include "executor/row_stage.h"
 
 namespace headrace {
@@ -23,6 +25,9 @@ struct Rotation {
   float magnitude;
   int period, offset, cap;
 };
+
+// What chooses a table's row. A pair's second text is segment 1.
+enum class LookupKey { token, position, segment };
 
 inline bool are_frequencies(const std::vector<float>& values) {
   return std::ranges::all_of(values, [](float value) { return value >= 0 && value <= 1e6f; });
@@ -52,32 +57,45 @@ class Plan {
 
   // Here and below, `bounds` deal something among the tensor ranks, or are empty if this rank has all of it.
   void embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out);
+  void lookup(std::shared_ptr<Matrix> table, LookupKey key, int offset, int out);
   // Columns of each chunk's embeddings.
   void input(int first_column, int num_columns, int out);
-  // Normalises each run of weight.size() values.
-  void norm(int x, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);
+  // Normalises each run of `size` values. The weight and any bias are as wide as a run, or as the row.
+  void norm(int x, int size, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);
   void activate(int x, Activation kind, int out);
   void add(int a, int b, int out);
-  // `b` may be one value wide.
+  // If `b` is narrower than `a`, each of its values multiplies a run.
   void mul(int a, int b, int out);
+  void affine(int x, std::vector<float> factors, std::vector<float> bias, int out);
+  void soft_cap(int x, float cap, int out);
+  // Here the widths say how many copies, runs or parts there are.
+  void columns(int x, int first, int out);
+  void repeat(int x, int out);
+  void sum_runs(int x, int out);
+  void add_parts(int x, int out);
   void quantize(int x, int out);
   void take_rows(int x, int out);
   // Each row's cosines, then its sines.
   void angles(Rotation rotation, int out);
-  // Scales by max(1, log(length) / log(trained)); or with `dual_chunk`, by max(1, 1 + log(length / trained) / 10).
-  void length_scale(int x, int trained_length, bool dual_chunk, int out);
+  // Scales by max(1, log(length) / log(trained)); or with `dual_chunk`, by max(1, 1 + log(length / trained) / 10);
+  // or with a `beta`, by 1 + beta * log(1 + floor(position / trained)).
+  void length_scale(int x, int trained_length, bool dual_chunk, float beta, int out);
   void rope(int x, int angles, int head_dim, int out);
   void linear(int x, Projection main, std::optional<Activation> activation, std::optional<Projection> up,
               std::optional<int> residual, int out);
-  // `queries` are three under dual chunk attention, and otherwise one. `table` numbers its cache group.
-  void attention(const std::vector<int>& queries, int k, int v, int head_dim, float scale, Visibility visibility,
-                 CacheFormat key_format, CacheFormat value_format, int table, int out);
+  // Makes room for keys and values in the blocks of the cache group `table`, and returns that cache's number.
+  int key_cache(int num_kv_heads, int head_dim, CacheFormat key_format, CacheFormat value_format, int table);
+  void store(int k, int v, int cache);
+  // `queries` are three under dual chunk attention, and otherwise one.
+  void attention(const std::vector<int>& queries, std::optional<int> pools, int cache, Visibility visibility,
+                 Scoring scoring, int out);
+  void indexer(int q, int k, int pool_length, int table, int out);
   void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
-               Activation activation, int inner_width, const Bounds& inner_bounds, const Bounds& expert_bounds,
-               int out);
+               Activation activation, std::optional<Clamp> clamp, int inner_width, const Bounds& inner_bounds,
+               const Bounds& expert_bounds, int out);
   void convolve(int x, std::vector<float> weights, int out);
-  void gated_delta(int q, int k, int v, int decay_gates, int write_gates, int key_dim,
-                   const std::vector<float>& log_rates, std::vector<float> gate_biases, int out);
+  void recurrence(int q, int k, int v, int decay_gates, std::optional<int> write_gates, int key_dim,
+                  RecurrenceStage::Weights weights, int out);
   void gather_columns(std::optional<int> x, const Bounds& bounds, int out);
   void gather_rows(int x, int out);
   void hand_over(std::shared_ptr<Exchange> exchange, int values);
@@ -116,7 +134,18 @@ class Plan {
   std::optional<Deal> deal(const Bounds& bounds) const;
   Stages& stages();
   template <class Kind>
-  Kind* begin(std::unique_ptr<Kind> stage);
+  Kind* begin(std::unique_ptr<Kind> stage) {
+    Kind* begun = stage.get();
+    stage->name = name_;
+    stages().push_back(std::move(stage));
+    last_ = {};
+    return begun;
+  }
+  template <class Kind>
+  void begin_recurrent(std::unique_ptr<Kind> stage);
+  // Adds so many heads to each block of a cache group, and returns the first one's offset.
+  size_t add_plane(int table, int num_heads, size_t head_bytes);
+  const KeyCache& key_cache_at(int id) const;
   void note_head(const MatmulStage* stage, const Buffer* logits, int first_token);
   RowStage& row_stage();
   void append(RowStage::Op op) { row_stage().append(std::move(op)); }
@@ -139,6 +168,7 @@ class Plan {
   int num_token_ids_ = kMaxSize, num_adapter_slots_ = kMaxSize;  // the least that any op has
   int embedding_width_ = 1;
   std::vector<CacheGroup> cache_groups_;  // by block table, up to the last that an op uses
+  std::vector<KeyCache> key_caches_;
   size_t state_floats_ = 0;
   std::vector<Plane> state_planes_;
   Scratch partials_;

@@ -21,8 +21,8 @@ void Product::check(int num_experts) const {
     require(matrix->reads(x->width, num_experts) && matrix->num_panels() == int64_t{num_experts} * num_panels(),
             "a matrix that fits its input and output");
     require(!projection->staged || !x->grouped, "float activations, or groups as the matrix reads them");
-    require(projection->bias.empty() || projection->bias.size() == size_t(out->width), "as many biases as outputs",
-            projection->bias.size());
+    require(projection->bias.empty() || projection->bias.size() == size_t(out->width) * num_experts,
+            "as many biases as outputs", projection->bias.size());
     const Deltas* deltas = projection->deltas.get();
     require(!deltas || (!x->grouped && !deltas->is_table && deltas->num_experts == num_experts &&
                         deltas->num_outputs == out->width && deltas->num_inputs == x->width),
@@ -199,7 +199,7 @@ void ProductTasks::run_task(Runtime& runtime, int index, std::span<const int> sl
     } else {
       kernels.multiply_floats(own(projection.matrix), x.floats(first_row), x.stride, num_rows, to, stride, scratch);
     }
-    if (!projection.bias.empty()) add(to, num_rows, &projection.bias[column], 0);
+    if (!projection.bias.empty()) add(to, num_rows, &projection.bias[size_t(expert) * out.width + column], 0);
     const Deltas* deltas = projection.deltas.get();
     for_each_delta(deltas, slots, first_row, num_rows, [&](const Delta& delta, int first, int count) {
       float* sums = to + (first - task.rows.first) * stride;
@@ -220,8 +220,12 @@ void ProductTasks::run_task(Runtime& runtime, int index, std::span<const int> sl
   for (int i = 0; i < task.rows.count; ++i) {
     float* values = main + i * main_stride;
     const int row = task.rows.first + i;
-    if (product.activation) kernels.activate(*product.activation, values, width, values);
-    if (product.up) kernels.mul(values, up + i * padded_width, width, values);
+    if (product.clamp) {
+      kernels.clamped_gate(values, up + i * padded_width, *product.clamp, width, values);
+    } else {
+      if (product.activation) kernels.activate(*product.activation, values, width, values);
+      if (product.up) kernels.mul(values, up + i * padded_width, width, values);
+    }
     if (product.residual) kernels.add(values, product.residual->floats(row) + column, width, values);
     if (out.grouped) kernels.quantize(values, width, out.rounding, out.groups(row) + column / kGroupSize);
   }

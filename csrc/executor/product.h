@@ -12,7 +12,7 @@ namespace headrace {
 
 struct Projection {
   std::shared_ptr<Matrix> matrix;
-  std::vector<float> bias;         // empty if there is none
+  std::vector<float> bias;         // [expert][output], or empty if there is none
   bool rounds_input;               // if the matrix is of integers
   std::shared_ptr<Deltas> deltas;  // if adapters may change it, for which the product's input must be floats
   // If the product's input is not as the matrix reads it: where it is first put in order and rounded.
@@ -34,6 +34,7 @@ struct Product {
   std::optional<Projection> up;
   const Buffer* residual;
   const Buffer* out;
+  std::optional<Clamp> clamp{};  // with `up`, in place of the activation and the multiplication
 
   int num_panels() const { return ceil_div(out->width, kLanes); }  // of one expert
   std::vector<const Projection*> projections() const { return up ? std::vector{&main, &*up} : std::vector{&main}; }

@@ -48,29 +48,31 @@ void ConvolutionStage::run(const Step& step) {
   });
 }
 
-DeltaStage::DeltaStage(Inputs inputs, int key_dim, const std::vector<float>& log_rates, std::vector<float> gate_biases,
-                       const Buffer& out, size_t offset)
+RecurrenceStage::RecurrenceStage(Inputs inputs, int key_dim, Weights weights, const Buffer& out, size_t offset)
     : in_(inputs),
       out_(out),
       num_heads_(in_.decay_gates.width),
       key_dim_(checked_size(key_dim)),
       value_dim_(in_.values.width / num_heads_),
-      gate_biases_(std::move(gate_biases)),
+      weights_(std::move(weights)),
       offset_(offset) {
   require(in_.values.width % num_heads_ == 0 && in_.keys.width % key_dim == 0 &&
               num_heads_ % (in_.keys.width / key_dim) == 0,
           "whole groups of whole heads");
-  require(log_rates.size() == size_t(num_heads_) && gate_biases_.size() == log_rates.size(),
-          "a rate and a bias for each head");
-  for (const float log_rate : log_rates) rates_.push_back(exponential(log_rate));
+  const size_t count = num_heads_;
+  require(weights_.log_rates.size() == count && weights_.gate_biases.size() == count &&
+              weights_.skips.size() == (in_.write_gates ? 0 : count),
+          "a rate, a bias, and a write gate or a skip for each head");
+  for (const float log_rate : weights_.log_rates) rates_.push_back(exponential(log_rate));
 }
 
-void DeltaStage::run(const Step& step) {
+void RecurrenceStage::run(const Step& step) {
   const int group = num_heads_ / (in_.keys.width / key_dim_);
   step.runtime.pool.run(for_all_chunks(step, num_heads_), [&](int task, int thread) {
     const Chunk& chunk = step.chunks[task / num_heads_];
     const int head = task % num_heads_, key_column = head / group * key_dim_, value_column = head * value_dim_;
-    DeltaHead state{step.states.at(chunk.state_slot) + offset_ + head * head_floats(), key_dim_, value_dim_};
+    DeltaHead state{step.states.at(chunk.state_slot) + offset_ + head * head_floats(), key_dim_, value_dim_,
+                    in_.write_gates != nullptr, in_.write_gates ? 0 : weights_.skips[head]};
     const int end = step.first_rows[task / num_heads_] + static_cast<int>(chunk.token_ids.size());
     const int first_draft = end - chunk.num_drafts;
     for (int row = step.first_rows[task / num_heads_]; row < end;) {
@@ -82,16 +84,17 @@ void DeltaStage::run(const Step& step) {
       int count = 0;
       for (const int stop = row < first_draft ? first_draft : end; count < kTokensAtOnce && row < stop;
            ++count, ++row) {
-        const double decay =
-            exponential(-rates_[head] * softplus(in_.decay_gates.floats(row)[head] + gate_biases_[head]));
+        const double length = softplus(in_.decay_gates.floats(row)[head] + weights_.gate_biases[head]);
+        const double decay = exponential(-rates_[head] * length);
+        const double beta = in_.write_gates ? 1 / (1 + exponential(-in_.write_gates->floats(row)[head])) : length;
         tokens[count] = {in_.queries.floats(row) + key_column,
                          in_.keys.floats(row) + key_column,
                          in_.values.floats(row) + value_column,
                          out_.floats(row) + value_column,
                          decay < 1e-20 ? 0.0f : static_cast<float>(decay),  // keeps slow subnormals out of the state
-                         static_cast<float>(1 / (1 + exponential(-in_.write_gates.floats(row)[head])))};
+                         static_cast<float>(beta)};
       }
-      step.runtime.kernels.gated_delta(state, tokens, count);
+      step.runtime.kernels.recurrence(state, tokens, count);
     }
   });
 }

@@ -24,15 +24,18 @@ class ConvolutionStage : public Stage {
   const size_t offset_;
 };
 
-class DeltaStage : public Stage {
+// With write gates it is the gated delta rule, and without them Mamba-2's state space.
+class RecurrenceStage : public Stage {
  public:
   struct Inputs {
-    const Buffer &queries, &keys, &values, &decay_gates, &write_gates;
+    const Buffer &queries, &keys, &values, &decay_gates, *write_gates;
+  };
+  // One value for each value head. Only a state space has skips.
+  struct Weights {
+    std::vector<float> log_rates, gate_biases, skips;
   };
 
-  // `log_rates` and `gate_biases` have one value for each value head.
-  DeltaStage(Inputs inputs, int key_dim, const std::vector<float>& log_rates, std::vector<float> gate_biases,
-             const Buffer& out, size_t offset);
+  RecurrenceStage(Inputs inputs, int key_dim, Weights weights, const Buffer& out, size_t offset);
 
   size_t state_floats() const { return num_heads_ * head_floats(); }
   Plane plane() const { return {offset_, size_t(num_heads_), head_floats(), head_floats(), 1}; }
@@ -45,7 +48,7 @@ class DeltaStage : public Stage {
   const Buffer& out_;
   const int num_heads_, key_dim_, value_dim_;
   std::vector<double> rates_;
-  const std::vector<float> gate_biases_;
+  const Weights weights_;
   const size_t offset_;
 };
 

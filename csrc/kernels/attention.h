@@ -5,6 +5,7 @@
 #include "kernels/attention_tiles.h"
 #include "kernels/cache.h"
 #include "kernels/matmul_float.h"
+#include "kernels/rows.h"
 
 namespace headrace::HEADRACE_ISA {
 
@@ -128,6 +129,21 @@ inline void mix_values(const Span& span, int first_block, int end_block, const f
   }
 }
 
+// The span's range must begin with its first key.
+inline void hide_keys(const Span& span, int end_block, float* scores) {
+  alignas(64) static constexpr uint32_t kBits[kLanes] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                                         256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  for (int token = 0; token < span.num_tokens; ++token) {
+    for (int block = 0; block < end_block; ++block) {
+      const Mask is_seen = splat(0) < to_floats(splat_int(span.masks[token * kSpanBlocks + block]) & load_ints(kBits));
+      for (int query = token * span.group; query < (token + 1) * span.group; ++query) {
+        float* own = scores + query * kScoreStride + block * kBlockTokens;
+        store(own, select(is_seen, load(own), splat(-kInfinity)));
+      }
+    }
+  }
+}
+
 inline void attend_span(const Span& span, float* partial_data, float* scratch) {
   const int num_queries = span.num_tokens * span.group, first_block = keys_begin(span, 0) / kBlockTokens;
   const int end_block = ceil_div(keys_end(span, span.num_tokens - 1), kBlockTokens);
@@ -143,6 +159,9 @@ inline void attend_span(const Span& span, float* partial_data, float* scratch) {
       }
     }
   };
+  if (span.cap != 0)
+    for_each_query([&](int, float* own, int count) { soft_cap(own, span.cap, round_up(count, kLanes), own); });
+  if (span.masks) hide_keys(span, end_block, scores);
   // In two passes, so that no query's exponentials wait for its maximum.
   for_each_query([&](int query, float* own, int count) { partial.maxima[query] = highest_score(own, count); });
   for_each_query(
@@ -172,9 +191,11 @@ inline void merge_partials(float* total_data, const float* partial_data, int num
   });
 }
 
-inline void finish_query(const float* total_data, int num_queries, int head_dim, int query, float* out) {
+inline void finish_query(const float* total_data, int num_queries, int head_dim, int query, const float* sink,
+                         float* out) {
   const Partial total(total_data, num_queries, head_dim);
-  const Floats inverse = splat(1.0f / total.sums[query]);
+  const float sunk = sink ? first_lane(exp(splat(*sink - total.maxima[query]))) : 0;
+  const Floats inverse = splat(1.0f / (total.sums[query] + sunk));
   const float* from = total.outputs + query * total.stride;
   for_each_vector(head_dim, [&](int dim, int count) { store_first(out + dim, load(from + dim) * inverse, count); });
 }

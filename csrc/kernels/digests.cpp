@@ -133,7 +133,7 @@ struct Trial {
     }
     Vector unusual = a;
     std::ranges::copy(Vector{NAN, INFINITY, -INFINITY, -0.0f, 1e-40f, 1e30f}, unusual.begin());
-    for (int kind = 0; kind <= int(Activation::sigmoid); ++kind) {
+    for (int kind = 0; kind <= int(Activation::signed_sqrt); ++kind) {
       kernels.activate(Activation(kind), unusual.data(), n, out.data());
       report("activate", out);
     }
@@ -142,12 +142,17 @@ struct Trial {
     kernels.scale(out.data(), 0.3f, n, out.data());
     kernels.rotate_pairs(out.data(), b.data(), c.data(), n / 2, out.data());
     report("add, mul, scale, rotate_pairs", out);
+    kernels.soft_cap(unusual.data(), 3, n, out.data());
+    report("soft_cap", out);
+    kernels.clamped_gate(a.data(), out.data(), {2, 1.7f}, n, out.data());
+    report("clamped_gate", out);
 
     const float total = kernels.exponentiate(a.data(), n, kernels.maximum(a.data(), n), 7, out.data());
     report("exponentiate", out);
-    report("searches", {total, kernels.maximum(unusual.data(), n), kernels.sum_above(a.data(), n, 1),
-                        float(kernels.count_above(a.data(), n, 2)), float(kernels.find_above(a.data(), 5, n, 7.5f)),
-                        float(kernels.find_contender(a.data(), 3, n, 0, 60, {1, 2}))});
+    report("searches",
+           {total, kernels.sum(a.data(), n), kernels.maximum(unusual.data(), n), kernels.sum_above(a.data(), n, 1),
+            float(kernels.count_above(a.data(), n, 2)), float(kernels.find_above(a.data(), 5, n, 7.5f)),
+            float(kernels.find_contender(a.data(), 3, n, 0, 60, {1, 2}))});
 
     const float* taps[] = {a.data(), b.data(), c.data()};
     kernels.convolve(taps, a.data(), 50, 3, 50, out.data());
@@ -155,8 +160,10 @@ struct Trial {
     Vector state = random_floats(18 * 96);
     const DeltaToken tokens[] = {{a.data(), b.data(), c.data(), &out[0], 0.9f, 0.4f},
                                  {b.data(), c.data(), a.data(), &out[100], 0.5f, 0.7f}};
-    kernels.gated_delta({state.data(), 18, 88}, tokens, 2);
-    report("gated_delta", out);
+    for (const bool corrects : {true, false}) {
+      kernels.recurrence({state.data(), 18, 88, corrects, 0.6f}, tokens, 2);
+      report("recurrence", out);
+    }
   }
 
   void run_attention(CacheFormat format, int num_tokens, int group) {
@@ -177,11 +184,15 @@ struct Trial {
                                                          scratch(span_scratch_floats(num_queries, kHeadDim));
     kernels.attend_span(span, total.data(), scratch.data());
     span.keys = {0, 0, kSpanTokens, 0};
+    std::vector<uint16_t> masks(num_tokens * kSpanBlocks);
+    for (uint16_t& mask : masks) mask = random_bits();
+    span.masks = masks.data();
+    span.cap = 2;
     kernels.attend_span(span, next.data(), scratch.data());
     kernels.merge_partials(total.data(), next.data(), num_queries, kHeadDim);
     Vector out(num_queries * kHeadDim);
     for (int i = 0; i < num_queries; ++i)
-      kernels.finish_query(total.data(), num_queries, kHeadDim, i, &out[i * kHeadDim]);
+      kernels.finish_query(total.data(), num_queries, kHeadDim, i, i % 2 ? &queries[i] : nullptr, &out[i * kHeadDim]);
     report("attention", out);
   }
 };

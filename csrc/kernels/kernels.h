@@ -6,7 +6,12 @@
 
 namespace headrace {
 
-enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid };
+enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid, signed_sqrt };
+
+// A gated MLP's inner values are g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within it.
+struct Clamp {
+  float limit, alpha;
+};
 
 // ---- Attention ----
 constexpr int kBlockTokens = 16;
@@ -53,6 +58,8 @@ struct Span {
   KeyRange keys;
   const uint8_t* blocks[kSpanBlocks];
   const uint8_t* upcoming[kSpanBlocks];  // blocks to prefetch, or null
+  float cap = 0;                         // a soft cap on the scores, if not 0
+  const uint16_t* masks = nullptr;       // if any, [num_tokens][kSpanBlocks]: a bit for each key in range that is seen
 };
 
 // An unnormalised softmax over some spans: maxima [n], sums [n], outputs [n][head_dim], all rounded up to 16.
@@ -63,10 +70,12 @@ static constexpr size_t span_scratch_floats(int num_queries, int head_dim) {
   return size_t(kScoreStride) * (num_queries + round_up(head_dim, kLanes));
 }
 
-// ---- Gated delta ----
+// ---- Recurrences ----
 struct DeltaHead {
   float* state;  // [value_dim / 16][key_dim][16]
   int key_dim, value_dim;
+  bool corrects;  // the state towards the value, by `beta` of the way. Otherwise the state gains beta * value
+  float skip;     // of the value, which the result then gains
 };
 struct DeltaToken {
   const float *query, *key, *value;
@@ -113,17 +122,21 @@ struct Kernels {
   void (*add)(const float* a, const float* b, int n, float* out);
   void (*mul)(const float* a, const float* b, int n, float* out);
   void (*scale)(const float* x, float factor, int n, float* out);
+  float (*sum)(const float* x, int n);
+  void (*soft_cap)(const float* x, float cap, int n, float* out);
+  void (*clamped_gate)(const float* gate, const float* up, Clamp clamp, int n, float* out);
   void (*rotate_pairs)(const float* x, const float* cos, const float* sin, int num_pairs, float* out);
 
   void (*store_key_value)(HeadShape head, const float* key, const float* value, uint8_t* block, int slot);
   void (*attend_span)(const Span& span, float* partial, float* scratch);
   void (*merge_partials)(float* total, const float* partial, int num_queries, int head_dim);
-  void (*finish_query)(const float* total, int num_queries, int head_dim, int query, float* out);
+  // `sink`, unless null, is one more score, which has no value.
+  void (*finish_query)(const float* total, int num_queries, int head_dim, int query, const float* sink, float* out);
 
   // out = the sum over taps of taps[tap] * weights[tap * weight_stride ...], for n channels.
   void (*convolve)(const float* const* taps, const float* weights, size_t weight_stride, int num_taps, int n,
                    float* out);
-  void (*gated_delta)(const DeltaHead& head, const DeltaToken* tokens, int num_tokens);
+  void (*recurrence)(const DeltaHead& head, const DeltaToken* tokens, int num_tokens);
 
   // Over n logits or weights. A search returns the first match from `from` on, or n.
   float (*maximum)(const float* x, int n);                                                  // NaN if any value is

@@ -39,7 +39,7 @@ HEADRACE_INLINE void dot_in_chains(const float* factors, int n, Floats (&sums)[P
 }
 
 // Passes all the tokens through some panels of the state, from `column` on. Each panel has `count` columns.
-template <int Panels>
+template <int Panels, bool Corrects>
 HEADRACE_INLINE void recur(const DeltaHead& head, int column, int count, const DeltaToken* tokens, int num_tokens) {
   const int key_dim = head.key_dim;
   float* state = head.state + size_t(column) * key_dim;
@@ -48,30 +48,39 @@ HEADRACE_INLINE void recur(const DeltaHead& head, int column, int count, const D
     const DeltaToken token = tokens[t];
     const Floats decay = splat(token.decay);
     Floats recalled[Panels], deltas[Panels], read[Panels];
-    dot_in_chains(token.key, key_dim, recalled, [&](int p, int i) { return load(cell(p, i)); });
+    const auto value = [&](int p) { return load_first(token.value + column + p * kLanes, count); };
+    if constexpr (Corrects) dot_in_chains(token.key, key_dim, recalled, [&](int p, int i) { return load(cell(p, i)); });
     HEADRACE_UNROLL for (int p = 0; p < Panels; ++p) {
-      deltas[p] = (load_first(token.value + column + p * kLanes, count) - recalled[p] * decay) * splat(token.beta);
+      deltas[p] = (Corrects ? value(p) - recalled[p] * decay : value(p)) * splat(token.beta);
     }
     dot_in_chains(token.query, key_dim, read, [&](int p, int i) {
       const Floats updated = fma(splat(token.key[i]), deltas[p], load(cell(p, i)) * decay);
       store(cell(p, i), updated);
       return updated;
     });
-    HEADRACE_UNROLL for (int p = 0; p < Panels; ++p) store_first(token.out + column + p * kLanes, read[p], count);
+    HEADRACE_UNROLL for (int p = 0; p < Panels; ++p) {
+      store_first(token.out + column + p * kLanes, Corrects ? read[p] : fma(value(p), splat(head.skip), read[p]),
+                  count);
+    }
   }
 }
 
 // The state's columns are independent, so a few panels of 16 stay in L1 while all the tokens pass.
-inline void gated_delta(const DeltaHead& head, const DeltaToken* tokens, int num_tokens) {
+template <bool Corrects>
+inline void recur_by_panels(const DeltaHead& head, const DeltaToken* tokens, int num_tokens) {
   int column = 0;
   if constexpr (kHasManyRegisters) {
     constexpr int kPanels = 4;  // which share each load of a key: on Zen 5, 1.25 times as fast as one
     for (; column + kPanels * kLanes <= head.value_dim; column += kPanels * kLanes) {
-      recur<kPanels>(head, column, kLanes, tokens, num_tokens);
+      recur<kPanels, Corrects>(head, column, kLanes, tokens, num_tokens);
     }
   }
   for_each_vector(head.value_dim - column,
-                  [&](int i, int count) { recur<1>(head, column + i, count, tokens, num_tokens); });
+                  [&](int i, int count) { recur<1, Corrects>(head, column + i, count, tokens, num_tokens); });
+}
+
+inline void recurrence(const DeltaHead& head, const DeltaToken* tokens, int num_tokens) {
+  (head.corrects ? recur_by_panels<true> : recur_by_panels<false>)(head, tokens, num_tokens);
 }
 
 }  // namespace headrace::HEADRACE_ISA

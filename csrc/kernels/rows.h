@@ -48,13 +48,14 @@ inline void quantize(const float* x, int n, Rounding rounding, ActivationGroup* 
   }
 }
 
+inline float sum(const float* x, int n) {
+  Floats sums = splat(0);
+  for_each_vector(n, [&](int i, int count) { sums = sums + load_first(x + i, count); });
+  return sum_lanes(sums);
+}
+
 inline void norm(const float* x, int n, const float* weight, const float* bias, float eps, bool centered, float* out) {
-  float mean = 0;
-  if (centered) {
-    Floats sums = splat(0);
-    for_each_vector(n, [&](int i, int count) { sums = sums + load_first(x + i, count); });
-    mean = sum_lanes(sums) / float(n);
-  }
+  const float mean = centered ? sum(x, n) / float(n) : 0;
   const auto deviation = [&](int i, int count) { return load_first(x + i, count, mean) - splat(mean); };
   Floats squares = splat(0);
   for_each_vector(n, [&](int i, int count) { squares = fma(deviation(i, count), deviation(i, count), squares); });
@@ -94,6 +95,11 @@ inline void activate(Activation kind, const float* x, int n, float* out) {
       return apply([](Floats v) { return times_sigmoid(splat(1), v); });
     case Activation::relu:
       return apply([](Floats v) { return max(splat(0), v); });
+    case Activation::signed_sqrt:  // of a few gates
+      for (int i = 0; i < n; ++i) {
+        const float magnitude = __builtin_fabsf(x[i]), root = __builtin_sqrtf(magnitude < 1e-6f ? 1e-6f : magnitude);
+        out[i] = x[i] == 0 ? 0 : x[i] < 0 ? -root : root;
+      }
   }
 }
 
@@ -109,6 +115,18 @@ inline void mul(const float* a, const float* b, int n, float* out) {
 
 inline void scale(const float* x, float factor, int n, float* out) {
   for_each_vector(n, [&](int i, int count) { store_first(out + i, load_first(x + i, count) * splat(factor), count); });
+}
+
+inline void soft_cap(const float* x, float cap, int n, float* out) {
+  for_each_vector(n, [&](int i, int count) { store_first(out + i, capped(load_first(x + i, count), cap), count); });
+}
+
+inline void clamped_gate(const float* gate, const float* up, Clamp clamp, int n, float* out) {
+  for_each_vector(n, [&](int i, int count) {
+    const Floats g = min(splat(clamp.limit), load_first(gate + i, count));
+    const Floats u = max(splat(-clamp.limit), min(splat(clamp.limit), load_first(up + i, count)));
+    store_first(out + i, times_sigmoid(g, g * splat(clamp.alpha)) * (u + splat(1)), count);
+  });
 }
 
 // Dimension i pairs with dimension i + num_pairs.

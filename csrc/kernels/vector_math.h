@@ -75,6 +75,12 @@ HEADRACE_INLINE Floats exp(Floats x) {
   return select(vanishes, splat(0), series * as_floats((as_ints(shifted) + splat_int(127)) << 23));
 }
 
+// cap * tanh(x / cap)
+HEADRACE_INLINE Floats capped(Floats x, float cap) {
+  const Floats small = exp(abs(x) * splat(-2 / cap)), magnitude = (splat(1) - small) / (splat(1) + small) * splat(cap);
+  return select(x < splat(0), splat(0) - magnitude, magnitude);
+}
+
 // Multiplies each lane's 32 values by the Hadamard matrix, whose square is 32 times the identity.
 inline void rotate_lanewise(Floats (&values)[kGroupSize]) {
   for (int distance = 1; distance < kGroupSize; distance *= 2) {

@@ -12,7 +12,7 @@ from headrace.backends.cpu import _native
 from headrace.backends.protocol import read_outputs
 from headrace.core.batch import Batch, Chunk, Readout, Sampling
 from headrace.core.weight import Quantized
-from headrace.program.ops import CacheFormat, Rotation, Visibility
+from headrace.program.ops import CacheFormat, Clamp, Rotation, Visibility
 from headrace.weights.records import grouped_tensor
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
@@ -82,7 +82,7 @@ def test_a_product_with_two_readers_is_not_fused_away():
     s.check(s.g.add(s.g.mul(s.g.act(y, "relu"), y), y))
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "signed_sqrt"])
 def test_activations(kind):
     s = Sketch(np.concatenate([np.linspace(-12, 12, 995), [-1e4, -90, 0, 90, 1e4, 1e-30]]).reshape(13, 77))
     s.check(s.g.act(s.x, kind), tolerance=1e-6)
@@ -93,6 +93,43 @@ def test_norm(size, runs, centered):
     s = Sketch(3 * normal(5, size * runs) + 1)
     bias = s.weight(normal(size, seed=1)) if centered else None
     s.check(s.g.norm(s.x, s.weight(normal(size)), bias, eps=1e-5, centered=centered))
+
+
+def test_norm_with_a_weight_for_every_run():
+    s = Sketch(normal(5, 60))
+    s.check(s.g.rms(s.g.norm(s.x, s.weight(normal(60)), eps=1e-5, offset=1.0, size=20), 12, eps=0.1))
+
+
+@pytest.mark.parametrize("width", [1, 77])
+def test_scales_and_caps(width):
+    s = Sketch(np.concatenate([np.linspace(-99, 99, 995), [-1e9, -1e-3, 0, 1e-3, 1e9, 1e-30]]).reshape(13, 77))
+    s.check(s.g.soft_cap(s.g.scale(s.x, 0.3, s.weight(normal(width))), 30))
+
+
+def test_ops_on_the_parts_of_a_row():
+    s = Sketch(normal(5, 57))
+    gates = s.g.sum_runs(s.x, 19)
+    gated = s.g.mul(s.g.repeat(s.g.columns(s.x, 7, 21), 3), gates)
+    s.check(s.g.add(s.g.add_parts(gated, 3), s.g.columns(gated, 42, 21)))
+
+
+def test_tables_by_token_position_and_segment():
+    s = Sketch(normal(20, 1))
+    tables = normal(20, 9), normal(22, 9), normal(2, 9)
+    keys = zip(tables, ("token", "position", "segment"), (0, 2, 0), strict=True)
+    a, b, c = (s.g.lookup(s.weight(table), by=by, offset=offset) for table, by, offset in keys)
+    y, ids = s.g.add(s.g.add(a, b), c), [5, 3, 19, 0]
+    for isa in ("numpy", *ISAS):
+        for pair_start, segments in ((0, [0, 0, 0, 0]), (17, [0, 1, 1, 1])):
+            rows = read_outputs(s.backend(y, isa), [Chunk(ids, 16, [[0, 1]], pair_start=pair_start)], range(4))
+            np.testing.assert_array_equal(rows, tables[0][ids] + tables[1][18:] + tables[2][segments])
+    with pytest.raises(ValueError, match="rows of a table"):
+        s.backend(y, ISAS[0]).step(Batch([Chunk([1], 20, [[0, 1]])]))
+
+
+def test_queries_scaled_in_steps():
+    s = Sketch(normal(50, 7))
+    s.check(s.g.step_scale(s.x, 8, 0.1))
 
 
 @given(pairs=st.integers(1, 20), rest=st.integers(0, 9))
@@ -116,10 +153,36 @@ def attention_sketch(rows, kv_heads, group, head_dim, wide, **visibility):
 )
 def test_attention(sizes, wide, visibility):
     s, y = attention_sketch(*sizes, wide, **visibility)
-    whole = s.check(y)
-    backend = s.backend(y, ISAS[0])
+    check_row_by_row(s, y)
+
+
+def check_row_by_row(s, y):
+    whole, backend = s.check(y), s.backend(y, ISAS[0])
     for row in range(s.num_rows):
         assert read_outputs(backend, [s.chunk(row, row + 1)], [0]).tobytes() == whole[row].tobytes()
+    return whole
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_attention_with_a_cap_and_sinks_on_an_earlier_layers_cache(window):
+    s, first = attention_sketch(150, 2, 3, 24, True, window=window)
+    op, sinks = s.g._tape.emitted[-1], s.weight([-200, -1, 0, 2, 5, 200])
+    y = s.g.attention([first], op.k, op.v, head_dim=24, visibility=op.visibility, scale=1.0, cap=3.0, sinks=sinks)
+    check_row_by_row(s, y)
+    assert s.g.finish(y).cache_bytes_per_token == 2 * 4 * op.k.width
+
+
+@pytest.mark.parametrize(("pool_length", "num_chosen"), [(1, 70), (4, 3), (4, 40), (16, 2)])
+def test_indexed_attention(pool_length, num_chosen):
+    """Small whole numbers make every score exact, and many of them equal."""
+    s = Sketch(normal(400, 4 * 24))
+    k, v = (s.g.embed(s.weight(normal(400, 2 * 24, seed=seed))) for seed in (1, 2))
+    index_q, index_k = (s.g.embed(s.weight(normal(400, width).round())) for width in (10, 5))
+    pools = s.g.indexer(index_q, index_k, pool_length=pool_length, num_chosen=num_chosen)
+    s.check(pools, tolerance=0)
+    check_row_by_row(
+        s, s.g.attention([s.x], k, v, head_dim=24, visibility=Visibility(pool_length=pool_length), pools=pools)
+    )
 
 
 @pytest.mark.parametrize("sizes", [(17, 2, 7, 64), (140, 3, 1, 40)])
@@ -187,18 +250,24 @@ def test_the_native_boundary_refuses_bad_indices(batch):
 
 
 def test_bidirectional_attention():
-    s, y = attention_sketch(150, 2, 2, 20, False, causal=False)
+    s, y = attention_sketch(150, 2, 2, 20, True, causal=False)
+    k, v = (s.g.columns(y, first, 40) for first in (0, 40))
+    y = replace(s.g, cache_type="float32").attention([y], k, v, head_dim=20, visibility=Visibility(causal=False))
     s.check(y)
+    assert s.g.finish(y).cache_bytes_per_token == 2 * 4 * 40
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(("rows", "top_k", "normalize"), [(1, 5, False), (90, 2, True)])
-def test_experts(format, rows, top_k, normalize):
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_experts(format, rows, top_k, normalize, is_plain):
     s = Sketch(normal(rows, 40))
     logits = s.g.embed(s.weight(normal(rows, 5).round()))  # with ties, which go to the lower id
     shapes = {"gate": (5, 21, 40), "up": (5, 21, 40), "down": (5, 40, 21)}
     matrices = {name: s.weight(normal(*shape, seed=len(name)) / 6, format, "experts") for name, shape in shapes.items()}
-    y = s.g.experts(s.x, logits, **matrices, activation="silu", top_k=top_k, normalize=normalize)
+    biases = [s.weight(normal(*shape[:2], seed=len(name)), axis="experts") for name, shape in shapes.items()]
+    extras = {} if is_plain else {"biases": biases, "scales": s.weight(normal(5) / 2), "clamp": Clamp(1.0, 1.7)}
+    y = s.g.experts(s.x, logits, **matrices, activation="silu", top_k=top_k, normalize=normalize, **extras)
     s.check(y, tolerance=2e-5 if format == "bfloat16" else 0.02, rounds_input=format != "bfloat16")
 
 
@@ -216,6 +285,15 @@ def test_recurrent_layers(taps, key_dim, value_dim):
         assert read_outputs(backend, [s.chunk(start, end)], range(end - start)).tobytes() == whole[start:end].tobytes()
     with pytest.raises(ValueError, match="state slots"):
         backend.step(Batch([Chunk([1], 0, [[0]], state_snapshot=1)]))
+
+
+def test_state_space_on_dilated_and_averaged_inputs():
+    s = Sketch(normal(150, 4 * 70))
+    x = s.g.causal_conv(s.x, s.weight(normal(280, 1, 4) / 2), s.weight(normal(280)), dilation=3)
+    c, b = (s.g.moving_mean(s.g.columns(s.x, first, 2 * 9), 4) for first in (0, 50))
+    vectors = {"log_rates": [-3, -1, 0, 2], "gate_bias": normal(4), "skip": normal(4, seed=1)}
+    weights = {name: s.weight(values) for name, values in vectors.items()}
+    check_row_by_row(s, s.g.state_space(c, b, x, s.g.columns(s.x, 100, 4), state_size=9, **weights))
 
 
 def test_a_plan_refuses_mismatched_buffers():

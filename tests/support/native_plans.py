@@ -31,7 +31,7 @@ class RandomPlan:
         call, plan = self.call, self.plan
         anywhere = [self._linear, self._linear, self._linear, self._norm, self._elementwise, self._experts]
         anywhere += [self._gather_columns] * bool(self.tensor)
-        in_body = [self._attention, self._attention, self._rope, self._convolve, self._gated_delta, self._between_ranks]
+        in_body = [self._attention, self._attention, self._rope, self._convolve, self._recurrence, self._between_ranks]
         x = self._start()
         for op in call.choices(anywhere + in_body, k=call.randint(0, 3)):
             x = op(*x)
@@ -179,14 +179,23 @@ class RandomPlan:
     def _norm(self, x, width):
         call = self.call
         size = call.choice([size for size in range(1, width + 1) if width % size == 0])
-        bias = call.floats(size) if call.flag() else None
-        return self._apply(self.plan.norm, width, x, call.floats(size), bias, 1e-5, call.flag())
+        count = call.choice([size, width])
+        bias = call.floats(count) if call.flag() else None
+        return self._apply(self.plan.norm, width, x, size, call.floats(count), bias, 1e-5, call.flag())
 
     def _elementwise(self, x, width):
         call, plan = self.call, self.plan
         other, _ = self._apply(plan.activate, width, x, call.choice(list(Activation)))
         if call.chance(0.3):
-            return self._apply(plan.mul, width, other, self._resized(x, width, 1))
+            other, _ = self._apply(plan.affine, width, other, call.floats(width), call.floats(width))
+            other, _ = self._apply(plan.soft_cap, width, other, 2.0)
+        if call.chance(0.3):
+            count = call.randint(1, 4)
+            wide, _ = self._apply(plan.repeat, count * width, other)
+            wide, _ = self._apply(plan.mul, count * width, wide, self._resized(x, width, call.choice([1, count])))
+            other, _ = self._apply(call.choice([plan.sum_runs, plan.add_parts]), width, wide)
+            first = call.randrange(width)
+            return self._apply(plan.columns, width - first, other, first)
         return self._apply(call.choice([plan.add, plan.mul]), width, x, other)
 
     def _rope(self, x, width):
@@ -198,24 +207,32 @@ class RandomPlan:
         head_dim = 2 * count + call.randint(0, 3)
         x, width = self._resized(x, width, new_width := head_dim * call.randint(1, 3)), new_width
         x, _ = self._apply(plan.rope, width, x, angles, head_dim)
-        return self._apply(plan.length_scale, width, x, 1 + call.size(300), call.flag())
+        return self._apply(plan.length_scale, width, x, 1 + call.size(300), call.flag(), call.choice([0.0, 0.1]))
 
     def _attention(self, x, width):
         call, head_dim = self.call, self.call.size(40)
         kv_width = head_dim * call.randint(1, 3)
         q_width = kv_width * call.choice([1, 2, 3, 7])
-        causal, window, chunk_length = (
-            call.chance(0.8),
-            *call.choice([(0, 0), (call.size(300), 0), (0, call.size(200))]),
+        lengths = call.choice(
+            [(0, 0, 0), (call.size(300), 0, 0), (0, call.size(200), 0), (0, 0, 2 ** call.randint(0, 4))]
         )
+        window, chunk_length, pool_length = lengths
+        causal = bool(pool_length) or call.chance(0.8)
         queries = [self._resized(x, width, q_width)] * (3 if chunk_length else 1)
         k, v = (self._resized(x, width, kv_width) for _ in range(2))
         numbers = call.choices([Number.float32, Number.float16, Number.float8, Number.int8], k=2)
         formats = [call(_native.CacheFormat, number, call.choice([0.0, 0.1])) for number in numbers]
-        visibility = call(_native.Visibility, causal, window, chunk_length)
+        visibility = call(_native.Visibility, causal, *lengths)
         table = call.randrange(NUM_TABLES)
         self.reaches[table] = max(self.reaches[table], window if causal and window else 1 << 24)
-        return self._apply(self.plan.attention, q_width, queries, k, v, head_dim, 0.3, visibility, *formats, table)
+        pools = (
+            self._apply(self.plan.indexer, call.size(9), queries[0], k, pool_length, table)[0] if pool_length else None
+        )
+        cache = call(self.plan.key_cache, kv_width // head_dim, head_dim, *formats, table)
+        call(self.plan.store, k, v, cache)
+        sinks = call.floats(q_width // head_dim).tolist() if call.flag() else []
+        scoring = call(_native.Scoring, 0.3, call.choice([0.0, 2.0]), sinks)
+        return self._apply(self.plan.attention, q_width, queries, pools, cache, visibility, scoring)
 
     def _experts(self, x, width):
         call, count, own_inner = self.call, self.call.randint(1, 4), self.call.size(40)
@@ -223,22 +240,32 @@ class RandomPlan:
         expert_bounds = self._bounds(count) if self.tensor and call.flag() else []
         inner, total = (inner_bounds or [own_inner])[-1], (expert_bounds or [count])[-1]
         logits, new_width = self._resized(x, width, total), call.size(40)
-        routing = call(_native.Routing, call.randint(1, min(total, 4)), call.flag())
+        routing = call(
+            _native.Routing, call.randint(1, min(total, 4)), call.flag(), call.floats(total).tolist() * call.flag()
+        )
         gate, up = (self._projection(width, own_inner, count) for _ in range(2))
         matrices = gate, up, self._projection(inner, new_width, count)
-        rest = call.choice(list(Activation)), inner, inner_bounds, expert_bounds
+        rest = (
+            call.choice(list(Activation)),
+            call.choice([None, _native.Clamp(1, 2)]),
+            inner,
+            inner_bounds,
+            expert_bounds,
+        )
         return self._apply(self.plan.experts, new_width, x, logits, routing, *matrices, *rest)
 
     def _convolve(self, x, width):
         return self._apply(self.plan.convolve, width, x, self.call.floats(width * self.call.size(16)).tolist())
 
-    def _gated_delta(self, x, width):
+    def _recurrence(self, x, width):
         call, key_dim, num_key_heads = self.call, self.call.size(20), self.call.randint(1, 2)
         num_heads = num_key_heads * call.randint(1, 2)
         widths = [key_dim * num_key_heads] * 2 + [call.size(40) * num_heads] + [num_heads] * 2
         inputs = [self._resized(x, width, one) for one in widths]
-        rates, biases = call.floats(2, num_heads).tolist()
-        return self._apply(self.plan.gated_delta, widths[2], *inputs, key_dim, rates, biases)
+        rates, biases, skips = call.floats(3, num_heads).tolist()
+        write_gates = call.choice([inputs.pop(), None])
+        weights = call(_native.RecurrenceWeights, rates, biases, skips if write_gates is None else [])
+        return self._apply(self.plan.recurrence, widths[2], *inputs, write_gates, key_dim, weights)
 
     def _gather_columns(self, x, width):
         bounds = self._bounds(width)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # the command's help imports this file, and must start quickl
     from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
+NUM_EARLIER_IDS = 7  # which bounds the length of a model's n-grams
 NO_BLOCK = -1  # a hole in a block table
 
 # In place of a sample's token id.
@@ -37,6 +38,8 @@ class Chunk:
     frequencies: Sequence[float] = ()  # in place of the program's rotary frequencies
     coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
     embeddings: bytes = b""  # float32 rows in place of the table's, for the leading tokens
+    pair_start: int = 0  # the position of a pair's second text, or 0 if there is none
+    earlier_ids: Sequence[int] = ()  # the tokens just before `start`: NUM_EARLIER_IDS, or all that there are
     # Slots of recurrent state. All chunks' copies into `state_slot` happen first, in order; position 0 starts afresh.
     state_slot: int = 0
     state_source: int = -1

@@ -61,12 +61,13 @@ class Weight:
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.axes) == 2 or self.axes[0].name == "experts"
+        return len(self.axes) == 2 + (self.axes[0].name == "experts")
 
     @property
     def decides(self) -> bool:
-        """Whether this is a router, a gate or a score: tiny, and every error of theirs shows."""
-        return self.axes[0].name in ("gates", "labels") or (self.axes[0].name == "vocab" and bool(self.rows))
+        """Whether this is a router, a gate, a score or a table of positions: tiny, and every error shows."""
+        axis = self.axes[0].name
+        return axis in ("gates", "labels", "positions", "segments") or (axis == "vocab" and bool(self.rows))
 
     @property
     def is_rotated(self) -> bool:

@@ -17,7 +17,7 @@ _MAX_NARROW_KEY = 8.0
 
 
 def apply_precision(program: Program, source: WeightSource, options: EngineOptions) -> Program:
-    tables = {op.table.name for op in program.ops if isinstance(op, ops.Embed)}
+    tables = {op.table.name for op in program.ops if isinstance(op, ops.Embed | ops.Lookup)}
 
     def with_format(weight: Weight) -> Weight:
         if not weight.is_matrix:
@@ -27,12 +27,15 @@ def apply_precision(program: Program, source: WeightSource, options: EngineOptio
 
     program = map_weights(program, with_format)
     producers = {op.out: op for op in program.ops}
+    firsts: dict[ops.Value, ops.Attention] = {}
 
     def refine(op: ops.Op) -> ops.Op:
         if isinstance(op, ops.Linear | ops.Experts):
             return replace(op, rounds_input=options.dtype != "float32" and any(w.is_integer for w in op.weights))
         if isinstance(op, ops.Attention):
-            return _with_cache_formats(op, _has_large_keys(op, producers, source), source, options)
+            first = firsts.setdefault(op.k, op)  # whose cache this one reads
+            formatted = _with_cache_formats(first, _has_large_keys(first, producers, source), source, options)
+            return replace(op, keys=formatted.keys, values=formatted.values)
         return op
 
     program = replace(program, ops=tuple(map(refine, program.ops)))

@@ -23,22 +23,27 @@ def split(program: Program, layout: Layout) -> list[Program]:
     if layout.tensor_size > 1:
         tensors = TensorSplit(program, layout.tensor_size, deals_experts=layout.deals_experts)
         shares = list(map(tensors.share, range(layout.tensor_size)))
-    if layout.context_size > 1:
-        shares = [replace(share, ops=tuple(_with_shared_rows(share))) for share in shares]
     stages = [[_stage(share, layers) for share in shares] for layers in stage_layers(program, layout)]
+    if layout.context_size > 1:
+        stages = [[replace(share, ops=tuple(_with_shared_rows(share))) for share in stage] for stage in stages]
     return [share for stage in stages for share in stage * layout.context_size]
 
 
 def cached_parts(program: Program, layout: Layout, group: CacheGroup) -> list[dict[int, slice]]:
     """By rank, the heads or channels that it keeps of each of the group's ops, which are numbered in order."""
     tensors = TensorSplit(program, layout.tensor_size, deals_experts=layout.deals_experts)
-    numbers = {op.out: number for number, op in enumerate(program.ops_of(group))}
+    numbers = {_cached(op): number for number, op in enumerate(program.ops_of(group))}
     stages = [_stage(program, layers).ops_of(group) for layers in stage_layers(program, layout)]
     places = map(layout.place, range(layout.num_ranks))
     return [
-        {numbers[op.out]: parts for op in stages[place.stage] if (parts := tensors.cached_parts(op, place.tensor))}
+        {numbers[_cached(op)]: parts for op in stages[place.stage] if (parts := tensors.cached_parts(op, place.tensor))}
         for place in places
     ]
+
+
+def _cached(op: Op) -> Value:
+    """A stage that reads an earlier stage's keys keeps its own copy of them."""
+    return op.k if isinstance(op, ops.Attention) else op.out
 
 
 def stage_layers(program: Program, layout: Layout) -> list[range]:
@@ -82,9 +87,18 @@ def _stage(program: Program, layers: range) -> Program:
 
 def _with_shared_rows(program: Program) -> Iterator[Op]:
     """Each context rank computes some of a step's rows, and keeps the keys, values and states of all."""
+    gathered: set[Value] = set()
     for op in program.ops:
-        needed = op.inputs if isinstance(op, ops.CausalConv | ops.GatedDelta) else []
-        needed = [op.k, op.v] if isinstance(op, ops.Attention) else needed
-        whole = {value: Value(f"{value.name}:all", value.width) for value in needed}
-        yield from (ops.GatherRows(out, value) for value, out in whole.items())
+        whole = {value: Value(f"{value.name}:all", value.width) for value in _kept_inputs(op)}
+        yield from (ops.GatherRows(out, value) for value, out in whole.items() if value not in gathered)
+        gathered.update(whole)
         yield op.map(Value, lambda value, whole=whole: whole.get(value, value))  # type: ignore[misc]
+
+
+def _kept_inputs(op: Op) -> list[Value]:
+    match op:
+        case ops.Attention():
+            return [op.k, op.v]
+        case ops.Indexer():
+            return [op.k]
+    return op.inputs if isinstance(op, ops.CausalConv | ops.Recurrence) else []

@@ -4,15 +4,18 @@ So each number is computed whole by one rank, as one process would, whatever the
 for as long as ops work column by column or head by head, and is gathered where one needs the whole row.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from headrace.core.weight import GROUP_SIZE
+from headrace.core.weight import GROUP_SIZE, Weight
 from headrace.parallel.dealing import Deal, bounds, deal, deal_groups, scaled
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program
+
+_BY_COLUMN = ops.Act | ops.Add | ops.Mul | ops.Affine | ops.SoftCap | ops.TakeRows
 
 
 class _Offer(NamedTuple):
@@ -22,32 +25,45 @@ class _Offer(NamedTuple):
     by_heads: bool  # otherwise any other split would do
 
 
+def _scales_runs(op: Op) -> bool:
+    return isinstance(op, ops.Mul) and 1 < op.b.width < op.a.width
+
+
+def _cuts_between(columns: Deal, size: int) -> bool:
+    return not any(run.start % size or run.stop % size for run in columns)
+
+
 class TensorSplit:
     def __init__(self, program: Program, num_ranks: int, *, deals_experts: bool) -> None:
         self._program, self._num_ranks, self._deals_experts = program, num_ranks, deals_experts
         offers: dict[Value, _Offer | None] = {}
         for op in program.ops:
             offers[op.out] = self._offer(op, [offers[value] for value in op.inputs])
-        # The columns that each rank reads of a value, and those that it makes. None is all of them.
+        # The columns that each rank has of a value for its readers, and those that it makes. None is all of them.
         self._read: dict[Value, Deal | None] = {}
         self._made: dict[Value, Deal | None] = {}
+        wanted: defaultdict[Value, set[Deal | None]] = defaultdict(set)
         for op in reversed(program.ops):
             offer = offers[op.out]
-            made = self._made[op.out] = self._read.get(op.out) or (offer.columns if offer else None)
+            read = wanted[op.out].pop() if len(wanted[op.out]) == 1 else None
+            read = self._read[op.out] = read if read and self._can_make(op, read, offer) else None
+            made = self._made[op.out] = read or (offer.columns if offer else None)
             for value, columns in zip(op.inputs, self._needs(op, made), strict=True):
-                if self._read.setdefault(value, columns) != columns:
-                    raise NotImplementedError(f"{value.name} is read in two ways, so it cannot be split.")
+                wanted[value].add(columns)
 
     def share(self, rank: int) -> Program:
-        return replace(self._program, ops=tuple(own for op in self._program.ops for own in self._ops(op, rank)))
+        own = {own.out: own for op in self._program.ops for own in self._ops(op, rank)}  # readers may share a cut
+        return replace(self._program, ops=tuple(own.values()))
 
     def cached_parts(self, op: Op, rank: int) -> slice | None:
         """The heads or channels that a rank keeps of this op's cache. None if it does not have the op."""
         made = self._made[op.out]
         if isinstance(op, ops.Attention):
             parts = self._key_heads(op)[rank]
-        elif isinstance(op, ops.GatedDelta):
-            parts = self._by_key_heads(op, op.decay_gates)[rank]
+        elif isinstance(op, ops.Recurrence):
+            parts = self._heads(op)[rank]
+        elif isinstance(op, ops.Indexer):
+            parts = range(1)
         else:
             parts = made[rank] if made else range(op.out.width)
         return slice(parts.start, parts.stop) if parts else None
@@ -57,52 +73,75 @@ class TensorSplit:
         unit = GROUP_SIZE if width >= GROUP_SIZE * self._num_ranks else 1
         return deal(width, self._num_ranks, unit) if width >= self._num_ranks else None
 
-    def _query_heads(self, op: ops.Attention) -> Deal:
-        return deal_groups([op.q.width // op.k.width] * (op.k.width // op.head_dim), self._num_ranks)
-
-    def _key_heads(self, op: ops.Attention) -> Deal:
-        """Ranks that share a group of query heads each keep its keys and values."""
-        group = op.q.width // op.k.width
-        return tuple(range(run.start // group, -(-run.stop // group)) for run in self._query_heads(op))
-
-    def _by_key_heads(self, op: ops.GatedDelta, value: Value) -> Deal:
+    @staticmethod
+    def _grouping(op: ops.Attention | ops.Recurrence) -> tuple[int, int]:
+        """The count of key heads, and of the output's heads that share each."""
+        if isinstance(op, ops.Attention):
+            return op.k.width // op.head_dim, op.q.width // op.k.width
         num_keys = op.k.width // op.key_dim
-        return scaled(deal(num_keys, self._num_ranks), value.width // num_keys)
+        return num_keys, op.decay_gates.width // num_keys
+
+    def _heads(self, op: ops.Attention | ops.Recurrence) -> Deal:
+        num_keys, group = self._grouping(op)
+        return deal_groups([group] * num_keys, self._num_ranks)
+
+    def _key_heads(self, op: ops.Attention | ops.Recurrence) -> Deal:
+        """Ranks that share a group of heads each have its keys."""
+        _, group = self._grouping(op)
+        return tuple(range(run.start // group, -(-run.stop // group)) if run else run[:0] for run in self._heads(op))
 
     def _offer(self, op: Op, inputs: list[_Offer | None]) -> _Offer | None:
         match op:
-            case ops.Attention():
-                return _Offer(scaled(self._query_heads(op), op.head_dim), True)
-            case ops.GatedDelta():
-                return _Offer(self._by_key_heads(op, op.out), True)
+            case ops.Attention() | ops.Recurrence():
+                heads = self._heads(op)
+                return _Offer(scaled(heads, op.out.width // heads[-1].stop), True)
             case ops.Linear() if op.weight.decides:
                 return None
             case ops.Experts() if self._deals_experts:
                 return None
             case ops.Linear() | ops.Experts():
                 return _Offer(columns, False) if (columns := self._evenly(op.out.width)) else None
-            case ops.Norm() if (x := inputs[0]) and x.by_heads and not any(run.stop % op.size for run in x.columns):
+            case ops.Norm() if (x := inputs[0]) and x.by_heads and _cuts_between(x.columns, op.size):
                 return x
-            case ops.Act() | ops.Add() | ops.Mul() | ops.TakeRows():
+            case _ if isinstance(op, _BY_COLUMN) and not _scales_runs(op):
                 wide = [offer for value, offer in zip(op.inputs, inputs, strict=True) if value.width == op.out.width]
                 return max(filter(None, wide), key=lambda offer: offer.by_heads) if all(wide) else None
         return None
 
+    def _can_make(self, op: Op, columns: Deal, offer: _Offer | None) -> bool:
+        """Whether the op can compute just these columns. Otherwise its readers cut them from the whole row."""
+        match op:
+            case ops.Norm():
+                return _cuts_between(columns, op.size)
+            case ops.Rope():
+                return _cuts_between(columns, op.head_dim)
+            case ops.Linear() | ops.LengthScale() | ops.CausalConv():
+                return True
+            case ops.Experts():
+                return not self._deals_experts
+        return bool(offer and offer.columns == columns) or (isinstance(op, _BY_COLUMN) and not _scales_runs(op))
+
     def _needs(self, op: Op, made: Deal | None) -> list[Deal | None]:
         if isinstance(op, ops.Attention):
-            return [scaled(self._key_heads(op), op.head_dim) if value in (op.k, op.v) else made for value in op.inputs]
-        if isinstance(op, ops.GatedDelta):
-            return [self._by_key_heads(op, value) for value in op.inputs]
+            keys = scaled(self._key_heads(op), op.head_dim)
+            return [keys if value in (op.k, op.v) else None if value == op.pools else made for value in op.inputs]
+        if isinstance(op, ops.Recurrence):
+            keys = scaled(self._key_heads(op), op.key_dim)
+            return [keys, keys, made, *[self._heads(op)] * (len(op.inputs) - 3)]
         by_column = not isinstance(op, ops.Linear | ops.Experts)
         return [made if by_column and value.width == op.out.width else None for value in op.inputs]
 
     def _ops(self, op: Op, rank: int) -> Iterator[Op]:
-        def as_read(value: Value) -> Value:
-            return replace(value, width=len(columns[rank])) if (columns := self._read.get(value)) else value
-
         made = self._made[op.out]
-        own = self._with_own_weights(op, rank, made[rank] if made else None).map(Value, as_read)
-        if made and not self._read.get(op.out):
+        as_read = {op.out: replace(op.out, width=len(made[rank])) if made else op.out}
+        for value, columns in zip(op.inputs, self._needs(op, made), strict=True):
+            as_read[value] = replace(value, width=len(columns[rank])) if columns else value
+            if columns and columns[rank] and not self._read[value]:
+                first = columns[rank].start
+                as_read[value] = replace(as_read[value], name=f"{value.name}:from{first}")
+                yield ops.Columns(as_read[value], value, first)
+        own = self._with_own_weights(op, rank, made[rank] if made else None).map(Value, as_read.__getitem__)
+        if made and not self._read[op.out]:
             share = Value(f"{op.out.name}:share", len(made[rank]))
             yield from [replace(own, out=share)] if share.width else []
             yield ops.GatherColumns(op.out, share if share.width else None, bounds(made))
@@ -115,17 +154,21 @@ class TensorSplit:
                 return replace(op, table=op.table.part(tokens[rank]), token_bounds=bounds(tokens))
             case ops.Linear() if columns:
                 return replace(op, weight=op.weight.part(columns), bias=op.bias and op.bias.part(columns))
-            case ops.CausalConv() if columns:
-                return replace(op, kernel=op.kernel.part(columns))
-            case ops.GatedDelta() if heads := self._by_key_heads(op, op.decay_gates)[rank]:
-                return replace(op, log_rates=op.log_rates.part(heads), gate_bias=op.gate_bias.part(heads))
+            case ops.CausalConv() | ops.Norm() | ops.Affine() if columns:
+                return op.map(
+                    Weight, lambda weight: weight.part(columns) if weight.shape[0] == op.out.width else weight
+                )
+            case ops.Attention() | ops.Recurrence() if heads := self._heads(op)[rank]:
+                return op.map(Weight, lambda weight: weight.part(heads))
             case ops.Experts() if self._deals_experts:
                 experts = deal(op.logits.width, self._num_ranks)
-                gate, up, down = (weight.part(experts[rank]) for weight in op.weights)
-                return replace(op, gate=gate, up=up, down=down, expert_bounds=bounds(experts))
+                own = replace(op, expert_bounds=bounds(experts))
+                return own.map(Weight, lambda weight: weight if weight == op.scales else weight.part(experts[rank]))
             case ops.Experts():
-                op = replace(op, down=replace(op.down, outputs=columns))
-                if inner := self._evenly(op.down.shape[2]):
-                    gate, up = (replace(weight, outputs=inner[rank]) for weight in (op.gate, op.up))
-                    return replace(op, gate=gate, up=up, inner_bounds=bounds(inner))
+                inner = self._evenly(op.down.shape[2])
+                outputs = {op.down: columns, op.down_bias: columns, op.scales: None}
+                own = replace(op, inner_bounds=bounds(inner) if inner else ())
+                return own.map(
+                    Weight, lambda weight: replace(weight, outputs=outputs.get(weight, inner[rank] if inner else None))
+                )
         return op

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from headrace.core.weight import Axis, Weight
 from headrace.program import ops
@@ -53,6 +54,9 @@ class Builder:
     def embed(self, table: Weight) -> Value:
         return self._emit(ops.Embed(self._value("embed", table.shape[1]), table, module=_module(table)))
 
+    def lookup(self, table: Weight, *, by: Literal["token", "position", "segment"], offset: int = 0) -> Value:
+        return self._emit(ops.Lookup(self._value("lookup", table.shape[1]), table, by, offset))
+
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
         return self._emit(ops.Linear(self._value("linear", weight.shape[0]), x, weight, bias, module=_module(weight)))
 
@@ -65,10 +69,15 @@ class Builder:
         eps: float,
         centered: bool = False,
         offset: float = 0.0,
+        size: int = 0,
     ) -> Value:
-        return self._emit(
-            ops.Norm(self._value("norm", x.width), x, weight.shape[0], weight, offset, bias, eps, centered)
-        )
+        """Runs are as wide as the weight, unless `size` is given."""
+        out = self._value("norm", x.width)
+        return self._emit(ops.Norm(out, x, size or weight.shape[0], weight, offset, bias, eps, centered))
+
+    def rms(self, x: Value, size: int, *, eps: float) -> Value:
+        """An RMS norm without a weight."""
+        return self._emit(ops.Norm(self._value("norm", x.width), x, size, None, 1.0, None, eps, False))
 
     def l2_norm(self, x: Value, size: int, *, length: float, eps: float = 1e-6) -> Value:
         """Scales each run of `size` values to this Euclidean length."""
@@ -85,11 +94,34 @@ class Builder:
     def mul(self, a: Value, b: Value) -> Value:
         return self._emit(ops.Mul(self._value("mul", a.width), a, b))
 
+    def scale(self, x: Value, factor: float = 1.0, weight: Weight | None = None) -> Value:
+        if factor == 1 and not weight:
+            return x
+        return self._emit(ops.Affine(self._value("scale", x.width), x, factor, weight, None))
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return self._emit(ops.SoftCap(self._value("cap", x.width), x, cap))
+
+    def columns(self, x: Value, first: int, width: int) -> Value:
+        return self._emit(ops.Columns(self._value("columns", width), x, first))
+
+    def repeat(self, x: Value, count: int) -> Value:
+        return self._emit(ops.Repeat(self._value("repeat", count * x.width), x))
+
+    def sum_runs(self, x: Value, size: int) -> Value:
+        return self._emit(ops.SumRuns(self._value("sum", x.width // size), x))
+
+    def add_parts(self, x: Value, count: int) -> Value:
+        return self._emit(ops.AddParts(self._value("add", x.width // count), x))
+
     def rope(self, x: Value, head_dim: int, rotation: ops.Rotation) -> Value:
         return self._emit(ops.Rope(self._value("rope", x.width), x, head_dim, rotation))
 
     def length_scale(self, x: Value, trained_length: int, *, dual_chunk: bool) -> Value:
         return self._emit(ops.LengthScale(self._value("scale", x.width), x, trained_length, dual_chunk))
+
+    def step_scale(self, x: Value, trained_length: int, beta: float) -> Value:
+        return self._emit(ops.LengthScale(self._value("scale", x.width), x, trained_length, False, beta))
 
     def attention(
         self,
@@ -99,12 +131,22 @@ class Builder:
         *,
         head_dim: int,
         visibility: ops.Visibility,
+        scale: float | None = None,
+        cap: float = 0.0,
+        sinks: Weight | None = None,
+        pools: Value | None = None,
     ) -> Value:
-        """One query, or three under dual chunks."""
-        q, *others = queries
-        out, scale = self._value("attention", q.width), head_dim**-0.5
-        cache = ops.CacheFormat(self.cache_type)
-        return self._emit(ops.Attention(out, q, k, v, head_dim, scale, cache, cache, visibility, *others))
+        """One query, or three under dual chunks. A layer that is given an earlier one's `k` and `v` reads its cache."""
+        q = queries[0]
+        previous, older = queries[1:] or (None, None)
+        out, cache = self._value("attention", q.width), ops.CacheFormat(self.cache_type)
+        scale = head_dim**-0.5 if scale is None else scale
+        return self._emit(
+            ops.Attention(out, q, k, v, head_dim, scale, cache, cache, visibility, previous, older, pools, cap, sinks)
+        )
+
+    def indexer(self, q: Value, k: Value, *, pool_length: int, num_chosen: int) -> Value:
+        return self._emit(ops.Indexer(self._value("pools", num_chosen), q, k, pool_length))
 
     def experts(
         self,
@@ -117,13 +159,26 @@ class Builder:
         activation: ops.Activation,
         top_k: int,
         normalize: bool,
+        biases: Sequence[Weight] = (),
+        scales: Weight | None = None,
+        clamp: ops.Clamp | None = None,
     ) -> Value:
+        """`biases` are those of gate, up and down."""
         out = self._value("experts", down.shape[1])
         module = _module(gate).rpartition(".")[0]
-        return self._emit(ops.Experts(out, x, logits, gate, up, down, activation, top_k, normalize, module=module))
+        plain = ops.Experts(out, x, logits, gate, up, down, activation, top_k, normalize, module=module)
+        gate_bias, up_bias, down_bias = biases or (None, None, None)
+        return self._emit(
+            replace(plain, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias, scales=scales, clamp=clamp)
+        )
 
-    def causal_conv(self, x: Value, kernel: Weight) -> Value:
-        return self._emit(ops.CausalConv(self._value("conv", x.width), x, kernel))
+    def causal_conv(self, x: Value, kernel: Weight, bias: Weight | None = None, *, dilation: int = 1) -> Value:
+        span = (kernel.shape[2] - 1) * dilation + 1
+        x = self._emit(ops.CausalConv(self._value("conv", x.width), x, kernel, span))
+        return self._emit(ops.Affine(self._value("bias", x.width), x, 1.0, None, bias)) if bias else x
+
+    def moving_mean(self, x: Value, length: int) -> Value:
+        return self._emit(ops.CausalConv(self._value("mean", x.width), x, None, length))
 
     def gated_delta(
         self,
@@ -138,7 +193,22 @@ class Builder:
         gate_bias: Weight,
     ) -> Value:
         out = self._value("delta", v.width)
-        return self._emit(ops.GatedDelta(out, q, k, v, decay_gates, write_gates, key_dim, log_rates, gate_bias))
+        return self._emit(ops.GatedDelta(out, q, k, v, decay_gates, key_dim, log_rates, gate_bias, write_gates))
+
+    def state_space(
+        self,
+        c: Value,
+        b: Value,
+        x: Value,
+        steps: Value,
+        *,
+        state_size: int,
+        log_rates: Weight,
+        gate_bias: Weight,
+        skip: Weight,
+    ) -> Value:
+        out = self._value("ssm", x.width)
+        return self._emit(ops.StateSpace(out, c, b, x, steps, state_size, log_rates, gate_bias, skip))
 
     def _qualify(self, name: str) -> str:
         return f"{self.scope}.{name}" if self.scope else name

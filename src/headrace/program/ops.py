@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from headrace.core.cache_groups import FULL_ATTENTION, CacheGroup
 from headrace.core.weight import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "signed_sqrt"]
 CacheNumber = Literal["float32", "float16", "float8", "int8"]
 # Tensor rank i has [bounds[i], bounds[i + 1]) of something.
 Bounds = tuple[int, ...]
@@ -47,6 +47,9 @@ class Visibility:
     causal: bool = True
     window: int = 0  # the latest keys, its own among them
     chunk_length: int = 0  # of dual chunk attention
+    pool_length: int = (
+        0  # of indexed attention: it sees the pools of so many keys that were chosen, and the unfinished one
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ class CacheFormat:
 
     def head_bytes(self, head_dim: int) -> int:
         return {"float32": 4 * head_dim, "float16": 2 * head_dim}.get(self.number, head_dim + 4)
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """A gated MLP's inner values are g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within it."""
+
+    limit: float
+    alpha: float
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,15 @@ class Embed(Adaptable):
 
 
 @dataclass(frozen=True)
+class Lookup(Op):
+    """A row of a further table, which no adapter or given embedding replaces. A pair's second text is segment 1."""
+
+    table: Weight
+    by: Literal["token", "position", "segment"]
+    offset: int  # the table's row for the key 0
+
+
+@dataclass(frozen=True)
 class Input(Op):
     """Some columns of the rows that each chunk brings as its embeddings. A part of a model starts with these."""
 
@@ -115,7 +135,10 @@ class Linear(Adaptable):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """Normalises each run of `size` values, the whole row or a head, and multiplies it by weight + offset."""
+    """Normalises each run of `size` values, the whole row or a head, and multiplies it by weight + offset.
+
+    The weight is as wide as a run, or as the row.
+    """
 
     x: Value
     size: int
@@ -141,7 +164,52 @@ class Add(Op):
 @dataclass(frozen=True)
 class Mul(Op):
     a: Value
-    b: Value  # as wide as `a`, or one value wide
+    b: Value  # if it is narrower than `a`, each of its values multiplies a run
+
+
+@dataclass(frozen=True)
+class Affine(Op):
+    """x * (factor * weight) + bias. The weight is as wide as the row, or one value."""
+
+    x: Value
+    factor: float
+    weight: Weight | None
+    bias: Weight | None
+
+
+@dataclass(frozen=True)
+class SoftCap(Op):
+    """cap * tanh(x / cap)"""
+
+    x: Value
+    cap: float
+
+
+@dataclass(frozen=True)
+class Columns(Op):
+    x: Value
+    first: int
+
+
+@dataclass(frozen=True)
+class Repeat(Op):
+    """Copies of the row, side by side."""
+
+    x: Value
+
+
+@dataclass(frozen=True)
+class SumRuns(Op):
+    """Each value is the sum of a run of `x`."""
+
+    x: Value
+
+
+@dataclass(frozen=True)
+class AddParts(Op):
+    """The sum of the equal parts of `x` that lie side by side."""
+
+    x: Value
 
 
 @dataclass(frozen=True)
@@ -158,16 +226,18 @@ class LengthScale(Op):
     """Beyond the trained length T, scales a row at position L - 1 by log(L) / log(T).
 
     With `dual_chunk` the factor is 1 + log(L / T) / 10, and L is at least the prompt's length.
+    With a `beta` it is 1 + beta * log(1 + floor((L - 1) / T)).
     """
 
     x: Value
     trained_length: int
     dual_chunk: bool
+    beta: float = 0.0
 
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Caches the row's key and value, and attends to its sequence so far."""
+    """Caches the row's key and value, and attends to its sequence so far. Ops with the same `k` share one cache."""
 
     q: Value
     k: Value
@@ -179,10 +249,40 @@ class Attention(Op):
     visibility: Visibility
     q_previous: Value | None = None  # the query for the dual chunk before the row's own
     q_older: Value | None = None  # and for those before that
+    pools: Value | None = None  # that an Indexer chose
+    cap: float = 0.0  # a soft cap on the scores
+    sinks: Weight | None = None  # for each query head, one more score in the softmax, which has no value
 
     @property
     def cache_group(self) -> CacheGroup:
         return CacheGroup("window", self.visibility.window) if self.visibility.window else FULL_ATTENTION
+
+    @property
+    def bytes_per_token(self) -> int:
+        return (
+            self.k.width // self.head_dim * sum(cache.head_bytes(self.head_dim) for cache in (self.keys, self.values))
+        )
+
+
+@dataclass(frozen=True)
+class Indexer(Op):
+    """Chooses among the whole pools of `pool_length` tokens, up to the row's own, as many as `out` is wide.
+
+    A pool's key is the `k` of its last token, and is cached in float32. Its score is the sum over the heads of `q` of
+    relu(q . key), and of equal scores the earlier pool wins. `out` has their numbers in order, and then -1.
+    """
+
+    q: Value
+    k: Value
+    pool_length: int  # divides a cache block
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        return FULL_ATTENTION
+
+    @property
+    def bytes_per_token(self) -> int:
+        return -(-4 * self.k.width // self.pool_length)
 
 
 @dataclass(frozen=True)
@@ -200,10 +300,20 @@ class Experts(Adaptable):
     rounds_input: bool = False
     inner_bounds: Bounds = ()  # if the outputs of `gate` and `up` are dealt
     expert_bounds: Bounds = ()  # if whole experts are
+    gate_bias: Weight | None = None  # [expert, outputs], as are the next two
+    up_bias: Weight | None = None
+    down_bias: Weight | None = None
+    scales: Weight | None = None  # of each expert's share, after any normalising
+    clamp: Clamp | None = None  # in place of the activation
 
     @property
     def modules(self) -> dict[str, Weight]:
         return {f"{self.module}.{name}_proj": getattr(self, name) for name in ("gate", "up", "down")}
+
+    @property
+    def biases(self) -> dict[str, Weight | None]:
+        """By the names of `modules`."""
+        return dict(zip(self.modules, (self.gate_bias, self.up_bias, self.down_bias), strict=True))
 
 
 @dataclass(frozen=True)
@@ -211,21 +321,38 @@ class CausalConv(Op):
     """Each channel is a weighted sum of its latest values in the sequence."""
 
     x: Value
-    kernel: Weight  # [channels, 1, taps]
+    kernel: Weight | None  # [channels, 1, taps], or None for the mean
+    span: int  # the latest values, the row's own among them, over which the taps are evenly spread
 
 
 @dataclass(frozen=True)
-class GatedDelta(Op):
-    """Each value head has a [key_dim, value_dim] state that decays, is corrected towards v at k, and is read at q."""
+class Recurrence(Op):
+    """Each value head has a [key_dim, value_dim] state that decays, is written to at k, and is read at q.
+
+    A token's step is softplus(decay gate + gate_bias), and the state decays by exp(-step * exp(log_rates)).
+    """
 
     q: Value
     k: Value
     v: Value
     decay_gates: Value
-    write_gates: Value
     key_dim: int
     log_rates: Weight
     gate_bias: Weight
+
+
+@dataclass(frozen=True)
+class GatedDelta(Recurrence):
+    """The state is corrected towards v, by the sigmoid of the write gate."""
+
+    write_gates: Value
+
+
+@dataclass(frozen=True)
+class StateSpace(Recurrence):
+    """Mamba-2: the state gains step * v, and each head's result gains skip * v."""
+
+    skip: Weight
 
 
 @dataclass(frozen=True)
@@ -263,4 +390,4 @@ class Receive(Op):
 
 
 # These read a row's token, position or sequence; every other op sees nothing but its input row.
-POSITIONAL_OPS = (Embed, Input, Rope, LengthScale, Attention, CausalConv, GatedDelta)
+POSITIONAL_OPS = (Embed, Lookup, Input, Rope, LengthScale, Attention, Indexer, CausalConv, Recurrence)

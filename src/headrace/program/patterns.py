@@ -39,13 +39,18 @@ def junctions(program: Program) -> list[Junction]:
             if all(matrices := list(map(_input_matrices, read_by[op.out]))):
                 whole = dict.fromkeys(matrix.take(()) for some in matrices for matrix in some)
                 found.append(Junction(op.weight, op.bias, tuple(whole), op.out, op.offset))
-        elif isinstance(op, ops.Experts):
+        elif isinstance(op, ops.Experts) and not (op.clamp or op.up_bias):
             found.append(Junction(op.up, None, (op.down,), None, gate=op.gate))
         elif isinstance(op, ops.Linear) and isinstance(product := producers[op.x], ops.Mul):
             act, up = producers[product.a], producers[product.b]
             if not (isinstance(act, ops.Act) and isinstance(gate := producers[act.x], ops.Linear)):
                 continue
-            if isinstance(up, ops.Linear) and not up.weight.rows and len(read_by[up.out] + read_by[product.out]) == 2:
+            if (
+                isinstance(up, ops.Linear)
+                and up.out.width == product.out.width
+                and not up.weight.rows
+                and len(read_by[up.out] + read_by[product.out]) == 2
+            ):
                 found.append(Junction(up.weight, up.bias, (op.weight,), op.x, gate=gate.weight))
     return found
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from headrace.core.weight import Weight
-from headrace.program.ops import Attention, CausalConv, Experts, GatedDelta, Linear, Op, Rotation, Value
+from headrace.program.ops import Attention, CausalConv, Experts, Indexer, Linear, Op, Recurrence, Rotation, Value
 
 
 @dataclass(frozen=True)
@@ -39,29 +40,46 @@ class Program:
     def block_groups(self) -> list[CacheGroup]:
         return [group for group in self.cache_groups if group.has_blocks]
 
+    @cached_property
+    def cache_owners(self) -> dict[Value, Attention]:
+        """By an attention's `k`, the op in whose cache it is kept. The first op that has a `k` stores it.
+
+        Bidirectional attention needs no key once it has run, so its layers take turns in one cache.
+        """
+        owners: dict[Value, Attention] = {}
+        bidirectional: dict[object, Attention] = {}
+        for op in self.ops:
+            if isinstance(op, Attention):
+                form = op.k.width, op.head_dim, op.keys, op.values
+                is_read_later = op.visibility.causal or len(self._attentions_on(op.k)) > 1
+                owners.setdefault(op.k, op if is_read_later else bidirectional.setdefault(form, op))
+        return owners
+
+    def _attentions_on(self, k: Value) -> list[Attention]:
+        return [op for op in self.ops if isinstance(op, Attention) and op.k == k]
+
     def ops_of(self, group: CacheGroup) -> list[Op]:
-        """Those that keep something in the group's blocks or states."""
+        """Those that own a part of the group's blocks or states."""
         if group.has_blocks:
-            return [op for op in self.ops if isinstance(op, Attention) and op.cache_group == group]
-        return [op for op in self.ops if isinstance(op, CausalConv | GatedDelta)]
+            return list(self._block_owners(group))
+        return [op for op in self.ops if isinstance(op, CausalConv | Recurrence)]
+
+    def _block_owners(self, group: CacheGroup) -> list[Attention | Indexer]:
+        cached = (op for op in self.ops if isinstance(op, Attention | Indexer) and op.cache_group == group)
+        return [op for op in cached if isinstance(op, Indexer) or self.cache_owners[op.k] is op]
 
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(map(self.group_bytes_per_token, self.block_groups))
 
     def group_bytes_per_token(self, group: CacheGroup) -> int:
-        attentions = [op for op in self.ops if isinstance(op, Attention) and op.cache_group == group]
-        return sum(
-            op.k.width // op.head_dim * cache.head_bytes(op.head_dim)
-            for op in attentions
-            for cache in (op.keys, op.values)
-        )
+        return sum(op.bytes_per_token for op in self._block_owners(group))
 
     @property
     def state_bytes(self) -> int:
         """Of one sequence's recurrent state; 0 if the model has none."""
-        convolutions = sum(op.x.width * op.kernel.shape[2] for op in self.ops if isinstance(op, CausalConv))
-        return 4 * (convolutions + sum(op.key_dim * op.v.width for op in self.ops if isinstance(op, GatedDelta)))
+        convolutions = sum(op.x.width * op.span for op in self.ops if isinstance(op, CausalConv))
+        return 4 * (convolutions + sum(op.key_dim * op.v.width for op in self.ops if isinstance(op, Recurrence)))
 
     @property
     def is_causal(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import astuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.constants import factors_of, taps_of
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.adapters import AdapterTables
 from headrace.backends.cpu.fusion import GatherGroups, Product, Quantize, fuse
@@ -30,6 +31,8 @@ _OTHER_KINDS = {
     ops.Experts: "experts",
     ops.CausalConv: "recurrence",
     ops.GatedDelta: "recurrence",
+    ops.StateSpace: "recurrence",
+    ops.Indexer: "indexer",
 }
 
 
@@ -88,8 +91,11 @@ class Lowering:
         self._previous, self._next = _exchange(links.previous), _exchange(links.next)
         self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
+        self._cache_owners: Mapping[Value, ops.Attention] = {}
+        self._caches: dict[Value, int] = {}  # by the `k` that has been stored there
 
     def plan(self, program: Program) -> _native.Plan:
+        self._cache_owners = program.cache_owners
         fused = fuse(program, keeps_floats=self._is_adaptable)
         cut = next((index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows)), len(fused))
         body, tail = fused[:cut], fused[cut:]
@@ -124,11 +130,13 @@ class Lowering:
             case ops.Embed():
                 deltas = self._adapters.new(op.module, op.table, is_table=True)
                 plan.embed(self._matrices[op.table], deltas, op.token_bounds, out)
+            case ops.Lookup():
+                plan.lookup(self._matrices[op.table], _native.LookupKey[op.by], op.offset, out)
             case ops.Input():
                 plan.input(op.first_column, op.num_columns, out)
             case Product():
                 activation = _native.Activation[op.activation] if op.activation else None
-                main, up = self._projection(op.main), self._projection(op.up) if op.up else None
+                main, up = self._linear(op.main), self._linear(op.up) if op.up else None
                 plan.linear(at[op.x], main, activation, up, at[op.residual] if op.residual else None, out)
             case Quantize():
                 plan.quantize(at[op.x], out)
@@ -137,39 +145,39 @@ class Lowering:
                 bias = self._vector(op.bias) if op.bias else None
                 with np.errstate(all="ignore"):  # NaN reaches the sampler, which reports it
                     weight = weight + np.float32(op.offset)
-                plan.norm(at[op.x], weight, bias, op.eps, op.centered, out)
+                plan.norm(at[op.x], op.size, weight, bias, op.eps, op.centered, out)
             case ops.Act():
                 plan.activate(at[op.x], _native.Activation[op.kind], out)
             case ops.Add():
                 plan.add(at[op.a], at[op.b], out)
             case ops.Mul():
                 plan.mul(at[op.a], at[op.b], out)
+            case ops.Affine():
+                plan.affine(at[op.x], factors_of(op, self._vector), self._vector(op.bias) if op.bias else None, out)
+            case ops.SoftCap():
+                plan.soft_cap(at[op.x], op.cap, out)
+            case ops.Columns():
+                plan.columns(at[op.x], op.first, out)
+            case ops.Repeat():
+                plan.repeat(at[op.x], out)
+            case ops.SumRuns():
+                plan.sum_runs(at[op.x], out)
+            case ops.AddParts():
+                plan.add_parts(at[op.x], out)
             case ops.Rope():
                 plan.rope(at[op.x], self._angle_buffers[op.rotation], op.head_dim, out)
             case ops.LengthScale():
-                plan.length_scale(at[op.x], op.trained_length, op.dual_chunk, out)
+                plan.length_scale(at[op.x], op.trained_length, op.dual_chunk, op.beta, out)
             case ops.Attention():
-                queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
-                visibility = _native.Visibility(*astuple(op.visibility))
-                caches = [_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values)]
-                settings = op.head_dim, op.scale, visibility, caches[0], caches[1], self._table_of(op.cache_group)
-                plan.attention(queries, at[op.k], at[op.v], *settings, out)
+                self._append_attention(op)
+            case ops.Indexer():
+                plan.indexer(at[op.q], at[op.k], op.pool_length, self._table_of(op.cache_group), out)
             case ops.Experts():
-                gate, up, down = (
-                    _native.Projection(
-                        self._matrices[weight], None, op.rounds_input, self._adapters.new(module, weight)
-                    )
-                    for module, weight in op.modules.items()
-                )
-                routing, activation = _native.Routing(op.top_k, op.normalize), _native.Activation[op.activation]
-                sizes = op.down.shape[2], op.inner_bounds, op.expert_bounds
-                plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, *sizes, out)
+                self._append_experts(op)
             case ops.CausalConv():
-                plan.convolve(at[op.x], self._vector(op.kernel).T.ravel().tolist(), out)
-            case ops.GatedDelta():
-                q, k, v, decay_gates, write_gates = (at[value] for value in op.inputs)
-                rates, biases = (self._vector(weight).tolist() for weight in op.weights)
-                plan.gated_delta(q, k, v, decay_gates, write_gates, op.key_dim, rates, biases, out)
+                plan.convolve(at[op.x], taps_of(op, self._vector).T.ravel().tolist(), out)
+            case ops.Recurrence():
+                self._append_recurrence(op)
             case ops.TakeRows():
                 plan.take_rows(at[op.x], out)
             case ops.GatherColumns():
@@ -183,6 +191,39 @@ class Lowering:
             case _:
                 raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
 
+    def _append_attention(self, op: ops.Attention) -> None:
+        plan, at = self._plan, self._buffers
+        if op.k not in self._caches:
+            if (cache := self._caches.get(self._cache_owners[op.k].k)) is None:
+                keys, values = (_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values))
+                table = self._table_of(op.cache_group)
+                cache = plan.key_cache(op.k.width // op.head_dim, op.head_dim, keys, values, table)
+            self._caches[op.k] = cache
+            plan.store(at[op.k], at[op.v], cache)
+        queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
+        visibility = _native.Visibility(*astuple(op.visibility))
+        scoring = _native.Scoring(op.scale, op.cap, self._list(op.sinks))
+        plan.attention(queries, at[op.pools] if op.pools else None, self._caches[op.k], visibility, scoring, at[op.out])
+
+    def _append_experts(self, op: ops.Experts) -> None:
+        at = self._buffers
+        gate, up, down = (
+            self._projection(module, weight, op.biases[module], op.rounds_input)
+            for module, weight in op.modules.items()
+        )
+        routing = _native.Routing(op.top_k, op.normalize, self._list(op.scales))
+        activation, clamp = _native.Activation[op.activation], _native.Clamp(*astuple(op.clamp)) if op.clamp else None
+        sizes = op.down.shape[2], op.inner_bounds, op.expert_bounds
+        self._plan.experts(at[op.x], at[op.logits], routing, gate, up, down, activation, clamp, *sizes, at[op.out])
+
+    def _append_recurrence(self, op: ops.Recurrence) -> None:
+        at = self._buffers
+        write_gates = at[op.write_gates] if isinstance(op, ops.GatedDelta) else None
+        skip = op.skip if isinstance(op, ops.StateSpace) else None
+        weights = _native.RecurrenceWeights(self._list(op.log_rates), self._list(op.gate_bias), self._list(skip))
+        inputs = at[op.q], at[op.k], at[op.v], at[op.decay_gates], write_gates
+        self._plan.recurrence(*inputs, op.key_dim, weights, at[op.out])
+
     def _append_angles(self, rotation: ops.Rotation) -> None:
         """Computed once a step, for all the layers that share them."""
         if rotation not in self._angle_buffers:
@@ -193,9 +234,15 @@ class Lowering:
                 _native.Rotation(frequencies, axes or [0] * len(frequencies), *rest), self._angle_buffers[rotation]
             )
 
-    def _projection(self, op: ops.Linear) -> _native.Projection:
-        bias, deltas = self._vector(op.bias) if op.bias else None, self._adapters.new(op.module, op.weight)
-        return _native.Projection(self._matrices[op.weight], bias, op.rounds_input, deltas)
+    def _projection(self, module: str, weight: Weight, bias: Weight | None, rounds_input: bool) -> _native.Projection:
+        offsets = self._vector(bias).ravel() if bias else None
+        return _native.Projection(self._matrices[weight], offsets, rounds_input, self._adapters.new(module, weight))
+
+    def _linear(self, op: ops.Linear) -> _native.Projection:
+        return self._projection(op.module, op.weight, op.bias, op.rounds_input)
+
+    def _list(self, weight: Weight | None) -> list[float]:
+        return list(map(float, self._vector(weight))) if weight else []
 
     def _vector(self, weight: Weight) -> NDArray[np.float32]:
         self._on_loaded(weight)

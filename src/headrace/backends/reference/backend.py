@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.constants import factors_of, taps_of
 from headrace.backends.protocol import Capacity, Limits
 from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
@@ -52,7 +53,7 @@ class ReferenceBackend:
         self._caches = {  # [keys and values, block, token, width]
             op: np.zeros((2, capacity.num_blocks[op.cache_group], BLOCK_TOKENS, op.k.width), np.float32)
             for op in program.ops
-            if isinstance(op, ops.Attention)
+            if isinstance(op, ops.Attention | ops.Indexer)
         }
 
     @staticmethod
@@ -115,7 +116,21 @@ class ReferenceBackend:
             case ops.Add():
                 return inputs[0] + inputs[1]
             case ops.Mul():
-                return inputs[0] * inputs[1]
+                return inputs[0] * inputs[1].repeat(op.a.width // op.b.width, axis=1)
+            case ops.Affine():
+                return inputs[0] * factors_of(op, self._weights.__getitem__) + (
+                    self._weights[op.bias] if op.bias else 0
+                )
+            case ops.SoftCap():
+                return twins.soft_cap(inputs[0], op.cap)
+            case ops.Columns():
+                return inputs[0][:, op.first : op.first + op.out.width]
+            case ops.Repeat():
+                return np.tile(inputs[0], op.out.width // op.x.width)
+            case ops.SumRuns():
+                return np.asarray(inputs[0].reshape(len(inputs[0]), op.out.width, -1).sum(axis=2, dtype=float))
+            case ops.AddParts():
+                return np.asarray(inputs[0].reshape(len(inputs[0]), -1, op.out.width).sum(axis=1, dtype=float))
             case ops.Experts():
                 return self._experts(op, inputs[0], inputs[1], slots)
             case ops.TakeRows():
@@ -142,6 +157,8 @@ class ReferenceBackend:
                 if delta.down is not None and delta.up is not None:
                     looked_up = looked_up + twins.linear(delta.down[tokens], delta.up, None)
                 return np.concatenate([given, looked_up])
+            case ops.Lookup():
+                return weights[op.table][twins.lookup_keys(op, chunk), : op.out.width]
             case ops.Input():
                 given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.num_columns)
                 return given[:, op.first_column : op.first_column + op.out.width]
@@ -151,13 +168,15 @@ class ReferenceBackend:
                 return twins.length_scale(op, inputs[0], chunk)
             case ops.Attention():
                 return self._attention(op, inputs, chunk)
+            case ops.Indexer():
+                return self._choose_pools(op, inputs[0], inputs[1], chunk)
             case ops.CausalConv():
-                state = self._state(op, chunk, op.kernel.shape[2] - 1, op.x.width)
-                return _recur(lambda x, kept: twins.causal_conv(x[0], weights[op.kernel], kept), inputs, state, chunk)
-            case ops.GatedDelta():
+                state, taps = self._state(op, chunk, op.span - 1, op.x.width), taps_of(op, weights.__getitem__)
+                return _recur(lambda x, kept: twins.causal_conv(x[0], taps, kept), inputs, state, chunk)
+            case ops.Recurrence():
                 state = self._state(op, chunk, op.decay_gates.width, op.key_dim, op.v.width // op.decay_gates.width)
-                rates, biases = weights[op.log_rates], weights[op.gate_bias]
-                return _recur(lambda x, kept: twins.gated_delta(op, x, rates, biases, kept), inputs, state, chunk)
+                vectors = [weights[weight] for weight in op.weights]
+                return _recur(lambda x, kept: twins.recur(op, x, vectors, kept), inputs, state, chunk)
         raise NotImplementedError(f"The reference back end has no {type(op).__name__} op.")
 
     def _optional(self, weight: Weight | None) -> Floats | None:
@@ -174,7 +193,10 @@ class ReferenceBackend:
         self, op: ops.Linear | ops.Experts, x: Floats, module: str, slots: Slots, expert: int | None = None
     ) -> Array:
         weight = op.modules[module]
+        bias = self._optional(op.bias if isinstance(op, ops.Linear) else op.biases[module])
         result = self._project_base(op, x, weight, expert)
+        if bias is not None:
+            result += bias if expert is None else bias[expert]
         for slot in set(slots.tolist()) - {-1}:
             delta, own, index = self._delta(slot, module, weight), slots == slot, () if expert is None else expert
             if delta.weight is not None:
@@ -192,27 +214,37 @@ class ReferenceBackend:
         if op.rounds_input and weight.is_integer:
             x = round_activations(x, rotated=weight.is_rotated)
         width = min(x.shape[1], matrix.shape[1])  # either may be padded to whole groups
-        bias = self._optional(op.bias) if isinstance(op, ops.Linear) else None
-        return twins.linear(x[:, :width], matrix[:, :width], bias)
+        return twins.linear(x[:, :width], matrix[:, :width], None)
 
     def _experts(self, op: ops.Experts, x: Floats, logits: Floats, slots: Slots) -> Array:
         def project(slot: Slots, row: Array, name: str, expert: int) -> Array:
             return self._project(op, row.astype(np.float32)[None], f"{op.module}.{name}_proj", slot, expert).ravel()
 
-        rows = zip(x, logits, slots[:, None], strict=True)
-        return np.stack([twins.experts(op, row, scores, partial(project, slot)) for row, scores, slot in rows])
+        rows, scales = zip(x, logits, slots[:, None], strict=True), self._optional(op.scales)
+        return np.stack([twins.experts(op, row, scores, scales, partial(project, slot)) for row, scores, slot in rows])
 
-    def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
-        q, k, v, *other_queries = inputs
-        positions = np.arange(chunk.start + len(q))
+    def _store(self, op: ops.Attention | ops.Indexer, chunk: Chunk, *parts: Array) -> Floats:
+        """Adds the chunk's keys, and any values, to the cache. Returns the sequence's, as [part, token, width]."""
+        positions = np.arange(chunk.start + len(chunk.token_ids))
         table = np.array(chunk.block_tables[self._table_of(op.cache_group)])
         blocks, offsets = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         cache, new = self._caches[op], slice(chunk.start, None)
-        cache[0, blocks[new], offsets[new]] = twins.cached(op.keys, k, op.head_dim)
-        cache[1, blocks[new], offsets[new]] = twins.cached(op.values, v, op.head_dim)
-        keys, values = np.where(blocks[:, None] == NO_BLOCK, np.float32(np.nan), cache[:, blocks, offsets])
-        rows = enumerate(zip(q, *other_queries, strict=True), chunk.start)
-        return np.stack([twins.attend(op, queries, position, keys, values) for position, queries in rows])
+        cache[: len(parts), blocks[new], offsets[new]] = parts
+        return np.where(blocks[:, None] == NO_BLOCK, np.float32(np.nan), cache[:, blocks, offsets])
+
+    def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
+        q, k, v, *others = inputs
+        new = twins.cached(op.keys, k, op.head_dim), twins.cached(op.values, v, op.head_dim)
+        (keys, values), sinks = self._store(op, chunk, *new), self._optional(op.sinks)
+        rows = enumerate(zip(q, *others, strict=True), chunk.start)
+        return np.stack([twins.attend(op, row, position, keys, values, sinks) for position, row in rows])
+
+    def _choose_pools(self, op: ops.Indexer, q: Floats, k: Floats, chunk: Chunk) -> Array:
+        keys, length = self._store(op, chunk, k)[0], op.pool_length
+        rows = enumerate(q, chunk.start)
+        return np.stack(
+            [twins.choose_pools(op, row, keys[length - 1 : position + 1 : length]) for position, row in rows]
+        )
 
 
 def _recur(run: Callable[[list[Floats], Floats], Array], inputs: list[Floats], state: Floats, chunk: Chunk) -> Array:

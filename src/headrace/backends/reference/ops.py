@@ -22,11 +22,11 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
 
 def norm(op: ops.Norm, x: Array, weight: Array | None, bias: Array | None) -> Array:
     runs = x.astype(float).reshape(len(x), -1, op.size)
-    factors = op.offset + (0 if weight is None else weight)
+    factors = op.offset + (0 if weight is None else weight.reshape(-1, op.size))
     if op.centered:
         runs = runs - runs.mean(axis=-1, keepdims=True)
     scaled: Array = runs / np.sqrt((runs**2).mean(axis=-1, keepdims=True) + op.eps) * factors
-    return (scaled if bias is None else scaled + bias).reshape(x.shape)
+    return (scaled if bias is None else scaled + bias.reshape(-1, op.size)).reshape(x.shape)
 
 
 def act(kind: ops.Activation, x: Array) -> Array:
@@ -43,7 +43,20 @@ def act(kind: ops.Activation, x: Array) -> Array:
             return np.asarray((1 + np.tanh(x / 2)) / 2)
         case "relu":
             gate = (x > 0).astype(float)
+        case "signed_sqrt":
+            return np.asarray(np.sign(x) * np.sqrt(np.maximum(abs(x), 1e-6)))
     return x * gate
+
+
+def soft_cap(x: Array, cap: float) -> Array:
+    return np.asarray(cap * np.tanh(x.astype(float) / cap))
+
+
+def lookup_keys(op: ops.Lookup, chunk: Chunk) -> NDArray[np.integer]:
+    positions = _positions(chunk)
+    is_second = (positions >= chunk.pair_start) * bool(chunk.pair_start)
+    keys = {"token": np.array(chunk.token_ids), "position": positions, "segment": is_second}
+    return np.asarray(keys[op.by] + op.offset)
 
 
 def rope(op: ops.Rope, x: Array, chunk: Chunk) -> Array:
@@ -61,6 +74,8 @@ def rope(op: ops.Rope, x: Array, chunk: Chunk) -> Array:
 
 
 def length_scale(op: ops.LengthScale, x: Array, chunk: Chunk) -> Array:
+    if op.beta:
+        return np.asarray(x * (1 + op.beta * np.log1p(_positions(chunk) // op.trained_length))[:, None])
     lengths = np.maximum(_positions(chunk) + 1, chunk.prompt_length if op.dual_chunk else 0)
     factors = (
         1 + np.log(lengths / op.trained_length) / 10 if op.dual_chunk else np.log(lengths) / math.log(op.trained_length)
@@ -82,48 +97,75 @@ def cached(format: ops.CacheFormat, x: Array, head_dim: int) -> Array:
     return np.asarray(rounded * scales).reshape(x.shape)
 
 
-def attend(op: ops.Attention, queries: Sequence[Array], position: int, keys: Array, values: Array) -> Array:
-    """One row's queries against its sequence's [tokens, width] keys and values."""
-    visibility = op.visibility
+def attend(
+    op: ops.Attention, inputs: Sequence[Array], position: int, keys: Array, values: Array, sinks: Array | None
+) -> Array:
+    """One row's queries, and any chosen pools, against its sequence's [tokens, width] keys and values."""
+    visibility, queries = op.visibility, inputs[:1] if op.pools else inputs
     first = max(0, position + 1 - visibility.window) if visibility.window else 0
     seen = np.arange(first, position + 1 if visibility.causal else len(keys))
+    if length := visibility.pool_length:
+        seen = seen[np.isin(seen // length, inputs[1]) | (seen // length == (position + 1) // length)]
     keys, values = (cached[seen].astype(float).reshape(len(seen), -1, op.head_dim) for cached in (keys, values))
     length = visibility.chunk_length
     ages = np.minimum(position // length - seen // length, 2) if length else np.zeros_like(seen)
     query_of_key = np.stack(queries).reshape(len(queries), keys.shape[1], -1, op.head_dim)[ages]
     scores = np.einsum("thgd,thd->hgt", query_of_key, keys) * op.scale  # [KV head, its query heads, token]
-    mixed: Array = np.einsum("hgt,thd->hgd", _softmax(scores), values)
+    if op.cap:
+        scores = soft_cap(scores, op.cap)
+    if sinks is not None:
+        scores = np.concatenate([scores, sinks.reshape(len(scores), -1, 1)], axis=-1)
+    mixed: Array = np.einsum("hgt,thd->hgd", _softmax(scores)[..., : len(seen)], values)
     return mixed.reshape(-1)
 
 
-def experts(op: ops.Experts, x: Array, logits: Array, project: Callable[[Array, str, int], Array]) -> Array:
+def choose_pools(op: ops.Indexer, q: Array, keys: Array) -> Array:
+    """One row's query against the [pools, width] keys that it sees."""
+    scores = np.maximum(q.astype(float).reshape(-1, op.k.width) @ keys.T, 0).sum(axis=0)
+    chosen = np.sort(np.argsort(-scores, kind="stable")[: op.out.width])
+    return np.concatenate([chosen, np.full(op.out.width - len(chosen), -1.0)])
+
+
+def experts(
+    op: ops.Experts, x: Array, logits: Array, scales: Array | None, project: Callable[[Array, str, int], Array]
+) -> Array:
     """One row. `project(x, "gate", expert)` applies one of an expert's matrices."""
     shares = _softmax(logits.astype(float))
     chosen = np.argsort(-shares, kind="stable")[: op.top_k]
-    results = [
-        project(act(op.activation, project(x, "gate", e)) * project(x, "up", e), "down", e) for e in chosen.tolist()
-    ]
-    return np.asarray(shares[chosen] @ np.stack(results) / (shares[chosen].sum() if op.normalize else 1))
+    shares = shares / (shares[chosen].sum() if op.normalize else 1) * (1 if scales is None else scales)
+    results = [project(_gated(op, project(x, "gate", e), project(x, "up", e)), "down", e) for e in chosen.tolist()]
+    return np.asarray(shares[chosen] @ np.stack(results))
 
 
-def causal_conv(x: Array, kernel: Array, earlier: Array) -> Array:
-    """Updates `earlier`, the sequence's previous [taps - 1, channels] inputs."""
+def _gated(op: ops.Experts, gate: Array, up: Array) -> Array:
+    if not (clamp := op.clamp):
+        return act(op.activation, gate) * up
+    gate = np.minimum(gate, clamp.limit)
+    return np.asarray(gate * act("sigmoid", clamp.alpha * gate) * (np.clip(up, -clamp.limit, clamp.limit) + 1))
+
+
+def causal_conv(x: Array, taps: Array, earlier: Array) -> Array:
+    """Updates `earlier`, the sequence's previous [span - 1, channels] inputs."""
     history = np.concatenate([earlier, x]).astype(float)
     earlier[:] = history[len(x) :]
-    return np.asarray(sum(history[tap : tap + len(x)] * kernel[:, 0, tap] for tap in range(kernel.shape[2])))
+    return np.asarray(sum(history[tap : tap + len(x)] * taps[:, tap] for tap in range(taps.shape[1])))
 
 
-def gated_delta(op: ops.GatedDelta, inputs: Sequence[Array], log_rates: Array, gate_bias: Array, state: Array) -> Array:
-    """Updates `state`, [value head, key_dim, value_dim]."""
+def recur(op: ops.Recurrence, inputs: Sequence[Array], weights: Sequence[Array], state: Array) -> Array:
+    """Updates `state`, [value head, key_dim, value_dim]. Inputs and weights are in the op's order."""
+    log_rates, gate_bias, *skip = weights
     mixed = []
-    for q, k, v, decay_gate, write_gate in zip(*inputs, strict=True):
+    for q, k, v, decay_gate, *write_gate in zip(*inputs, strict=True):
         q, k = (heads.reshape(-1, op.key_dim).repeat(len(state) * op.key_dim // len(heads), 0) for heads in (q, k))
-        decayed = (
-            state * np.exp(-np.exp(log_rates.astype(float)) * np.logaddexp(0, decay_gate + gate_bias))[:, None, None]
-        )
-        delta = (v.reshape(len(state), -1) - np.einsum("hk,hkv->hv", k, decayed)) * act("sigmoid", write_gate)[:, None]
-        state[:] = decayed + k[:, :, None] * delta[:, None]
-        mixed.append(np.einsum("hk,hkv->hv", q.astype(float), state).reshape(-1))
+        v, step = v.reshape(len(state), -1), np.logaddexp(0, decay_gate.astype(float) + gate_bias)
+        decayed = state * np.exp(-np.exp(log_rates.astype(float)) * step)[:, None, None]
+        if isinstance(op, ops.GatedDelta):
+            written = (v - np.einsum("hk,hkv->hv", k, decayed)) * act("sigmoid", write_gate[0])[:, None]
+        else:
+            written = v * step[:, None]
+        state[:] = decayed + k[:, :, None] * written[:, None]
+        read = np.einsum("hk,hkv->hv", q.astype(float), state)
+        mixed.append((read + skip[0][:, None] * v if skip else read).reshape(-1))
     return np.stack(mixed)
 
 

@@ -176,6 +176,7 @@ class Lowering:
     def _recurrent(self, op: ops.CausalConv | ops.GatedDelta) -> Callable[..., Tensor]:
         plugin, weights, num_slots = self._plugin, self._weights, self._capacity.num_states + 1
         if isinstance(op, ops.CausalConv):
+            assert op.kernel
             kernel = weights.place(weights.floats(op.kernel)[:, 0].T, "recurrent", op.kernel.name)
             states = torch.empty(
                 (num_slots, op.kernel.shape[2] - 1, op.x.width), device=plugin.device, dtype=torch.float32
