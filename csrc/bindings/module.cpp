@@ -217,6 +217,7 @@ void bind_plan(nb::module_& module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
       .value("signed_sqrt", Activation::signed_sqrt);
   nb::enum_<LookupKey>(module, "LookupKey")
       .value("token", LookupKey::token)
@@ -236,7 +237,7 @@ void bind_plan(nb::module_& module) {
       .def("begin_tail", &Plan::begin_tail)
       .def("name", &Plan::name)
       .def("finish", &Plan::finish, "output"_a.none())
-      .def("embed", &Plan::embed, "table"_a, "deltas"_a.none(), "token_bounds"_a, "out"_a)
+      .def("embed", &Plan::embed, "table"_a, "deltas"_a.none(), "token_bounds"_a, "out"_a, "scale"_a = 1)
       .def("input", &Plan::input)
       .def(
           "norm",

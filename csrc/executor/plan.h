@@ -56,7 +56,7 @@ class Plan {
   void finish(std::optional<int> output);
 
   // Here and below, `bounds` deal something among the tensor ranks, or are empty if this rank has all of it.
-  void embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out);
+  void embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out, float scale);
   void lookup(std::shared_ptr<Matrix> table, LookupKey key, int offset, int out);
   // Columns of each chunk's embeddings.
   void input(int first_column, int num_columns, int out);

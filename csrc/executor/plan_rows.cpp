@@ -19,7 +19,7 @@ static void read_embedding(const Kernels& kernels, const Matrix& base, const Del
   kernels.add(out, expanded, base.num_inputs, out);
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out) {
+void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out, float scale) {
   require(table && table->order.empty() && !in_tail_, "an embedding table in its own order, in the body");
   const std::optional<Deal> tokens = deal(token_bounds);
   require(!tokens || tokens->count() == table->num_outputs, "a row for each of this rank's tokens");
@@ -30,7 +30,7 @@ void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, 
   num_token_ids_ = std::min(num_token_ids_, tokens ? tokens->total() : table->num_outputs);
   embedding_width_ = table->num_inputs;
   note_slots(deltas.get());
-  append([table, deltas, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
+  append([table, deltas, scale, first_token = tokens ? tokens->first() : 0, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
     const int token = chunk->token_ids[index] - first_token;
     if (token < 0 || token >= table->num_outputs) return;
@@ -39,6 +39,7 @@ void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, 
     } else {
       const Delta* delta = deltas ? deltas->at(chunk->adapter_slot) : nullptr;
       read_embedding(step.runtime.kernels, *table, delta, token, to.floats(row));
+      if (scale != 1) step.runtime.kernels.scale(to.floats(row), scale, to.width, to.floats(row));
     }
   });
   if (tokens) begin(std::make_unique<EmbeddingGatherStage>(*tokens, to));

@@ -95,6 +95,8 @@ inline void activate(Activation kind, const float* x, int n, float* out) {
       return apply([](Floats v) { return times_sigmoid(splat(1), v); });
     case Activation::relu:
       return apply([](Floats v) { return max(splat(0), v); });
+    case Activation::tanh:
+      return apply([](Floats v) { return capped(v, 1); });
     case Activation::signed_sqrt:  // of a few gates
       for (int i = 0; i < n; ++i) {
         const float magnitude = __builtin_fabsf(x[i]), root = __builtin_sqrtf(magnitude < 1e-6f ? 1e-6f : magnitude);

@@ -31,7 +31,7 @@ def test_embedding_rows_come_from_the_packed_table(format):
     s = Sketch(normal(37, 1))
     table = normal(37, 45) * np.logspace(-7, 2, 37)[:, None]
     table[3] = 0
-    np.testing.assert_array_equal(s.check(s.g.embed(s.weight(table, format)), tolerance=0)[3], 0)
+    np.testing.assert_array_equal(s.check(s.g.embed(s.weight(table, format), scale=3.0), tolerance=0)[3], 0)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
@@ -82,7 +82,7 @@ def test_a_product_with_two_readers_is_not_fused_away():
     s.check(s.g.add(s.g.mul(s.g.act(y, "relu"), y), y))
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "signed_sqrt"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "signed_sqrt"])
 def test_activations(kind):
     s = Sketch(np.concatenate([np.linspace(-12, 12, 995), [-1e4, -90, 0, 90, 1e4, 1e-30]]).reshape(13, 77))
     s.check(s.g.act(s.x, kind), tolerance=1e-6)
@@ -167,7 +167,8 @@ def check_row_by_row(s, y):
 def test_attention_with_a_cap_and_sinks_on_an_earlier_layers_cache(window):
     s, first = attention_sketch(150, 2, 3, 24, True, window=window)
     op, sinks = s.g._tape.emitted[-1], s.weight([-200, -1, 0, 2, 5, 200])
-    y = s.g.attention([first], op.k, op.v, head_dim=24, visibility=op.visibility, scale=1.0, cap=3.0, sinks=sinks)
+    g = replace(s.g, cache_type="float32")
+    y = g.attention([first], op.k, op.v, head_dim=24, visibility=op.visibility, scale=1.0, cap=3.0, sinks=sinks)
     check_row_by_row(s, y)
     assert s.g.finish(y).cache_bytes_per_token == 2 * 4 * op.k.width
 

@@ -51,8 +51,8 @@ class Builder:
         tape = self._tape
         return Program(tuple(tape.emitted), output, tuple(tape.ties), tuple(tape.skipped), tuple(tape.layers))
 
-    def embed(self, table: Weight) -> Value:
-        return self._emit(ops.Embed(self._value("embed", table.shape[1]), table, module=_module(table)))
+    def embed(self, table: Weight, *, scale: float = 1.0) -> Value:
+        return self._emit(ops.Embed(self._value("embed", table.shape[1]), table, scale=scale, module=_module(table)))
 
     def lookup(self, table: Weight, *, by: Literal["token", "position", "segment"], offset: int = 0) -> Value:
         return self._emit(ops.Lookup(self._value("lookup", table.shape[1]), table, by, offset))

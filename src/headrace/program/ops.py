@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from headrace.core.cache_groups import FULL_ATTENTION, CacheGroup
 from headrace.core.weight import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "signed_sqrt"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "signed_sqrt"]
 CacheNumber = Literal["float32", "float16", "float8", "int8"]
 # Tensor rank i has [bounds[i], bounds[i + 1]) of something.
 Bounds = tuple[int, ...]
@@ -106,6 +106,7 @@ class Adaptable(Op):
 class Embed(Adaptable):
     table: Weight
     token_bounds: Bounds = ()  # if the table's rows are dealt
+    scale: float = 1.0  # of the table's rows, and not of embeddings that a chunk brings
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ class Lowering:
         match op:
             case ops.Embed():
                 deltas = self._adapters.new(op.module, op.table, is_table=True)
-                plan.embed(self._matrices[op.table], deltas, op.token_bounds, out)
+                plan.embed(self._matrices[op.table], deltas, op.token_bounds, out, op.scale)
             case ops.Lookup():
                 plan.lookup(self._matrices[op.table], _native.LookupKey[op.by], op.offset, out)
             case ops.Input():

@@ -156,7 +156,7 @@ class ReferenceBackend:
                 looked_up = (weights[op.table] if delta.weight is None else delta.weight)[tokens, : op.out.width]
                 if delta.down is not None and delta.up is not None:
                     looked_up = looked_up + twins.linear(delta.down[tokens], delta.up, None)
-                return np.concatenate([given, looked_up])
+                return np.concatenate([given, looked_up * np.float32(op.scale)])
             case ops.Lookup():
                 return weights[op.table][twins.lookup_keys(op, chunk), : op.out.width]
             case ops.Input():

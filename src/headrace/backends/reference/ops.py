@@ -43,6 +43,8 @@ def act(kind: ops.Activation, x: Array) -> Array:
             return np.asarray((1 + np.tanh(x / 2)) / 2)
         case "relu":
             gate = (x > 0).astype(float)
+        case "tanh":
+            return np.asarray(np.tanh(x))
         case "signed_sqrt":
             return np.asarray(np.sign(x) * np.sqrt(np.maximum(abs(x), 1e-6)))
     return x * gate
