@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -83,6 +84,7 @@ inline Readout to_readout(nb::handle readout) {
   return {
       .row = row,
       .num_logprobs = num_logprobs.value_or(-1),
+      .logprob_token_ids = field<std::vector<int>>(readout, "logprob_token_ids"),
       .logprobs_mode = num_logprobs ? to_logprobs_mode(field<std::string>(readout, "logprobs_mode")) : LogprobsMode(),
       .target_id = field<int>(readout, "target_id"),
       .sampling = sampling.is_none() ? std::nullopt : std::optional(to_sampling(sampling)),

@@ -168,9 +168,11 @@ Sample scored(const Kernels& kernels, int token, const float* logits, int n, flo
               float* scratch) {
   const double log_total =
       readout.logprobs_mode.is_logits ? 0 : peak + logarithm(kernels.exponentiate(logits, n, peak, 1, scratch));
-  Sample sample{token, static_cast<float>(logits[token] - log_total), 1 + kernels.count_above(logits, n, logits[token]),
-                largest(kernels, logits, n, readout.num_logprobs, -kInfinity)};
-  for (auto& [other, value] : sample.top) value = static_cast<float>(value - log_total);
+  const auto logprob = [&](int id) { return static_cast<float>(logits[id] - log_total); };
+  const auto rank = [&](int id) { return 1 + kernels.count_above(logits, n, logits[id]); };
+  Sample sample{token, logprob(token), rank(token), largest(kernels, logits, n, readout.num_logprobs, -kInfinity)};
+  for (auto& [id, value] : sample.top) value = logprob(id);
+  for (const int id : readout.logprob_token_ids) sample.listed.emplace_back(id, logprob(id), rank(id));
   return sample;
 }
 
@@ -187,6 +189,7 @@ const float* adjusted(const Readout& readout, const float* logits, int vocab_siz
 
 void check_readout(const Readout& readout, int vocab_size) {
   require(readout.num_logprobs >= -1, "a count of logprobs", readout.num_logprobs);
+  check_indices(readout.logprob_token_ids, vocab_size, "token ids");
   if (!readout.sampling) return check_indices({&readout.target_id, 1}, vocab_size, "token ids");
   const Sampling& sampling = *readout.sampling;
   check_indices(readout.history, vocab_size, "token ids");

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -34,7 +35,8 @@ struct LogprobsMode {
 struct Readout {
   int row;
   bool returns_row = false;
-  int num_logprobs = -1;  // alternatives to report, or -1 for no logprobs at all
+  int num_logprobs = -1;                 // alternatives to report, or -1 for no logprobs at all
+  std::vector<int> logprob_token_ids{};  // further tokens to report, if there are logprobs
   LogprobsMode logprobs_mode{};
   int target_id = 0;  // the token to score, if there is no `sampling`
   std::optional<Sampling> sampling{};
@@ -52,7 +54,8 @@ struct Sample {
   int token_id;  // or one of the above
   float logprob = 0;
   int rank = 0;
-  std::vector<std::pair<int, float>> top{};  // the best first, and of equals the lowest id
+  std::vector<std::pair<int, float>> top{};           // the best first, and of equals the lowest id
+  std::vector<std::tuple<int, float, int>> listed{};  // the id, logprob and rank of each of logprob_token_ids
 };
 
 void check_readout(const Readout& readout, int vocab_size);

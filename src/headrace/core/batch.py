@@ -85,6 +85,7 @@ class Readout:
     mask: bytes = b""  # if not empty, a bit for each token that is allowed, the lowest bit first
     token_source: int = -1  # as its chunk's: it stands for the last of `history`
     logprobs_mode: str = "raw_logprobs"
+    logprob_token_ids: Sequence[int] = ()  # further tokens to report, if there are logprobs
     returns_row: bool = False  # in which case the back end ignores all else but `row`
 
 
@@ -104,6 +105,7 @@ class Sample(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]  # ids and logprobs, the best first; none that is ruled out
+    listed: Sequence[tuple[int, float, int]] = ()  # the id, logprob and rank of each of logprob_token_ids
 
 
 # What a readout gets: a sample, or the row.

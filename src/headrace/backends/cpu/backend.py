@@ -70,7 +70,7 @@ class CpuBackend:
 
     @staticmethod
     def sample(logits: NDArray[np.float32], edited: NDArray[np.float32], readout: Readout) -> Sample:
-        return Sample._make(_native.sample_edited(choose_isa(), logits, edited, readout))
+        return Sample(*_native.sample_edited(choose_isa(), logits, edited, readout))
 
     def take_profile(self, *, enabled: bool) -> dict[str, _native.Work]:
         """The work by kind of op since the last call, which must have enabled it."""
@@ -93,7 +93,7 @@ class CpuBackend:
         readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
         samples, outputs = self._executor.read_out(readouts)
         rows = iter(outputs)
-        return [next(rows) if sample is None else Sample._make(sample) for sample in samples]
+        return [next(rows) if sample is None else Sample(*sample) for sample in samples]
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters.set(slot, deltas)

@@ -51,12 +51,17 @@ def _scores(logits: torch.Tensor, tokens: torch.Tensor, count: int, given: Tenso
     if "is_logits" in given:
         scores = torch.where(given["is_logits"] > 0, logits, scores)
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :count] if count else own[:, :0]
-    return {
+    results = {
         "logprobs": scores.gather(1, own)[:, 0],
         "ranks": 1 + (logits > logits.gather(1, own)).sum(1),
         "top_ids": best,
         "top_logprobs": scores.gather(1, best),
     }
+    if (listed := given.get("listed_ids")) is not None:
+        ascending = logits.sort().values
+        num_not_above = torch.searchsorted(ascending, logits.gather(1, listed), right=True)
+        results |= {"listed_logprobs": scores.gather(1, listed), "listed_ranks": 1 + logits.shape[1] - num_not_above}
+    return results
 
 
 def to_samples(results: Tensors, readouts: Sequence[Readout]) -> list[Sample]:
@@ -69,7 +74,11 @@ def to_samples(results: Tensors, readouts: Sequence[Readout]) -> list[Sample]:
         else:
             best = zip(lists["top_ids"][index][:count], lists["top_logprobs"][index], strict=False)
             top = [(other, logprob) for other, logprob in best if logprob > -torch.inf]
-            samples.append(Sample(token, lists["logprobs"][index], lists["ranks"][index], top))
+            listed = [
+                (other, lists["listed_logprobs"][index][at], lists["listed_ranks"][index][at])
+                for at, other in enumerate(readout.logprob_token_ids)
+            ]
+            samples.append(Sample(token, lists["logprobs"][index], lists["ranks"][index], top, listed))
     return samples
 
 
@@ -109,6 +118,9 @@ def _arrays(readouts: Sequence[Readout], samplings: Sequence[Sampling], vocab_si
             if one.history and one.token_source >= 0
         ]
         arrays["unknown"] = np.array(unknown, np.int64).reshape(-1, 2)
+    if width := max(len(readout.logprob_token_ids) for readout in readouts):
+        padded = [[*one.logprob_token_ids, *[0] * (width - len(one.logprob_token_ids))] for one in readouts]
+        arrays["listed_ids"] = np.array(padded, np.int64)
     if any(readout.mask for readout in readouts):
         size = -(-vocab_size // 8)
         masks = bytearray().join(readout.mask[:size] or b"\xff" * size for readout in readouts)
