@@ -30,11 +30,15 @@ T field(nb::handle object, const char* name) {
   return value;
 }
 
+inline std::vector<float> floats_field(nb::handle object, const char* name) {
+  const auto bytes = field<nb::bytes>(object, name);
+  require(bytes.size() % sizeof(float) == 0, "rows whose bytes make whole floats", bytes.size());
+  std::vector<float> values(bytes.size() / sizeof(float));
+  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
 inline Chunk to_chunk(nb::handle chunk) {
-  const auto bytes = field<nb::bytes>(chunk, "embeddings");
-  require(bytes.size() % sizeof(float) == 0, "embeddings whose bytes make whole floats", bytes.size());
-  std::vector<float> embeddings(bytes.size() / sizeof(float));
-  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(embeddings.data()));
   return {
       .token_ids = field<std::vector<int>>(chunk, "token_ids"),
       .start = field<int>(chunk, "start"),
@@ -42,7 +46,8 @@ inline Chunk to_chunk(nb::handle chunk) {
       .prompt_length = field<int>(chunk, "prompt_length"),
       .frequencies = field<std::vector<float>>(chunk, "frequencies"),
       .coordinates = field<std::vector<int>>(chunk, "coordinates"),
-      .embeddings = std::move(embeddings),
+      .embeddings = floats_field(chunk, "embeddings"),
+      .inputs = floats_field(chunk, "inputs"),
       .pair_start = field<int>(chunk, "pair_start"),
       .state_slot = field<int>(chunk, "state_slot"),
       .state_source = field<int>(chunk, "state_source"),

@@ -51,7 +51,7 @@ std::pair<int, int> forward(Executor& executor, const nb::list& chunk_objects) {
 }
 
 nb::object to_tuple(const Sample& sample) {
-  return nb::make_tuple(sample.token_id, sample.logprob, sample.rank, sample.top);
+  return nb::make_tuple(sample.token_id, sample.logprob, sample.rank, sample.top, sample.listed);
 }
 
 nb::tuple read_out(Executor& executor, const nb::list& readout_objects) {
@@ -63,6 +63,11 @@ nb::tuple read_out(Executor& executor, const nb::list& readout_objects) {
   nb::list samples;
   for (const std::optional<Sample>& sample : answers.samples) samples.append(sample ? to_tuple(*sample) : nb::none());
   return nb::make_tuple(samples, to_array(std::move(answers.rows), executor.output_width()));
+}
+
+nb::object body_rows(Executor& executor, int buffer) {
+  auto [values, width] = executor.body_rows(buffer);
+  return to_array(std::move(values), width);
 }
 
 nb::object sample_edited(const std::string& isa, const Vector& given_logits, const Vector& given_edited,
@@ -316,5 +321,6 @@ NB_MODULE(_native, module) {
       .def("cache_planes", &cache_planes, nb::arg("table").none())
       .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
+      .def("body_rows", &body_rows)
       .def("read_out", &read_out);
 }

@@ -170,6 +170,16 @@ std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
   return own_rows_ = {bounds[share], bounds[share + 1]};
 }
 
+std::pair<std::vector<float>, int> Executor::body_rows(int buffer) {
+  const Runtime::Entry entry(*runtime_, 0);
+  const Buffer& from = plan_->floats(checked_range(buffer, 0, plan_->num_body_buffers_ - 1, "buffers of the body"));
+  std::vector<float> values;
+  values.reserve(size_t(own_rows_.second - own_rows_.first) * from.width);
+  for (int row = own_rows_.first; row < own_rows_.second; ++row)
+    values.insert(values.end(), from.floats(row), from.floats(row) + from.width);
+  return {std::move(values), from.width};
+}
+
 void Executor::run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume) {
   const Runtime::Entry entry(*runtime_, static_cast<int>(std::min<size_t>(readouts.size(), kMaxSize)));
   std::vector<int> rows;

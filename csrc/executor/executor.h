@@ -37,6 +37,8 @@ class Executor {
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
   std::pair<int, int> forward(const std::vector<Chunk>& chunks);
+  // A copy of this rank's rows of the latest step in a buffer of the body, and their width.
+  std::pair<std::vector<float>, int> body_rows(int buffer);
   // Runs the tail on the readouts' rows. Of several tensor ranks, each answers for every nth.
   Answers read_out(const std::vector<Readout>& readouts);
 

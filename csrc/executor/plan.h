@@ -56,9 +56,10 @@ class Plan {
   void finish(std::optional<int> output);
 
   // Here and below, `bounds` deal something among the tensor ranks, or are empty if this rank has all of it.
-  void embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out, float scale);
+  void embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out,
+             float scale);
   void lookup(std::shared_ptr<Matrix> table, LookupKey key, int offset, int out);
-  // Columns of each chunk's embeddings.
+  // Columns of each chunk's inputs.
   void input(int first_column, int num_columns, int out);
   // Normalises each run of `size` values. The weight and any bias are as wide as a run, or as the row.
   void norm(int x, int size, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);

@@ -19,7 +19,8 @@ static void read_embedding(const Kernels& kernels, const Matrix& base, const Del
   kernels.add(out, expanded, base.num_inputs, out);
 }
 
-void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out, float scale) {
+void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, const Bounds& token_bounds, int out,
+                 float scale) {
   require(table && table->order.empty() && !in_tail_, "an embedding table in its own order, in the body");
   const std::optional<Deal> tokens = deal(token_bounds);
   require(!tokens || tokens->count() == table->num_outputs, "a row for each of this rank's tokens");
@@ -61,11 +62,10 @@ void Plan::input(int first_column, int num_columns, int out) {
   const Buffer& to = floats(out);
   require(!in_tail_ && first_column >= 0 && first_column <= checked_size(num_columns) - to.width,
           "columns inside the input, in the body");
-  embedding_width_ = num_columns;
   append([=, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
-    require(size_t(index + 1) * num_columns <= chunk->embeddings.size(), "an input for every row");
-    std::copy_n(&chunk->embeddings[size_t(index) * num_columns + first_column], to.width, to.floats(row));
+    require(size_t(index + 1) * num_columns <= chunk->inputs.size(), "an input for every row");
+    std::copy_n(&chunk->inputs[size_t(index) * num_columns + first_column], to.width, to.floats(row));
   });
 }
 

@@ -22,6 +22,7 @@ struct Chunk {
   std::vector<float> frequencies;  // in place of the plan's, if not empty
   std::vector<int> coordinates;    // [token][3] in place of positions, if not empty
   std::vector<float> embeddings;   // [token][width] in place of the table's, for the leading tokens
+  std::vector<float> inputs;       // [token][column] for the plan's input ops
   int pair_start;                  // the position of a pair's second text, or 0
   int state_slot;                  // the sequence's recurrent state
   int state_source;                // a slot to copy it from first, or -1

@@ -105,7 +105,7 @@ def test_sampling_from_any_logits(runtime, round):
         executor = _native.Executor(call.runtime, plan, [1], 0, False)
         odd = call.choices(call.sample(ODD_FLOATS[:8] * 3 + ODD_FLOATS[9:], 2), k=size)
         logits = np.where(call.floats(size) > call.choice([-9, 1, 9]), odd, call.floats(size)).astype(np.float32)
-        executor.forward([Chunk([0], 0, [[0]], embeddings=logits.tobytes())])
+        executor.forward([Chunk([0], 0, [[0]], inputs=logits.tobytes())])
         for _ in range(3):
             samples, _ = call(executor.read_out, [random_readout(call, 0, size)]) or ([], None)
             check_samples(samples, size)

@@ -146,7 +146,7 @@ class RandomPlan:
             columns = call.size(width + 20)
             order = call.choices(range(-1, width), k=columns * num_experts)
         matrix = call.matrix(layout or call.layout(), _stacked_rows(num_experts, num_outputs), columns, order)
-        bias = call.floats(num_outputs) if not is_direct and call.flag() else None
+        bias = call.floats(num_experts * num_outputs) if not is_direct and call.flag() else None
         deltas = None if is_direct else self._deltas(num_experts, num_outputs, width)
         return call(_native.Projection, matrix, bias, is_direct or call.flag(), deltas)
 

@@ -38,6 +38,7 @@ class Chunk:
     frequencies: Sequence[float] = ()  # in place of the program's rotary frequencies
     coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
     embeddings: bytes = b""  # float32 rows in place of the table's, for the leading tokens
+    inputs: bytes = b""  # a float32 row for each token, if the program has Input ops
     pair_start: int = 0  # the position of a pair's second text, or 0 if there is none
     earlier_ids: Sequence[int] = ()  # the tokens just before `start`: NUM_EARLIER_IDS, or all that there are
     # Slots of recurrent state. All chunks' copies into `state_slot` happen first, in order; position 0 starts afresh.
@@ -96,6 +97,7 @@ class Batch:
     # These are done before the chunks, and in this order. Each begins with the index of a block table.
     block_copies: list[tuple[int, int, int]] = field(default_factory=list)  # from a block, to a block
     block_discards: list[tuple[int, int]] = field(default_factory=list)  # blocks whose memory another group needs
+    returns_hidden: bool = False  # whether the results end with an array of the program's `hidden` at every row
 
 
 class Sample(NamedTuple):

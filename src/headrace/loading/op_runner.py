@@ -68,6 +68,6 @@ class Probe:
             if tokens := sequence[: len(result) - end]:
                 rows = slice(end, end := end + len(tokens))
                 columns = np.hstack([x[rows] for x in inputs]).tobytes() if inputs else b""
-                chunk = Chunk(tokens, 0, [self._blocks], embeddings=columns)
+                chunk = Chunk(tokens, 0, [self._blocks], inputs=columns)
                 result[rows] = backend.step(Batch([chunk], self._readouts[: len(tokens)]))
         return result

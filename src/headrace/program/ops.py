@@ -120,7 +120,7 @@ class Lookup(Op):
 
 @dataclass(frozen=True)
 class Input(Op):
-    """Some columns of the rows that each chunk brings as its embeddings. A part of a model starts with these."""
+    """Some columns of the rows that each chunk brings as its inputs. A part of a model starts with these."""
 
     first_column: int
     num_columns: int  # of those rows

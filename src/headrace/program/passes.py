@@ -14,7 +14,9 @@ def map_weights(program: Program, function: Callable[[Weight], Weight]) -> Progr
 
 def take_rows_early(program: Program) -> Program:
     """Drops the rows that nobody reads once no op needs them: they skip the last MLP as well as the head."""
-    cut = 1 + max(index for index, op in enumerate(program.ops) if isinstance(op, POSITIONAL_OPS))
+    cut = 1 + max(
+        index for index, op in enumerate(program.ops) if isinstance(op, POSITIONAL_OPS) or op.out == program.hidden
+    )
     body, tail = program.ops[:cut], program.ops[cut:]
     needed = {program.output, *(value for op in tail for value in op.inputs)}
     taken = {op.out: Value(f"{op.out.name}:taken", op.out.width) for op in body if op.out in needed}

@@ -16,6 +16,7 @@ class Program:
     ties: tuple[tuple[str, str], ...] = ()  # pairs of tensor names, of which a checkpoint may store only one
     skipped: tuple[str, ...] = ()  # patterns of tensors that a checkpoint may hold and that change no result
     layers: tuple[str, ...] = ()  # their scopes, in order
+    hidden: Value | None = None  # which a step can return for all its rows, beside the readouts
 
     @property
     def weights(self) -> list[Weight]:

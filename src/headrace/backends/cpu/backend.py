@@ -55,7 +55,9 @@ class CpuBackend:
         self._adapters = AdapterTables(runtime, capacity.num_adapters)
         weights = [weight for weight in program.weights if weight.is_matrix]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
-            plan = Lowering(matrices, source, capacity, self._adapters, on_loaded).plan(program)
+            lowering = Lowering(matrices, source, capacity, self._adapters, on_loaded)
+            plan = lowering.plan(program)
+        self._hidden_buffer = lowering.buffer_of(program.hidden) if self._is_last else None
         self._executor = _native.Executor(
             runtime, plan, list(capacity.num_blocks.values()), capacity.num_states, capacity.may_screen_head
         )
@@ -93,7 +95,10 @@ class CpuBackend:
         readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
         samples, outputs = self._executor.read_out(readouts)
         rows = iter(outputs)
-        return [next(rows) if sample is None else Sample(*sample) for sample in samples]
+        results: list[Result] = [next(rows) if sample is None else Sample(*sample) for sample in samples]
+        if batch.returns_hidden and self._hidden_buffer is not None:
+            results.append(self._executor.body_rows(self._hidden_buffer))
+        return results
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters.set(slot, deltas)

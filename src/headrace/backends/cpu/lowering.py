@@ -109,6 +109,10 @@ class Lowering:
         self._plan.finish(self._buffers[program.output] if tail else None)
         return self._plan
 
+    def buffer_of(self, value: Value | None) -> int | None:
+        """Once the plan is made. The buffer of a value that the tail takes is given to no other."""
+        return self._buffers.get(value) if value else None
+
     def _append_section(self, section: list[Op], kept: set[Value]) -> None:
         """A value's buffer goes to a later value of its kind, so a model needs about as many as one layer."""
         last_reads = _last_reads(section)

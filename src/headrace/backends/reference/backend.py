@@ -76,13 +76,14 @@ class ReferenceBackend:
             for op, cache in self._caches.items():
                 if self._table_of(op.cache_group) == table:
                     cache[:, target] = cache[:, source]
-        outputs = self._outputs(batch.chunks, [readout.row for readout in batch.readouts])
-        return [
+        values = self._values(batch.chunks, [readout.row for readout in batch.readouts])
+        results: list[Result] = [
             row if readout.returns_row else read_logits(row, readout)
-            for row, readout in zip(outputs, batch.readouts, strict=True)
+            for row, readout in zip(values[self.program.output] if batch.readouts else (), batch.readouts, strict=True)
         ]
+        return [*results, values[self.program.hidden]] if batch.returns_hidden and self.program.hidden else results
 
-    def _outputs(self, chunks: list[Chunk], rows: Sequence[int]) -> Floats:
+    def _values(self, chunks: list[Chunk], rows: Sequence[int]) -> dict[ops.Value, Floats]:
         for chunk in chunks:
             if chunk.start == 0 or chunk.state_source >= 0:
                 self._states[chunk.state_slot] = copy.deepcopy(self._states[chunk.state_source]) if chunk.start else {}
@@ -101,7 +102,7 @@ class ReferenceBackend:
                 self.tap(op.out.name, values[op.out])
         for chunk in (chunk for chunk in chunks if chunk.state_snapshot >= 0):
             self._states[chunk.state_snapshot] = copy.deepcopy(self._states[chunk.state_slot])
-        return values[self.program.output] if rows else np.empty((0, self.program.output.width), np.float32)
+        return values
 
     def _evaluate(
         self, op: ops.Op, inputs: list[Floats], chunks: list[Chunk], rows: Sequence[int], slots: Slots
@@ -160,7 +161,7 @@ class ReferenceBackend:
             case ops.Lookup():
                 return weights[op.table][twins.lookup_keys(op, chunk), : op.out.width]
             case ops.Input():
-                given = np.frombuffer(chunk.embeddings, np.float32).reshape(-1, op.num_columns)
+                given = np.frombuffer(chunk.inputs, np.float32).reshape(-1, op.num_columns)
                 return given[:, op.first_column : op.first_column + op.out.width]
             case ops.Rope():
                 return twins.rope(op, inputs[0], chunk)

@@ -38,7 +38,10 @@ def _scored(token: int, logits: Array, readout: Readout) -> Sample:
         scores = logits - logits.max() - np.log(np.exp(logits - logits.max()).sum())
     best = np.argsort(-logits, kind="stable")[: readout.num_logprobs]
     top = [(int(other), float(scores[other])) for other in best if logits[other] > -np.inf]
-    return Sample(token, float(scores[token]), 1 + int((logits > logits[token]).sum()), top)
+    own, *listed = (
+        (one, float(scores[one]), 1 + int((logits > logits[one]).sum())) for one in (token, *readout.logprob_token_ids)
+    )
+    return Sample(*own, top, listed)
 
 
 def _adjusted(logits: Array, readout: Readout, sampling: Sampling) -> Array:
