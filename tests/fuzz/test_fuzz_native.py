@@ -42,7 +42,7 @@ def spoiling_callers(runtime, round, count, spoil_rate):
 
 
 def check_samples(samples, vocab_size):
-    for token_id, _, _, top in filter(None, samples):
+    for token_id, _, _, top, _ in filter(None, samples):
         assert token_id in (NOT_FINITE, NO_CANDIDATE) or 0 <= token_id < vocab_size
         assert len({token for token, _ in top}) == len(top) <= vocab_size
 
