@@ -1,7 +1,6 @@
 """Embeddings, classifiers, reward heads and rerankers, in Python and over HTTP."""
 
 import contextlib
-import json
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from support.checkpoints import END_OF_TEXT, copy_checkpoint, edit_json, edit_tensors, write_tiny
+from support.encoders import write_modules
 from support.scoring import PROSE
 from support.servers import HI, Server
 
@@ -32,15 +32,6 @@ def unit(vector):
     return vector / np.linalg.norm(vector)
 
 
-def write_modules(folder, *stages, **pooling):
-    kinds = ["Transformer", "Pooling", *stages]
-    (folder / "modules.json").write_text(
-        json.dumps([{"type": f"sentence_transformers.models.{k}", "path": k} for k in kinds])
-    )
-    (folder / "Pooling").mkdir()
-    edit_json(folder / "Pooling" / "config.json", **pooling)
-
-
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
 def test_the_last_token_normalised(tiny, name):
     llm = LLM(tiny(name), runner="pooling", dtype="float32")
@@ -56,7 +47,7 @@ def test_the_last_token_normalised(tiny, name):
 @pytest.mark.parametrize("causal", [True, False])
 def test_sentence_transformers_pooling(qwen_copy, causal):
     flags = ["lasttoken", "mean_tokens", "cls_token", "max_tokens", "weightedmean_tokens", "mean_sqrt_len_tokens"]
-    write_modules(qwen_copy, **{f"pooling_mode_{flag}": True for flag in flags})
+    write_modules(qwen_copy, ("Transformer", {}), ("Pooling", {f"pooling_mode_{flag}": True for flag in flags}))
     expected = [
         np.concatenate(
             [h[0], h.max(0), h.mean(0), h.sum(0) / len(h) ** 0.5, np.average(h, 0, np.arange(len(h)) + 1), h[-1]]
@@ -154,8 +145,8 @@ def test_a_model_says_what_it_can_do(qwen, qwen_copy):
             ask()
     with pytest.raises(RequestError, match="1 to 72"):
         embeddings(llm, dimensions=73)
-    write_modules(qwen_copy, "Dense")
-    with pytest.raises(ModelError, match="Dense"):
+    write_modules(qwen_copy, ("Router", {}))
+    with pytest.raises(ModelError, match="Router"):
         LLM(qwen_copy)
 
 

@@ -11,6 +11,7 @@ from headrace.api.local_engine import LocalEngine
 from headrace.api.stream import Stream
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
+from headrace.core.indexed import map_indexed
 from headrace.core.lora_request import LoRARequest
 from headrace.core.metrics import Metric
 from headrace.core.outputs import CompletionOutput, RequestOutput
@@ -157,7 +158,9 @@ class LLM:
         _check.integer("concurrency_limit", concurrency_limit, 1)
         listed = _as_list(prompts)
         adapted = self._adapted(lora_request, len(listed))
-        searches = _for_prompts(listed, lambda i: BeamSearch(adapted[i], adapted[i].prompts.read(listed[i]), params))
+        searches = map_indexed(
+            lambda i: BeamSearch(adapted[i], adapted[i].prompts.read(listed[i]), params), range(len(listed))
+        )
         with progress_bar("Searching", len(searches), enabled=bool(use_tqdm and searches)) as advance:
             for first in range(0, len(searches), concurrency_limit):
                 group = searches[first : first + concurrency_limit]
@@ -306,7 +309,7 @@ class LLM:
                 read(inputs.prompts, prompts[index], tokenize_params(settings, keywords)), settings
             )
 
-        return _for_prompts(prompts, generation)
+        return map_indexed(generation, range(len(prompts)))
 
     def _pool_each(
         self,
@@ -318,8 +321,11 @@ class LLM:
         show_progress: bool,
     ) -> list[PoolingRequestOutput[Output]]:
         listed = _as_list(prompts)
+        if not isinstance(params, list | tuple) and not isinstance(adapters, list | tuple):
+            pooler = Pooler(self._inputs.for_lora_request(adapters), params, keywords)  # which tokenises in batches
+            return self._pool([ability(pooler, listed)], show_progress)
         each, adapted = _for_each("pooling_params", params, len(listed)), self._adapted(adapters, len(listed))
-        batches = _for_prompts(listed, lambda i: ability(Pooler(adapted[i], each[i], keywords), [listed[i]]))
+        batches = map_indexed(lambda i: ability(Pooler(adapted[i], each[i], keywords), [listed[i]]), range(len(listed)))
         return self._pool(batches, show_progress)
 
     def _pool(self, batches: list[PoolingBatch[Output]], show_progress: bool) -> list[PoolingRequestOutput[Output]]:
@@ -344,19 +350,6 @@ class LLM:
             if generation.error:
                 raise GenerationError(f"Prompt {index} failed. {generation.error}", results)
         return results
-
-
-def _for_prompts(prompts: Sequence[Any], make: Callable[[int], T]) -> list[T]:
-    """`make` of each index. Where there are several prompts, a refusal says which one it is about."""
-    made = []
-    for index in range(len(prompts)):
-        try:
-            made.append(make(index))
-        except RequestError as error:
-            raise RequestError(
-                f"Prompt {index}: {error}" if len(prompts) > 1 else str(error), code=error.code
-            ) from None
-    return made
 
 
 def _once_each(function: Callable[[Any], T]) -> Callable[[Any], T]:

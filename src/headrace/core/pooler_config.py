@@ -8,6 +8,7 @@ from typing import Any
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 from headrace.core.pooling import POOLING_TASKS
+from headrace.core.tokenize_params import check_truncation
 
 _check = Checker(OptionError, "In pooler_config, ")
 
@@ -29,6 +30,7 @@ class PoolerConfig:
     step_tag_id: int | None = None
     logit_mean: float | None = None  # a classifier's scores become (score - logit_mean) / logit_sigma
     logit_sigma: float | None = None
+    truncate_prompt_tokens: int | None = None  # not vLLM's: it is for clients that cannot ask for texts to be cut
 
     def __post_init__(self) -> None:
         choices = {
@@ -46,6 +48,8 @@ class PoolerConfig:
                 _check.flag(name, value)
             elif name in ("dimensions", "step_tag_id"):
                 _check.integer(name, value, int(name == "dimensions"))
+            elif name == "truncate_prompt_tokens":
+                check_truncation(value, _check)
             elif _check.number(name, value, -math.inf) == 0 and name == "logit_sigma":
                 _check.refuse(name, value, "other than 0")
         if self.pooling_type and (self.seq_pooling_type or self.tok_pooling_type):

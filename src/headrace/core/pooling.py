@@ -23,6 +23,7 @@ class PoolingParams:
     normalize: bool | None = None  # an embedding, to length 1. None leaves it to the model
     use_activation: bool | None = None  # False gives raw scores, and embeddings that are not normalised
     truncate_prompt_tokens: int | None = None
+    prompt_name: str | None = None  # one of the prompts in the model's sentence-transformers files
     task: str | None = None  # for `encode`: one of POOLING_TASKS. None is the model's own
 
     def __post_init__(self) -> None:
@@ -30,6 +31,8 @@ class PoolingParams:
         check_truncation(self.truncate_prompt_tokens)
         if self.task is not None:
             check.choice("the pooling task", self.task, POOLING_TASKS)
+        if self.prompt_name is not None:
+            check.text("prompt_name", self.prompt_name)
         if self.dimensions is not None:
             check.within("dimensions", self.dimensions, DIMENSIONS_RANGE)
         for name in ("normalize", "use_activation"):

@@ -50,6 +50,7 @@ class Pooling:
 
     positions: tuple[int, ...] = ()
     modes: tuple[str, ...] = ()  # cls, max, mean, mean_sqrt_len, weightedmean or lasttoken
+    pair_start: int = 0  # where a pair's second text begins, not counting virtual tokens; 0 if there is none
 
 
 @dataclass(frozen=True, kw_only=True)

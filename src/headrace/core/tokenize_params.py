@@ -47,6 +47,6 @@ class TokenizeParams:
         return max(1, context_length - (self.max_tokens or 0 if is_bounded else 1))
 
 
-def check_truncation(count: object) -> None:
-    if count is not None and _check.within("truncate_prompt_tokens", count, TRUNCATION_RANGE) == 0:
-        _check.refuse("truncate_prompt_tokens", count, "at least 1, or -1 for as many as fit")
+def check_truncation(count: object, check: Checker = _check) -> None:
+    if count is not None and check.within("truncate_prompt_tokens", count, TRUNCATION_RANGE) == 0:
+        check.refuse("truncate_prompt_tokens", count, "at least 1, or -1 for as many as fit")

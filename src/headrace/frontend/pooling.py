@@ -1,15 +1,16 @@
 """The requests and results of embedding, classifying, scoring and rewarding."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.core.indexed import map_indexed
 from headrace.core.pooler_config import token_type
 from headrace.core.pooling import (
     POOLING_TASKS,
@@ -26,13 +27,20 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.outputs import Generation
-from headrace.frontend.prompts import Prompt
+from headrace.frontend.pooling_prompts import PoolingReader, Reading
+from headrace.frontend.prompts import Prompt, PromptTooLong
+from headrace.loading.sentence_layers import ACTIVATIONS, Vector, unit
 
 Output = TypeVar("Output")
 Other = TypeVar("Other")
-Vector = NDArray[np.float64]
 
 _check = Checker(RequestError)
+
+_NO_SAMPLING = SamplingParams()
+_OWN_TASKS = {
+    **dict.fromkeys(("classify", "classify_pooled", "yes_no"), "classify"),
+    **dict.fromkeys(("reward", "step_reward", "token_classify"), "token_classify"),
+}
 
 
 class PoolingBatch(Generic[Output]):
@@ -76,44 +84,34 @@ class Pooler:
             normalize=given.use_activation if given.normalize is None else given.normalize,
             use_activation=config.use_activation if given.use_activation is None else given.use_activation,
         )
-        self._tokenize_params = TokenizeParams.of(tokenization_kwargs, self._params.truncate_prompt_tokens)
-        self._width = self._model.output_width
+        limit = self._params.truncate_prompt_tokens or config.truncate_prompt_tokens
+        self._tokenize_params = TokenizeParams.of(tokenization_kwargs, limit)
+        self._row_width = self._model.output_width
+        self._width = self._task.pooled_width(self._row_width)
+        self._reader = PoolingReader(inputs, self._tokenize_params, self._prefix(self._params.prompt_name))
 
     @property
     def labels(self) -> list[str]:
-        names = self._model.fields.section("id2label")
-        return list(self._task.label_tokens) or [str(names.get(str(i), f"LABEL_{i}")) for i in range(self._width)]
+        names, tokens = self._model.fields.section("id2label"), self._task.label_tokens
+        spelled = [one if isinstance(one, str) else self._inputs.tokenizer.decode(one) for one in tokens]
+        return spelled or [str(names.get(str(i), f"LABEL_{i}")) for i in range(self._width)]
 
     def embed(self, prompts: Sequence[Any]) -> PoolingBatch[EmbeddingOutput]:
         self._task.require("embed")
-        return PoolingBatch(
-            [[self._start(one)] for one in prompts], lambda row: EmbeddingOutput(_floats(self._embedding(row)))
-        )
+        return PoolingBatch(self._start(prompts), lambda row: EmbeddingOutput(_floats(self._embedding(row))))
 
     def classify(self, prompts: Sequence[Any]) -> PoolingBatch[ClassificationOutput]:
         self._task.require("classify")
-        return PoolingBatch(
-            [[self._start(one)] for one in prompts], lambda row: ClassificationOutput(_floats(self._probs(row)))
-        )
+        return PoolingBatch(self._start(prompts), lambda row: ClassificationOutput(_floats(self._probs(row))))
 
     def reward(self, prompts: Sequence[Any]) -> PoolingBatch[RewardOutput]:
         """A raw score for each token, or for a process reward model the probabilities at each step's marker."""
         self._task.require("reward")
-
-        def finish(values: Vector) -> RewardOutput:
-            rows = values.reshape(-1, self._width)
-            return RewardOutput(
-                np.array(rows if self._task.head == "reward" else list(map(self._probs, rows)), np.float32)
-            )
-
-        return PoolingBatch([[self._start(one, every_row=True)] for one in prompts], finish)
+        return self._classify_tokens(prompts).converted(lambda output: RewardOutput(output.data))
 
     def encode(self, prompts: Sequence[Any], task: str | None = None) -> PoolingBatch[PoolingOutput]:
         """Any task's result as an array. Without a task, the parameters' or else the model's own."""
-        head = self._task.head
-        own = "token_classify" if "reward" in head else "classify" if head in ("classify", "yes_no") else "embed"
-        if token_type(self._config) and head == "embed":
-            own = "token_embed"
+        own = _OWN_TASKS.get(self._task.head, "token_embed" if token_type(self._config) else "embed")
         if task and self._params.task not in (None, task):
             _check.refuse("pooling_task", task, f"that of pooling_params, {self._params.task!r}")
         match _check.choice("pooling_task", task or self._params.task or self._config.task or own, POOLING_TASKS):
@@ -122,65 +120,120 @@ class Pooler:
             case "classify":
                 return self.classify(prompts).converted(lambda output: _array(output.probs))
             case "token_classify":
-                return self.reward(prompts).converted(lambda output: _array(output.data))
+                self._task.require("classify tokens" if self._task.head == "token_classify" else "reward")
+                return self._classify_tokens(prompts)
         self._task.require("embed")
-        groups = [[self._start(prompt, every_row=True)] for prompt in prompts]
-        return PoolingBatch(groups, lambda rows: _array(list(map(self._embedding, rows.reshape(-1, self._width)))))
+        groups = self._start(prompts, every_row=True)
+        return PoolingBatch(groups, lambda rows: _array(list(map(self._shortened, rows.reshape(-1, self._row_width)))))
 
-    def score(self, queries: Any, documents: Any, instruction: str | None = None) -> PoolingBatch[ScoringOutput]:
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        instruction: str | None = None,
+        *,
+        max_tokens_per_query: int = 0,
+        max_tokens_per_doc: int = 0,
+    ) -> PoolingBatch[ScoringOutput]:
         """One query against each document, or each against its own."""
         self._task.require("score")
-        queries, documents = _texts("the queries", queries), _texts("the documents", documents)
+        queries = [self._reader.shortened(text, max_tokens_per_query) for text in _texts("the queries", queries)]
+        documents = [self._reader.shortened(text, max_tokens_per_doc) for text in _texts("the documents", documents)]
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"There are {len(queries)} queries and {len(documents)} documents. Give one query, or one for each."
             )
-        pairs = list(zip(queries * (len(documents) if len(queries) == 1 else 1), documents, strict=True))
+        repeats = len(documents) // len(queries)
         if self._task.head == "embed":
             if instruction:  # each embedder has its own wording for one, which its files do not give
                 _check.refuse("instruction", instruction, "left out for an embedder, and written into the query")
-            started = {text: self._start(text) for text in dict.fromkeys((*queries, *documents))}
-            return PoolingBatch([[started[text] for text in pair] for pair in pairs], self._cosine)
+            return PoolingBatch(self._start_apart(queries, documents, repeats), self._similarity)
         if self._width > 2:
             raise RequestError(f"This model cannot score, since it has {self._width} labels: it can classify.")
-        groups = [[self._start_pair(*pair, instruction)] for pair in pairs]
-        return PoolingBatch(groups, lambda row: ScoringOutput(_floats(self._probs(row))[-1]))
+        self._check_dimensions(self._width)
+        with self._offering_truncation():
+            readings = self._reader.read_pairs(list(zip(queries * repeats, documents, strict=True)), instruction)
+            groups = map_indexed(lambda reading: [self._generation(reading)], readings, "Document")
+        return PoolingBatch(groups, self._score)
 
-    def _start_pair(self, query: str, document: str, instruction: str | None) -> Generation:
-        if (reranker := self._task.reranker) and not query.startswith(reranker.opening):
-            values = {"instruction": instruction or reranker.instruction, "query": query, "document": document}
-            return self._generation(self._inputs.prompts.read_form(reranker.prompt, values, self._tokenize_params))
-        if instruction:
-            _check.refuse("instruction", instruction, "left out for this model and query")
-        return self._start(query + document)
+    def _prefix(self, prompt_name: str | None) -> str:
+        prompts = self._task.files.prompts
+        if prompt_name is None:
+            return self._task.files.default_prompt
+        if not prompts:
+            _check.refuse("prompt_name", prompt_name, "left out, since this model's files name no prompts")
+        return prompts[_check.choice("prompt_name", prompt_name, prompts)]
 
-    def _start(self, given: Any, *, every_row: bool = False) -> Generation:
-        return self._generation(self._inputs.prompts.read(given, self._tokenize_params), every_row)
+    def _classify_tokens(self, prompts: Sequence[Any]) -> PoolingBatch[PoolingOutput]:
+        def finish(values: Vector) -> PoolingOutput:
+            rows = values.reshape(-1, self._row_width)
+            return _array(rows if self._task.head == "reward" else list(map(self._activated, rows)))
 
-    def _generation(self, prompt: Prompt, every_row: bool = False) -> Generation:
-        if self._cache_salt:
-            prompt = replace(prompt, cache_salt=self._cache_salt)
+        return PoolingBatch(self._start(prompts, every_row=True), finish)
+
+    def _start(self, prompts: Sequence[Any], *, every_row: bool = False) -> list[list[Generation]]:
+        self._check_dimensions(self._row_width if every_row else self._width)
+        with self._offering_truncation():
+            return map_indexed(lambda reading: [self._generation(reading, every_row)], self._reader.read(prompts))
+
+    def _start_apart(self, queries: list[str], documents: list[str], repeats: int) -> list[tuple[Generation, ...]]:
+        """An embedder reads each text once, however many pairs it is in. `prompt_name` is for the queries."""
+        self._check_dimensions(self._width)
+        started: dict[object, Generation] = {}
+
+        def start(reading: Reading) -> Generation:
+            if (key := (reading.num_unpooled, *reading.prompt.token_ids)) not in started:
+                started[key] = self._generation(reading)
+            return started[key]
+
+        plain_reader = PoolingReader(self._inputs, self._tokenize_params, self._prefix(None))
+        with self._offering_truncation():
+            firsts = map_indexed(start, self._reader.read(queries, "Query"), "Query")
+            seconds = map_indexed(start, plain_reader.read(documents, "Document"), "Document")
+        return list(zip(firsts * repeats, seconds, strict=True))
+
+    @contextlib.contextmanager
+    def _offering_truncation(self) -> Iterator[None]:
+        try:
+            yield
+        except PromptTooLong as error:
+            error.args = (f"{error} With truncate_prompt_tokens=-1, it is cut to fit.",)
+            raise
+
+    def _check_dimensions(self, width: int) -> None:
         if self._params.dimensions is not None:
             if self._task.head != "embed":
                 _check.refuse("dimensions", self._params.dimensions, "left out, since this model does not embed")
-            _check.integer("dimensions", self._params.dimensions, 1, self._width * len(self._task.modes))
-        request = self._inputs.request(prompt, pooling=self._pooling(prompt, every_row))
-        return Generation([request], prompt.text, SamplingParams(), None)
+            _check.integer("dimensions", self._params.dimensions, 1, width)
 
-    def _pooling(self, prompt: Prompt, every_row: bool) -> Pooling:
-        tokens, head, modes = prompt.token_ids, self._task.head, self._task.modes
-        own_type = "STEP" if head == "step_reward" else "ALL"
+    def _generation(self, reading: Reading, every_row: bool = False) -> Generation:
+        prompt = replace(reading.prompt, cache_salt=self._cache_salt) if self._cache_salt else reading.prompt
         if every_row:
-            return Pooling(self._steps(tokens) if (token_type(self._config) or own_type) == "STEP" else ())
-        if modes != ("lasttoken",):  # a classifier's head is linear, so pooling after it is pooling before it
-            return Pooling((), modes)
-        if head == "step_reward":
-            return Pooling(self._steps(tokens)[-1:])
+            own_type = "STEP" if self._task.head == "step_reward" else "ALL"
+            positions = self._steps(prompt.token_ids) if (token_type(self._config) or own_type) == "STEP" else ()
+        else:
+            positions = self._pooled_positions(prompt, reading.num_unpooled)
+        pooling = Pooling(positions, () if every_row else self._task.modes, reading.pair_start)
+        request = self._inputs.request(prompt, pooling=pooling)
+        if request.num_virtual_tokens and self._task.head == "classify" and self._model.family.is_encoder:
+            request = replace(request, pooling=pooling)  # in PEFT, the head reads the first of the virtual tokens
+        return Generation([request], prompt.text, _NO_SAMPLING, None)
+
+    def _pooled_positions(self, prompt: Prompt, num_unpooled: int) -> tuple[int, ...]:
+        """Empty for all of them. A decoder's classifier is linear, so pooling after it is pooling before it."""
+        tokens, head, modes = prompt.token_ids, self._task.head, self._task.modes
         last = len(tokens) - 1
-        skips_padding = head not in ("embed", "yes_no") and prompt.has_token_ids
+        first = max(0, min(num_unpooled, last))
+        if modes == ("cls",):
+            return (first,)
+        if modes != ("lasttoken",):
+            return tuple(range(first, len(tokens))) if first else ()
+        if head == "step_reward":
+            return self._steps(tokens)[-1:]
+        skips_padding = head in ("classify", "reward") and prompt.has_token_ids
         while skips_padding and last > 0 and tokens[last] == self._model.fields.get("pad_token_id"):
             last -= 1
-        return Pooling((last,), modes)
+        return (last,)
 
     def _steps(self, tokens: list[int]) -> tuple[int, ...]:
         """The positions of the marker that ends each step of an argument."""
@@ -194,28 +247,57 @@ class Pooler:
             raise RequestError(f"The prompt has no step to judge. End each step with {spelled}, token {marker}.")
         return steps
 
-    def _embedding(self, row: Vector) -> Vector:
-        row = row[: self._params.dimensions]
-        return (
-            _unit(row) if (self._task.normalize if self._params.normalize is None else self._params.normalize) else row
-        )
+    def _through_layers(self, row: Vector) -> Vector:
+        for layer in self._task.files.layers:
+            row = layer(row)
+        return row
 
-    def _cosine(self, a: Vector, b: Vector) -> ScoringOutput:
-        return ScoringOutput(float(np.float32(math.fsum(_unit(self._embedding(a)) * _unit(self._embedding(b))))))
+    def _embedding(self, row: Vector) -> Vector:
+        """As in sentence-transformers, what a model's own `truncate_dim` keeps is not normalised again."""
+        row = self._shortened(self._through_layers(row))
+        return row if self._params.dimensions else row[: self._task.files.dimensions]
+
+    def _shortened(self, row: Vector) -> Vector:
+        row = row[: self._params.dimensions]
+        normalize = self._task.normalize if self._params.normalize is None else self._params.normalize
+        return unit(row) if normalize else row
+
+    def _similarity(self, query: Vector, document: Vector) -> ScoringOutput:
+        a, b = self._embedding(query), self._embedding(document)
+        match self._task.files.similarity:
+            case "cosine":
+                score = math.fsum(unit(a) * unit(b))
+            case "dot":
+                score = math.fsum(a * b)
+            case "euclidean":
+                score = -math.sqrt(math.fsum((a - b) ** 2))
+            case _:
+                score = -math.fsum(abs(a - b))
+        return ScoringOutput(float(np.float32(score)))
+
+    def _score(self, row: Vector) -> ScoringOutput:
+        """Where there are logits for no and yes, their difference is what a sigmoid makes the probability of yes."""
+        is_softmax = self._activation(len(row)) == "Softmax"
+        if self._task.head == "yes_no" and len(row) == 2 and not is_softmax:
+            row = row[1:] - row[0]
+        return ScoringOutput(_floats(self._probs(row))[-1])
 
     def _probs(self, row: Vector) -> Vector:
-        problem, wanted = self._model.fields.get("problem_type"), self._params.use_activation
+        return self._activated(self._through_layers(row))
+
+    def _activated(self, row: Vector) -> Vector:
         row = (row - (self._config.logit_mean or 0.0)) / (self._config.logit_sigma or 1.0)
-        if wanted is False or (wanted is None and problem == "regression"):
-            return row
-        if len(row) == 1 or problem == "multi_label_classification":
-            return np.exp(-np.logaddexp(0, -row))
-        weights = np.exp(row - row.max())
-        return np.asarray(weights / math.fsum(weights))
+        return ACTIVATIONS[self._activation(len(row))](row)
 
-
-def _unit(row: Vector) -> Vector:
-    return row / max(math.sqrt(math.fsum(row * row)), 1e-12)
+    def _activation(self, num_labels: int) -> str:
+        """A request that asks for an activation gets probabilities, even from a model that has none by default."""
+        problem, wanted = self._model.fields.get("problem_type"), self._params.use_activation
+        own = self._task.activation or ("Identity" if problem == "regression" else None)
+        if wanted is False:
+            return "Identity"
+        if own and not (wanted and own == "Identity"):
+            return own
+        return "Sigmoid" if num_labels == 1 or problem == "multi_label_classification" else "Softmax"
 
 
 def _array(values: Any) -> PoolingOutput:
@@ -223,7 +305,7 @@ def _array(values: Any) -> PoolingOutput:
 
 
 def _floats(row: Vector) -> list[float]:
-    return list(row.astype(np.float32).tolist())
+    return cast(list[float], row.astype(np.float32).tolist())
 
 
 def _texts(name: str, given: Any) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.loading.model import Model
-from headrace.loading.model_task import sentence_transformers_task
+from headrace.loading.sentence_files import read_sentence_files
 from headrace.models.registry import BARE_VOCABULARIES
 from headrace.text.tokenizer_files import load_tokenizer
 from headrace.weights.files import ModelFiles
@@ -60,4 +60,4 @@ def copy_small_files(origin: ModelFiles, folder: Path, *, with_tokenizer: bool) 
 
     if with_tokenizer:
         load_tokenizer(find, BARE_VOCABULARIES)
-    sentence_transformers_task(find)
+    read_sentence_files(find)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tokenizers import normalizers
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
@@ -14,6 +15,7 @@ from headrace.loading.hf_overrides import apply_overrides, check_override_names
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
+from headrace.models.heads import HEAD_SCOPES
 from headrace.models.registry import build_program, family_of, language_fields
 from headrace.program import ops
 from headrace.text.tokenizer import Tokenizer
@@ -38,7 +40,11 @@ class Model:
         self.has_weight_files = module is None and options.load_format != "dummy"
         if module is None:
             self.origin = open_origin(
-                options.model, revision=options.revision, download_dir=options.download_dir, token=options.hf_token
+                options.model,
+                revision=options.revision,
+                download_dir=options.download_dir,
+                token=options.hf_token,
+                load_format=options.load_format,
             )
         elif options.num_ranks > 1 or options.distributed_executor_backend == "ray":
             raise OptionError(
@@ -61,11 +67,14 @@ class Model:
         )
         check_override_names(overrides, original, self.fields.asked)
         self.shape, self.rotary = trunk.shape, trunk.rotary
-        self.max_model_len = options.max_model_len or self.rotary.context_length
+        self.task.pooled_width(self.program.output.width)  # which checks that any layers after the pooling fit
+        usual_length = min(self.rotary.context_length, self.task.files.max_length or MAX_TOKENS)
+        self.max_model_len = options.max_model_len or usual_length
         if self.max_model_len > (MAX_TOKENS if self.rotary.extends else self.rotary.context_length):
+            remedy = "" if self.family.is_encoder else ", or add a rope scaling with hf_overrides"
             raise OptionError(
                 f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
-                f"{self.rotary.context_length} tokens. Lower it, or add a rope scaling with hf_overrides."
+                f"{self.rotary.context_length} tokens. Lower it{remedy}."
             )
 
     @property
@@ -94,6 +103,7 @@ class Model:
             frozenset(op.module for op in program.ops if isinstance(op, ops.Linear) and op.bias),
             program.skipped,
             self.options.max_lora_rank,
+            self.family.naming,
         )
 
     def described(self, filename: str) -> str:
@@ -102,6 +112,13 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
+        tokenizer = self._read_tokenizer()
+        if tokenizer is not None and self.task.files.lowers_case:
+            backend = tokenizer.backend_tokenizer
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        return tokenizer
+
+    def _read_tokenizer(self) -> Tokenizer | None:
         options = self.options
         if not (options.tokenizer or options.tokenizer_revision):
             return self.origin.tokenizer()
@@ -130,8 +147,10 @@ class Model:
         self.origin.check_unchanged()
         self._tokenizer_origin.check_unchanged()
 
-    def token_id(self, token: str) -> int:
-        token_id = None if self.tokenizer is None else self.tokenizer.convert_tokens_to_ids(token)
+    def token_id(self, token: str | int) -> int:
+        token_id = token if isinstance(token, int) else None
+        if isinstance(token, str) and self.tokenizer is not None:
+            token_id = self.tokenizer.convert_tokens_to_ids(token)
         if token_id is None or token_id >= self.fields.size("vocab_size", MAX_TOKENS):
             raise ModelError(
                 f"{self.options.model} needs the token {show(token)}, which its tokenizer lacks. Name another."
@@ -149,9 +168,9 @@ class Model:
         options = self.options
         checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format, self.digests)
         if self.lacks_head:
-            shape = self.program.output.width, self.shape.hidden.size
-            zeros = Tensor("float32", shape, lambda _, count: np.zeros((count, shape[1]), np.float32))
-            checkpoint.tensors.setdefault("score.weight", zeros)
+            for weight in self.program.weights:
+                if weight.name.startswith(HEAD_SCOPES):
+                    checkpoint.tensors.setdefault(weight.name, _zeros(weight.stored_shape))
         found = checkpoint.scheme.method
         if QUANTIZATION_METHODS.get(options.quantization or "", found) != found:
             remedy = (
@@ -162,3 +181,7 @@ class Model:
                 f"{f'a {found} checkpoint' if found else 'not quantised'}. {remedy}."
             )
         return checkpoint
+
+
+def _zeros(shape: tuple[int, ...]) -> Tensor:
+    return Tensor("float32", shape, lambda _, count: np.zeros((count, *shape[1:]), np.float32))

@@ -35,8 +35,11 @@ _OTHER_PARTS = ("visual.*", "vision_tower.*", "audio_tower.*", "multi_modal_proj
 _HEADS: dict[str, Head] = {
     "ForSequenceClassification": "classify",
     "ForConditionalGeneration": "generate",
+    "ForTokenClassification": "token_classify",
     "ForProcessRewardModel": "step_reward",
     "ForRewardModel": "reward",
+    "ForPreTraining": "embed",
+    "ForMaskedLM": "embed",
     "ForCausalLM": "generate",
     "LMHeadModel": "generate",
     "Model": "embed",
@@ -99,5 +102,5 @@ def _refuse(fields: Fields) -> NoReturn:
         f"{fields.origin} has model_type {show(fields.get('model_type'))} and architectures "
         f"{show(fields.get('architectures'))}, which Headrace does not run. It runs "
         f"{', '.join([*BY_MODEL_TYPE, *_WRAPPERS])}, as language models (such as Qwen2ForCausalLM), "
-        "embedders, sequence classifiers and reward models."
+        "embedders, classifiers and reward models."
     )

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from headrace.api.async_llm import AsyncLLM
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
+from headrace.core.indexed import map_indexed
 from headrace.core.metrics import Metric
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
@@ -86,12 +88,20 @@ class ServedModel:
             if count > (limit := max(least, limits.BYTES_PER_CONTEXT_TOKEN * context)):
                 raise PromptTooLong.of_bytes(what, count, limit, context)
 
-    def check_prompts(self, prompts: list[Any], *, may_truncate: bool) -> None:
+    def check_sizes(self, prompts: list[Any], noun: str = "Prompt") -> int:
+        """Returns the bytes of all their text."""
         sizes = list(map(num_bytes_of, prompts))
-        self.check_text(sum(sizes), max(sizes, default=0))
-        if len(sizes) > 1 and sum(sizes) > limits.LARGE_BODY_BYTES and not may_truncate:
+        self.check_text(sum(sizes))
+        map_indexed(partial(self.check_text, 0), sizes, noun)
+        return sum(sizes)
+
+    def check_prompts(self, prompts: list[Any], *, may_truncate: bool) -> None:
+        if self.check_sizes(prompts) > limits.LARGE_BODY_BYTES and len(prompts) > 1 and not may_truncate:
             longest = max(prompts, key=num_bytes_of)  # the likeliest to be refused, before any work on the others
-            self.inputs.request(self.inputs.prompts.read(longest, TokenizeParams(add_special_tokens=False)))
+            plain = TokenizeParams(add_special_tokens=False)
+            map_indexed(
+                lambda one: one is longest and self.inputs.request(self.inputs.prompts.read(one, plain)), prompts
+            )
 
     def chat_prompt(self, conversation: Conversation, tokenizing: TokenizeParams | None = None) -> Prompt:
         limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
@@ -129,7 +139,13 @@ class ServedModel:
         """`given` has strings and mappings with token ids."""
         limits.at_most("sequences (prompts times n)", len(given) * params.n, limits.MAX_SEQUENCES)
         self.check_prompts(given, may_truncate=tokenizing.truncate_prompt_tokens is not None)
-        prompts = [replace(self.inputs.prompts.read(one, tokenizing), cache_salt=cache_salt) for one in given]
+
+        def read(one: Any) -> Prompt:
+            prompt = self.inputs.prompts.read(one, tokenizing)
+            self.inputs.prompts.check_context(len(prompt.token_ids))
+            return replace(prompt, cache_salt=cache_salt)
+
+        prompts = map_indexed(read, given)
         return self.prompts_job(prompts, params)
 
     def prompts_job(self, prompts: list[Prompt], params: SamplingParams, line_limits: LineLimits | None = None) -> Job:

@@ -1,13 +1,17 @@
 """/v1/embeddings, and vLLM's /classify, /score, /v1/rerank and /pooling."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 
 from headrace.core.checks import Range
+from headrace.core.errors import RequestError
+from headrace.core.indexed import map_indexed
+from headrace.core.log import log_rarely
 from headrace.core.pooling import DIMENSIONS_RANGE, PoolingParams
 from headrace.core.schema import Items, Schema, Sized, Within
 from headrace.frontend.pooling import Pooler, PoolingBatch
@@ -19,6 +23,8 @@ from headrace.server.protocols.fields import Prompts, Truncation, prompts_of
 from headrace.server.served_model import ServedModel, num_bytes_of
 
 _TOKENIZATION_FIELDS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+_INPUT_TYPES = (("query", "search_query"), ("document", "passage", "corpus", "search_document"))  # that mean the same
+_SEND_TEXT = "Send text: LangChain's OpenAIEmbeddings does so with check_embedding_ctx_length=False."
 _SOME_TEXTS = Sized("text", limits.MAX_SEQUENCES, may_be_empty=False)
 _Texts = str | Annotated[Items[str], _SOME_TEXTS]
 
@@ -28,8 +34,6 @@ class PoolingBody(ScheduledBody):
         "chat_template",
         "chat_template_kwargs",
         "late_chunking_params",
-        "max_tokens_per_doc",
-        "max_tokens_per_query",
         "messages",
         "padding",
     )
@@ -38,13 +42,27 @@ class PoolingBody(ScheduledBody):
     cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
     dimensions: Annotated[int, Within(DIMENSIONS_RANGE)] | None = None
     normalize: bool | None = None
+    prompt_name: str | None = None
     use_activation: bool | None = None
     truncate_prompt_tokens: Truncation = None
     truncation_side: Literal["left", "right"] | None = None
 
     def pooler(self, served: ServedModel) -> Pooler:
-        params = PoolingParams(dimensions=self.dimensions, normalize=self.normalize, use_activation=self.use_activation)
+        params = PoolingParams(
+            dimensions=self.dimensions,
+            normalize=self.normalize,
+            use_activation=self.use_activation,
+            prompt_name=self.prompt_name or self._implied_prompt_name(served.inputs.model.task.files.prompts),
+            truncate_prompt_tokens=-1 if self._implies_truncation else None,
+        )
         return Pooler(served.inputs, params, self.model_dump(include=_TOKENIZATION_FIELDS), cache_salt=self.cache_salt)
+
+    def _implied_prompt_name(self, known: Collection[str]) -> str | None:
+        return None
+
+    @property
+    def _implies_truncation(self) -> bool:
+        return False
 
 
 class InputBody(PoolingBody):
@@ -54,32 +72,47 @@ class InputBody(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
+    input_type: str | None = None
 
     def prompts(self, served: ServedModel) -> list[Any]:
         prompts = prompts_of(self.input)
-        served.check_prompts(prompts, may_truncate=self.truncate_prompt_tokens is not None)
+        served.check_sizes(prompts)
         return prompts
+
+    def _implied_prompt_name(self, known: Collection[str]) -> str | None:
+        """Some clients send an `input_type` to any model, so one that has no such prompt passes it over."""
+        names = next((names for names in _INPUT_TYPES if self.input_type in names), ())
+        return next((name for name in (self.input_type, *names) if name in known), None)
 
 
 class TaskBody(InputBody):
     task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
 
 
-class ScoreBody(PoolingBody):
+class PairsBody(PoolingBody):
+    instruction: str | None = None
+    max_tokens_per_doc: Annotated[int, Within(Range(int, 0))] = 0
+    max_tokens_per_query: Annotated[int, Within(Range(int, 0))] = 0
+
+    @property
+    def _implies_truncation(self) -> bool:
+        """Cohere's clients ask for documents to be cut at thousands of tokens, which is more than most models read."""
+        return self.max_tokens_per_doc > 0
+
+
+class ScoreBody(PairsBody):
     text_1: _Texts = pydantic.Field(validation_alias=pydantic.AliasChoices("text_1", "queries", "data_1"))
     text_2: _Texts = pydantic.Field(validation_alias=pydantic.AliasChoices("text_2", "documents", "items", "data_2"))
-    instruction: str | None = None
 
 
 class Document(Schema):
     text: str
 
 
-class RerankBody(PoolingBody):
+class RerankBody(PairsBody):
     query: str
     documents: Annotated[Items[str | Document], _SOME_TEXTS]
     top_n: Annotated[int, Within(Range(int, 0))] = 0
-    instruction: str | None = None
 
 
 class PoolingReply(Reply):
@@ -122,7 +155,25 @@ def _encoded(values: Any, body: InputBody) -> Any:
     return base64.b64encode(array.tobytes()).decode() if body.encoding_format == "base64" else array.tolist()
 
 
+def _check_token_ids(served: ServedModel, prompt: Any) -> None:
+    """LangChain sends the ids of OpenAI's tokenizer by default, which would be embedded as other words in silence."""
+    if isinstance(prompt, str) or served.inputs.tokenization.tokenizer is None:
+        return
+    token_ids, (leading, trailing) = prompt["prompt_token_ids"], served.inputs.prompts.added_ids
+    is_wrapped = token_ids[: len(leading)] == leading and token_ids[len(token_ids) - len(trailing) :] == trailing
+    if served.inputs.model.family.is_encoder and not is_wrapped:
+        raise RequestError(
+            f"The token ids do not begin with {leading} and end with {trailing}, so they seem not to be from this "
+            f"model's tokenizer. {_SEND_TEXT} To embed the ids as they are, set add_special_tokens to false."
+        )
+    if not (is_wrapped and (leading or trailing)):
+        log_rarely("Embedding token ids, which must come from this model's own tokenizer. Otherwise: %s", _SEND_TEXT)
+
+
 def embed(served: ServedModel, body: InputBody) -> PoolingReply:
+    served.inputs.model.task.require("embed")
+    if body.add_special_tokens:
+        map_indexed(partial(_check_token_ids, served), prompts_of(body.input))
     batch = body.pooler(served).embed(body.prompts(served))
     return _listing(
         served, body, batch, lambda one: {"object": "embedding", "embedding": _encoded(one.embedding, body)}
@@ -144,14 +195,15 @@ def classify(served: ServedModel, body: InputBody) -> PoolingReply:
     return _listing(served, body, pooler.classify(body.prompts(served)), entry)
 
 
-def _scores(served: ServedModel, body: ScoreBody | RerankBody, queries: _Texts, documents: _Texts) -> PoolingBatch[Any]:
+def _scores(served: ServedModel, body: PairsBody, queries: _Texts, documents: _Texts) -> PoolingBatch[Any]:
     queries, documents = ([given] if isinstance(given, str) else given for given in (queries, documents))
     is_paired = served.inputs.model.task.head != "embed"  # and so each document is read with its query
     repeats = len(documents) if is_paired and len(queries) == 1 else 1
-    served.check_prompts([*queries, *documents], may_truncate=body.truncate_prompt_tokens is not None)
+    query_bytes, document_bytes = served.check_sizes(queries, "Query"), served.check_sizes(documents, "Document")
     instructions = len(documents) * num_bytes_of(body.instruction)
-    served.check_text(repeats * sum(map(num_bytes_of, queries)) + sum(map(num_bytes_of, documents)) + instructions)
-    return body.pooler(served).score(queries, documents, body.instruction)
+    served.check_text(repeats * query_bytes + document_bytes + instructions)
+    bounds = body.model_dump(include={"max_tokens_per_query", "max_tokens_per_doc"})
+    return body.pooler(served).score(queries, documents, body.instruction, **bounds)
 
 
 def score(served: ServedModel, body: ScoreBody) -> PoolingReply:

@@ -71,7 +71,7 @@ def original_config(contents: Contents, architecture: Architecture) -> dict[str,
     if "num_experts" in config:
         config |= _expert_sizes(contents)
     config |= architecture.config(settings)
-    if pooling := settings.size("pooling_type", 0, low=0):
+    if (pooling := settings.size("pooling_type", 0, low=0)) and "architectures" not in config:  # not a classifier
         if pooling not in _POOLING:
             settings.check.refuse("pooling_type", pooling, "1, 2 or 3 (load a reranker from its original checkpoint)")
         config["pooling_mode"] = _POOLING[pooling]
