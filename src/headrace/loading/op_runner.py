@@ -55,7 +55,7 @@ class Probe:
 
     def run(self, op: ops.Op, inputs: Sequence[Floats]) -> Floats:
         """Values are [tokens, width]. An op that sees only its own row may be given fewer rows."""
-        if isinstance(op, ops.Add | ops.Mul):
+        if isinstance(op, ops.Add | ops.Mul) and op.a.width == op.b.width:
             return np.asarray((np.add if isinstance(op, ops.Add) else np.multiply)(*inputs))
         starts = list(accumulate((value.width for value in op.inputs), initial=0))
         given = [ops.Input(value, first, starts[-1]) for value, first in zip(op.inputs, starts, strict=False)]

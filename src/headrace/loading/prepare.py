@@ -13,6 +13,7 @@ from headrace.core.weight import FloatFormat, Format, Quantized, WeightSource
 from headrace.loading.int4_rescale import Balanced, balance
 from headrace.loading.match_tensors import bind, bind_ties
 from headrace.loading.model import Model
+from headrace.loading.ngram_tables import bind_ngram_tables
 from headrace.loading.precision import apply_precision
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
@@ -34,7 +35,7 @@ def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, Weig
         source, program = DummyWeights(declared_dtype(model)), bind_ties(model.program)
     else:
         source = model.open_checkpoint()
-        program = bind(model.program, source, model.family.other_tensor_names)
+        program = bind_ngram_tables(bind(model.program, source, model.family.other_tensor_names), source)
     program = apply_precision(program, source, options)
     if options.quantization == "int4" and options.load_format != "dummy":
         program, source = balance(

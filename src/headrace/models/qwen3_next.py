@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _OUTPUT_GATES: dict[str, Activation] = {"silu": "silu", "swish": "silu", "sigmoi
 
 
 class Qwen35(Qwen3):
-    layer_kinds = ("full_attention", "linear_attention")
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "linear_attention")
     norm_offset = 1.0
     defaults = Qwen3.defaults | {
         "vocab_size": 248320,
@@ -127,7 +127,7 @@ class Qwen3Next(Qwen35Moe):
         ]
 
 
-def _gguf_config(settings: Settings) -> dict[str, Any]:
+def gguf_config(settings: Settings) -> dict[str, Any]:
     num_values, recurrent = settings.size("ssm.time_step_rank"), settings.array("attention.recurrent_layers")
     return {
         "full_attention_interval": settings.values.get("full_attention_interval"),
@@ -140,10 +140,10 @@ def _gguf_config(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _gguf_config_of_next(settings: Settings) -> dict[str, Any]:
+def _config_of_next(settings: Settings) -> dict[str, Any]:
     """Conversion takes Qwen3-Next's packed projections apart, which leaves Qwen3.5's layout. Older files keep them."""
     is_packed = "blk.0.ssm_in.weight" in settings.tensors
-    return _gguf_config(settings) | ({"model_type": "qwen3_next"} if is_packed else {})
+    return gguf_config(settings) | ({"model_type": "qwen3_next"} if is_packed else {})
 
 
 def _delta_sizes(layer: Layer) -> tuple[int, int, int, int]:
@@ -176,7 +176,7 @@ def _restore_next(layer: Layer) -> None:
         layer.split("ssm_ba", ssm_beta=num_values, ssm_alpha=num_values)
 
 
-def _restore_qwen35(layer: Layer) -> None:
+def restore_qwen35(layer: Layer) -> None:
     """Conversion deals the value heads out to the key heads in turn, where each key head had a run of them."""
     _restore_hybrid(layer)
     num_keys, num_values, value_dim, qk_rows = _delta_sizes(layer)
@@ -189,7 +189,7 @@ def _restore_qwen35(layer: Layer) -> None:
         layer.shuffle_columns("ssm_out.weight", share, num_keys, value_dim)
 
 
-_GGUF_NAMES = DECODER_NAMES | {
+GGUF_NAMES = DECODER_NAMES | {
     "ssm_in": "linear_attn.in_proj_qkvz",
     "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_beta": "linear_attn.in_proj_b",
@@ -202,9 +202,9 @@ _GGUF_NAMES = DECODER_NAMES | {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
-_GGUF = Architecture("qwen35", "qwen3_5", config=_gguf_config, tensor_names=_GGUF_NAMES, restore=_restore_qwen35)
+_GGUF = Architecture("qwen35", "qwen3_5", config=gguf_config, tensor_names=GGUF_NAMES, restore=restore_qwen35)
 _GGUF_MOE = replace(_GGUF, name="qwen35moe", model_type="qwen3_5_moe", fields=EXPERT_FIELDS)
-_GGUF_NEXT = replace(_GGUF_MOE, name="qwen3next", config=_gguf_config_of_next, restore=_restore_next)
+_GGUF_NEXT = replace(_GGUF_MOE, name="qwen3next", config=_config_of_next, restore=_restore_next)
 FAMILIES = [
     Family(model_types=("qwen3_next",), network=Qwen3Next, gguf=(_GGUF_NEXT,), plain_chat=CHATML),
     Family(model_types=("qwen3_5",), network=Qwen35, gguf=(_GGUF,), plain_chat=CHATML),

@@ -57,6 +57,14 @@ class Builder:
     def lookup(self, table: Weight, *, by: Literal["token", "position", "segment"], offset: int = 0) -> Value:
         return self._emit(ops.Lookup(self._value("lookup", table.shape[1]), table, by, offset))
 
+    def ngrams(
+        self, width: int, index: int, count: int, *, longest: int, heads_per_length: int, end_token: int
+    ) -> Value:
+        """The program has `count` such tables, which lie in their scopes."""
+        self.skip(f"*{self.scope.partition('.')[2]}.*", "*ngram_embedding.weight")
+        out = self._value("ngrams", width)
+        return self._emit(ops.Ngrams(out, index * width, count * width, longest, heads_per_length, end_token))
+
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
         return self._emit(ops.Linear(self._value("linear", weight.shape[0]), x, weight, bias, module=_module(weight)))
 

@@ -127,6 +127,34 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
+class NgramTable:
+    """What a checkpoint holds for some n-grams. It is far too large to load, so it is not among an op's weights."""
+
+    shards: tuple[Weight, ...]  # runs of its rows
+    scale: float
+    multipliers: tuple[int, ...]  # of an n-gram's tokens, the newest first
+    sizes: tuple[int, ...]  # of each head's run of rows
+    offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Ngrams(Input):
+    """For each length from 2 to `longest`, some heads' rows of a table, chosen by a hash of the latest tokens.
+
+    A back end reads them into its chunks' inputs with backends/ngrams.py, and is otherwise as for any Input.
+    """
+
+    longest: int
+    heads_per_length: int
+    end_token: int  # stands for whatever lies before the start, or before an earlier one of itself
+    table: NgramTable | None = field(default=None, repr=False)  # None for dummy weights
+
+    @property
+    def num_heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_length
+
+
+@dataclass(frozen=True)
 class Linear(Adaptable):
     x: Value
     weight: Weight

@@ -12,6 +12,7 @@ from headrace.backends.cpu.instruction_sets import choose_isa
 from headrace.backends.cpu.layouts import layout_of
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packing
+from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity, Limits
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
@@ -52,6 +53,7 @@ class CpuBackend:
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
         self._tables = {group: table for table, group in enumerate(capacity.num_blocks)}
+        self._ngrams = NgramReader(program, source)
         self._adapters = AdapterTables(runtime, capacity.num_adapters)
         weights = [weight for weight in program.weights if weight.is_matrix]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
@@ -87,6 +89,7 @@ class CpuBackend:
         return self._runtime.measure_peaks(min(1 << 30, resources.available_memory() // 4))
 
     def step(self, batch: Batch) -> list[Result]:
+        self._ngrams.fill(batch.chunks)
         for table, source, target in batch.block_copies:
             self._executor.copy_block(table, source, target)
         for table, block in batch.block_discards:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.constants import factors_of, taps_of
+from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity, Limits
 from headrace.backends.reference import ops as twins
 from headrace.backends.reference.ops import Array
@@ -49,6 +50,7 @@ class ReferenceBackend:
             on_loaded(weight)
         self._adapters: dict[int, Mapping[str, Delta]] = {}  # by slot
         self._states: dict[int, dict[ops.Value, Floats]] = {}  # by slot
+        self._ngrams = NgramReader(program, source)
         self._table_of = capacity.table_of
         self._caches = {  # [keys and values, block, token, width]
             op: np.zeros((2, capacity.num_blocks[op.cache_group], BLOCK_TOKENS, op.k.width), np.float32)
@@ -72,6 +74,7 @@ class ReferenceBackend:
         self._adapters[slot] = deltas
 
     def step(self, batch: Batch) -> list[Result]:
+        self._ngrams.fill(batch.chunks)
         for table, source, target in batch.block_copies:
             for op, cache in self._caches.items():
                 if self._table_of(op.cache_group) == table:
