@@ -55,8 +55,8 @@ class Fields:
             self.check.refuse(name, section, "an object")
         return section
 
-    def activation(self, default: str) -> Activation:
-        return _ACTIVATIONS[self.check.choice("hidden_act", self.get("hidden_act", default), _ACTIVATIONS)]
+    def activation(self, default: str, name: str = "hidden_act") -> Activation:
+        return _ACTIVATIONS[self.check.choice(name, self.get(name, default), _ACTIVATIONS)]
 
     def with_defaults(self, **defaults: Any) -> "Fields":
         """Defaults for absent fields only: an explicit null often means something else."""

@@ -1,9 +1,10 @@
 """Rotary positions and their scalings. Frequencies are rounded to float32 at the same steps as in transformers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,8 @@ from headrace.program.ops import Rotation, Value, Visibility
 
 Floats = NDArray[np.float32]
 
-_KINDS = ("default", "mrope", "linear", "dynamic", "yarn", "llama3")
+_KINDS = ("default", "mrope", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
+_STILL = 1e29  # GGUF stops a pair from rotating by a divisor above this
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ class Rotary:
     # It goes to other processes, so it cannot be a closure.
     dynamic: Callable[[int], tuple[float, ...]] | None = None
     dual_chunk: DualChunk | None = None
+    is_bounded: bool = False  # by its context, even with `dynamic`
 
     @property
     def extends(self) -> bool:
         """Whether the model is meant to run beyond its configured context."""
-        return bool(self.dynamic or self.dual_chunk)
+        return bool(self.dynamic or self.dual_chunk) and not self.is_bounded
 
     def for_prompt(self, length: int) -> tuple[tuple[float, ...], str]:
         """A request's own frequencies, and what two requests must agree on to share cached keys."""
@@ -73,34 +76,50 @@ def stretched(base: float, width: int, stretch: float) -> tuple[float, ...]:
     return tuple(frequencies_of(min(1e38, base * stretch ** (width / (width - 2))), width).tolist())
 
 
-def read_rotary(
-    fields: Fields, head_dim: int, *, theta_field: str = "rope_theta", default_share: float | None = None
-) -> Rotary:
-    """`default_share` is the part of a head that rotates, in a family that allows less than all of it."""
+def rope_settings(fields: Fields, default: Mapping[str, Any] | None = None) -> Fields:
+    """Both spellings of the section, joined. `default` is for a config that has neither."""
     parameters, scaling = fields.section("rope_parameters"), fields.section("rope_scaling")
     kept = {name: value for name, value in parameters.items() if not (scaling and name in ("type", "rope_type"))}
-    rope = Fields({**kept, **scaling}, f"the rope settings of {fields.origin}")
+    return Fields({**kept, **scaling} or default or {}, f"the rope settings of {fields.origin}")
+
+
+def read_rotary(
+    fields: Fields,
+    head_dim: int,
+    *,
+    theta_field: str = "rope_theta",
+    default_share: float | None = None,
+    rope: Fields | None = None,
+) -> Rotary:
+    """`default_share` is the part of a head that rotates, in a family that allows less than all of it.
+
+    `rope` stands in for the config's `rope_settings`.
+    """
+    rope = rope or rope_settings(fields)
+    kind = rope.check.choice("rope_type", rope.get("rope_type", rope.get("type", "default")), _KINDS)
     base = rope.check.number("rope_theta", rope.get("rope_theta", fields.get(theta_field, 1e4)), 1, 1e30, above=True)
     share = rope.positive("partial_rotary_factor", fields.get("partial_rotary_factor", default_share or 1.0))
-    if share > 1 or (share < 1 and default_share is None):
+    if share > 1 or (share < 1 and default_share is None and kind != "proportional"):
         rope.check.refuse("partial_rotary_factor", share, "1 in this family" if default_share is None else "at most 1")
-    width = int(head_dim * share)
+    width = head_dim if kind == "proportional" else int(head_dim * share)
     if width % 2 or not width:
         rope.check.refuse("the rotated part of a head", width, "a positive even number")
 
-    kind = rope.check.choice("rope_type", rope.get("rope_type", rope.get("type", "default")), _KINDS)
     context = min(MAX_TOKENS, fields.size("max_position_embeddings", high=1 << 62))
     trained = context
-    if kind in ("yarn", "llama3"):
+    if kind in ("yarn", "llama3", "longrope"):
         trained = fields.size("original_max_position_embeddings", rope.get("original_max_position_embeddings", context))
-    given = rope.get("factor", context / trained if kind == "yarn" else None)
+    if kind == "longrope":
+        return _long_rope(rope, head_dim, base, width, context, trained)
+    given = rope.get("factor", {"yarn": context / trained, "proportional": 1}.get(kind))
     factor = 1.0 if kind in ("default", "mrope") else rope.check.number("factor", given, 1, 1e9)
     frequencies, magnitude = frequencies_of(base, width), 1.0
-    if (divisors := rope.get("frequency_divisors")) is not None:  # how GGUF stores Llama 3's scaling
-        if not isinstance(divisors, list) or len(divisors) != len(frequencies):
-            rope.check.refuse("frequency_divisors", divisors, f"a list of {len(frequencies)} numbers")
-        frequencies /= np.array([rope.check.number("a frequency's divisor", one, 1e-3) for one in divisors], np.float32)
-    if kind == "linear":
+    if rope.get("frequency_divisors") is not None:  # how GGUF stores Llama 3's scaling, and the proportional kind
+        divisors = _divisors(rope, "frequency_divisors", len(frequencies))
+        frequencies = np.where(divisors > _STILL, np.float32(0), frequencies / divisors)
+    if kind == "proportional":  # the pairs are those of a whole head, but only the fastest rotate
+        frequencies[int(share * head_dim // 2) :] = 0
+    if kind in ("linear", "proportional"):
         frequencies = _slowed(frequencies, factor, 0)
     elif kind == "llama3":
         frequencies = _slowed(frequencies, factor, _llama3_shares(rope, trained / (2 * math.pi / frequencies)))
@@ -116,6 +135,28 @@ def read_rotary(
 
 def _dynamic_frequencies(base: float, width: int, factor: float, trained: int, length: int) -> tuple[float, ...]:
     return stretched(base, width, factor * length / trained - (factor - 1)) if length > trained else ()
+
+
+def _divisors(rope: Fields, name: str, count: int) -> Floats:
+    if not isinstance(divisors := rope.get(name), list) or len(divisors) != count:
+        rope.check.refuse(name, divisors, f"a list of {count} numbers")
+    return np.array([rope.check.number(f"each of {name}", one, 1e-3, 1e38) for one in divisors], np.float32)
+
+
+def _long_rope(rope: Fields, head_dim: int, base: float, width: int, context: int, trained: int) -> Rotary:
+    """One set of frequencies is for sequences within the trained length, and another for longer ones."""
+    short, long = (
+        tuple((frequencies_of(base, width) / _divisors(rope, name, width // 2)).tolist())
+        for name in ("short_factor", "long_factor")
+    )
+    factor = max(1, rope.positive("factor", context / trained))
+    magnitude = rope.positive("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
+    dynamic = partial(_beyond, trained, long)
+    return Rotary(head_dim, base, Rotation(short, (), magnitude), context, dynamic, is_bounded=True)
+
+
+def _beyond(trained: int, frequencies: tuple[float, ...], length: int) -> tuple[float, ...]:
+    return frequencies if length > trained else ()
 
 
 def _slowed(frequencies: Floats, factor: float, kept: Floats | int) -> Floats:

@@ -36,14 +36,19 @@ def stack_experts(tensors: Tensors) -> Tensors:
 def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
     if any(part.order is not None for part in parts):
         parts = list(map(_with_order, parts))
-    formats = {part.dtype for part in parts}
-    quantized = {one for one in formats if isinstance(one, Quantized)}
-    if len(formats) > 1 and quantized and formats <= {*quantized, *FLOAT_FORMATS}:
-        logger.warning("The experts of %s differ in format, so they are held as float32.", name)
-        parts = list(map(as_floats, parts))
+    parts = in_one_format(name, parts)
     stacked = concatenate(name, [part.as_one_row() for part in parts])
     orders = [part.order for part in parts if part.order is not None]
     return replace(stacked, order=np.stack(orders) if orders else None)
+
+
+def in_one_format(name: str, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    formats = {part.dtype for part in parts}
+    quantized = {one for one in formats if isinstance(one, Quantized)}
+    if len(formats) > 1 and quantized and formats <= {*quantized, *FLOAT_FORMATS}:
+        logger.warning("The parts of %s differ in format, so they are held as float32.", name)
+        return list(map(as_floats, parts))
+    return parts
 
 
 def _with_order(part: Tensor) -> Tensor:

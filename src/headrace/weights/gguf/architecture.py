@@ -6,9 +6,12 @@ from typing import Any
 
 from headrace.core.checks import Checker
 from headrace.core.errors import ModelError
+from headrace.weights.floats import as_floats
 from headrace.weights.gguf.container import Contents
 from headrace.weights.gguf.layer import Layer
 
+_MAX_BLOCKS = 512
+_MAX_VECTOR = 4096
 _PROJECTIONS = ("gate", "up", "down")
 # The names that most decoders have in transformers.
 DECODER_NAMES = {
@@ -54,6 +57,41 @@ class Settings:
         if not isinstance(values := self.values.get(key, []), list):
             self.check.refuse(f"{self.name}.{key}", values, "an array")
         return values
+
+    @property
+    def num_blocks(self) -> int:
+        return self.check.integer(f"{self.name}.block_count", self.values.get("block_count"), 1, _MAX_BLOCKS)
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A count that a file gives once for all its layers, or for each."""
+        num_layers = self.num_blocks
+        if not isinstance(counts := self.values.get(key), list):
+            return [self.size(key, default)] * num_layers
+        if len(counts) != num_layers:
+            self.check.refuse(f"{self.name}.{key}", counts, f"a number, or one for each of {num_layers} layers")
+        return [self.check.integer(f"{self.name}.{key}", count, 0, 1 << 24) for count in counts]
+
+    def vector(self, name: str) -> list[float] | None:
+        """The values of a tensor that holds a setting."""
+        if not (tensor := self.tensors.get(name)):
+            return None
+        if len(tensor.shape) != 1 or tensor.shape[0] > _MAX_VECTOR:
+            self.check.refuse(f"the shape of {name}", list(tensor.shape), "that of half a head")
+        return list(as_floats(tensor).whole().tolist())
+
+    def width_of(self, stem: str) -> int:
+        """The inputs of the first layer's matrix of this name, or 0 if there is none."""
+        tensor = self.tensors.get(f"blk.0.{stem}.weight")
+        return tensor.shape[-1] if tensor else 0
+
+    def window_kinds(self, period: int) -> list[str]:
+        """`layer_types`. Unless the file has its own pattern, the last layer of each `period` sees every key."""
+        key = "attention.sliding_window_pattern"
+        if not isinstance(slides := self.values.get(key), list):
+            period = self.size(key, period, low=0) or _MAX_BLOCKS + 1
+            slides = [(index + 1) % period for index in range(self.num_blocks)]
+        has_window = self.size("attention.sliding_window", 0, low=0)
+        return ["sliding_attention" if has_window and flag else "full_attention" for flag in slides]
 
     def renamed(self, names: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
         return {new: self.values[prefix + old] for old, new in names.items() if prefix + old in self.values}

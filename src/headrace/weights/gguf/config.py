@@ -5,7 +5,6 @@ from typing import Any
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
-from headrace.weights.floats import as_floats
 from headrace.weights.gguf.architecture import Architecture, Settings
 from headrace.weights.gguf.container import Contents
 
@@ -32,8 +31,8 @@ _NEUTRAL = {
     **dict.fromkeys(("attention.scale", "attention.clamp_kqv", "attention.max_alibi_bias"), (0,)),
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_gating_func"), (1,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention.temperature_scale"), (0,)),
 }
-_MAX_FREQUENCIES = 4096
 _POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
 _SAMPLING = {
     "temp": "temperature",
@@ -59,14 +58,14 @@ def original_config(contents: Contents, architecture: Architecture) -> dict[str,
         "hidden_size": hidden,
         "num_hidden_layers": settings.size("block_count") - settings.size("nextn_predict_layers", 0, low=0),
         "num_attention_heads": num_heads,
-        "num_key_value_heads": settings.size("attention.head_count_kv", num_heads),
+        "num_key_value_heads": max(settings.per_layer("attention.head_count_kv", num_heads)),
         "head_dim": head_dim,
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "qkv_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
         "norm_topk_prob": settings.values.get("expert_weights_norm", True),
-        "rope_parameters": _rope(contents, settings, head_dim),
+        "rope_parameters": _rope(settings, head_dim),
     }
     if "num_experts" in config:
         config |= _expert_sizes(contents)
@@ -99,7 +98,7 @@ def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: 
         )
 
 
-def _rope(contents: Contents, settings: Settings, head_dim: int) -> dict[str, Any]:
+def _rope(settings: Settings, head_dim: int) -> dict[str, Any]:
     rope = {"rope_theta": 1e4} | settings.renamed(_ROPE_FIELDS, "rope.")
     kind = settings.values.get("rope.scaling.type", "linear")
     rope["rope_type"] = "default" if kind == "none" or not rope.get("factor") else kind
@@ -107,10 +106,8 @@ def _rope(contents: Contents, settings: Settings, head_dim: int) -> dict[str, An
     rope["partial_rotary_factor"] = min(1, (settings.size("rope.dimension_count", head_dim) + 0.5) / head_dim)
     if sections := settings.array("rope.dimension_sections"):
         rope["mrope_section"] = sections[:3]
-    if divisors := contents.tensors.get("rope_freqs.weight"):
-        if len(divisors.shape) != 1 or divisors.shape[0] > min(head_dim, _MAX_FREQUENCIES):
-            settings.check.refuse("the shape of rope_freqs.weight", list(divisors.shape), "that of half a head")
-        rope["frequency_divisors"] = as_floats(divisors).whole().tolist()
+    if divisors := settings.vector("rope_freqs.weight"):
+        rope["frequency_divisors"] = divisors
     return rope
 
 

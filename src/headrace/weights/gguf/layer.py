@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.weight import Quantized
+from headrace.weights.experts import in_one_format
 from headrace.weights.floats import as_floats
-from headrace.weights.tensor import Tensors, put
+from headrace.weights.tensor import Tensor, Tensors, concatenate, put
 
 
 class Layer:
@@ -41,6 +42,28 @@ class Layer:
                 put(self.tensors, part + name.removeprefix(stem), fused.rows(first, size))
                 first += size
 
+    def join(self, stem: str, *parts: str) -> None:
+        """Fuses the weights of `parts` again. Those that were quantised differently become floats."""
+        if all(f"{part}.weight" in self.tensors for part in parts):
+            weights = in_one_format(stem, [self.tensors.pop(f"{part}.weight") for part in parts])
+            put(self.tensors, f"{stem}.weight", concatenate(stem, weights))
+
+    def flatten(self, *names: str) -> None:
+        """Makes vectors again of those that conversion has given a second axis."""
+        for name in self.tensors.keys() & names:
+            self.tensors[name] = _flattened(as_floats(self.tensors[name]))
+
+    def restore_norms(self, but: str = "") -> None:
+        """Conversion has added 1 to the weight of each norm that multiplies by 1 + weight."""
+        for name in [name for name in self.tensors if name.endswith("norm.weight") and name != but]:
+            self.change(name, lambda values: values - 1)
+
+    def restore_recurrence(self) -> None:
+        """Conversion keeps -exp(A_log), and drops the middle axis of the convolution's kernel."""
+        self.change("ssm_a", lambda rates: np.log(-rates.astype(float)).astype(np.float32))
+        if (kernel := self.tensors.get("ssm_conv1d.weight")) and len(kernel.shape) == 2:
+            self.tensors["ssm_conv1d.weight"] = kernel.each_row((1, kernel.shape[1]), lambda rows: rows[:, None])
+
     def shuffle_columns(self, name: str, *shape: int) -> None:
         if (tensor := self.tensors.get(name)) is None or tensor.shape[1:] != (math.prod(shape),):
             return
@@ -64,3 +87,8 @@ class Layer:
 def _transposed(*shape: int) -> NDArray[np.integer]:
     """The indices that read [..., a, b, c] in the order [..., b, a, c]."""
     return np.arange(math.prod(shape)).reshape(shape).swapaxes(-3, -2).reshape(-1)
+
+
+def _flattened(tensor: Tensor) -> Tensor:
+    size = math.prod(tensor.shape)
+    return Tensor(tensor.dtype, (size,), lambda first, count: tensor.whole().reshape(size)[first : first + count])
