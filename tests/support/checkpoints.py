@@ -51,6 +51,36 @@ HYBRID = _GROUPED | {
     "linear_key_head_dim": 18,
     "linear_value_head_dim": 24,
 }
+_SLIDING = _GROUPED | {"sliding_window": 37, "pad_token_id": None}
+_LOCAL_EXPERTS = _GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.2, 1.5, 2.0],
+    "long_factor": [1.1, 2.0, 4.0, 8.0],
+}
+_GRANITE = _GROUPED | {
+    "embedding_multiplier": 5.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_MAMBA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+}
+_GEMMA = _SLIDING | {"head_dim": 32, "final_logit_softcapping": 4.0}
+_IN_TURN = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_TWO_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 3e3},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+}
+_GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 0}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 CONFIGS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"num_key_value_heads": 3, "head_dim": 40}),
@@ -73,6 +103,38 @@ CONFIGS = {
     "qwen3-next": ("qwen3_next", _EXPERTS | _SHARED | HYBRID | {"decoder_sparse_step": 2}),
     "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", _EXPERTS | _SHARED | HYBRID),
+    "mistral": ("mistral", _SLIDING | {"head_dim": 16}),
+    "ministral": ("ministral", _SLIDING | {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]}),
+    "ministral3": (
+        "ministral3",
+        _GROUPED
+        | {
+            "head_dim": 16,
+            "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "mixtral": ("mixtral", _LOCAL_EXPERTS),
+    "phi3": (
+        "phi3",
+        _SLIDING | {"hidden_size": 96, "rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 128},
+    ),
+    "smollm3": ("smollm3", _GROUPED | {"num_hidden_layers": 4, "pad_token_id": None}),
+    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite-moe": ("granitemoe", _GRANITE | _LOCAL_EXPERTS | {"tie_word_embeddings": True}),
+    "granite-hybrid": ("granitemoehybrid", _GRANITE | _LOCAL_EXPERTS | _MAMBA | {"shared_intermediate_size": 64}),
+    "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | _IN_TURN | {"query_pre_attn_scalar": 200, "rope_parameters": _TWO_ROPES}),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | _IN_TURN
+        | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4 | _GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt-oss": ("gpt_oss", _SLIDING | _LOCAL_EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5}),
 }
 
 
@@ -90,11 +152,12 @@ def randomize(model) -> None:
     """Biases and norm weights too: their defaults would hide a tensor that was dropped."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in [*model.named_parameters(), *scalars]:
             noise = torch.randn(parameter.shape, generator=generator)
             scale = 0.3 if parameter.ndim == 1 else 1.2 * parameter.shape[-1] ** -0.5
             noise -= 10 * name.endswith("A_log")  # slow decay, so that a state lasts for many tokens
-            parameter.copy_(noise * scale + (parameter.ndim == 1 and name.endswith("weight")))
+            parameter.copy_(noise * scale + (parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))))
 
 
 def write_byte_tokenizer(folder: Path) -> None:

@@ -8,7 +8,7 @@ from headrace.core.weight import Axis, Weight
 from headrace.models.config import Shape
 from headrace.models.rope import Rotary
 from headrace.program.builder import Builder
-from headrace.program.ops import Activation, Value
+from headrace.program.ops import Activation, Clamp, Value
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Trunk:
     hidden: Value
     embedding: Weight
     head_name: str = "lm_head"
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # a soft one, if it is not 0
 
 
 def linear(g: Builder, x: Value, outputs: Axis, inputs: Axis, *, bias: bool) -> Value:
@@ -50,3 +52,47 @@ def gated_mlp(g: Builder, x: Value, hidden: Axis, ffn: Axis, activation: Activat
     gate = linear(g.at("gate_proj"), x, ffn, hidden, bias=bias)
     up = linear(g.at("up_proj"), x, ffn, hidden, bias=bias)
     return linear(g.at("down_proj"), g.mul(g.act(gate, activation), up), hidden, ffn, bias=bias)
+
+
+def fused_gated_mlp(
+    inward: Builder, outward: Builder, x: Value, hidden: Axis, ffn: Axis, activation: Activation
+) -> Value:
+    """The matrix of `inward` holds the gate's rows, and then the up projection's."""
+    gate, up = linear_rows(inward, x, interleaved_rows(1, [ffn.size] * 2), hidden, bias=False)
+    return linear(outward, inward.mul(inward.act(gate, activation), up), hidden, ffn, bias=False)
+
+
+def router(g: Builder, x: Value, count: int, *, bias: bool = False) -> Value:
+    return linear(g, x, Axis("gates", count), Axis("hidden", x.width), bias=bias)
+
+
+def experts(
+    g: Builder,
+    x: Value,
+    logits: Value,
+    ffn: Axis,
+    activation: Activation,
+    *,
+    top_k: int,
+    normalize: bool = True,
+    bias: bool = False,
+    scales: Weight | None = None,
+    clamp: Clamp | None = None,
+) -> Value:
+    """`logits` are a router's."""
+    count, hidden = Axis("experts", logits.width), Axis("hidden", x.width)
+    axes = {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}
+    gate, up, down = (g.weight(f"experts.{name}_proj.weight", count, *matrix) for name, matrix in axes.items())
+    return g.experts(
+        x,
+        logits,
+        gate=gate,
+        up=up,
+        down=down,
+        activation=activation,
+        top_k=top_k,
+        normalize=normalize,
+        biases=[g.weight(f"experts.{name}_proj.bias", count, outputs) for name, (outputs, _) in axes.items() if bias],
+        scales=scales,
+        clamp=clamp,
+    )

@@ -37,7 +37,9 @@ def add_head(g: Builder, trunk: Trunk, fields: Fields, head: Head, label_ids: Se
         weight = g.at(trunk.head_name).weight("weight", trunk.shape.vocab, hidden)
         if fields.flag("tie_word_embeddings", False):
             g.tie(trunk.embedding, weight)
-        return g.at(trunk.head_name).linear(trunk.hidden, weight.take([range(token, token + 1) for token in label_ids]))
+        scope, rows = g.at(trunk.head_name), [range(token, token + 1) for token in label_ids]
+        logits = scope.linear(scope.scale(trunk.hidden, trunk.logit_scale), weight.take(rows))
+        return scope.soft_cap(logits, trunk.logit_cap) if trunk.logit_cap else logits
     g.skip(f"{trunk.head_name}.weight", "lm_head.weight")
     classifier = trunk.classifier if isinstance(trunk, EncoderTrunk) else None
     if head in ("embed", "classify_pooled"):

@@ -1,8 +1,10 @@
 """Llama."""
 
+from typing import Any
+
 from headrace.models.decoder import Decoder
 from headrace.models.family import Family
-from headrace.weights.gguf.architecture import Architecture
+from headrace.weights.gguf.architecture import LOCAL_EXPERT_FIELDS, Architecture, Settings
 from headrace.weights.gguf.layer import Layer
 from headrace.weights.tensorrt import DECODER_FIELDS, Variant
 
@@ -26,11 +28,17 @@ def restore_rotary_halves(layer: Layer) -> None:
         layer.shuffle(stem, num_heads, layer.head_dim // 2, 2, 1)
 
 
+def _gguf_config(settings: Settings) -> dict[str, Any]:
+    """Mistral's and Mixtral's files have this architecture too. Neither records a window."""
+    return {"model_type": "mixtral"} if settings.size("expert_count", 0, low=0) else {}
+
+
+_GGUF = Architecture("llama", "llama", fields=LOCAL_EXPERT_FIELDS, config=_gguf_config, restore=restore_rotary_halves)
 FAMILIES = [
     Family(
         model_types=("llama",),
         network=Llama,
-        gguf=(Architecture("llama", "llama", restore=restore_rotary_halves),),
+        gguf=(_GGUF,),
         tensorrt=Variant(class_prefix="llama", fields=DECODER_FIELDS | {"attn_bias": "attention_bias"}),
     )
 ]

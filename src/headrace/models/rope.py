@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.options import MAX_TOKENS
+from headrace.core.weight import Weight
 from headrace.models.config import Fields
 from headrace.program.builder import Builder
 from headrace.program.ops import Rotation, Value, Visibility
@@ -25,6 +26,18 @@ class DualChunk:
     chunk_size: int
     local_size: int
     trained_length: int  # 0 if queries and keys are not scaled beyond it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """What attention does to the products of queries and keys."""
+
+    scale: float | None = None  # in place of 1 / sqrt(head_dim)
+    cap: float = 0.0
+    sinks: Weight | None = None
+
+
+_USUAL_SCORES = Scores()
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,14 @@ class Rotary:
         scaled = self.dual_chunk and 0 < self.dual_chunk.trained_length < length
         return frequencies, f"{frequencies} {length if scaled else 0}" if frequencies or scaled else ""
 
-    def attend(self, g: Builder, q: Value, k: Value, v: Value, visibility: Visibility) -> Value:
+    @property
+    def unrotated(self) -> "Rotary":
+        """For a layer that has no positions."""
+        return Rotary(self.head_dim, self.base, Rotation(()), self.context_length)
+
+    def attend(
+        self, g: Builder, q: Value, k: Value, v: Value, visibility: Visibility, scores: Scores = _USUAL_SCORES
+    ) -> Value:
         rotations = [self.rotation]
         if dual := self.dual_chunk:
             length = dual.chunk_size - dual.local_size
@@ -59,9 +79,9 @@ class Rotary:
             visibility = replace(visibility, chunk_length=length)
             if dual.trained_length:
                 q, k = (g.length_scale(heads, dual.trained_length, dual_chunk=True) for heads in (q, k))
-        queries = [g.rope(q, self.head_dim, rotation) for rotation in rotations]
-        keys = g.rope(k, self.head_dim, rotations[0])
-        return g.attention(queries, keys, v, head_dim=self.head_dim, visibility=visibility)
+        queries = [g.rope(q, self.head_dim, rotation) if rotation.frequencies else q for rotation in rotations]
+        keys = g.rope(k, self.head_dim, rotations[0]) if self.rotation.frequencies else k
+        return g.attention(queries, keys, v, head_dim=self.head_dim, visibility=visibility, **vars(scores))
 
 
 def frequencies_of(base: float, width: int) -> Floats:

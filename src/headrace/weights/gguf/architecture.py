@@ -36,6 +36,7 @@ EXPERT_FIELDS = {
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
+LOCAL_EXPERT_FIELDS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 
 
 class Settings:
@@ -104,6 +105,7 @@ class Architecture:
     _: KW_ONLY
     # From the keys of settings to the fields of config.json, beyond those that every architecture has.
     fields: Mapping[str, str] = field(default_factory=dict)
+    honours: tuple[str, ...] = ()  # keys that others refuse, and that `config` reads
     # Fields that take more than a new name. They overrule all others.
     config: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
     # From a tensor's name or stem to the original one. "blk" is the scope of the layers.

@@ -25,7 +25,7 @@ _ROPE_FIELDS = {
     "scaling.yarn_truncate": "truncate",
     "scaling.yarn_attn_factor": "attention_factor",
 }
-# What would change the results, and the values at which it does not. An architecture may honour one in its `fields`.
+# What would change the results, and the values at which it does not. An architecture may honour one.
 _NEUTRAL = {
     "expert_count": (0,),
     **dict.fromkeys(("attention.scale", "attention.clamp_kqv", "attention.max_alibi_bias"), (0,)),
@@ -83,7 +83,9 @@ def sampling_defaults(contents: Contents) -> dict[str, Any]:
 
 
 def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: Architecture) -> None:
-    neutral = {key: usual for key, usual in _NEUTRAL.items() if key not in architecture.fields}
+    neutral = {
+        key: usual for key, usual in _NEUTRAL.items() if key not in (*architecture.fields, *architecture.honours)
+    }
     unusual = [
         f"{settings.name}.{key}" for key, usual in neutral.items() if settings.values.get(key, usual[0]) not in usual
     ]
