@@ -47,6 +47,8 @@ _ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "llama": gguf.MODEL_ARCH.LLAMA,
+    "gemma3": gguf.MODEL_ARCH.GEMMA3,
+    "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
 }
 _KEYS = {
     "num_hidden_layers": "block_count",
@@ -57,6 +59,7 @@ _KEYS = {
     "num_key_value_heads": "head_count_kv",
     "rms_norm_eps": "layer_norm_rms_eps",
     "rope_theta": "rope_freq_base",
+    "sliding_window": "sliding_window",
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
@@ -99,10 +102,14 @@ def gguf_of(model: str, file_type: str) -> Path:
     return path
 
 
-def gguf_of_blocks(config: dict[str, Any], block_type: str, path: Path) -> Path:
-    """Every matrix is drawn from blocks of this type."""
-    kind = _Type[block_type]
-    return _write(path, config, _made_up_vocabulary(config), _random_blocks(config, lambda name: kind))
+def gguf_of_blocks(config: dict[str, Any], block_type: str, path: Path, *, experts_type: str = "") -> Path:
+    """Every matrix is drawn from blocks of this type, or for Q4_K_M from that mixture's."""
+
+    def type_of(name: str) -> _Type:
+        return _Type[experts_type if experts_type and ".experts." in name else block_type]
+
+    tensors = _random_q4_k_m(config) if block_type == "Q4_K_M" else _random_blocks(config, type_of)
+    return _write(path, config, _made_up_vocabulary(config), tensors)
 
 
 def gguf_copy(checkpoint: Path, file_type: str, folder: Path, *, pure: bool = False) -> Path:
@@ -153,13 +160,12 @@ def _halves(checkpoint: Path, config: dict[str, Any]) -> Stored:
 def _random_q4_k_m(config: dict[str, Any]) -> Stored:
     """As llama.cpp mixes it: Q6_K for the head, and for the values and the MLP's output in half of the layers."""
     num_layers = config["num_hidden_layers"]
+    head = "model.embed_tokens.weight" if config.get("tie_word_embeddings") else "lm_head.weight"
     edge = num_layers // 8
     wider = [layer for layer in range(num_layers) if not edge <= layer < 7 * num_layers // 8 or (layer - edge) % 3 == 2]
 
     def type_of(name: str) -> _Type:
-        is_wider = name == "lm_head.weight" or (
-            re.search("v_proj|down_proj", name) and int(name.split(".")[2]) in wider
-        )
+        is_wider = name == head or (re.search("v_proj|down_proj", name) and int(name.split(".")[2]) in wider)
         return _Type.Q6_K if is_wider else _Type.Q4_K
 
     return _random_blocks(config, type_of)
@@ -167,24 +173,25 @@ def _random_q4_k_m(config: dict[str, Any]) -> Stored:
 
 @cache
 def _pool_of(kind: _Type) -> NDArray[np.uint8]:
-    """Rows of 256 random weights, from llama.cpp's quantiser."""
+    """Blocks of random weights, from llama.cpp's quantiser."""
     quantize = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
     quantize.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     num_values, num_bytes = gguf.GGML_QUANT_SIZES[kind]
     values, importance = _noise(np.random.default_rng(0), "", (4096, 256)), np.ones(256, np.float32)
     pool = np.empty((len(values), 256 // num_values * num_bytes), np.uint8)
     quantize(kind, values.ctypes.data, pool.ctypes.data, 0, *values.shape, importance.ctypes.data)
-    return pool
+    return pool.reshape(-1, num_bytes)
 
 
 def _random_blocks(config: dict[str, Any], type_of: Callable[[str], _Type]) -> Stored:
     rng = np.random.default_rng(0)
     for name, shape in _shapes(config).items():
-        if len(shape) == 1 or name.endswith("mlp.gate.weight"):
+        if len(shape) == 1 or name.endswith(("mlp.gate.weight", "router.weight", ".bias")):
             yield name, _noise(rng, name, shape), None
             continue
         pool = _pool_of(kind := type_of(name))
-        yield name, pool[rng.integers(0, len(pool), (*shape[:-1], shape[-1] // 256))].reshape(*shape[:-1], -1), kind
+        num_blocks = shape[-1] // gguf.GGML_QUANT_SIZES[kind][0]
+        yield name, pool[rng.integers(0, len(pool), (*shape[:-1], num_blocks), np.int32)].reshape(*shape[:-1], -1), kind
 
 
 Vocabulary = tuple[str, list[str], list[str]]  # the split's name, the tokens and the merges
@@ -221,7 +228,8 @@ def _write(path: Path, config: dict[str, Any], vocabulary: Vocabulary, tensors: 
     writer.add_token_merges(vocabulary[2])
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, values, kind in tensors:
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values, raw_dtype=kind)
+        stored = names.get_name(name + ".weight" * name.endswith("sinks"), try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(stored, values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

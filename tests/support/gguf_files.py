@@ -12,7 +12,20 @@ from support.checkpoints import END_OF_TEXT, PLAIN_TOKENS, SPECIAL_TOKENS, VOCAB
 
 Type = gguf.GGMLQuantizationType
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}  # holds K blocks
-_ARCHITECTURES = {"gpt_neox": "gptneox", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
+_ARCHITECTURES = {
+    "gpt_neox": "gptneox",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "granitemoehybrid": "granitehybrid",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+}
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
+_OFFSET_NORMS = ("qwen3next", "qwen35", "qwen35moe", "gemma2", "gemma3")
 _KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -31,6 +44,21 @@ _KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "mamba_d_conv": "ssm.conv_kernel",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_n_heads": "ssm.time_step_rank",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "sliding_window": "attention.sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "top_k_experts": "expert_used_count",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
 }
 
 
@@ -70,12 +98,12 @@ def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}
         values, kind = flat[where], Type.F32
         if name.endswith("ssm_a"):
             values = -np.exp(values)
-        elif "linear_key_head_dim" in config and name.endswith("norm.weight") and "ssm_norm" not in name:
+        elif architecture in _OFFSET_NORMS and name.endswith("norm.weight") and "ssm_norm" not in name:
             values = values + 1
-        elif values.ndim > 1 and not re.search("gate_inp|conv1d", name):
+        elif values.ndim > 1 and not re.search(r"gate_inp|conv1d|ssm_d$|ssm_norm|\.bias", name):
             kind = choose_type(name)
             try:
-                values = gguf.quantize(values, kind)
+                values = gguf.quantize(np.ascontiguousarray(values), kind)
             except NotImplementedError:
                 values = random_blocks(kind, values.shape, seed)
             flat[where] = gguf.dequantize(values, kind)
@@ -84,9 +112,9 @@ def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}
                 writer.add_tensor(name.replace(".weight", ".scale"), factors)
                 writer.add_tensor(name.replace(".weight", ".input_scale"), 3 * factors)
                 flat[where] *= factors[: len(values) if values.ndim == 3 else 1].reshape(-1, *[1] * (values.ndim - 1))
-        writer.add_tensor(name, values, raw_dtype=kind)
-    if config["rope_parameters"].get("rope_type") == "llama3":
-        writer.add_tensor("rope_freqs.weight", _llama3_divisors(source))
+        writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
+    for name, divisors in _rope_tensors(source, config).items():
+        writer.add_tensor(f"{name}.weight", np.float32(divisors))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -96,6 +124,29 @@ def write_gguf(source, folder, choose_type=lambda name: Type.F32, *, metadata={}
         decoded, lambda tensors: tensors.update({name: torch.tensor(flat[where]) for name, where in places.items()})
     )
     return min(folder.glob(f"{stem}*.gguf")), decoded
+
+
+def _rope_tensors(source, config):
+    rope = _global_rope(config)
+    if rope.get("rope_type") == "longrope":
+        return {f"rope_factors_{name}": rope[f"{name}_factor"] for name in ("short", "long")}
+    if rope.get("rope_type") == "proportional":
+        half = _gemma4_heads(config)[-1]["head_dim"] // 2
+        return {"rope_freqs": np.where(np.arange(half) < half * rope["partial_rotary_factor"], 1, 1e30)}
+    return {"rope_freqs": _llama3_divisors(source)} if rope.get("rope_type") == "llama3" else {}
+
+
+def _head_dim(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _global_rope(config):
+    return config["rope_parameters"].get("full_attention", config["rope_parameters"])
+
+
+def _gemma4_heads(config):
+    own = {int(index): fields for index, fields in config["per_layer_config"].items()}
+    return [config | own.get(index, {}) for index in range(config["num_hidden_layers"])]
 
 
 def _llama3_divisors(source):
@@ -108,18 +159,40 @@ def _llama3_divisors(source):
 
 
 def _metadata(architecture, config):
-    rope = config["rope_parameters"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    rope = _global_rope(config)
     values = {new: config[old] for old, new in _KEYS.items() if old in config}
     values["rope.freq_base"] = float(rope["rope_theta"])
-    values["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    values["rope.dimension_count"] = int(_head_dim(config) * rope.get("partial_rotary_factor", 1))
     if rope.get("rope_type") in ("yarn", "linear"):
         values |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
         values["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if "linear_key_head_dim" in config:
         values["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         values["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config["layer_types"]]
+    values |= _family_metadata(architecture, config)
     return {f"{architecture}.{key}": value for key, value in values.items()}
+
+
+def _family_metadata(architecture, config):
+    rope, kinds, values = config["rope_parameters"], config.get("layer_types"), {}
+    if architecture == "mistral3":
+        values["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        values["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+    if architecture == "granitehybrid":
+        values["ssm.inner_size"] = config["mamba_expand"] * config["hidden_size"]
+        values["attention.head_count_kv"] = [config["num_key_value_heads"] * ("full" in kind) for kind in kinds]
+        values["rope.scaling.finetuned"] = config["position_embedding_type"] == "rope"
+    if "sliding_attention" in rope:
+        values["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
+    if architecture == "gemma4":
+        layers, first_shared = _gemma4_heads(config), len(kinds) - config["num_kv_shared_layers"]
+        factors = [1 + (config["use_double_wide_mlp"] and index >= first_shared) for index in range(len(kinds))]
+        values["feed_forward_length"] = [config["intermediate_size"] * factor for factor in factors]
+        values["attention.sliding_window_pattern"] = ["sliding" in kind for kind in kinds]
+        values["attention.head_count_kv"] = [layer["num_key_value_heads"] for layer in layers]
+        values["attention.key_length_swa"] = config["head_dim"]
+        values["attention.key_length"] = values["rope.dimension_count"] = layers[-1]["head_dim"]
+    return values
 
 
 def _tokenizer(source):
@@ -146,6 +219,9 @@ def _converted(architecture, config, tensors):
             name = expert[1] + expert[3]
             tensor = np.stack([tensors[f"{expert[1]}.{index}{expert[3]}"] for index in range(count)])
         name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
+        if parts := _unmapped(architecture, config, name, tensor):
+            result |= {f"blk.{name.split('.')[2]}.{part}": values for part, values in parts.items()}
+            continue
         if name.endswith("experts.gate_up_proj"):
             result[f"blk.{name.split('.')[2]}.ffn_gate_up_exps.weight"] = tensor
             continue
@@ -155,14 +231,40 @@ def _converted(architecture, config, tensors):
     return result
 
 
+def _unmapped(architecture, config, name, tensor):
+    """The tensors of a layer that the converter names by itself."""
+    rest = name.split(".", 3)[-1]
+    if rest.endswith("input_linear.weight"):
+        suffix = "_exps" if tensor.ndim == 3 else "_shexp" * bool(config["num_local_experts"])
+        return dict(zip((f"ffn_gate{suffix}.weight", f"ffn_up{suffix}.weight"), np.split(tensor, 2, -2), strict=True))
+    if rest == "shared_mlp.output_linear.weight" and not config["num_local_experts"]:
+        return {"ffn_down.weight": tensor}
+    if architecture == "gpt-oss" and "experts" in rest:
+        suffix, tensor = ("bias", tensor) if tensor.ndim == 2 else ("weight", tensor.swapaxes(1, 2))
+        parts = {"down": tensor} if "down" in rest else {"gate": tensor[:, ::2], "up": tensor[:, 1::2]}
+        return {f"ffn_{part}_exps.{suffix}": values for part, values in parts.items()}
+    if rest.startswith("mamba.") and rest.endswith(("A_log", "D", "norm.weight")):
+        stored = {"mamba.A_log": "ssm_a", "mamba.D": "ssm_d"}.get(rest, "ssm_norm.weight")
+        return {stored: tensor.reshape(config["mamba_n_groups"], -1) if "norm" in rest else tensor[:, None]}
+    if expert := re.fullmatch(r"block_sparse_moe\.experts\.w(\d)\.weight", rest):
+        return {f"ffn_{('gate', 'down', 'up')[int(expert[1]) - 1]}_exps.weight": tensor}
+    names = {
+        "self_attn.sinks": "attn_sinks.weight",
+        "layer_scalar": "layer_output_scale.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+    }
+    return {names[rest]: tensor} if rest in names else {}
+
+
 def _swapped(tensor, *shape):
     """Rows [..., a, b, c] in the order [..., b, a, c]."""
     return tensor.reshape(*shape, *tensor.shape[1:]).swapaxes(len(shape) - 3, len(shape) - 2).reshape(tensor.shape)
 
 
 def _rearranged(architecture, config, name, tensor):
-    if architecture == "llama" and re.search("[qk]_proj", name):
-        tensor = _swapped(tensor, -1, 2, config["head_dim"] // 2, 1)
+    if architecture in _PERMUTED and re.search("[qk]_proj", name):
+        tensor = _swapped(tensor, -1, 2, _head_dim(config) // 2, 1)
     elif "query_key_value" in name:
         tensor = _swapped(tensor, config["num_attention_heads"], 3, -1)
     elif "conv1d" in name or "shared_expert_gate" in name:
