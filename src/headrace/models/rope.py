@@ -50,16 +50,18 @@ class Rotary:
     # It goes to other processes, so it cannot be a closure.
     dynamic: Callable[[int], tuple[float, ...]] | None = None
     dual_chunk: DualChunk | None = None
-    is_bounded: bool = False  # by its context, even with `dynamic`
+    # LongRoPE's short frequencies fail beyond the trained length, so `dynamic` gets the most that a request can reach.
+    is_long_rope: bool = False
 
     @property
     def extends(self) -> bool:
         """Whether the model is meant to run beyond its configured context."""
-        return bool(self.dynamic or self.dual_chunk) and not self.is_bounded
+        return bool(self.dynamic or self.dual_chunk) and not self.is_long_rope
 
-    def for_prompt(self, length: int) -> tuple[tuple[float, ...], str]:
+    def for_prompt(self, length: int, max_tokens: int = 0) -> tuple[tuple[float, ...], str]:
         """A request's own frequencies, and what two requests must agree on to share cached keys."""
-        frequencies = self.dynamic(length) if self.dynamic else ()
+        reach = length + max(0, max_tokens - 1) * self.is_long_rope  # the last token is never read
+        frequencies = self.dynamic(reach) if self.dynamic else ()
         scaled = self.dual_chunk and 0 < self.dual_chunk.trained_length < length
         return frequencies, f"{frequencies} {length if scaled else 0}" if frequencies or scaled else ""
 
@@ -172,7 +174,7 @@ def _long_rope(rope: Fields, head_dim: int, base: float, width: int, context: in
     factor = max(1, rope.positive("factor", context / trained))
     magnitude = rope.positive("attention_factor", math.sqrt(1 + math.log(factor) / math.log(max(2, trained))))
     dynamic = partial(_beyond, trained, long)
-    return Rotary(head_dim, base, Rotation(short, (), magnitude), context, dynamic, is_bounded=True)
+    return Rotary(head_dim, base, Rotation(short, (), magnitude), context, dynamic, is_long_rope=True)
 
 
 def _beyond(trained: int, frequencies: tuple[float, ...], length: int) -> tuple[float, ...]:
