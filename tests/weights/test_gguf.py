@@ -181,7 +181,7 @@ def test_split_files_folders_and_types(tiny, file):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "gemma3"}, "general.architecture.*'gemma3'"),
+        ({"general.architecture": "rwkv7"}, "general.architecture.*'rwkv7'"),
         ({"general.type": "adapter"}, "'adapter'"),
         ({"qwen2.attention.head_count": None}, "qwen2.attention.head_count"),
         ({"qwen2.block_count": 3}, "lacks the tensors"),

@@ -111,19 +111,20 @@ class InputProcessor:
         self.model.task.require("generate")
         return settings
 
-    def request(self, prompt: Prompt, *, pooling: Pooling | None = None) -> Request:
-        """The part of a request that its prompt decides."""
+    def request(self, prompt: Prompt, *, pooling: Pooling | None = None, max_tokens: int = 0) -> Request:
+        """The part of a request that its prompt and its length decide."""
         self._check_length(len(prompt.token_ids))
         if self.model.lacks_head and not self._adapter:
             raise RequestError("This checkpoint has no classification head. Choose an adapter that brings one.")
         adapter, shift = self._adapter, self._num_virtual_tokens
-        frequencies, scaling = self.model.rotary.for_prompt(shift + len(prompt.token_ids))
+        length = shift + len(prompt.token_ids)
+        frequencies, scaling = self.model.rotary.for_prompt(length, min(max_tokens, self.max_model_len - length))
         leading = [position for position in range(shift) for _ in range(3)] if prompt.coordinates else []
         token_ids = self.prompts.token_ids(prompt.token_ids)  # a tokenizer may have more tokens than its model
         return Request(
             id=self.new_id(),
             prompt_token_ids=[0] * shift + token_ids,
-            max_tokens=0,
+            max_tokens=max_tokens,
             cache_salt=f"{self._tenant}|{scaling}|{adapter.ref.digest if adapter else ''}|{prompt.cache_salt}",
             priority=self._priority,
             pooling=pooling and replace(pooling, positions=tuple(shift + position for position in pooling.positions)),
@@ -156,7 +157,8 @@ class InputProcessor:
             params = replace(params, stop=None) if params.stop else params
         if params.prompt_logprobs is not None and not prompt.has_token_ids:
             raise RequestError("prompt_logprobs needs the prompt's tokens. Add prompt_token_ids beside prompt_embeds.")
-        base = self.request(prompt)
+        max_tokens = self.max_model_len if params.max_tokens is None else min(params.max_tokens, self.max_model_len)
+        base = self.request(prompt, max_tokens=max_tokens)
         end_ids = tokenization.end_ids | prompt.end_ids | (tokenization.chat_end_ids if prompt.is_chat else set())
         if params.ignore_eos:
             end_ids = frozenset()
@@ -164,7 +166,6 @@ class InputProcessor:
         sampling = replace(settings.sampling, seed=seed)
         first = replace(
             base,
-            max_tokens=self.max_model_len if params.max_tokens is None else min(params.max_tokens, self.max_model_len),
             sampling=sampling,
             min_tokens=min(params.min_tokens, self.max_model_len),
             end_ids=end_ids | stop_ids,

@@ -8,7 +8,7 @@ from headrace.models.blocks import Trunk
 from headrace.models.config import Fields
 from headrace.program.builder import Builder
 from headrace.program.ops import CacheNumber
-from headrace.text.tokenizer_files import BareVocabulary
+from headrace.text.vocabulary_files import BareVocabulary
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.naming import USUAL_NAMING, Naming
 from headrace.weights.tensorrt import Variant

@@ -53,7 +53,7 @@ def _gguf_config(settings: Settings) -> dict[str, Any]:
     """Most files were converted before there was a key for `truncate`, which every published model turns off."""
     return {
         "layer_types": settings.window_kinds(2),
-        "rope_scaling": {"truncate": settings.values.get("rope.scaling.yarn_truncate", False)},
+        "rope_parameters": {"truncate": settings.values.get("rope.scaling.yarn_truncate", False)},
     }
 
 

@@ -56,7 +56,7 @@ def _restore(layer: Layer) -> None:
     if "ssm_a" in layer.tensors:
         layer.restore_recurrence()
         layer.flatten("ssm_a", "ssm_d", "ssm_norm.weight")
-    if layer.config["model_type"] != "granite":
+    if "shared_intermediate_size" in layer.config:
         for suffix in ("", "_shexp"):
             layer.join("shared_mlp.input_linear", f"ffn_gate{suffix}", f"ffn_up{suffix}")
             layer.join("shared_mlp.output_linear", f"ffn_down{suffix}")

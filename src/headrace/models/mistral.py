@@ -60,7 +60,7 @@ class Mixtral(Mistral):
 
 def _gguf_config(settings: Settings) -> dict[str, Any]:
     keys = {"attention.temperature_scale": "llama_4_scaling_beta", "rope.scaling.yarn_log_multiplier": "mscale_all_dim"}
-    return {"rope_scaling": {"mscale": 1} | settings.renamed(keys)}
+    return {"rope_parameters": {"mscale": 1} | settings.renamed(keys)}
 
 
 _GGUF = Architecture(

@@ -43,21 +43,15 @@ class Phi3(Mistral):
 
 
 def _gguf_config(settings: Settings) -> dict[str, Any]:
-    factors = {f"{name}_factor": settings.vector(f"rope_factors_{name}.weight") for name in ("short", "long")}
-    magnitude = settings.renamed({"rope.scaling.attn_factor": "attention_factor"})
-    if magnitude and not any(factors.values()):
-        settings.check.refuse("rope.scaling.attn_factor", magnitude["attention_factor"], "absent without LongRoPE")
     return {
         "sliding_window": settings.values.get("attention.sliding_window") or None,
         "original_max_position_embeddings": settings.values.get("rope.scaling.original_context_length", 4096),
-        "rope_scaling": {"rope_type": "longrope", **factors, **magnitude} if any(factors.values()) else None,
     }
 
 
 _GGUF = Architecture(
     "phi3",
     "phi3",
-    honours=("rope.scaling.attn_factor",),
     config=_gguf_config,
     tensor_names=DECODER_NAMES | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     restore=lambda layer: layer.join("attn_qkv", "attn_q", "attn_k", "attn_v"),

@@ -106,7 +106,7 @@ class Architecture:
     # From the keys of settings to the fields of config.json, beyond those that every architecture has.
     fields: Mapping[str, str] = field(default_factory=dict)
     honours: tuple[str, ...] = ()  # keys that others refuse, and that `config` reads
-    # Fields that take more than a new name. They overrule all others.
+    # Fields that take more than a new name. They overrule all others, but rope_parameters are added to the usual ones.
     config: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
     # From a tensor's name or stem to the original one. "blk" is the scope of the layers.
     tensor_names: Mapping[str, str] = field(default_factory=DECODER_NAMES.copy)

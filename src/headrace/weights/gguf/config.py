@@ -69,7 +69,8 @@ def original_config(contents: Contents, architecture: Architecture) -> dict[str,
     }
     if "num_experts" in config:
         config |= _expert_sizes(contents)
-    config |= architecture.config(settings)
+    own = architecture.config(settings)
+    config |= {**own, "rope_parameters": config["rope_parameters"] | own.get("rope_parameters", {})}
     if (pooling := settings.size("pooling_type", 0, low=0)) and "architectures" not in config:  # not a classifier
         if pooling not in _POOLING:
             settings.check.refuse("pooling_type", pooling, "1, 2 or 3 (load a reranker from its original checkpoint)")
@@ -83,9 +84,8 @@ def sampling_defaults(contents: Contents) -> dict[str, Any]:
 
 
 def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: Architecture) -> None:
-    neutral = {
-        key: usual for key, usual in _NEUTRAL.items() if key not in (*architecture.fields, *architecture.honours)
-    }
+    honoured = [*architecture.fields, *architecture.honours, *["rope.scaling.attn_factor"] * _has_long_rope(settings)]
+    neutral = {key: usual for key, usual in _NEUTRAL.items() if key not in honoured}
     unusual = [
         f"{settings.name}.{key}" for key, usual in neutral.items() if settings.values.get(key, usual[0]) not in usual
     ]
@@ -110,7 +110,16 @@ def _rope(settings: Settings, head_dim: int) -> dict[str, Any]:
         rope["mrope_section"] = sections[:3]
     if divisors := settings.vector("rope_freqs.weight"):
         rope["frequency_divisors"] = divisors
+    if _has_long_rope(settings):
+        rope |= {f"{name}_factor": settings.vector(f"rope_factors_{name}.weight") for name in ("short", "long")}
+        rope |= {"rope_type": "longrope", "attention_factor": settings.values.get("rope.scaling.attn_factor", 1)}
+    elif kind == "longrope":
+        settings.check.refuse("rope.scaling.type", kind, "another in a file without rope_factors_long.weight")
     return rope
+
+
+def _has_long_rope(settings: Settings) -> bool:
+    return "rope_factors_long.weight" in settings.tensors or "rope_factors_short.weight" in settings.tensors
 
 
 def _expert_sizes(contents: Contents) -> dict[str, Any]:
