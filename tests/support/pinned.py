@@ -114,6 +114,17 @@ def packed(folder, *, bits, group_size, symmetric):
     return compressed_tensors(folder, "pack-quantized", weights, module)
 
 
+def mxfp4(folder, config):
+    tensors = seeded.tensors_of(config)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, inputs, outputs = tensors.pop(name).shape
+        blocks = seeded.random_array(name, (count, outputs, inputs // 32, 17), np.uint8)
+        tensors |= {f"{name}_blocks": blocks[..., 1:], f"{name}_scales": 120 + blocks[..., 0] % 4}
+    config = config | {"quantization_config": {"quant_method": "mxfp4"}}
+    with load(seeded.write_checkpoint(folder, config, tensors)) as llm:
+        return generating(llm)
+
+
 def gguf_file(folder, config, type_name, **options):
     with load(seeded.write_gguf(folder, config | seeded.WIDE, type_name), **options) as llm:
         return generating(llm)
@@ -165,6 +176,34 @@ NEOX = family("gpt_neox", UNGROUPED)
 QWEN3_MOE = family("qwen3_moe", EXPERTS, norm_topk_prob=True)
 WIDE_MOE = QWEN3_MOE | {"num_experts": 3, "moe_intermediate_size": 256}
 QWEN3_NEXT = family("qwen3_next", HYBRID, EXPERTS, SHARED)
+SLIDING = {"sliding_window": 45}
+IN_TURN = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
+LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 96}
+MULTIPLIERS = {
+    "embedding_multiplier": 5,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 24}
+GRANITE4 = family("granitemoehybrid", MULTIPLIERS, LOCAL_EXPERTS, MAMBA, shared_intermediate_size=88)
+GEMMA4 = family(
+    "gemma4_text",
+    SLIDING,
+    num_hidden_layers=4,
+    layer_types=IN_TURN["layer_types"] * 2,
+    num_kv_shared_layers=2,
+    global_head_dim=64,
+    hidden_size_per_layer_input=32,
+    vocab_size_per_layer_input=seeded.VOCAB_SIZE,
+    enable_moe_block=True,
+    num_experts=3,
+    top_k_experts=2,
+    moe_intermediate_size=40,
+    final_logit_softcapping=4,
+)
+GPT_OSS = family("gpt_oss", SLIDING, LOCAL_EXPERTS, swiglu_limit=1.5)
+LONG_ROPE = rope("longrope", short_factor=[1.25] * 10, long_factor=list(range(1, 11))) | TRAINED
 FP8 = {"quant_method": "fp8"}
 HIDDEN = seeded.SIZES["hidden_size"]
 
@@ -191,6 +230,20 @@ CASES = {
     "qwen3_next": case(floats, QWEN3_NEXT),
     "qwen3_5": case(multimodal, "qwen3_5", family("qwen3_5_text", HYBRID)),
     "qwen3_5_moe": case(multimodal, "qwen3_5_moe", family("qwen3_5_moe_text", HYBRID, EXPERTS, SHARED)),
+    "mistral": case(floats, family("mistral", SLIDING)),
+    "ministral": case(floats, family("ministral", IN_TURN)),
+    "ministral3": case(floats, family("ministral3", rope("yarn", factor=4.0, llama_4_scaling_beta=0.3, **TRAINED))),
+    "mixtral": case(floats, family("mixtral", LOCAL_EXPERTS)),
+    "phi3": case(floats, family("phi3", LONG_ROPE, partial_rotary_factor=0.5)),
+    "smollm3": case(floats, family("smollm3", no_rope_layers=[1, 0], tie_word_embeddings=True)),
+    "granite": case(floats, family("granite", MULTIPLIERS)),
+    "granitemoe": case(floats, family("granitemoe", MULTIPLIERS, LOCAL_EXPERTS)),
+    "granitemoehybrid": case(floats, GRANITE4),
+    "gemma2": case(floats, family("gemma2", SLIDING, query_pre_attn_scalar=9, attn_logit_softcapping=3)),
+    "gemma3": case(floats, family("gemma3_text", IN_TURN, rope("linear", factor=8.0))),
+    "gemma4": case(floats, GEMMA4),
+    "gpt_oss": case(floats, GPT_OSS),
+    "gpt_oss-mxfp4": case(mxfp4, GPT_OSS),
     # Positions.
     "rope-linear": case(floats, QWEN2 | rope("linear", factor=3.0)),
     "rope-dynamic": case(floats, QWEN3 | rope("dynamic", factor=4.0) | {"max_position_embeddings": 64}),
@@ -234,6 +287,8 @@ CASES = {
     "int4": case(floats, QWEN2, stored=ml_dtypes.bfloat16, quantization="int4"),
     "int4-gpt_neox": case(floats, NEOX, quantization="int4"),
     "int4-qwen3_next": case(floats, QWEN3_NEXT, quantization="int4"),
+    "int4-granitemoehybrid": case(floats, GRANITE4, quantization="int4"),
+    "int4-gemma4": case(floats, GEMMA4, quantization="int4"),
     # Quantised checkpoints.
     **{f"gguf-{name}": case(gguf_file, LLAMA, name) for name in seeded.GGUF_EXPONENTS},
     "gguf-float32-activations": case(gguf_file, QWEN2, "Q4_K", dtype="float32"),

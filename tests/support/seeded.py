@@ -15,6 +15,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from support import seeded_decoders
+
 VOCAB_SIZE = 523
 SIZES = {
     "vocab_size": VOCAB_SIZE,
@@ -51,7 +53,7 @@ def tensor(name, shape):
         return noise * np.float32(2 / math.sqrt(shape[-1]))
     if name.endswith("A_log"):
         return noise - 5  # a slow decay, so that a state lasts for many tokens
-    return noise / 2 + name.endswith("weight")
+    return noise / 2 + name.endswith(("weight", "layer_scalar", "router.scale", "per_expert_scale"))
 
 
 def write_checkpoint(folder, config, tensors):
@@ -75,6 +77,8 @@ def write_tokenizer(folder):
 def tensors_of(config, dtype=np.float32):
     """All the tensors of a language model with this config."""
     find_shapes = {"gpt_neox": _neox_shapes, "qwen": _first_qwen_shapes}.get(config["model_type"], _decoder_shapes)
+    if config["model_type"] in seeded_decoders.LAYERS:
+        find_shapes = seeded_decoders.shapes_of
     return {name: tensor(name, shape).astype(dtype) for name, shape in find_shapes(config).items()}
 
 

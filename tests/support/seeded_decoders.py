@@ -92,7 +92,11 @@ def _gemma4(config, index):
     if count := config.get("num_experts"):
         ffn = config["moe_intermediate_size"]
         shapes |= {"experts.gate_up_proj": (count, 2 * ffn, hidden), "experts.down_proj": (count, hidden, ffn)}
-        shapes |= {"router.proj.weight": (count, hidden), "router.scale": (hidden,), "router.per_expert_scale": (count,)}
+        shapes |= {
+            "router.proj.weight": (count, hidden),
+            "router.scale": (hidden,),
+            "router.per_expert_scale": (count,),
+        }
         shapes |= _norms(hidden, "pre_feedforward_layernorm_2", *(f"post_feedforward_layernorm_{n}" for n in (1, 2)))
     return shapes | {"layer_scalar": (1,)}
 

@@ -35,7 +35,8 @@ class Gemma4(Gemma3):
 
     @property
     def is_bidirectional(self) -> bool:
-        return self.fields.get("use_bidirectional_attention") == "all"
+        name = "use_bidirectional_attention"  # "vision" is among an image's tokens only
+        return self.fields.check.choice(name, self.fields.get(name, "vision"), ("all", "vision")) == "all"
 
     def embed(self, model: Builder, table: Weight) -> Value:
         model.skip("*embed_vision.*", "*embed_audio.*", "*vision_embedder.*")

@@ -1,6 +1,6 @@
 """Llama."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from headrace.models.decoder import Decoder
 from headrace.models.family import Family
@@ -10,7 +10,7 @@ from headrace.weights.tensorrt import DECODER_FIELDS, Variant
 
 
 class Llama(Decoder):
-    layer_kinds = ("full_attention",)
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)
     defaults = {
         "vocab_size": 32000,
         "hidden_size": 4096,
