@@ -112,7 +112,7 @@ def _rope(settings: Settings, head_dim: int) -> dict[str, Any]:
         rope["frequency_divisors"] = divisors
     if _has_long_rope(settings):
         rope |= {f"{name}_factor": settings.vector(f"rope_factors_{name}.weight") for name in ("short", "long")}
-        rope |= {"rope_type": "longrope", "attention_factor": settings.values.get("rope.scaling.attn_factor", 1)}
+        rope |= {"rope_type": "longrope", "attention_factor": settings.values.get("rope.scaling.attn_factor")}
     elif kind == "longrope":
         settings.check.refuse("rope.scaling.type", kind, "another in a file without rope_factors_long.weight")
     return rope
