@@ -61,6 +61,16 @@ def test_a_conversation_with_a_key_settings_and_reasoning(server, page):
     expect(page.get_by_label("Message", exact=True)).to_have_value("x" * 2000)
 
 
+def test_tokens_that_arrive_together_are_drawn_together(server, page):
+    chunk = {"choices": [{"delta": {"content": "a"}}], "usage": {"completion_tokens": 5000}}
+    stream = f"data: {json.dumps(chunk)}\n\n" * 5000 + "data: [DONE]\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=stream, content_type="text/event-stream"))
+    page.goto(server.url)
+    send(page, "Hi")
+    expect(page.locator(".content")).to_have_text("a" * 5000)
+    assert page.locator(".content").evaluate("content => content.childNodes.length") < 500
+
+
 def test_stop_frees_the_request(slow_model, page):
     endless = {"logit_bias": {"97": 100}}
     page.route(

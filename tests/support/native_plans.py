@@ -60,7 +60,7 @@ class RandomPlan:
                 prompt_length=call.size(500),
                 frequencies=[call.random() for _ in range(self.num_frequencies * call.flag())],
                 coordinates=call.choices(range(1 << 26), k=3 * length * call.flag()),
-                embeddings=call.floats(num_given, self.input_width).tobytes(),
+                **{"inputs" if self.needs_input else "embeddings": call.floats(num_given, self.input_width).tobytes()},
                 state_slot=len(chunks),
                 state_source=call.randint(-1, len(chunks)),
                 state_snapshot=call.randint(-1, len(chunks)),

@@ -2,6 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const settings = byId("settings").elements;
 const NUMBERS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens", "seed"];
+const MIN_PAUSE_MS = 30; // between two drawings of a reply
 
 let history = [];
 let running = null; // the AbortController of the reply that is being written
@@ -80,21 +81,42 @@ function following(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+// Drawing lays the whole reply out again. Doing that for each token of a fast stream would leave no time for a click
+// on Stop, so tokens gather between drawings, and a drawing is followed by a pause several times as long.
 async function write(reply, response) {
   const part = (selector) => reply.querySelector(selector);
+  const unseen = { reasoning: "", content: "", speed: "" };
   let firstTokenAt = null;
-  for await (const { choices, usage } of chunksOf(response)) {
-    if (!choices.length) continue;
-    const { delta, finish_reason: reason } = choices[0];
-    firstTokenAt ??= performance.now();
-    const seconds = (performance.now() - firstTokenAt) / 1000;
-    const rate = seconds > 0.001 ? ` · ${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
+  let timer = null;
+  let pause = 0;
+  const draw = () => {
+    const started = performance.now();
     following(() => {
-      if (delta.reasoning) part("details").hidden = false;
-      part(".reasoning").append(delta.reasoning ?? "");
-      part(".content").append(delta.content ?? "");
-      part(".speed").textContent = `${usage.completion_tokens} tokens${rate}${reason === "length" ? " · cut at the limit" : ""}`;
+      if (unseen.reasoning) part("details").hidden = false;
+      for (const name of ["reasoning", "content"]) if (unseen[name]) part(`.${name}`).append(unseen[name]);
+      part(".speed").textContent = unseen.speed;
     });
+    unseen.reasoning = unseen.content = "";
+    timer = null;
+    pause = Math.max(MIN_PAUSE_MS, 4 * (performance.now() - started));
+  };
+  try {
+    for await (const { choices, usage } of chunksOf(response)) {
+      if (!choices.length) continue;
+      const { delta, finish_reason: reason } = choices[0];
+      firstTokenAt ??= performance.now();
+      const seconds = (performance.now() - firstTokenAt) / 1000;
+      const rate = seconds > 0.001 ? ` · ${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
+      unseen.reasoning += delta.reasoning ?? "";
+      unseen.content += delta.content ?? "";
+      unseen.speed = `${usage.completion_tokens} tokens${rate}${reason === "length" ? " · cut at the limit" : ""}`;
+      timer ??= setTimeout(draw, pause);
+    }
+  } finally {
+    if (timer !== null) {
+      clearTimeout(timer);
+      draw();
+    }
   }
 }
 
