@@ -58,6 +58,8 @@ def folder(tmp_path_factory):
     for name in ("sample.txt", "other.txt", "prompts.txt"):
         (folder / name).write_text(PROSE)
     (folder / "requests.jsonl").write_text('{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "A"}}')
+    (folder / "reviews.csv").write_text('id,review\n1,"Oslo was cold, but lovely."\n')
+    (folder / "schema.json").write_text('{"properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}')
     return folder
 
 

@@ -132,6 +132,16 @@ def test_a_config_file_s_values_are_read_as_typed(tmp_path):
     assert (flags["revision"], flags["enable_lora"], flags["hf_overrides"]) == ("12e3", True, '{"a": 1.5}')
 
 
+def test_a_config_file_as_people_write_it(tmp_path):
+    path = tmp_path / "flags.yaml"
+    flags = serve_flags(path, "```yaml\n--port: 1\nno-enable-prefix-caching: True\n```\n")
+    assert (flags["port"], flags["enable_prefix_caching"]) == (1, False)
+    with pytest.raises(typer.BadParameter, match="'api-key' twice"):
+        serve_flags(path, "api-key: a\napi_key: b")
+    with pytest.raises(typer.BadParameter, match="no-break spaces"):
+        serve_flags(path, "port:\u00a01\nseed: 1")
+
+
 @pytest.mark.parametrize(
     "rest", ["", " []", " [~]", " #s3cret", " !s3cret", " *s3cret", ' "s3cret', " s3cret: x", "s3cret:"]
 )

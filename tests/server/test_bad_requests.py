@@ -108,6 +108,8 @@ def test_any_value_anywhere(server, route, data):
         (CHAT, {"messages": HI, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, 400, "'g'"),
         (CHAT, {"messages": HI, "response_format": {"type": "yaml"}}, 400, "yaml"),
         (CHAT, {"messages": HI, "chat_template": "{{ 1 }}"}, 400, "chat_template"),
+        ("/v1/files", {}, 404, "--batch-dir"),
+        ("/v1/batches/a/cancel", {}, 404, "--batch-dir"),
         ("/v1/absent", {}, 404, "no route"),
         ("/v1/models", {}, 405, "no route"),
     ],

@@ -11,6 +11,7 @@ from support.servers import HI, wait_for
 
 from headrace import OptionError
 from headrace.server.batch.input_file import BatchFile
+from headrace.server.batch.options import BatchOptions
 
 
 def command(folder, *flags):
@@ -91,23 +92,24 @@ def test_each_line_has_its_own_repeatable_seed(tiny, tmp_path):
     assert (first, len(set(first))) == (second, 3)
 
 
-def test_a_json_array_is_not_taken_for_prompts(tiny, tmp_path):
-    (tmp_path / "in").write_text(json.dumps([json.loads(request("a", prompt="x"))], indent=2))
-    assert "JSON Lines" in subprocess.run(command(tmp_path, tiny("qwen2")), capture_output=True, text=True).stderr
+def test_a_json_list_of_requests(tiny, qwen, tmp_path):
+    (tmp_path / "in").write_text(json.dumps([json.loads(request("a", prompt="x", temperature=0))], indent=2))
+    (row,) = run(tmp_path, tiny("qwen2"))
+    assert (row["custom_id"], row["response"]["body"]["choices"][0]["text"]) == ("a", complete(qwen, "x").text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_marks_encodings_and_line_endings(tmp_path, encoding, ending):
     (tmp_path / "in").write_bytes(ending.join(["café", "", " \t", "世\u2028界"]).encode(encoding))
-    with closing(BatchFile(tmp_path / "in", {}, chat=False)) as batch:
+    with closing(BatchFile(tmp_path / "in", {}, BatchOptions())) as batch:
         assert list(batch.lines()) == [(1, "café".encode()), (4, "世\u2028界".encode())]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_joined_files_have_a_mark_each(tmp_path, encoding):
     (tmp_path / "in").write_bytes(b"".join(text.encode(encoding) for text in ("é\r\n", "\n", "b\n")))
-    with closing(BatchFile(tmp_path / "in", {}, chat=False)) as batch:
+    with closing(BatchFile(tmp_path / "in", {}, BatchOptions())) as batch:
         assert list(batch.lines()) == [(1, "é".encode()), (3, b"b")]
 
 
@@ -134,4 +136,4 @@ def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
 def test_files_that_cannot_be_read(tmp_path, data, message):
     (tmp_path / "in").write_bytes(data)
     with pytest.raises(OptionError, match=message):
-        BatchFile(tmp_path / "in", {}, chat=False)
+        BatchFile(tmp_path / "in", {}, BatchOptions())

@@ -11,7 +11,7 @@ from headrace.core.checks import show
 from headrace.core.errors import OptionError
 from headrace.core.options import JSON_OPTIONS
 
-_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules")
+_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules", "--labels")
 _JSON_NAMES = (
     *JSON_OPTIONS,
     *("default_chat_template_kwargs", "compilation_config", "limit_mm_per_prompt"),

@@ -10,6 +10,7 @@ from headrace.cli.flags import OptionalModelArgument, dataclass_flags, engine_fl
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.core.sampling_params import SamplingParams
+from headrace.server.batch.options import BatchOptions
 from headrace.server.options import IGNORED_SERVER_OPTIONS, ServerOptions, ServiceOptions
 
 ModelOption = Annotated[str | None, typer.Option("--model", help="The model, as vLLM also takes it.")]
@@ -33,9 +34,11 @@ def serve(
 @engine_flags
 @sampling_flags
 @dataclass_flags(ServiceOptions, "service", "Requests", ignored=IGNORED_SERVER_OPTIONS)
+@dataclass_flags(BatchOptions, "batch", "Prompts and tables")
 def run_batch(
     input_file: Annotated[
-        Path, typer.Option("--input-file", "-i", help="Requests in OpenAI's batch format, or prompts.")
+        Path,
+        typer.Option("--input-file", "-i", help="Requests in OpenAI's batch format, or prompts in text, CSV or JSON."),
     ],
     output_file: Annotated[
         str,
@@ -45,21 +48,19 @@ def run_batch(
     ],
     model: OptionalModelArgument = None,
     model_option: ModelOption = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Send plain prompts as users' messages, not as raw text.")
-    ] = False,
     *,
+    batch: dict[str, Any],
     service: dict[str, Any],
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Run a file with one request on each line. After an interruption, the same command goes on where it stopped."""
+    """Run a file of requests or prompts. After an interruption, the same command goes on where it stopped."""
     from headrace.server.batch import runner
     from headrace.server.batch.input_file import BatchFile
 
     chosen, unchosen = SamplingParams(**sampling), SamplingParams(max_tokens=None)
     defaults = {name: getattr(chosen, name) for name in sampling if getattr(chosen, name) != getattr(unchosen, name)}
-    with contextlib.closing(BatchFile(input_file, defaults, chat=chat)) as requests:
+    with contextlib.closing(BatchFile(input_file, defaults, BatchOptions(**batch))) as requests:
         engine_options = _engine_options(model or model_option or requests.named_model, engine)
         runner.run_batch(requests, output_file, engine_options, ServiceOptions(**service))
 

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from headrace.core.checks import show
-from headrace.core.text_files import read_text
+from headrace.core.text_files import read_text, without_code_fence
 
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
@@ -34,9 +35,14 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
     if path is None:
         return
     flags = {name.removeprefix("--"): flag for flag in context.command.params for name in flag.opts}
+    negations = {name.removeprefix("--"): flag for flag in context.command.params for name in flag.secondary_opts}
     context.default_map = {}
     for key, value in _read_config(path):
-        if not (flag := flags.get(key.replace("_", "-"))) or flag.is_eager:
+        name = key.strip().removeprefix("--").replace("_", "-")
+        if (flag := negations.get(name)) and value is not None:
+            context.default_map[flag.name] = not _truth(key, value)
+            continue
+        if not (flag := (flags | negations).get(name)) or flag.is_eager:
             word = re.split(r"[^\w.-]", key)[0]  # the rest may be a key whose colon or space was left out
             raise typer.BadParameter(f"{path} has {show(word)}, which is not a flag. --help lists them.")
         several = value if isinstance(value, list) else [value]
@@ -58,18 +64,28 @@ def _read_config(path: Path) -> list[tuple[str, Any]]:
         return json.loads(json.dumps(loader.construct_document(node), default=str))
 
     try:
-        loader = yaml.SafeLoader(read_text(path, typer.BadParameter))
+        loader = yaml.SafeLoader(without_code_fence(read_text(path, typer.BadParameter)))
         if (root := loader.get_single_node()) is None:
             return []
         if not isinstance(root, yaml.MappingNode):
-            raise typer.BadParameter(f"{path} must have a line such as `port: 8000` for each flag.")
+            raise typer.BadParameter(f"{path} must have a line such as `port: 8000` for each flag, with a plain space.")
+        names = Counter(str(key.value).replace("_", "-") for key, _ in root.value if isinstance(key, yaml.ScalarNode))
+        if repeated := [name for name, count in names.items() if count > 1 and re.fullmatch(r"[\w-]+", name)]:
+            raise typer.BadParameter(f"{path} has {show(repeated[0])} twice. Give it once, with a list if need be.")
         loader.flatten_mapping(root)
         return [(str(value_of(key)), value_of(value)) for key, value in root.value]
     except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         # The parser's own message quotes the line, which may hold a key.
         mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise typer.BadParameter(f"{path} is not valid YAML{place}. Check its quotes and indentation.") from None
+        advice = "Check its quotes and indentation, and that it has plain spaces, not tabs or no-break spaces."
+        raise typer.BadParameter(f"{path} is not valid YAML{place}. {advice}") from None
+
+
+def _truth(key: str, value: object) -> bool:
+    if (word := _as_text(value).lower()) not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise typer.BadParameter(f"{key} must be true or false, but is {show(value)}.")
+    return word in ("true", "yes", "on", "1")
 
 
 def _as_text(value: object) -> str:

@@ -9,17 +9,21 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 
 from headrace import __version__
 from headrace.core.checks import Checker, show
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.server import request_id
+from headrace.server.batch.background import Background
+from headrace.server.batch.jobs import BatchJobs
+from headrace.server.batch.routes import BatchRoutes
 from headrace.server.errors import ApiError
 from headrace.server.guards import KeyGuard, OriginGuard
 from headrace.server.metrics import render
 from headrace.server.options import ServerOptions
-from headrace.server.post_handler import PostHandler, error_response, json_response
+from headrace.server.post_handler import PostHandler, error_response, interactive_sizes, json_response
 from headrace.server.protocols import responses_state
 from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
 from headrace.server.protocols.tokens import tokenizer_info
@@ -38,17 +42,20 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: ServedModel, options: ServerOptions, *, is_local: bool) -> FastAPI:
+def create_app(service: ServedModel, options: ServerOptions, jobs: BatchJobs | None, *, is_local: bool) -> FastAPI:
     """`is_local` says that only this machine can reach it."""
     max_num_seqs = service.inputs.model.options.max_num_seqs
     # Without its own document, FastAPI has no documentation pages, which would load scripts from elsewhere.
     app = FastAPI(title="Headrace", version=__version__, openapi_url=None, redirect_slashes=False)
     bodies, queued = BodyReader(options.max_body_bytes), options.max_num_queued_reqs
     max_sequences, interval = max_num_seqs + _NUM_WAITING if queued is None else queued, options.sse_keep_alive_interval
+    background = jobs.background if jobs else None
 
     def post(route: Route) -> Callable[[], Awaitable[Response]]:
         async def endpoint() -> Response:
-            return PostHandler(route, service, bodies, max_sequences=max_sequences, keep_alive_seconds=interval)
+            return PostHandler(
+                route, service, bodies, background, max_sequences=max_sequences, keep_alive_seconds=interval
+            )
 
         return endpoint
 
@@ -64,11 +71,17 @@ def create_app(service: ServedModel, options: ServerOptions, *, is_local: bool) 
 
     for path, (filename, media_type) in _PAGE_FILES.items():
         app.get(path, include_in_schema=False)(_page_file(filename, media_type))
-    _add_status_routes(app, service)
+    _add_status_routes(app, service, background)
     _add_stored_response_routes(app, service)
+    if jobs:
+        BatchRoutes(jobs, service, options, bodies).add_to(app)
+    else:
+        for path in ("/v1/files", "/v1/files/{rest:path}", "/v1/batches", "/v1/batches/{rest:path}"):
+            app.add_route(path, _needs_batch_dir, ["GET", "POST", "DELETE"], include_in_schema=False)
 
     app.exception_handler(HTTPException)(_on_error)
     app.exception_handler(HeadraceError)(_on_error)
+    app.exception_handler(ClientDisconnect)(_on_disconnect)
     if options.api_key:
         app.add_middleware(KeyGuard, keys=options.api_key, open_paths=_PAGE_FILES)
     if options.cors["allow_origins"]:  # outside the guard, since a preflight carries no key
@@ -80,7 +93,7 @@ def create_app(service: ServedModel, options: ServerOptions, *, is_local: bool) 
     return app
 
 
-def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
+def _add_status_routes(app: FastAPI, service: ServedModel, background: Background | None) -> None:
     facts = {
         "object": "model",
         "created": int(time.time()),
@@ -100,7 +113,7 @@ def _add_status_routes(app: FastAPI, service: ServedModel) -> None:
 
     @app.get("/load")
     async def load() -> Response:
-        return json_response({"server_load": len(service.llm.submission_sizes())})
+        return json_response({"server_load": len(interactive_sizes(service, background))})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
@@ -154,6 +167,16 @@ def _page_file(filename: str, media_type: str) -> Callable[[], Awaitable[Respons
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
     return endpoint
+
+
+async def _needs_batch_dir(request: Request) -> Response:
+    message = "The Files and Batches APIs are off. Start the server with --batch-dir FOLDER, for their data."
+    raise ApiError(404, message, code="batches_not_enabled")
+
+
+async def _on_disconnect(request: Request, error: Exception) -> Response:
+    """A client has left in the middle of its body, so nobody reads this."""
+    return Response(status_code=400)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -14,6 +14,8 @@ from headrace.core.errors import OptionError
 from headrace.core.log import log_rarely, logger
 from headrace.server import limits
 from headrace.server.app import create_app
+from headrace.server.batch.jobs import BatchJobs
+from headrace.server.batch.store import BatchStore
 from headrace.server.connections import Connections, NewProtocol
 from headrace.server.errors import ApiError
 from headrace.server.heap import keep_trimmed
@@ -60,8 +62,11 @@ class _Server(uvicorn.Server):
         return Protocol
 
 
-async def serve_http(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
-    connections = Connections(create_app(service, options, is_local=is_local(listener)))
+async def serve_http(
+    service: ServedModel, options: ServerOptions, listener: socket.socket, store: BatchStore | None
+) -> None:
+    jobs = BatchJobs(store, service, options) if store else None
+    connections = Connections(create_app(service, options, jobs, is_local=is_local(listener)))
     config = uvicorn.Config(
         connections,
         log_level=options.uvicorn_log_level,
@@ -85,15 +90,19 @@ async def serve_http(service: ServedModel, options: ServerOptions, listener: soc
     except OSError as error:  # two servers can bind one port while they load, and the first to listen has it
         raise OptionError(f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --port.") from None
     _announce(service, options, listener)
-    stopping = _stop_when_due(server, service, signals, options.shutdown_timeout)
+    stopping = _stop_when_due(server, service, signals, options.shutdown_timeout, jobs)
     chores = list(map(asyncio.create_task, (stopping, keep_trimmed(), connections.sweep())))
+    if jobs:
+        chores.append(asyncio.create_task(jobs.keep_running()))
     await server.serve([])
     for chore in chores:
         chore.cancel()
     service.llm.client.check_alive()
 
 
-async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float) -> None:
+async def _stop_when_due(
+    server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float, jobs: BatchJobs | None
+) -> None:
     async def next_signal(seconds: float) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(signals.get(), seconds)
@@ -105,6 +114,8 @@ async def _stop_when_due(server: _Server, service: ServedModel, signals: asyncio
     finally:
         signalled.cancel()
         death.cancel()  # or the engine's end would call into a closed loop
+    if jobs:
+        jobs.stop()
     if not death.cancelled():
         logger.error("%s", death.result())
         await next_signal(_UNHEALTHY_SECONDS)

@@ -14,6 +14,10 @@ MAX_HEADER_SECONDS = 15
 KEEP_ALIVE_SECONDS = 75  # above the clients' own, or they would reuse a connection just as it closes
 MAX_UNSENT_BYTES = 256 << 20  # over all connections
 
+MAX_LARGE_UPLOADS = 4  # files of the largest size, whose bytes may be on their way at once
+MAX_BATCH_REQUESTS = 100_000
+MAX_FILES, MAX_UNFINISHED_BATCHES, MAX_ENDED_BATCHES = 10_000, 1000, 10_000  # of one key
+
 MAX_NESTING = 100
 MAX_CONTAINERS = 100_000
 MAX_STRINGS = 500_000  # with keys

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+from pathlib import Path
 
 from headrace.core.collector import collector_paused
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.engine.process_client import ProcessClient
+from headrace.server.batch.store import BatchStore
 from headrace.server.listener import check_tls, listening
 from headrace.server.options import ServerOptions, ServiceOptions
 
@@ -14,7 +16,7 @@ from headrace.server.options import ServerOptions, ServiceOptions
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     check_tls(options)
     # The address is bound before the load, so that a port in use is known at once.
-    with listening(options) as listener, start_engine(engine_options, options) as client:
+    with listening(options) as listener, _open_store(options) as store, start_engine(engine_options, options) as client:
         with collector_paused():  # these take half a second to import, in which the engine loads the model
             import asyncio
 
@@ -24,7 +26,13 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
 
         served = ServedModel(AsyncLLM(client), options)  # outside the event loop, so that Ctrl-C stops the load
         gc.freeze()  # so that a full collection, which stops the event loop, passes over all that was imported
-        asyncio.run(serve_http(served, options, listener))
+        asyncio.run(serve_http(served, options, listener, store))
+
+
+def _open_store(options: ServerOptions) -> contextlib.AbstractContextManager[BatchStore | None]:
+    if options.batch_dir is None:
+        return contextlib.nullcontext()
+    return contextlib.closing(BatchStore(Path(options.batch_dir).expanduser()))
 
 
 def start_engine(engine_options: EngineOptions, options: ServiceOptions) -> contextlib.closing[ProcessClient]:

@@ -7,6 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import TaggedUnionSchema
 
 from headrace.core.schema import building
+from headrace.server.batch.routes import BatchBody
 from headrace.server.errors import refusal_type
 from headrace.server.options import ServerOptions
 from headrace.server.protocols.common import Json
@@ -34,6 +35,9 @@ def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, op
         for path, item in outline["paths"].items()
     }
     bodies = dict.fromkeys(route.body_type for route in routes.values())
+    if options.batch_dir:
+        bodies[BatchBody] = None
+        paths["/v1/batches"]["post"]["requestBody"] = {"required": True, "content": _content(BatchBody)}
     schemas = _schemas([*bodies, *dict.fromkeys(map(refusal_type, paths))])
     for body_type in bodies:
         _allow_nulls(schemas[body_type.__name__])

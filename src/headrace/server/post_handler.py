@@ -1,8 +1,10 @@
 """One POST, from its body to its last byte."""
 
 import asyncio
+import contextlib
 import math
 import re
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -14,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.api.async_submission import AsyncSubmission
 from headrace.core.errors import HeadraceError
 from headrace.frontend.outputs import Progress
+from headrace.server.batch.background import Background
 from headrace.server.errors import ApiError, overloaded
 from headrace.server.job import check_progress
 from headrace.server.json_body import parse_object
@@ -42,12 +45,20 @@ class PostHandler(Response):
     """Everything is checked before the status is sent, and a client that leaves takes its work with it."""
 
     def __init__(
-        self, route: Route, service: ServedModel, bodies: BodyReader, *, max_sequences: int, keep_alive_seconds: float
+        self,
+        route: Route,
+        service: ServedModel,
+        bodies: BodyReader,
+        background: Background | None,
+        *,
+        max_sequences: int,
+        keep_alive_seconds: float,
     ) -> None:
         super().__init__()
         self._route = route
         self._service = service
         self._bodies = bodies
+        self._background = background
         self._max_sequences = max_sequences
         self._keep_alive_seconds = max(keep_alive_seconds, _MIN_KEEP_ALIVE_SECONDS) if keep_alive_seconds else math.inf
 
@@ -77,10 +88,11 @@ class PostHandler(Response):
             return reply
         reply.job.request_id = scope["request_id"]
         self._check_room(len(reply.job.requests))
-        if isinstance(reply, StreamableReply) and reply.stream:
-            await self._stream(reply, self._service.llm.submit(reply.job), send)
-            return None
-        await self._service.finish(reply.job)
+        with self._background.making_way() if self._background else contextlib.nullcontext():
+            if isinstance(reply, StreamableReply) and reply.stream:
+                await self._stream(reply, self._service.llm.submit(reply.job), send)
+                return None
+            await self._service.finish(reply.job)
         return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
     def _prepare(self, data: bytes, scope: Scope) -> Reply | Response:
@@ -96,7 +108,9 @@ class PostHandler(Response):
         llm = self._service.llm
         if self._route.uses_engine:
             llm.client.check_health()
-            sizes = llm.submission_sizes() if llm.num_sequences >= self._max_sequences else []
+            sizes = (
+                interactive_sizes(self._service, self._background) if llm.num_sequences >= self._max_sequences else []
+            )
             if sum(min(size, num_sequences) for size in sizes) >= self._max_sequences:
                 raise overloaded(f"{llm.num_sequences} sequences are running or waiting.")
 
@@ -125,6 +139,12 @@ class PostHandler(Response):
         except Exception as error:
             ending = b"".join(reply.error_events(ApiError.of(error)))
         await send({"type": "http.response.body", "body": bytes(events) + ending})
+
+
+def interactive_sizes(service: ServedModel, background: Background | None) -> list[int]:
+    """The unfinished sequences of each request. The rows of batches make way, so they are no load."""
+    rows = Counter(background.submission_sizes() if background else ())
+    return list((Counter(service.llm.submission_sizes()) - rows).elements())
 
 
 def _header_fields(scope: Scope) -> dict[str, int]:

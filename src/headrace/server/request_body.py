@@ -27,7 +27,7 @@ class BodyReader:
         self._check_size(int(declared) if declared.isdecimal() else 0)
         data, chunks = bytearray(), request.stream()
         try:
-            while chunk := await _next_chunk(chunks):
+            while chunk := await next_chunk(chunks):
                 data += chunk
                 self._num_held_bytes += len(chunk)
                 self._check_size(len(data))
@@ -54,7 +54,7 @@ class BodyReader:
             raise overloaded(f"{self._num_held_bytes} bytes of requests are waiting to be read.")
 
 
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
     try:
         return await asyncio.wait_for(anext(chunks), limits.MAX_PAUSE_SECONDS)
     except asyncio.TimeoutError:

@@ -1,1 +1,1 @@
-"""`headrace run-batch`: a file of requests in, a file of replies out."""
+"""A file of requests in, a file of replies out: `headrace run-batch`, and OpenAI's Files and Batches APIs."""

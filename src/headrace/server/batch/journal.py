@@ -116,6 +116,10 @@ class Journal:
         self._file.seek(self._places[key].offset)
         return self._file.readline()
 
+    def rows(self) -> Iterator[bytes]:
+        """The latest of each key, whether or not it still holds."""
+        return map(self.read, self._places)
+
     def rename(self, old_key: bytes, key: bytes) -> None:
         """Unless `key` has a result, gives it that of `old_key` until the journal is closed."""
         if key not in self._results:

@@ -48,7 +48,8 @@ class Migration:
 
     async def run(self, run_line: RunLine) -> None:
         kept: dict[bytes, bytes] = {}
-        if changed_result_options(self._engine_options).keys() <= _OLD_RESULT_OPTIONS:
+        has_old_flags = not self._batch.options.task and self._batch.kind != "records"
+        if has_old_flags and changed_result_options(self._engine_options).keys() <= _OLD_RESULT_OPTIONS:
             for setting in self._old_settings():
                 kept |= await self._proven_rows(setting, run_line)
         for key, old_key in kept.items():
@@ -79,7 +80,7 @@ class Migration:
     def _rows_made_with(self, setting: bytes) -> Iterator[tuple[Line, bytes, bytes]]:
         """Each with its line and its old key. Errors are left out, since this release may accept their requests."""
         batch = self._batch
-        others = f"{setting!r}, {_in_old_order(batch.defaults)!r}, {batch.chat}, {batch.is_json}"
+        others = f"{setting!r}, {_in_old_order(batch.defaults)!r}, {batch.options.chat}, {batch.kind == 'requests'}"
         for line in batch.lines():
             spelled = f"(Line(number={line.number}, data={line.data!r}), {others})"
             key = hashlib.blake2b(spelled.encode(), digest_size=16).hexdigest().encode()

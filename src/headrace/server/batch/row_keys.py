@@ -52,6 +52,11 @@ class RowKeys:
         tokenization = service.inputs.tokenization
         task, tokenizer = tokenization.model.task, tokenization.tokenizer
         bans = {"banned_runs": tokenization.banned_runs} if tokenization.banned_runs else {}
+        # Left out where they are unused, as `RESULT_OPTIONS` are. The order of a schema's keys is that of the output's.
+        prompts = {
+            "are_records": batch.kind == "records",
+            "task": batch.options.task and json.dumps(batch.options.task),
+        }
         return {
             "fingerprint": service.fingerprint,
             "engine_options": changed_result_options(tokenization.model.options),
@@ -60,9 +65,15 @@ class RowKeys:
             else [tokenizer.chat_template, tokenizer.template_for(tools=True)],
             "template_variables": json.dumps(service.options.template_defaults),  # a template can see their order
             "model_defaults": tokenization.sampling_defaults | tokenization.other_defaults | bans,
-            "pooling": [task.modes, task.normalize, task.reranker is not None],
+            "pooling": [
+                task.modes,
+                task.normalize,
+                task.reranker is not None,
+                *filter(None, [task.files.digest, task.activation]),
+            ],
             "body_defaults": batch.defaults,
-            "lines": "requests" if batch.is_json else "messages" if batch.chat else "prompts",
+            "lines": "requests" if batch.kind == "requests" else "messages" if batch.options.chat else "prompts",
+            **{name: part for name, part in prompts.items() if part},
         }
 
     def _read(self, line: Line) -> list[object]:
