@@ -80,6 +80,16 @@ def test_rope_cache_and_attention(num_heads, num_kv_heads, visibility, wide):
     check(s, out, *steps, tolerance=2e-5 if wide else 5e-3)
 
 
+@interpreted
+def test_a_cap_and_sinks():
+    """The stream's keys are split, and its sinks must count once."""
+    s = Sketch(normal(129, 32))
+    k, v = (s.g.columns(s.x, first, 16) for first in (0, 16))
+    g = replace(s.g, cache_type="float32")
+    out = g.attention([s.x], k, v, head_dim=16, visibility=Visibility(), cap=1.5, sinks=s.weight([-200, 4]))
+    check(s, out, [s.chunk(0, 128)], [s.chunk(128, 129)])
+
+
 def random_records(format, *shape):
     rng, rows = np.random.default_rng(0), int(np.prod(shape[:-1]))
     if kind := next((kind for kind in BLOCK_TYPES.values() if kind.format == format and format.blocks), None):

@@ -33,9 +33,16 @@ def launch_all(plugin):
     plugin.add_norm(x, x, weight, weight, 1e-6, True)
     for kind in ("silu", "gelu"):
         plugin.gated_activation(x, x, kind)
-    for number, size, window in (("float16", 128, 0), ("float32", 128, 4096), ("float16", 256, 0)):
+    scoring = {"cap": 50.0, "sinks": weight[:7]}
+    for number, size, window, extras in (
+        ("float16", 128, 0, {}),
+        ("float32", 128, 4096, {}),
+        ("float16", 256, 0, {}),
+        ("float16", 512, 0, scoring),
+        ("float32", 256, 0, {}),
+    ):
         planes = (CachePlane(CacheFormat(number), 100, 512 // size, size, META) for _ in "kv")
-        layer = AttentionLayer(*planes, size, 0.1, True, window, 0)
+        layer = AttentionLayer(*planes, size, 0.1, True, window, 0, **extras)
         plugin.attention(
             [plugin.rope_cache(x, x[:, :512], x[:, :512], weight[:12800].new_empty(100, 128), layer, step)], layer, step
         )

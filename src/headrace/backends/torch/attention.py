@@ -1,15 +1,17 @@
 """The paged cache, and attention over it in plain torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from headrace.backends.torch.elementwise import soft_cap
 from headrace.backends.torch.step import TILE_ROWS, Step
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.program import ops
 
-_SPAN_VALUES = 1 << 24  # of the keys or scores that are held at once
+SPAN_VALUES = 1 << 24  # of the keys or scores that are held at once
 _STORAGE = {"float32": torch.float32, "float16": torch.float16, "int8": torch.int8, "float8": torch.uint8}
 
 
@@ -59,43 +61,84 @@ class AttentionLayer:
     causal: bool
     window: int  # the latest keys that a row sees, or 0 for all
     chunk_length: int  # of dual chunk attention, or 0
+    # A plug-in gets a layer that has one of the next two only if its `attention_features` names it.
+    cap: float = 0.0  # which turns each scaled score into cap * tanh(score / cap), or 0
+    sinks: torch.Tensor | None = None  # float32 [query head]: one more score in the softmax, which has no value
+    pool_length: int = 0  # of indexed attention, which no plug-in gets
 
 
-def attend(queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
-    """Scores are float32. The loops are over spans of positions, for all sequences at once."""
-    padded = [torch.nn.functional.pad(query, (0, 0, 0, 1)) for query in queries]
-    out = torch.zeros_like(padded[0])
+def store(k: torch.Tensor, v: torch.Tensor, layer: AttentionLayer, step: Step) -> None:
+    layer.keys.store(step.cache_slots, k)
+    layer.values.store(step.cache_slots, v)
+
+
+def by_tiles(
+    function: Callable[[list[torch.Tensor], torch.Tensor, torch.Tensor], torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    step: Step,
+    width: int,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Runs `function` on the streams, and then on the prompts' tiles. Rows that are padding come out as zeros.
+
+    It gets `inputs` as [tile, row, width], their positions and each tile's sequence, and returns [tile, row, width].
+    """
+    padded = [torch.nn.functional.pad(one, (0, 0, 0, 1)) for one in inputs]
+    out = padded[0].new_zeros((len(padded[0]), width), dtype=dtype)
     for tiles, size in ((step.decode_tiles, 1), (step.prefill_tiles, min(TILE_ROWS, step.shape.longest_chunk))):
         if len(tiles):
             offsets = torch.arange(size, device=out.device)
             rows = torch.where(offsets < tiles[:, 2:], tiles[:, 1:2] + offsets, len(out) - 1)
-            mixed = _attend_tiles([query[rows] for query in padded], rows, tiles[:, 0], layer, step)
-            out[rows.flatten()] = mixed.flatten(0, 1).to(out.dtype)
+            positions = step.positions[rows.clamp(max=len(step.positions) - 1)]
+            out[rows.flatten()] = (
+                function([one[rows] for one in padded], positions, tiles[:, 0]).flatten(0, 1).to(dtype)
+            )
     return out[:-1]
 
 
+def attend(inputs: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
+    """`inputs` are the queries, and under indexed attention then each row's chosen pools."""
+    return by_tiles(partial(_attend_tiles, layer, step), inputs, step, inputs[0].shape[1], inputs[0].dtype)
+
+
 def _attend_tiles(
-    queries: Sequence[torch.Tensor], rows: torch.Tensor, sequences: torch.Tensor, layer: AttentionLayer, step: Step
+    layer: AttentionLayer, step: Step, inputs: list[torch.Tensor], positions: torch.Tensor, sequences: torch.Tensor
 ) -> torch.Tensor:
+    """Scores are float32. The loop is over spans of positions, for all sequences at once."""
+    queries, pools = (inputs[:-1], inputs[-1]) if layer.pool_length else (inputs, None)
     (num_tiles, size, width), (_, num_heads, head_dim) = queries[0].shape, layer.keys.data.shape
     queries = [query.float().view(num_tiles, size, num_heads, -1, head_dim) * layer.scale for query in queries]
-    positions = step.positions[rows.clamp(max=len(step.positions) - 1)][:, None, None, :, None]  # as the scores are
-    span = max(BLOCK_TOKENS, _SPAN_VALUES // (num_tiles * max(num_heads * head_dim, size * width // head_dim)))
+    positions = positions[:, None, None, :, None]  # as the scores are
+    span = max(BLOCK_TOKENS, SPAN_VALUES // (num_tiles * max(num_heads * head_dim, size * width // head_dim)))
     peak = queries[0].new_full((num_tiles, num_heads, queries[0].shape[3], size, 1), torch.finfo(torch.float32).min)
     total, mixed = torch.zeros_like(peak), torch.zeros_like(peak)
-    for at in torch.arange(step.shape.num_blocks * BLOCK_TOKENS, device=rows.device).split(span):
+    if layer.sinks is not None:
+        peak, total = torch.maximum(peak, layer.sinks.view(num_heads, -1, 1, 1)), total + 1
+    for at in torch.arange(step.shape.num_blocks * BLOCK_TOKENS, device=positions.device).split(span):
         slots = step.block_tables[sequences[:, None], at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS
         known = at < step.ends[sequences, None]
         keys, values = layer.keys.read(slots), layer.values.read(slots).masked_fill(~known[..., None, None], 0)
         scores, *older = (torch.einsum("ntkgd,nlkd->nkgtl", query, keys) for query in queries)
         for age, other in enumerate(older, 1):
             scores = torch.where(positions // layer.chunk_length - at // layer.chunk_length >= age, other, scores)
+        scores = soft_cap(scores, layer.cap) if layer.cap else scores
         seen = known[:, None, None, None]
         seen = seen & (at <= positions) if layer.causal else seen
         seen = seen & (at > positions - layer.window) if layer.window else seen
+        if pools is not None:
+            is_unfinished = at // layer.pool_length == (positions + 1) // layer.pool_length
+            seen = seen & (is_unfinished | _are_chosen(at // layer.pool_length, pools)[:, None, None])
         scores = scores.masked_fill(~seen, -torch.inf)
         highest = torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, fading, peak = (scores - highest).exp(), (peak - highest).exp(), highest
         total = total * fading + weights.sum(-1, keepdim=True)
         mixed = mixed * fading + torch.einsum("nkgtl,nlkd->nkgtd", weights, values)
     return (mixed / total).permute(0, 3, 1, 2, 4).reshape(num_tiles, size, width)
+
+
+def _are_chosen(pools: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    """[tile, row, key], from the pool of each of some consecutive keys and the [tile, row, pool] that were chosen."""
+    count, places = len(pools), chosen - pools[:1]
+    places = torch.where((places >= 0) & (places < count), places, count)
+    marks = chosen.new_zeros((*chosen.shape[:2], count + 1), dtype=torch.bool).scatter(2, places, True)
+    return marks[..., pools - pools[:1]]

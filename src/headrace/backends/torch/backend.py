@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +74,14 @@ class _Replay:
         self.run = plugin.compile(function, upload(padding, plugin.device, self.memory) | given)
 
 
+class _Body(NamedTuple):
+    """What the layers leave for the head."""
+
+    kept: list[torch.Tensor]  # the head's inputs, and then any hidden rows; they may end with padding
+    rows: range  # of the step, that this rank has computed
+    adapter_slots: torch.Tensor | None  # if any row has an adapter
+
+
 class TorchBackend:
     def __init__(
         self,
@@ -102,13 +110,22 @@ class TorchBackend:
             for table, source, target in batch.block_copies:
                 for blocks in self._blocks[table]:
                     blocks[target] = blocks[source]
+            body = self._forward(batch.chunks)
+            fetch_hidden = None
+            if batch.returns_hidden and self._has_hidden:  # copied now, as the head's replay may use its memory
+                fetch_hidden = self._fetch({"rows": body.kept[-1][: len(body.rows)].to(torch.float32, copy=True)})
             pieces = []
-            for indices, outputs in self._forward(batch.chunks, [readout.row for readout in batch.readouts]):
+            for indices, outputs in self._outputs(body, [readout.row for readout in batch.readouts]):
                 readouts = [batch.readouts[index] for index in indices]
                 pieces.append((self._read_out(outputs, readouts), readouts))
             self._latest_tokens = torch.cat([tensors["tokens"] for tensors, _ in pieces]) if pieces else None
             fetches = [(self._fetch(tensors), readouts) for tensors, readouts in pieces]
-        return lambda: [result for fetch, readouts in fetches for result in _to_results(fetch(), readouts)]
+
+        def finish() -> list[Result]:
+            results = [result for fetch, readouts in fetches for result in _to_results(fetch(), readouts)]
+            return [*results, fetch_hidden()["rows"].numpy()] if fetch_hidden else results
+
+        return finish
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         with self._on_device():
@@ -144,24 +161,31 @@ class TorchBackend:
         self._replays.clear()
 
     def _build(self, program: Program, weights: WeightLoader) -> None:
-        capacity, lowering = self._capacity, Lowering(self.plugin, weights, self._capacity, self._groups)
+        capacity, lowering = self._capacity, Lowering(self.plugin, program, weights, self._capacity, self._groups)
         takes = [op for op in program.ops if isinstance(op, ops.TakeRows)]
         sections: list[list[Node]] = [[]]
-        for fused in fuse(program, self.plugin.declined_fusions):
+        for fused in fuse(program, self.plugin):
             if takes and fused.ops[0] is takes[0]:
                 sections.append([])
             elif not isinstance(fused.ops[0], ops.TakeRows | ops.Send | ops.Receive):
                 sections[-1].append(lowering.node(fused))
         received = [op.out for op in program.ops if isinstance(op, ops.Receive)]
-        self._body = _Section(
-            sections[0], received, [op.x for op in program.ops if isinstance(op, ops.TakeRows | ops.Send)]
-        )
+        kept = [op.x for op in program.ops if isinstance(op, ops.TakeRows | ops.Send)]
+        hidden = [op.out for op in program.ops if op.out == program.hidden and takes]
+        self._body, self._has_hidden = _Section(sections[0], received, kept + hidden), bool(hidden)
         self._head = _Section(sections[-1] if takes else [], [op.out for op in takes], [program.output])
         self._adapter_tables = weights.adapter_tables
-        self._blocks, self._planes = lowering.blocks, lowering.planes
+        self._blocks, self._planes = lowering.caches.blocks, lowering.caches.planes
         embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
         pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
-        self._maker = StepMaker(list(capacity.num_blocks.values()), capacity.num_states, embedded, pairs)
+        self._maker = StepMaker(
+            list(capacity.num_blocks.values()),
+            capacity.num_states,
+            embedded,
+            pairs,
+            input_width=next((op.num_columns for op in program.ops if isinstance(op, ops.Input)), 0),
+            has_segments=any(isinstance(op, ops.Lookup) and op.by == "segment" for op in program.ops),
+        )
         contexts = self.plugin.context_buckets or [capacity.max_context]
         self._block_buckets = [-(-tokens // BLOCK_TOKENS) for tokens in contexts]
 
@@ -208,8 +232,7 @@ class TorchBackend:
         count = -(-shape.num_rows // size)
         return replace(shape, num_rows=count * size), range(index * count, (index + 1) * count), padded is not None
 
-    def _forward(self, chunks: list[Chunk], rows: Sequence[int]) -> Iterator[tuple[Sequence[int], torch.Tensor]]:
-        """The output for this rank's indices into `rows`, some at a time. Each is soon overwritten."""
+    def _forward(self, chunks: list[Chunk]) -> _Body:
         shape, own, is_static = self._padded(StepShape.of(chunks))
         replay = None
         if is_static and not (replay := self._replays.get(key := (shape.has_adapters, shape))):
@@ -222,14 +245,20 @@ class TorchBackend:
         if "next" in self._groups:
             for values in kept:
                 self._groups["next"].send(values)
+        num_rows = sum(len(chunk.token_ids) for chunk in chunks)
+        return _Body(kept, range(own.start, min(own.stop, num_rows)), slots if shape.has_adapters else None)
+
+    def _outputs(self, body: _Body, rows: Sequence[int]) -> Iterator[tuple[Sequence[int], torch.Tensor]]:
+        """The output for this rank's indices into `rows`, some at a time. Each is soon overwritten."""
+        if "next" in self._groups:
             return
-        indices = [index for index, row in enumerate(rows) if row in own]
+        indices = [index for index, row in enumerate(rows) if row in body.rows]
         taken = upload(
-            {"rows": np.array([rows[index] - own.start for index in indices], np.int64)}, self.plugin.device
+            {"rows": np.array([rows[index] - body.rows.start for index in indices], np.int64)}, self.plugin.device
         )["rows"]
         # Copies, since the head's replay may use the memory of the layers' results.
-        inputs = {value.name: values[taken] for value, values in zip(self._head.given, kept, strict=True)}
-        inputs |= {"adapter_slots": slots[taken]} if shape.has_adapters else {}
+        inputs = {value.name: values[taken] for value, values in zip(self._head.given, body.kept, strict=False)}
+        inputs |= {} if body.adapter_slots is None else {"adapter_slots": body.adapter_slots[taken]}
         stride, turn = (tensor.size, tensor.index) if (tensor := self._groups.get("tensor")) else (1, 0)
         for first in range(0, len(indices), self._head_rows):
             some, mine = slice(first, first + self._head_rows), slice((turn - first) % stride, None, stride)

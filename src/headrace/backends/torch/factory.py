@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from headrace.backends.protocol import Backend, Capacity, Limits
 from headrace.backends.torch import sampler
 from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.cuda.limits import fits_attention_kernel
 from headrace.backends.torch.matrices import matrix_bytes
-from headrace.backends.torch.plugin import FUSIONS, TorchPlugin
+from headrace.backends.torch.plugin import ATTENTION_FEATURES, FUSIONS, TorchPlugin, can_attend
 from headrace.core.batch import Readout, Sample
 from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
@@ -39,7 +40,7 @@ class TorchFactory:
         plugin = self._usable_plugin(capacity.device_index)
         if not plugin.pads_prompts:  # its buckets are then only for speed
             plugin.context_buckets = [min(tokens, capacity.max_context) for tokens in plugin.context_buckets]
-            if self.options.enforce_eager or any(map(_attends_in_a_loop, program.ops)):
+            if self.options.enforce_eager or any(_attends_in_a_loop(plugin, op) for op in program.ops):
                 plugin.row_buckets = ()
         if plugin.device.type == "cpu":
             torch.set_num_threads(capacity.num_threads)
@@ -119,9 +120,11 @@ class TorchFactory:
         return plugin
 
 
-def _attends_in_a_loop(op: ops.Op) -> bool:
+def _attends_in_a_loop(plugin: TorchPlugin, op: ops.Op) -> bool:
     """Over the whole padded context, which would make a graph of hundreds of thousands of nodes."""
-    return isinstance(op, ops.Attention) and bool(op.visibility.chunk_length or op.values.number in ("int8", "float8"))
+    return isinstance(op, ops.Attention) and not (
+        can_attend(plugin, op) and fits_attention_kernel(op.head_dim, op.keys, op.values, op.visibility.chunk_length)
+    )
 
 
 def _find(name: str) -> type[TorchPlugin]:
@@ -139,4 +142,6 @@ def _find(name: str) -> type[TorchPlugin]:
         _check.refuse(f"the entry point {show(name)}", found, "a subclass of headrace.plugins.TorchPlugin")
     for fusion in found.declined_fusions:
         _check.choice(f"each fusion that {show(name)} declines", fusion, FUSIONS)
+    for feature in found.attention_features:
+        _check.choice(f"each attention feature of {show(name)}", feature, ATTENTION_FEATURES)
     return found

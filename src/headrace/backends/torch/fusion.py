@@ -1,8 +1,10 @@
 """Puts a program's ops into groups, each of which a plug-in runs as one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from headrace.backends.torch import elementwise
+from headrace.backends.torch.plugin import TorchPlugin, can_attend
 from headrace.program import ops
 from headrace.program.ops import Op
 from headrace.program.patterns import readers
@@ -14,12 +16,14 @@ class Fused(NamedTuple):
     ops: Sequence[Op]
 
 
-def fuse(program: Program, declined: Collection[str]) -> list[Fused]:
+def fuse(program: Program, plugin: TorchPlugin) -> list[Fused]:
     read_by, made_by = readers(program), {op.out: op for op in program.ops}
     following = dict(zip((op.out for op in program.ops), program.ops[1:], strict=False))
 
-    def private(value: ops.Value | None) -> Op | None:
-        return made_by[value] if value and len(read_by[value]) == 1 and value != program.output else None
+    def private(value: ops.Value) -> Op | None:
+        """Its maker, if it is read only once."""
+        num_reads = sum(op.inputs.count(value) for op in read_by[value])
+        return made_by[value] if num_reads == 1 and value not in (program.output, program.hidden) else None
 
     def is_alike(a: ops.Linear, b: Op) -> bool:
         return (
@@ -40,12 +44,13 @@ def fuse(program: Program, declined: Collection[str]) -> list[Fused]:
             ):
                 groups[op.out] = Fused("add_norm", [op, norm])
             case ops.Mul() if isinstance(act := private(op.a), ops.Act) and op.a.width == op.b.width:
-                groups[op.out] = Fused("gated_activation", [act, op])
-            case ops.Attention(q_previous=None):
+                if act.kind not in elementwise.ACTIVATIONS:
+                    groups[op.out] = Fused("gated_activation", [act, op])
+            case ops.Attention(q_previous=None) if can_attend(plugin, op):
                 q, k = private(op.q), private(op.k)
                 if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.rotation == k.rotation:
                     groups[op.out] = Fused("rope_cache", [q, k, op])
-    groups = {value: group for value, group in groups.items() if group.kind not in declined}
+    groups = {value: group for value, group in groups.items() if group.kind not in plugin.declined_fusions}
     absorbed = {op.out for group in groups.values() for op in group.ops} - groups.keys()
     return [groups.get(op.out) or Fused("", [op]) for op in program.ops if op.out not in absorbed]
 

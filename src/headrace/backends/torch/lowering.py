@@ -1,26 +1,29 @@
 """Turns groups of ops into calls of a plug-in's methods."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from headrace.backends.constants import factors_of, taps_of
 from headrace.backends.protocol import Capacity
+from headrace.backends.torch import attention, elementwise, indexer
 from headrace.backends.torch.adapters import Adapting
-from headrace.backends.torch.attention import AttentionLayer, CachePlane
+from headrace.backends.torch.attention import AttentionLayer
+from headrace.backends.torch.caches import Caches
 from headrace.backends.torch.collectives import Collective
 from headrace.backends.torch.fusion import Fused
 from headrace.backends.torch.grouping import Grouping
-from headrace.backends.torch.plugin import TorchPlugin
+from headrace.backends.torch.plugin import TorchPlugin, can_attend
 from headrace.backends.torch.step import Run, Step
 from headrace.backends.torch.weights import WeightLoader, angles
-from headrace.core.cache_groups import RECURRENT, CacheGroup
 from headrace.program import ops
 from headrace.program.ops import Value
+from headrace.program.program import Program
 
 Function = Callable[..., Tensor | Sequence[Tensor]]  # of a Run and the inputs
 
@@ -33,16 +36,26 @@ class Node:
 
 
 class Lowering:
-    """Its functions keep no reference to it, and so none to the checkpoint."""
+    """Its functions keep no reference to it, and so none to the checkpoint.
+
+    A plug-in's method is never given a feature that is younger than the method, since it would ignore that in silence.
+    Such a feature gets a new method, or runs in plain torch.
+    """
 
     def __init__(
-        self, plugin: TorchPlugin, weights: WeightLoader, capacity: Capacity, groups: Mapping[str, Collective]
+        self,
+        plugin: TorchPlugin,
+        program: Program,
+        weights: WeightLoader,
+        capacity: Capacity,
+        groups: Mapping[str, Collective],
     ) -> None:
         self._plugin, self._weights, self._capacity, self._groups = plugin, weights, capacity, groups
         self._adapting = Adapting(plugin, capacity.num_adapters)
-        self.blocks: list[list[Tensor]] = [[] for _ in capacity.num_blocks]  # by table, its layers' caches
-        # Each op's cache, as views that begin [block or state, head or channel].
-        self.planes: defaultdict[CacheGroup, list[list[Tensor]]] = defaultdict(list)
+        self.caches = Caches(program, capacity, plugin.device)
+        self._stored: set[Value] = set()  # the keys that an earlier op has cached
+        # A plug-in may lay a cache out as it likes, so it must have all of a cache's readers or none.
+        self._plain_keys = {op.k for op in program.ops if isinstance(op, ops.Attention) and not can_attend(plugin, op)}
 
     def node(self, fused: Fused) -> Node:
         plugin, last = self._plugin, fused.ops[-1]
@@ -70,32 +83,47 @@ class Lowering:
         match op:
             case ops.Embed():
                 return self._embed(op)
+            case ops.Lookup():
+                return self._lookup(op)
+            case ops.Input():
+                return lambda run: run.step.inputs.narrow(1, op.first_column, op.out.width).to(plugin.dtype)
             case ops.Norm():
-                settings = self._norm_settings(op)
-                return lambda _, x: plugin.norm(x, *settings)
+                return self._norm(op)
             case ops.Act():
-                return lambda _, x: plugin.activation(x, op.kind)
+                activate = elementwise.ACTIVATIONS.get(op.kind, lambda x: plugin.activation(x, op.kind))
+                return lambda _, x: activate(x)
             case ops.Add():
                 return lambda _, a, b: a + b
             case ops.Mul():
-                return lambda _, a, b: a * b
+                return lambda _, a, b: elementwise.multiply(a, b)
+            case ops.Affine():
+                factors = torch.from_numpy(factors_of(op, self._weights.array)).to(plugin.device)
+                bias = self._weights.vector(op.bias)
+                return lambda _, x: elementwise.affine(x, factors, bias)
+            case ops.SoftCap():
+                return lambda _, x: elementwise.soft_cap(x, op.cap)
+            case ops.Columns():
+                return lambda _, x: x.narrow(1, op.first, op.out.width)
+            case ops.Repeat():
+                return lambda _, x: x.repeat(1, op.out.width // op.x.width)
+            case ops.SumRuns():
+                return lambda _, x: x.unflatten(1, (op.out.width, -1)).sum(2)
+            case ops.AddParts():
+                return lambda _, x: x.unflatten(1, (-1, op.out.width)).sum(1)
             case ops.Rope():
                 angles_of = self._angles(op.rotation)
                 return lambda run, x: plugin.rope(x, angles_of(run), op.head_dim)
             case ops.LengthScale():
                 return lambda run, x: (x * _length_factors(op, run.step)).to(x.dtype)
             case ops.Attention():
-                layer, table = self._layer(op)
-
-                def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
-                    plugin.cache(k, v, layer, run.steps[table])
-                    return plugin.attention([q, *others], layer, run.steps[table])
-
-                return attend
+                return self._attention(op)
+            case ops.Indexer():
+                return self._indexer(op)
             case ops.Experts():
                 return self._experts(op)
-            case ops.CausalConv() | ops.GatedDelta():
-                recur, context = self._recurrent(op), groups.get("context")
+            case ops.CausalConv() | ops.Recurrence():
+                recur = self._convolution(op) if isinstance(op, ops.CausalConv) else self._recurrence(op)
+                context = groups.get("context")
                 return lambda run, *inputs: recur(run, *inputs).narrow(
                     0, run.num_rows * (context.index if context else 0), run.num_rows
                 )
@@ -122,11 +150,17 @@ class Lowering:
             x = adapting.embedding(run, adapters, tokens, plugin.embed(table, tokens, op.out.width))
             if tensor and op.token_bounds:
                 x = tensor.sum(x.masked_fill((tokens != wanted)[:, None], 0))
+            x = x if op.scale == 1 else x * op.scale
             if step.embeddings is None or step.is_embedded is None:
                 return x
             return torch.where(step.is_embedded[:, None] > 0, step.embeddings.to(x.dtype), x)
 
         return embed
+
+    def _lookup(self, op: ops.Lookup) -> Function:
+        plugin, table = self._plugin, self._weights.matrix([op.table], "embedding")
+        keys = {"token": "token_ids", "position": "positions", "segment": "segments"}[op.by]
+        return lambda run: plugin.embed(table, getattr(run.step, keys) + op.offset, op.out.width)
 
     def _linears(self, linears: Sequence[ops.Linear]) -> Function:
         plugin, adapting, weights = self._plugin, self._adapting, self._weights
@@ -149,12 +183,18 @@ class Lowering:
             for module, one in op.modules.items()
         ]
         first, count = op.gate.row_ranges[0].start, op.gate.shape[0]
+        # The row of zeros is for the picks that another rank serves.
+        biases = [
+            functional.pad(self._weights.vector(bias), (0, 0, 0, 1)) if bias else None for bias in op.biases.values()
+        ]
+        scales = self._weights.vector(op.scales)
 
         def route(run: Run, x: Tensor, logits: Tensor) -> Tensor:
             shares, experts = (
                 one[:, : op.top_k] for one in logits.float().softmax(1).sort(dim=1, descending=True, stable=True)
             )
             shares = shares / shares.sum(1, keepdim=True) if op.normalize else shares
+            shares = shares if scales is None else shares * scales[experts]
             picks = Grouping.of(experts.flatten() - first, count)
             adapted = (
                 adapting.of_picks(run, picks, count, op.top_k)
@@ -163,38 +203,47 @@ class Lowering:
             )
 
             def project(index: int, rows: Tensor) -> Tensor:
-                return adapting.add(parts[index][1], rows, plugin.grouped_linear(rows, parts[index][0], picks), adapted)
+                (matrices, table), bias = parts[index], biases[index]
+                product = adapting.add(table, rows, plugin.grouped_linear(rows, matrices, picks), adapted)
+                return product if bias is None else (product + bias[picks.groups]).to(product.dtype)
 
             rows = x.repeat_interleave(op.top_k, 0)
-            inner = plugin.gated_activation(project(0, rows), project(1, rows), op.activation)
+            inner = _gated(plugin, op, project(0, rows), project(1, rows))
             inner = tensor.gather_columns(inner, op.inner_bounds) if tensor and op.inner_bounds else inner
             mixed = (project(2, inner).unflatten(0, shares.shape) * shares[..., None]).sum(1)
             return (tensor.sum(mixed) if tensor and op.expert_bounds else mixed).to(x.dtype)
 
         return route
 
-    def _recurrent(self, op: ops.CausalConv | ops.GatedDelta) -> Callable[..., Tensor]:
-        plugin, weights, num_slots = self._plugin, self._weights, self._capacity.num_states + 1
-        if isinstance(op, ops.CausalConv):
-            assert op.kernel
-            kernel = weights.place(weights.floats(op.kernel)[:, 0].T, "recurrent", op.kernel.name)
-            states = torch.empty(
-                (num_slots, op.kernel.shape[2] - 1, op.x.width), device=plugin.device, dtype=torch.float32
-            )
-            self.planes[RECURRENT].append([states.transpose(1, 2)])
-            return lambda run, x: plugin.causal_conv(x, kernel, states, run.step)
-        num_heads = op.decay_gates.width
-        states = torch.empty(
-            (num_slots, num_heads, op.key_dim, op.v.width // num_heads), device=plugin.device, dtype=torch.float32
-        )
-        self.planes[RECURRENT].append([states])
-        log_rates, biases = (weights.place(weights.floats(one), "recurrent", one.name) for one in op.weights)
+    def _convolution(self, op: ops.CausalConv) -> Callable[..., Tensor]:
+        plugin, states = self._plugin, self.caches.earlier_inputs(op)
+        taps = torch.from_numpy(taps_of(op, self._weights.array))
+        kernel = self._weights.place(taps.T, "recurrent", (op.kernel or op.out).name)
+        return lambda run, x: plugin.causal_conv(x, kernel, states, run.step)
 
-        def recur(run: Run, q: Tensor, k: Tensor, v: Tensor, decay_gates: Tensor, write_gates: Tensor) -> Tensor:
-            decays = (-log_rates.float().exp() * torch.nn.functional.softplus(decay_gates.float() + biases)).exp()
-            return plugin.gated_delta(q, k, v, decays, write_gates.float().sigmoid(), states, run.step)
+    def _recurrence(self, op: ops.Recurrence) -> Callable[..., Tensor]:
+        plugin, weights, states = self._plugin, self._weights, self.caches.states(op)
+        log_rates, biases, *skips = (weights.place(weights.floats(one), "recurrent", one.name) for one in op.weights)
+
+        def recur(run: Run, q: Tensor, k: Tensor, v: Tensor, decay_gates: Tensor, *write_gates: Tensor) -> Tensor:
+            steps = functional.softplus(decay_gates.float() + biases)
+            decays = (-log_rates.float().exp() * steps).exp()
+            if isinstance(op, ops.GatedDelta):
+                return plugin.gated_delta(q, k, v, decays, write_gates[0].float().sigmoid(), states, run.step)
+            scanned = plugin.state_space(q, k, v, decays.float(), steps.float(), states, run.step)
+            return (scanned + elementwise.multiply(v, skips[0][None])).to(v.dtype)
 
         return recur
+
+    def _norm(self, op: ops.Norm) -> Function:
+        plugin, weights = self._plugin, self._weights
+        if not op.weight or op.weight.shape[0] == op.size:
+            settings = self._norm_settings(op)
+            return lambda _, x: plugin.norm(x, *settings)
+        # A plug-in takes the weight's length for a run's, so a row-wide weight is applied after it.
+        settings = self._norm_settings(replace(op, weight=None, offset=1.0, bias=None))
+        factors, bias = weights.floats(op.weight).to(plugin.device) + op.offset, weights.vector(op.bias)
+        return lambda _, x: elementwise.affine(plugin.norm(x, *settings), factors, bias)
 
     def _norm_settings(self, op: ops.Norm) -> tuple[Any, Any, float, bool]:
         weights = self._weights
@@ -202,17 +251,32 @@ class Lowering:
         bias = weights.place(weights.floats(op.bias), "norm", op.bias.name) if op.bias else None
         return weights.place(stored + op.offset, "norm", name), bias, op.eps, op.centered
 
+    def _attention(self, op: ops.Attention) -> Function:
+        plugin, (layer, table) = self._plugin, self._layer(op)
+        is_plain, stores = op.k in self._plain_keys, op.k not in self._stored
+        self._stored.add(op.k)
+
+        def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+            if stores:
+                (attention.store if is_plain else plugin.cache)(k, v, layer, run.steps[table])
+            return (attention.attend if is_plain else plugin.attention)([q, *others], layer, run.steps[table])
+
+        return attend
+
     def _layer(self, op: ops.Attention) -> tuple[AttentionLayer, int]:
-        """With the index of its block table. Its cache ends with the spare block and the block of zeros."""
-        table = self._capacity.table_of(op.cache_group)
-        sizes = self._capacity.num_blocks[op.cache_group] + 2, op.k.width // op.head_dim, op.head_dim
-        keys, values = (CachePlane(format, *sizes, self._plugin.device) for format in (op.keys, op.values))
-        stored = [*keys.blocks(), *values.blocks()]
-        for blocks in stored:
-            blocks[-1] = 0
-        self.blocks[table] += stored
-        self.planes[op.cache_group].append([blocks.transpose(1, 2) for blocks in stored])
-        return AttentionLayer(keys, values, op.head_dim, op.scale, **vars(op.visibility)), table
+        """With the index of its block table."""
+        (keys, values), sinks = self.caches.keys_and_values(op), self._weights.vector(op.sinks)
+        layer = AttentionLayer(keys, values, op.head_dim, op.scale, cap=op.cap, sinks=sinks, **vars(op.visibility))
+        return layer, self._capacity.table_of(op.cache_group)
+
+    def _indexer(self, op: ops.Indexer) -> Function:
+        keys, table = self.caches.pool_keys(op), self._capacity.table_of(op.cache_group)
+
+        def choose(run: Run, q: Tensor, k: Tensor) -> Tensor:
+            indexer.store(k, keys, run.steps[table])
+            return indexer.choose(q, keys, op.out.width, run.steps[table])
+
+        return choose
 
     def _angles(self, rotation: ops.Rotation) -> Callable[[Run], Tensor]:
         table, device = self._weights.rope_table(rotation), self._plugin.device
@@ -222,13 +286,24 @@ class Lowering:
         def make(step: Step) -> Tensor:
             if step.coordinates is None or step.frequencies is None:
                 return table[step.positions]
-            frequencies = torch.where(step.frequencies < 0, usual, step.frequencies)
+            fits = step.frequencies.shape[1] == len(usual)  # a model's rotations may differ in width
+            frequencies = torch.where(step.frequencies < 0, usual, step.frequencies) if fits else usual
             return angles(rotation, step.coordinates[:, axes], frequencies, torch.float32).to(table.dtype)
 
         return lambda run: run.once(id(table), lambda: make(run.step))
 
 
+def _gated(plugin: TorchPlugin, op: ops.Experts, gate: Tensor, up: Tensor) -> Tensor:
+    if op.clamp:
+        return elementwise.clamped_gate(gate, up, op.clamp)
+    if op.activation in elementwise.ACTIVATIONS:
+        return elementwise.ACTIVATIONS[op.activation](gate) * up
+    return plugin.gated_activation(gate, up, op.activation)
+
+
 def _length_factors(op: ops.LengthScale, step: Step) -> Tensor:
+    if op.beta:
+        return (1 + op.beta * (step.positions // op.trained_length).log1p())[:, None]
     lengths = step.positions + 1
     if op.dual_chunk:
         factors = 1 + (torch.maximum(lengths, step.prompt_lengths[step.sequences]) / op.trained_length).log() / 10

@@ -11,11 +11,12 @@ from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import Matrix, QuantizedMatrix
 from headrace.backends.torch.step import Step, Tensors
-from headrace.program.ops import Activation
+from headrace.program.ops import Activation, Attention
 
 Role = Literal["matrix", "experts", "embedding", "bias", "norm", "rope_table", "recurrent"]
 
 FUSIONS = ("qkv", "gate_up", "add_norm", "gated_activation", "rope_cache")
+ATTENTION_FEATURES = ("cap", "sinks")
 
 
 class TorchPlugin:
@@ -27,6 +28,8 @@ class TorchPlugin:
     default_device: ClassVar[str] = "cpu"
     declined_fusions: ClassVar[frozenset[str]] = frozenset()  # of FUSIONS
     quantized_kinds: ClassVar[frozenset[str]] = frozenset({"int4", "int8", "float8"})  # that `linear` can take
+    # Those of ATTENTION_FEATURES that `attention` honours. Layers that need another are cached and run in plain torch.
+    attention_features: ClassVar[frozenset[str]] = frozenset()
     # With buckets, a step's rows, sequences and context are each padded to the next one, and `compile` is used.
     row_buckets: Sequence[int] = ()
     context_buckets: Sequence[int] = ()  # in tokens; none stands for the longest context
@@ -91,6 +94,7 @@ class TorchPlugin:
         return (total := a + b), self.norm(total, weight, bias, eps, centered)
 
     def activation(self, x: torch.Tensor, kind: Activation) -> torch.Tensor:
+        """`kind` is silu, gelu, gelu_tanh, relu or sigmoid."""
         return functional.gelu(x, approximate="tanh") if kind == "gelu_tanh" else getattr(functional, kind)(x)
 
     def gated_activation(self, gate: torch.Tensor, up: torch.Tensor, kind: Activation) -> torch.Tensor:
@@ -103,8 +107,7 @@ class TorchPlugin:
         return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), rest], -1).flatten(1)
 
     def cache(self, k: torch.Tensor, v: torch.Tensor, layer: AttentionLayer, step: Step) -> None:
-        layer.keys.store(step.cache_slots, k)
-        layer.values.store(step.cache_slots, v)
+        attention.store(k, v, layer, step)
 
     def rope_cache(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, angles: torch.Tensor, layer: AttentionLayer, step: Step
@@ -130,4 +133,23 @@ class TorchPlugin:
         states: torch.Tensor,
         step: Step,
     ) -> torch.Tensor:
-        return recurrent.gated_delta(q, k, v, decays, writes, states, step)
+        """`decays` and `writes` are float32 [row, head], and a state is [head, key_dim, value_dim]."""
+        return recurrent.scan(q, k, v, decays, writes, states, step, corrects=True)
+
+    def state_space(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        decays: torch.Tensor,
+        writes: torch.Tensor,
+        states: torch.Tensor,
+        step: Step,
+    ) -> torch.Tensor:
+        """Mamba-2's scan, without its skip: `q`, `k`, `v` and `writes` are its C, B, x and time steps."""
+        return recurrent.scan(q, k, v, decays, writes, states, step, corrects=False)
+
+
+def can_attend(plugin: TorchPlugin, op: Attention) -> bool:
+    """Whether the plug-in's `attention` knows of everything that the op asks for."""
+    return not op.pools and all(name in plugin.attention_features for name in ATTENTION_FEATURES if getattr(op, name))

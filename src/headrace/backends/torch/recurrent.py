@@ -1,4 +1,4 @@
-"""The ops of linear-attention layers, for all sequences at once. `states` is float32 [slot, ...]."""
+"""The ops of linear-attention and state-space layers, for all sequences at once. `states` is float32 [slot, ...]."""
 
 import torch
 
@@ -31,7 +31,7 @@ def causal_conv(x: torch.Tensor, kernel: torch.Tensor, states: torch.Tensor, ste
     return out.to(x.dtype)
 
 
-def gated_delta(
+def scan(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -39,8 +39,10 @@ def gated_delta(
     writes: torch.Tensor,
     states: torch.Tensor,
     step: Step,
+    *,
+    corrects: bool,
 ) -> torch.Tensor:
-    """Token by token. `decays` and `writes` are float32 [row, head], and a state is [head, key_dim, value_dim]."""
+    """Token by token. A decayed state gains writes * v at k, or if it `corrects`, writes * its error there."""
     _, num_heads, key_dim, _ = states.shape
     q, k = (
         one.float().unflatten(1, (-1, key_dim)).repeat_interleave(num_heads * key_dim // one.shape[1], 1)
@@ -57,8 +59,8 @@ def gated_delta(
         for offset in range(length):
             rows = (first_rows + offset).clamp(max=len(v) - 1)
             state, key = state * decays[rows][..., None, None], k[rows]
-            error = (values[rows] - (key[..., None, :] @ state)[..., 0, :]) * writes[rows][..., None]
-            state = state + key[..., None] * error[..., None, :]
+            change = values[rows] - (key[..., None, :] @ state)[..., 0, :] if corrects else values[rows]
+            state = state + key[..., None] * (change * writes[rows][..., None])[..., None, :]
             out[torch.where(offset < lengths, rows, len(v))] = (q[rows][..., None, :] @ state)[..., 0, :]
             kept = torch.where(offset < certain_lengths, state, kept)
         _keep(states, step.state_targets[sequences], kept)

@@ -96,6 +96,9 @@ class Step:
     is_embedded: torch.Tensor | None = None
     coordinates: torch.Tensor | None = None  # [row, 3]
     frequencies: torch.Tensor | None = None  # float32 [row, pair], or -1 for the model's own
+    # Only if the model reads them.
+    segments: torch.Tensor | None = None  # for each row, 1 in a pair's second text and otherwise 0
+    inputs: torch.Tensor | None = None  # float32 [row, width], which the host has worked out
 
 
 def steps_by_table(shape: StepShape, inputs: Tensors) -> list[Step]:
@@ -131,6 +134,8 @@ class StepMaker:
     spare_state: int
     embedding_width: int  # 0 on a later pipeline stage
     num_frequencies: int
+    input_width: int = 0
+    has_segments: bool = False
 
     def arrays(self, chunks: Sequence[Chunk], shape: StepShape, own: range) -> Arrays:
         """The fields of a Step, with each table's own numbered. `own` are this rank's rows."""
@@ -152,6 +157,9 @@ class StepMaker:
             "adapter_slots": by_sequence((one.adapter_slot for one in chunks), -1)[sequences],
             **self._injected(chunks, shape, first_rows, positions),
         }
+        if self.has_segments:
+            pair_starts = by_sequence(one.pair_start for one in chunks)[sequences]
+            by_row["segments"] = ((pair_starts > 0) & (positions >= pair_starts)).astype(np.int64)
         sources = (
             -1 if not one.start else one.state_slot if one.state_source < 0 else one.state_source for one in chunks
         )
@@ -206,6 +214,11 @@ class StepMaker:
                     given,
                     1,
                 )
+        if self.input_width:
+            arrays["inputs"] = np.zeros((shape.num_rows, self.input_width), np.float32)
+            for chunk, first in zip(chunks, first_rows, strict=False):
+                given = np.frombuffer(chunk.inputs, np.float32).reshape(len(chunk.token_ids), self.input_width)
+                arrays["inputs"][first : first + len(given)] = given
         if shape.has_own_angles:
             arrays["coordinates"] = np.stack([positions] * 3, 1)
             arrays["frequencies"] = np.full((shape.num_rows, self.num_frequencies), -1, np.float32)

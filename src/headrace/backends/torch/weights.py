@@ -14,7 +14,7 @@ from headrace.core.errors import ModelError
 from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.program import Program
-from headrace.weights.floats import read_floats
+from headrace.weights.floats import Floats, read_floats
 
 
 class WeightLoader:
@@ -38,10 +38,17 @@ class WeightLoader:
         name = "+".join(dict.fromkeys(weight.name for weight in weights))
         return self._plugin.place(concatenate(matrices) if len(matrices) > 1 else matrices[0], role, name)
 
+    def array(self, weight: Weight) -> Floats:
+        self._on_loaded(weight)
+        return read_floats(self._source, weight)
+
     def floats(self, weight: Weight) -> torch.Tensor:
         """On the host, in float32."""
-        self._on_loaded(weight)
-        return to_tensor(read_floats(self._source, weight))
+        return to_tensor(self.array(weight))
+
+    def vector(self, weight: Weight | None) -> torch.Tensor | None:
+        """On the device, in float32. The plug-in does not place it, since it could not replace the op that reads it."""
+        return self.floats(weight).to(self._plugin.device) if weight else None
 
     def place(self, values: torch.Tensor, role: Role, name: str) -> Any:
         dtype = self._plugin.dtype if role == "bias" else torch.float32

@@ -21,7 +21,7 @@ _MIN_DOT = 16
 def _attend(
     q: tl.tensor, q_stride: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, positions: tl.tensor,
     ends: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor, sinks: tl.tensor, CAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -47,6 +47,9 @@ def _attend(
     end = tl.minimum(end, begin + share)
 
     peak, total = tl.full([TOKENS * HEADS], -1e30, tl.float32), tl.zeros([TOKENS * HEADS], tl.float32)
+    if sinks is not None:  # only the first split counts them
+        peak = tl.where(split == 0, tl.load(sinks + heads, is_real, 0.0), peak)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros([TOKENS * HEADS, DIMS], tl.float32)
     for first in range(begin, end, KEYS):
         at = first + tl.arange(0, KEYS)
@@ -54,6 +57,8 @@ def _attend(
         cached = ((slots * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dims[None, :]
         known = (at < end)[:, None] & (dims < HEAD_DIM)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys + cached, known, 0.0)), input_precision="tf32x3") * scale
+        if CAP > 0:  # tanh(z) is 2 * sigmoid(2z) - 1
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         ages = (position + tokens)[:, None] - at[None, :]
         scores = tl.where((at < end)[None, :], scores, -float("inf"))
         if CAUSAL:
@@ -101,7 +106,7 @@ def attend(q: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
     ) -> None:
         _attend[len(tiles), num_kv_heads * triton.cdiv(group, heads), num_splits](
             q, q.stride(0), layer.keys.data, layer.values.data, tiles, step.positions, step.ends,
-            step.block_tables, step.block_tables.stride(0), to, logs, layer.scale,
+            step.block_tables, step.block_tables.stride(0), to, logs, layer.scale, layer.sinks, CAP=layer.cap,
             KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=size, CAUSAL=layer.causal, WINDOW=layer.window,
             PAGE=BLOCK_TOKENS, TOKENS=tokens, HEADS=heads, DIMS=dims, KEYS=max(_MIN_DOT, min(64, 16384 // row_bytes)),
             num_warps=8 if tokens * heads > 64 else 4, num_stages=2,

@@ -9,6 +9,7 @@ import triton
 
 from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.cuda import attention, matmul, rows
+from headrace.backends.torch.cuda.limits import fits_attention_kernel
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import QuantizedMatrix
 from headrace.backends.torch.plugin import TorchPlugin
@@ -20,8 +21,9 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
 class TritonPlugin(TorchPlugin):
-    """Dual chunk attention, 8-bit caches and recurrent layers have no kernel, and run as plain torch."""
+    """Dual chunks, indexed attention, very wide heads, 8-bit caches and recurrent layers run as plain torch."""
 
+    attention_features = frozenset({"cap", "sinks"})
     row_buckets: Sequence[int] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
     context_buckets: Sequence[int] = tuple(1 << power for power in range(10, 21, 2))
     pads_prompts = False
@@ -92,7 +94,7 @@ class TritonPlugin(TorchPlugin):
         return rows.rope_cache(q, k, v, angles, layer, step.cache_slots)
 
     def attention(self, queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
-        if layer.chunk_length or not _holds_floats(layer):
+        if not fits_attention_kernel(layer.head_dim, layer.keys.format, layer.values.format, layer.chunk_length):
             return super().attention(queries, layer, step)
         return attention.attend(queries[0], layer, step)
 
