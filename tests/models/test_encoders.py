@@ -118,7 +118,7 @@ def test_a_split_keeps_the_bits(encoder, split):
         assert scores(llm) == scores(LLM(folder, quantization="int8", num_threads=1))
 
 
-@pytest.mark.parametrize("backend", ["reference"])
+@pytest.mark.parametrize("backend", ["reference", "torch"])
 def test_the_other_back_ends_agree(encoder, backend):
     for folder in (encoder("bert", CLASSIFIER, num_labels=1), encoder("roberta")):
         assert_close(scores(load(folder, backend=backend)), scores(load(folder)))
