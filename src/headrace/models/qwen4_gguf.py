@@ -57,7 +57,8 @@ def _config(settings: Settings) -> dict[str, Any]:
     constants = {key: _integers(settings, f"ple.{key}") for key in _CONSTANTS}
     return gguf_config(settings) | {
         "output_gate_type": "sigmoid",  # which the format takes for granted
-        "indexer_compress_ratio": max(_integers(settings, "attention.compress_ratios"), default=None),
+        # The converter writes zeros for layers that are labelled indexed_attention. Then it is the family's default.
+        "indexer_compress_ratio": max([0, *_integers(settings, "attention.compress_ratios")]) or 4,
         "ple_layer_ids": [layer + 1 for layer in _integers(settings, "ple.layers")],
         "ple_embed_dim": len(constants["head_offsets"]) * settings.size("embedding_length_per_layer_input", 1) or None,
         "ple_constants": constants,
