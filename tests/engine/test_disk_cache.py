@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from support import pinned, seeded
+from support import pinned, seeded, seeded_qwen4
 from support.scoring import bits
 from support.servers import Server
 
@@ -23,6 +23,8 @@ CONFIGS = {
     "dense": pinned.QWEN2,
     "window": pinned.QWEN2 | pinned.WINDOW,
     "hybrid": pinned.QWEN3_NEXT,
+    "shared": pinned.GEMMA4,
+    "indexed": pinned.QWEN4_MOE,
 }
 
 
@@ -30,7 +32,8 @@ CONFIGS = {
 def models(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in CONFIGS}
     for name, folder in folders.items():
-        seeded.write_checkpoint(folder, CONFIGS[name], seeded.tensors_of(CONFIGS[name]))
+        tensors = (seeded_qwen4 if name == "indexed" else seeded).tensors_of(CONFIGS[name])
+        seeded.write_checkpoint(folder, CONFIGS[name], tensors)
         seeded.write_tokenizer(folder)
     return folders
 
@@ -74,8 +77,10 @@ def test_a_restart_finds_the_prompt_and_gives_the_same_bits(models, tmp_path, na
         ("hybrid", {"tensor_parallel_size": 3}),
         ("hybrid", {"pipeline_parallel_size": 2}),
         ("window", {"context_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("shared", {"pipeline_parallel_size": 2, "pipeline_layer_partition": "2,2"}),
+        ("indexed", {"tensor_parallel_size": 2}),
     ],
-    ids=["tensor", "pipeline", "context"],
+    ids=["tensor", "pipeline", "context", "shared", "indexed"],
 )
 def test_a_split_writes_and_reads_what_one_process_does(models, tmp_path, name, split):
     _, expected = ask_once(models[name], tmp_path)

@@ -22,6 +22,7 @@ from support.tensorrt import write_tensorrt
 from headrace import HeadraceError, ModelError
 
 FAMILIES = ["qwen2", "llama", "neox", "qwen3-yarn", "qwen2-moe", "qwen3-next", "qwen3.5-moe", "first"]
+FAMILIES += ["qwen4-moe", "gemma4-moe", "gpt-oss", "granite-hybrid", "phi3", "ministral3"]
 SCHEMES = {
     "gptq": quantized.gptq(desc_act=True),
     "awq": quantized.awq(),

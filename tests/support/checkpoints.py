@@ -81,6 +81,23 @@ _TWO_ROPES = {
 }
 _GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 0}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
+# So many heads that few pools score exactly zero: transformers leaves such ties in no order.
+_INDEXED = HYBRID | {
+    "hc_count": 3,
+    "hc_lowrank": 20,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 40,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+}
+_NGRAMS = {
+    "ple_layer_ids": [2, 4],
+    "ple_embed_dim": 48,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 500,
+    "split_ngram_parts": 12,
+}
 CONFIGS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"num_key_value_heads": 3, "head_dim": 40}),
@@ -103,6 +120,8 @@ CONFIGS = {
     "qwen3-next": ("qwen3_next", _EXPERTS | _SHARED | HYBRID | {"decoder_sparse_step": 2}),
     "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", _EXPERTS | _SHARED | HYBRID),
+    "qwen4": ("qwen4_text", _INDEXED),
+    "qwen4-moe": ("qwen4_moe_text", _INDEXED | _EXPERTS | _SHARED | _NGRAMS | {"output_gate_type": "sigmoid"}),
     "mistral": ("mistral", _SLIDING | {"head_dim": 16}),
     "ministral": ("ministral", _SLIDING | {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]}),
     "ministral3": (

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace import LLM, LoRARequest, PoolingParams, SamplingParams
-from support import seeded
+from support import seeded, seeded_qwen4
 
 LONG = seeded.token_ids("long", 150)  # more than one span of attention, which is 128 keys
 SHORT = seeded.token_ids("short", 37)
@@ -81,6 +81,11 @@ def floats(folder, config, *, stored=np.float32, run=generating, extra_shapes=No
     tensors |= {name: seeded.tensor(name, shape) for name, shape in (extra_shapes or {}).items()}
     with load(seeded.write_checkpoint(folder, config, tensors), **options) as llm:
         return run(llm)
+
+
+def qwen4(folder, config, **options):
+    with load(seeded.write_checkpoint(folder, config, seeded_qwen4.tensors_of(config)), **options) as llm:
+        return generating(llm)
 
 
 def multimodal(folder, model_type, text_config, prefix="model.language_model."):
@@ -176,6 +181,11 @@ NEOX = family("gpt_neox", UNGROUPED)
 QWEN3_MOE = family("qwen3_moe", EXPERTS, norm_topk_prob=True)
 WIDE_MOE = QWEN3_MOE | {"num_experts": 3, "moe_intermediate_size": 256}
 QWEN3_NEXT = family("qwen3_next", HYBRID, EXPERTS, SHARED)
+# With two heads a quarter of the pools score zero, so the choice of 16 among up to 39 meets ties.
+INDEXED = {"hc_count": 3, "hc_lowrank": 24, "indexer_n_heads": 2, "indexer_head_dim": 48, "indexer_budget": 64}
+QWEN4_MOE = family(
+    "qwen4_moe_text", HYBRID, INDEXED, EXPERTS, SHARED, ple_layer_ids=[1], heads_per_ngram=2, eos_token_id=LONG[20]
+)
 SLIDING = {"sliding_window": 45}
 IN_TURN = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
 LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 96}
@@ -230,6 +240,8 @@ CASES = {
     "qwen3_next": case(floats, QWEN3_NEXT),
     "qwen3_5": case(multimodal, "qwen3_5", family("qwen3_5_text", HYBRID)),
     "qwen3_5_moe": case(multimodal, "qwen3_5_moe", family("qwen3_5_moe_text", HYBRID, EXPERTS, SHARED)),
+    "qwen4": case(qwen4, family("qwen4_text", HYBRID, INDEXED)),
+    "qwen4_moe": case(qwen4, QWEN4_MOE),
     "mistral": case(floats, family("mistral", SLIDING)),
     "ministral": case(floats, family("ministral", IN_TURN)),
     "ministral3": case(floats, family("ministral3", rope("yarn", factor=4.0, llama_4_scaling_beta=0.3, **TRAINED))),
@@ -288,6 +300,7 @@ CASES = {
     "int4-gpt_neox": case(floats, NEOX, quantization="int4"),
     "int4-qwen3_next": case(floats, QWEN3_NEXT, quantization="int4"),
     "int4-granitemoehybrid": case(floats, GRANITE4, quantization="int4"),
+    "int4-qwen4_moe": case(qwen4, QWEN4_MOE, quantization="int4"),
     "int4-gemma4": case(floats, GEMMA4, quantization="int4"),
     # Quantised checkpoints.
     **{f"gguf-{name}": case(gguf_file, LLAMA, name) for name in seeded.GGUF_EXPONENTS},

@@ -39,7 +39,7 @@ class NgramReader:
                 rows[index] = read_floats(self._source, shard.take([range(row, row + 1)]))[0]
             else:
                 rows[index] = self._source.read_rows(shard, row, 1)[0]
-        return rows[places] * np.float32(table.scale)
+        return rows[places]
 
 
 def row_numbers(op: ops.Ngrams, table: ops.NgramTable, chunk: Chunk) -> NDArray[np.int64]:

@@ -36,7 +36,7 @@ class _Finder:
         num_rows = sum(shard.shape[0] for shard in shards)
         if not all(size > 0 and 0 <= offset <= num_rows - size for size, offset in zip(sizes, offsets, strict=True)):
             self._refuse(f"its heads do not lie within the {num_rows} rows that its {len(shards)} shards have")
-        return ops.NgramTable(shards, self._scale(f"{stem}.weight_scale"), multipliers, sizes, offsets)
+        return ops.NgramTable(shards, multipliers, sizes, offsets)
 
     def _integers(self, name: str, length: int) -> tuple[int, ...]:
         tensor = self._tensors.get(f"{self._scope}.{name}")
@@ -46,19 +46,11 @@ class _Finder:
 
     def _shard(self, name: str) -> Weight:
         tensor, width = self._tensors[name], self._op.out.width // self._op.num_heads
-        is_readable = isinstance(tensor.dtype, Quantized) or tensor.dtype in (*FLOAT_FORMATS, "float8_e4m3fn")
+        is_readable = isinstance(tensor.dtype, Quantized) or tensor.dtype in FLOAT_FORMATS
         if not is_readable or tensor.shape[1:] != (width,):
             self._refuse(f"{name} is {tensor.dtype} {list(tensor.shape)}, and not rows of {width} floats")
         weight = Weight(name, (Axis("ngrams", tensor.shape[0]), Axis("head_dim", width)))
         return replace(weight, format=tensor.dtype) if isinstance(tensor.dtype, Quantized) else weight
-
-    def _scale(self, name: str) -> float:
-        """An FP8 table has one for all its shards."""
-        if not (tensor := self._tensors.get(name)):
-            return 1.0
-        if tensor.dtype not in FLOAT_FORMATS or set(tensor.shape) - {1}:
-            self._refuse(f"{name} is not one float")
-        return float(tensor.whole().ravel()[0])
 
     def _refuse(self, fault: str) -> NoReturn:
         raise ModelError(

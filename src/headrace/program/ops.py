@@ -131,7 +131,6 @@ class NgramTable:
     """What a checkpoint holds for some n-grams. It is far too large to load, so it is not among an op's weights."""
 
     shards: tuple[Weight, ...]  # runs of its rows
-    scale: float
     multipliers: tuple[int, ...]  # of an n-gram's tokens, the newest first
     sizes: tuple[int, ...]  # of each head's run of rows
     offsets: tuple[int, ...]
