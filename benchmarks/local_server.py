@@ -21,8 +21,10 @@ class LocalServer:
 
 
 @contextmanager
-def local_server(model: str, *flags: object, max_files: int | None = None) -> Iterator[LocalServer]:
-    command = [sys.executable, "-m", "headrace", "serve", model, "--port", 0, "--disable-uvicorn-access-log", *flags]
+def local_server(
+    model: str, *flags: object, max_files: int | None = None, python: str = sys.executable
+) -> Iterator[LocalServer]:
+    command = [python, "-m", "headrace", "serve", model, "--port", 0, "--disable-uvicorn-access-log", *flags]
     if max_files:
         command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
     with (

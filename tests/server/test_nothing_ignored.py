@@ -89,7 +89,6 @@ def test_a_thought_ends_at_its_budget(served):
     [
         {"documents": [{"text": "a"}]},
         {"structural_tag": "{}"},
-        {"logprob_token_ids": [1]},
         {"repetition_detection": {"a": 1}},
     ],
 )

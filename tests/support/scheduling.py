@@ -57,6 +57,10 @@ def next_token(tokens):
     return zlib.crc32(bytes(tokens)) % 50
 
 
+def made_up_logprob(tokens, token):
+    return -float(zlib.crc32(bytes([*tokens, token])) % 1000)
+
+
 class FakeBackend:
     """A slot holds its token and all before it, so a block in the wrong place is noticed. So is memory over budget."""
 
@@ -85,7 +89,13 @@ class FakeBackend:
         committed = zip(self.caches, self.layout.block_bytes.values(), strict=True)
         assert sum(len(cache) * size for cache, size in committed) <= self.layout.budget_bytes
         self.samples = [
-            Sample(next_token(contexts[r.row]) if r.sampling else r.target_id, len(contexts[r.row]), 1, [])
+            Sample(
+                next_token(contexts[r.row]) if r.sampling else r.target_id,
+                len(contexts[r.row]),
+                1,
+                [],
+                [(token, made_up_logprob(contexts[r.row], token), 1) for token in r.logprob_token_ids],
+            )
             for r in batch.readouts
         ]
         return list(self.samples)
@@ -119,11 +129,15 @@ def audit(scheduler, layout):
     queues, budget = scheduler.queues, scheduler.cache.budget
     running, idle = queues.running.values(), [*queues.waiting(), *queues.paused.values()]
     if not any(one.caller or one.epoch or one.priority for one in scheduler.sequences.values()):
-        assert [one.request.id for one in (*running, *idle)] == list(scheduler.sequences)
+        # A request that awaits another's prompt scores is passed over, and an ending's branch goes to the front.
+        in_line = [one for one in scheduler.sequences.values() if one.request.id >= 0]
+        in_line = [one for one in in_line if one.request.num_prompt_logprobs is None]
+        assert [one for one in (*running, *idle) if one in in_line] == in_line
     assert sorted(one.request.id for one in (*running, *idle)) == sorted(scheduler.sequences)
     assert queues.num_waiting + len(queues.paused) == len(idle)
     assert dict(queues.num_running_by_caller) == Counter(one.caller for one in running)
     assert not any(sequence.block_tables for sequence in idle)
+    assert scheduler._in_flight or not scheduler.cache.scores._awaited
     assert 0 <= budget.uncommitted_bytes <= budget.free_bytes
     for table, (group, pool) in enumerate(zip(layout.block_bytes, budget.pools, strict=True)):
         held = Counter(block for sequence in running for block in sequence.block_tables[table] if block != NO_BLOCK)

@@ -29,6 +29,7 @@ from headrace.core.prompts import PromptType
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.inputs import InputProcessor, tokenize_params
+from headrace.frontend.labels import Labeler, is_conversation, label_variables
 from headrace.frontend.outputs import Generation
 from headrace.frontend.pooling import Output, Pooler, PoolingBatch
 from headrace.frontend.prompts import Prompt, PromptReader
@@ -203,17 +204,46 @@ class LLM:
 
     def classify(
         self,
-        prompts: Prompts,
+        prompts: Prompts | Conversation | Sequence[Conversation],
         *,
+        labels: Sequence[str] | None = None,
         pooling_params: PoolingParamsInput = None,
         lora_request: Adapters = None,
         use_tqdm: bool = True,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Keywords = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Keywords = None,
+        continue_final_message: bool = False,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
-        """Each result has `outputs.probs`, one for each label."""
+        """Each result has `outputs.probs`, one for each of a classifier's own labels.
+
+        A generating model needs `labels`, whose likelihoods it compares. It also takes conversations, as `chat` does.
+        """
         keywords = _with_limit(tokenization_kwargs, truncate_prompt_tokens)
-        return self._pool_each(Pooler.classify, prompts, pooling_params, lora_request, keywords, use_tqdm)
+        listed: list[Any] = [prompts] if is_conversation(prompts) else _as_list(prompts)
+        if labels is None:
+            if self._inputs.model.task.head == "generate":
+                raise RequestError("This model generates, so it can classify only with labels. Add a list of them.")
+            if chat_template or chat_template_kwargs or continue_final_message or any(map(is_conversation, listed)):
+                raise RequestError("Conversations are classified only with labels. Give this model texts.")
+            return self._pool_each(Pooler.classify, listed, pooling_params, lora_request, keywords, use_tqdm)
+
+        def new_labeler(inputs: InputProcessor, params: object) -> Labeler:
+            read_chat = partial(
+                inputs.prompts.read_chat,
+                chat_template=chat_template,
+                chat_template_kwargs=label_variables(chat_template_kwargs),
+            )
+            return Labeler(inputs, labels, read_chat, params, keywords, continues=continue_final_message)
+
+        each = _for_each("pooling_params", pooling_params, len(listed))
+        labeler_for = _once_each(lambda inputs: _once_each(partial(new_labeler, inputs)))
+        adapted = self._adapted(lora_request, len(listed))
+        labelers = [labeler_for(inputs)(params) for inputs, params in zip(adapted, each, strict=True)]
+        generations = map_indexed(lambda index: labelers[index].generation(listed[index]), range(len(listed)))
+        self._finish(generations, "Reading", use_tqdm)
+        return [labeler.result(generation) for labeler, generation in zip(labelers, generations, strict=True)]
 
     def reward(
         self,
@@ -340,7 +370,8 @@ class LLM:
             with progress_bar(activity, total, enabled=bool(show_progress and total)) as advance:
                 while progress := self._engine.next_progress(submission):
                     generation, delta = progress.generation, progress.delta
-                    num_tokens += len(generation.result.prompt_token_ids if generation.pooled else delta.token_ids)
+                    is_reading = generation.pooled or generation.likelihoods
+                    num_tokens += len(generation.result.prompt_token_ids if is_reading else delta.token_ids)
                     if delta.finished() or num_tokens % 16 == 0:
                         advance(delta.finished(), f"{num_tokens / (time.perf_counter() - started):.0f} tokens/s")
         finally:

@@ -1,6 +1,6 @@
 """What the engine is asked and what it answers, all in token ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -55,7 +55,7 @@ class Pooling:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One sequence to generate or to pool. It has been checked against the model."""
+    """One sequence to generate, pool or score. It has been checked against the model."""
 
     id: int
     prompt_token_ids: list[int]
@@ -66,12 +66,14 @@ class Request:
     allowed_mask: bytes = b""  # as a readout's
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not have
     num_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()  # as a readout's, for each generated token
     num_prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     logits_processors: tuple[Callable[..., Any] | str, ...] = ()  # as the user gave them
     cache_salt: str = ""  # only requests with the same salt share prefixes
     priority: int = 0  # the lowest is served first
     pooling: Pooling | None = None
+    endings: tuple[tuple[int, ...], ...] = ()  # runs of tokens whose likelihoods are wanted, in place of an output
     frequencies: tuple[float, ...] = ()  # its own rotary frequencies, if they depend on the prompt's length
     embeddings: bytes = b""  # float32, one row for each of the prompt's first `num_embedded_tokens`
     num_embedded_tokens: int = 0
@@ -97,3 +99,4 @@ class Update:
     error: str | None = None
     is_models_fault: bool = False  # and not the request's, as when a grammar leaves no token
     pooled: bytes = b""  # float32
+    likelihoods: Sequence[float] = ()  # the logprob of each of the request's endings

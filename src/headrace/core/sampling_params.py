@@ -16,6 +16,7 @@ from headrace.core.tokenize_params import check_truncation
 
 MAX_SAMPLES = 4096
 MAX_BAD_WORDS, MAX_WORD_CHARACTERS = 256, 256
+MAX_LOGPROB_TOKEN_IDS = 256
 _MAX_ID = (1 << 31) - 1
 
 # The server's request schemas take their bounds from these too.
@@ -75,6 +76,7 @@ class SamplingParams:
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     detokenize: bool = True
     logprobs: int | None = None
+    logprob_token_ids: Sequence[int] | None = None  # the tokens to report, in place of the likeliest
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     logits_processors: Sequence[Callable[..., Any] | str] | None = None  # callables, or their import paths
@@ -95,6 +97,9 @@ class SamplingParams:
         for name, allowed in RANGES.items():
             if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
                 setattr(self, name, check.within(name, value, allowed))
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = _token_ids(check, "logprob_token_ids", self.logprob_token_ids)
+            check.integer("the number of logprob_token_ids", len(self.logprob_token_ids), 0, MAX_LOGPROB_TOKEN_IDS)
         self._check_bias(check)
         self._check_bans(check)
         self._check_ending(check)

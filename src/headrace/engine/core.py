@@ -10,6 +10,7 @@ from headrace.backends.protocol import Backend, Factory, Remote
 from headrace.core.batch import Batch, Result
 from headrace.core.errors import GenerationError
 from headrace.core.request import Constraint, LogitsProcessor, Request, Update
+from headrace.scheduler.endings import EndingScorer
 from headrace.scheduler.logits_processor import ProcessedSampler
 from headrace.scheduler.pooling import PoolingSequence
 from headrace.scheduler.scheduler import Scheduler
@@ -27,6 +28,7 @@ class EngineCore:
         self.backend = backend
         self._remote = backend if isinstance(backend, Remote) else None
         self.scheduler = scheduler
+        self._endings = EndingScorer(scheduler)
         self._disk = scheduler.cache.disk
         self._facts = facts
         self._num_steps = 0
@@ -45,6 +47,9 @@ class EngineCore:
         caller: int = 0,
     ) -> None:
         """`processor` is called during `step`, once for each token that is generated. Callers take turns."""
+        if request.endings:
+            self._endings.add(request, caller)
+            return
         sequence: TokenSequence
         if request.pooling:
             sequence = PoolingSequence(request, request.pooling)
@@ -58,11 +63,12 @@ class EngineCore:
     def set_paused(self, request_ids: Iterable[int], is_paused: bool) -> None:
         """A paused request gives up its blocks. Its output is the same once it goes on."""
         for request_id in request_ids:
-            (self.scheduler.pause if is_paused else self.scheduler.resume)(request_id)
+            for sequence_id in self._endings.sequence_ids(request_id):
+                (self.scheduler.pause if is_paused else self.scheduler.resume)(sequence_id)
 
     def abort(self, request_id: int) -> None:
         """Ends a request and frees its blocks. One that has ended already is passed over."""
-        self.scheduler.remove(request_id)
+        self._endings.remove(request_id)
 
     def reset_prefix_cache(self, on_disk_too: bool = False) -> None:
         if self._disk and on_disk_too:
@@ -92,7 +98,7 @@ class EngineCore:
             self.scheduler.restart()
             raise
         self._num_steps += 1
-        return self.scheduler.take_refusals() + updates
+        return self._endings.join(self.scheduler.take_refusals() + updates)
 
     def check(self) -> None:
         """While idle. It raises if a rank has been lost."""

@@ -172,6 +172,7 @@ class InputProcessor:
             allowed_mask=settings.allowed_mask,
             bad_words=settings.bad_words,
             num_logprobs=settings.num_logprobs,
+            logprob_token_ids=settings.logprob_token_ids,
             num_prompt_logprobs=settings.num_prompt_logprobs,
             grammar=self._grammar(prompt, params, tool_grammar, max_thought_tokens),
             logits_processors=(*self._logits_processors, *(params.logits_processors or ())),

@@ -33,6 +33,7 @@ class Generation:
         self.error: str | None = None
         self.is_models_fault = False
         self.pooled = b""  # the result of a pooling request
+        self.likelihoods: Sequence[float] = ()  # that of a request with endings
         self.began_at: float | None = None  # when the first update came, by time.monotonic
         self.keeps_logprobs = True  # in the result, as well as in each delta
         self._tokenizer = tokenizer
@@ -40,7 +41,7 @@ class Generation:
         self._pieces: list[list[str]] = [[] for _ in requests]
         self._num_unfinished = len(requests)
         outputs = [CompletionOutput(index) for index in range(len(requests))]
-        if params.logprobs is not None:
+        if requests[0].num_logprobs is not None:
             for output in outputs:
                 output.logprobs, output.cumulative_logprob = [], 0.0
         shown = requests[0].prompt_token_ids[requests[0].num_virtual_tokens :]
@@ -57,7 +58,7 @@ class Generation:
             self.result.prompt_logprobs = [None, *map(self._logprobs, update.prompt_scores)]
         if update.error and not self.error:
             self.error, self.is_models_fault = update.error, update.is_models_fault
-        self.pooled = update.pooled
+        self.pooled, self.likelihoods = update.pooled, update.likelihoods
 
         delta = CompletionOutput(index, logprobs=None if output.logprobs is None else [])
         for sample in update.samples:
@@ -118,6 +119,8 @@ class Generation:
     def _logprobs(self, sample: Sample) -> dict[int, Logprob]:
         entries = {sample.token_id: Logprob(sample.logprob, sample.rank)}
         for rank, (token, logprob) in enumerate(sample.top, 1):
+            entries[token] = Logprob(logprob, rank)
+        for token, logprob, rank in sample.listed:
             entries[token] = Logprob(logprob, rank)
         if self._tokenizer is not None:
             for token, entry in entries.items():

@@ -32,7 +32,8 @@ class SamplingSettings:
         self.sampling = self._sampling(params)  # without its seed
         self.allowed_mask = self._allowed_mask(params.allowed_token_ids)
         self.bad_words = self._bad_words(params.bad_words or ()) + self._banned_runs(params)
-        self.num_logprobs = self._num_logprobs(params.logprobs)
+        self.logprob_token_ids = tuple(check_ids(params.logprob_token_ids or (), "logprob_token_ids"))
+        self.num_logprobs = 0 if self.logprob_token_ids else self._num_logprobs(params.logprobs)
         self.num_prompt_logprobs = self._num_logprobs(params.prompt_logprobs)
 
     def _allowed_mask(self, token_ids: Sequence[int] | None) -> bytes:

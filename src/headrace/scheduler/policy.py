@@ -66,7 +66,9 @@ def may_pass(limits: StepLimits, sequence: TokenSequence, prompts: Mapping[Token
             return False
         ahead = prompt.num_begun + (BLOCK_TOKENS if num_rows else max(BLOCK_TOKENS, limits.max_rows))
         ahead -= ahead % BLOCK_TOKENS
-        is_in_both = prompt.is_shareable and ahead <= min(len(prompt.token_ids), sequence.num_skippable)
+        shares_scores = prompt.scores_prompt and sequence.scores_prompt
+        num_skippable = sequence.num_prompt_tokens - 1 if shares_scores else sequence.num_skippable
+        is_in_both = prompt.is_shareable and ahead <= min(len(prompt.token_ids), num_skippable)
         if is_in_both and prompt.prefix_hash(ahead) == sequence.prefix_hash(ahead):
             return False
     return True

@@ -60,12 +60,12 @@ class Scheduler:
         self.num_cached_tokens = 0
         self.num_generated_tokens = 0
 
-    def add(self, sequence: TokenSequence) -> None:
+    def add(self, sequence: TokenSequence, *, at_front: bool = False) -> None:
         request_id = sequence.request.id
         if not 0 < sequence.num_prompt_tokens <= self.max_length or request_id in self.sequences:
             raise ValueError(f"Request {request_id} repeats an id, or its prompt is not 1 to {self.max_length} tokens.")
         self.sequences[request_id] = sequence
-        self.queues.enqueue(sequence)
+        self.queues.enqueue(sequence, at_front=at_front)
 
     def remove(self, request_id: int) -> None:
         """Ends a request if it has not ended. What it has computed stays in the prefix cache."""

@@ -1,6 +1,7 @@
 """A request's progress."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class TokenSequence:
         self.state_slot: int | None = None
         self.adapter_slot = -1
         self.is_shareable = False  # whether it takes from the prefix cache, and adds to it
+        # A branch may go on from exactly where a sequence that has branches ended, even with prefix caching off.
+        self.is_branch = self.has_branches = request.is_beam
         self.num_shared_tokens = 0  # the prefix that it has in common with an earlier request
         self._next_coordinate = max(request.coordinates, default=0) + 1
         self.num_cached_tokens: int | None = None  # as of the first admission
@@ -94,12 +97,21 @@ class TokenSequence:
     @property
     def num_skippable(self) -> int:
         """The leading tokens whose logits are not needed, and which the prefix cache may therefore supply."""
-        return len(self.token_ids) - 1 if self._prompt_scores is None else self._next_scoring
+        return len(self.token_ids) - 1 if self._prompt_scores is None else self.next_scoring
 
     @property
-    def _next_scoring(self) -> int:
+    def next_scoring(self) -> int:
         """The position whose logits give the next prompt score."""
         return self.request.num_virtual_tokens + len(self._prompt_scores or ())
+
+    @property
+    def prompt_scores(self) -> Sequence[Sample]:
+        """So far, until they are delivered."""
+        return () if self._prompt_scores is None else self._prompt_scores
+
+    def add_scores(self, scores: list[Sample]) -> None:
+        if self._prompt_scores is not None:
+            self._prompt_scores += scores
 
     def prefix_hash(self, length: int) -> bytes:
         """Names its first `length` tokens."""
@@ -137,7 +149,7 @@ class TokenSequence:
         request, row_of_start = self.request, first_row - start
         readouts = []
         if self._prompt_scores is not None:
-            for position in range(max(start, self._next_scoring), min(end, self.num_prompt_tokens - 1)):
+            for position in range(max(start, self.next_scoring), min(end, self.num_prompt_tokens - 1)):
                 readouts.append(
                     Readout(
                         row_of_start + position,
@@ -180,6 +192,7 @@ class TokenSequence:
         readout = Readout(row_of_start + position - 1, request.num_logprobs, 0, request.sampling, position)
         readout.mask = mask
         readout.logprobs_mode = self._logprobs_mode
+        readout.logprob_token_ids = request.logprob_token_ids
         readout.returns_row = self.processed is not None
         if self._penalizes:
             num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
@@ -213,8 +226,7 @@ class TokenSequence:
         caught_up = self.num_computed == len(self.token_ids)
         if caught_up and len(self.token_ids) < self.max_length:
             update.samples.append(results.pop())
-        if self._prompt_scores is not None:
-            self._prompt_scores += results
+        self.add_scores(results)
         if not caught_up:
             return None
         update.prompt_scores, self._prompt_scores = self._prompt_scores, None

@@ -112,7 +112,11 @@ class ScheduledStep:
             if entry.epoch == sequence.epoch:
                 if chunk.token_source >= 0:  # its token is known by now
                     self._cache.share(sequence, chunk.start, entry.end)
-                if update := sequence.advance(entry.end - chunk.start, results[first:end]):
+                scores = sequence.prompt_scores  # the list that it is about to extend, if it wants any
+                update = sequence.advance(entry.end - chunk.start, results[first:end])
+                if scores:
+                    self._cache.scores.keep(sequence, scores)
+                if update:
                     updates.append(update)
                     if entry.drafts is not None:
                         updates += self._verify(entry, entry.drafts, update, results[end : end + chunk.num_drafts])

@@ -183,7 +183,9 @@ class ServedModel:
         num_listed = len(prompts) * (params.n * num_copied + len(params.allowed_token_ids or ()))
         limits.at_most(f"{limits.LISTED_TOKENS} over all its sequences", num_listed, limits.MAX_LISTED_TOKENS)
         of_prompts = num_prompt_tokens * self._num_entries("prompt_logprobs", params.prompt_logprobs)
-        each_step = params.n * len(prompts) * self._num_entries("logprobs", params.logprobs)
+        listed = params.logprob_token_ids
+        num_entries = 1 + len(listed) if listed else self._num_entries("logprobs", params.logprobs)
+        each_step = params.n * len(prompts) * num_entries
         if each_step and params.max_tokens is None:
             params = replace(
                 params, max_tokens=max(1, params.min_tokens, (limits.MAX_LOGPROBS - of_prompts) // each_step)

@@ -14,6 +14,7 @@ from headrace.scheduler.cache.base import Cache, StoredCache
 from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.cache.full_attention import FullAttentionCache
 from headrace.scheduler.cache.recurrent import RecurrentCache
+from headrace.scheduler.cache.scores import ScoreCache
 from headrace.scheduler.cache.window import WindowCache
 from headrace.scheduler.sequence import TokenSequence
 
@@ -43,6 +44,7 @@ class CacheManager:
         self.budget = Budget(layout.budget_bytes)
         self._prefix_caching = prefix_caching
         self.groups = {group: KINDS[group.kind](group, layout, self.budget) for group in layout.sizes}
+        self.scores = ScoreCache()
         self.disk: DiskTier | None = None
         self._caches: list[Cache] = [*self.groups.values(), *filter(None, [adapters, draft])]
         self.keeps_drafts = all(cache.keeps_drafts for cache in self._caches)
@@ -61,7 +63,8 @@ class CacheManager:
         return self.num_tokens - budget.free_bytes * self.num_tokens // budget.num_bytes
 
     def next_in_line(self, waiting: Iterator[TokenSequence]) -> TokenSequence | None:
-        """A request whose prefix is being read from the disk is passed over meanwhile."""
+        """A request whose prefix is being scored, or read from the disk, is passed over meanwhile."""
+        waiting = self.scores.unhindered(waiting)
         if self.disk:
             waiting = self.disk.unhindered(waiting, self)
         return self.adapters.next_in_line(waiting) if self.adapters else next(waiting, None)
@@ -71,8 +74,8 @@ class CacheManager:
 
         After a RequestError, the sequence must be released.
         """
-        sequence.is_shareable = self._prefix_caching or sequence.request.is_beam
-        length = self.find(sequence) if sequence.is_shareable else 0
+        sequence.is_shareable = self._prefix_caching or sequence.is_branch or sequence.has_branches
+        length = self.find(sequence) if self._prefix_caching or sequence.is_branch else 0
         if self.bytes_to_admit(sequence, length) is None:
             return False
         if self.disk:
@@ -119,6 +122,7 @@ class CacheManager:
         if start // BLOCK_TOKENS < end // BLOCK_TOKENS and sequence.is_shareable:
             for cache in self._caches:
                 cache.share(sequence, start, end)
+            self.scores.expect(sequence, start, end)
 
     def new_batch(self) -> Batch:
         """A batch with no chunks yet, but with what the back end must first do to its blocks. It must be run."""
@@ -139,25 +143,29 @@ class CacheManager:
         self.share(sequence, start, sequence.num_computed)
 
     def release(self, sequence: TokenSequence) -> None:
-        if sequence.request.is_beam and 0 < sequence.num_computed == sequence.num_begun:
+        if sequence.has_branches and 0 < sequence.num_computed == sequence.num_begun:
             for cache in self._caches:
                 cache.leave_to_beams(sequence)
         for cache in self._caches:
             cache.release(sequence)
+        self.scores.release(sequence)
         sequence.rewind()
 
     def forget_prefixes(self) -> None:
         for cache in self._caches:
             cache.forget_prefixes()
+        self.scores.clear()
 
     def restart(self) -> None:
         for cache in self._caches:
             cache.restart()
+        self.scores.clear()
 
     def find(self, sequence: TokenSequence) -> int:
-        """The greatest length that every group can go on from. Only a beam can go on inside a block."""
+        """The greatest length that every group can go on from. Only a branch can go on inside a block."""
+        self.scores.supply(sequence)
         limit = sequence.num_skippable
-        if not sequence.request.is_beam:
+        if not sequence.is_branch:
             limit -= limit % BLOCK_TOKENS
         length = sequence.num_shared_tokens = self._caches[0].find(sequence, limit)
         while length and (agreed := min(cache.find(sequence, length) for cache in self._caches)) < length:

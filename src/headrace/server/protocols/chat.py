@@ -55,6 +55,7 @@ def prepare(served: ServedModel, body: ChatBody) -> "ChatReply":
         n=body.n,
         max_tokens=body.token_limit(None),
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        logprob_token_ids=body.logprob_token_ids,
         prompt_logprobs=body.prompt_logprobs,
     )
     variables = {**thinking_variables(body.reasoning_effort), "documents": body.documents}
@@ -79,7 +80,7 @@ class ChatReply(ChoicesReply):
         super().__init__(job, served, body)
         self._tools = tools
         self._held_calls: dict[int, list[Block]] = {}  # by choice
-        self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 else None
+        self._num_alternatives = body.top_logprobs if body.top_logprobs >= 0 and not body.logprob_token_ids else None
         self._shows_reasoning = body.include_reasoning
 
     def whole(self) -> Json:

@@ -7,14 +7,15 @@ from typing import Annotated, ClassVar
 
 from headrace.core.checks import Range
 from headrace.core.outputs import CompletionOutput, RequestOutput
-from headrace.core.schema import Schema, Truthy, Within
+from headrace.core.sampling_params import MAX_LOGPROB_TOKEN_IDS
+from headrace.core.schema import Items, Schema, Sized, Truthy, Within
 from headrace.frontend.outputs import Progress
 from headrace.frontend.reply import Choice
 from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.common import GenerationBody, Json, StreamableReply, check, event, finite
-from headrace.server.protocols.fields import Format, MaxTokens, NumAlternatives
+from headrace.server.protocols.fields import Format, MaxTokens, NumAlternatives, TokenId
 from headrace.server.served_model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
@@ -26,11 +27,16 @@ class StreamOptions(Schema):
 
 
 class ChoicesBody(GenerationBody):
+    unsupported: ClassVar[tuple[str, ...]] = tuple(
+        name for name in GenerationBody.unsupported if name != "logprob_token_ids"
+    )
+
     n: Annotated[int, Within(Range(int, 1, limits.MAX_N))] = 1
     best_of: int | None = None
     max_completion_tokens: MaxTokens | None = None
     response_format: Format | None = None
     stream_options: StreamOptions | None = None
+    logprob_token_ids: Annotated[Items[TokenId], Sized("token id", MAX_LOGPROB_TOKEN_IDS)] | None = None
     prompt_logprobs: NumAlternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -33,12 +33,14 @@ def prepare(served: ServedModel, body: CompletionBody) -> "CompletionReply":
         if body.echo:
             check.refuse("echo", True, "false or left out with a suffix")
         prompts = [({"prompt": one} if isinstance(one, str) else one) | {"suffix": body.suffix} for one in prompts]
-    echoed = body.logprobs if body.echo else None
+    num_logprobs = 0 if body.logprobs is None and body.logprob_token_ids else body.logprobs
+    echoed = num_logprobs if body.echo else None
     params = body.sampling_params(
         body.response_format,
         n=body.n,
         max_tokens=body.token_limit(16),
-        logprobs=body.logprobs,
+        logprobs=num_logprobs,
+        logprob_token_ids=body.logprob_token_ids,
         prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
     )
     params = served.with_overrides(params, body)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.server.protocols import adapters, chat, completions, infill, messages, pooling, responses, tokens
+from headrace.server.protocols import adapters, chat, completions, infill, labels, messages, pooling, responses, tokens
 from headrace.server.protocols.common import Body, Json, Reply, ScheduledBody
 from headrace.server.served_model import ServedModel
 
@@ -37,7 +37,7 @@ ROUTES = {
     "/tokenize": Route(tokens.TokenizeBody, tokens.tokenize, uses_engine=False),
     "/detokenize": Route(tokens.DetokenizeBody, tokens.detokenize, uses_engine=False),
     "/v1/embeddings": Route(pooling.InputBody, pooling.embed),
-    "/classify": Route(pooling.InputBody, pooling.classify),
+    "/classify": Route(labels.ClassifyBody, labels.classify),
     "/pooling": Route(pooling.TaskBody, pooling.pool),
     **dict.fromkeys(("/score", "/v1/score"), Route(pooling.ScoreBody, pooling.score)),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling.RerankBody, pooling.rerank)),
