@@ -26,6 +26,7 @@ from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
 from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
 from headrace.parallel.layout import Layout
+from headrace.program.ops import Ngrams
 from headrace.program.program import Program
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
 from headrace.scheduler.cache.manager import CacheManager
@@ -167,6 +168,7 @@ class _Loader:
             expects_arrivals=expects_arrivals,
         )
         overlaps = options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator)
+        overlaps &= not any(isinstance(op, Ngrams) for op in program.ops)  # which need each token id on the host
         return Scheduler(
             cache, limits, cost, max_model_len=self._model.max_model_len, speculator=speculator, overlaps=overlaps
         )

@@ -64,7 +64,7 @@ CASES = {
 }
 
 
-class _RandomWeights(DummyWeights):
+class RandomWeights(DummyWeights):
     """Large enough for every tensor to matter."""
 
     def __init__(self, program: Program, stored: Quantized | None) -> None:
@@ -93,7 +93,7 @@ def check(case: Case, options: EngineOptions) -> tuple[float, float]:
     """The back end's error, and the most that it may be."""
     options = replace(options, **case.options)
     program = build_program(language_fields(_SIZES | dict(case.config), "a conformance case"))[0]
-    source, factory = _RandomWeights(program, case.stored), choose_backend(options)
+    source, factory = RandomWeights(program, case.stored), choose_backend(options)
     program = take_rows_early(apply_precision(program, source, options))
     unrounded = tuple(
         replace(op, rounds_input=False) if isinstance(op, ops.Linear | ops.Experts) else op for op in program.ops

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity
 from headrace.backends.torch import sampler
 from headrace.backends.torch.collectives import Collective
@@ -94,6 +95,7 @@ class TorchBackend:
         self.plugin, self.isa, self._capacity = plugin, f"{plugin.device.type}, {str(plugin.dtype)[6:]}", capacity
         self._replays: dict[tuple[bool, Hashable], _Replay] = {}  # first by whether it has adapters
         self._latest_tokens: torch.Tensor | None = None
+        self._ngrams = NgramReader(program, source)
         with self._on_device():
             self._groups = {
                 role: Collective(group, plugin.device) for role, group in vars(capacity.links).items() if group
@@ -106,6 +108,7 @@ class TorchBackend:
         return self.begin_step(batch)()
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
+        self._ngrams.fill(batch.chunks)
         with self._on_device():
             for table, source, target in batch.block_copies:
                 for blocks in self._blocks[table]:

@@ -1,7 +1,7 @@
 """Finds the plug-in and the device that the options name, and makes back ends on them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import metadata, util
 
@@ -37,6 +37,10 @@ class TorchFactory:
     def __call__(
         self, program: Program, source: WeightSource, capacity: Capacity, on_loaded: Callable[[Weight], None]
     ) -> Backend:
+        if self.options.dtype == "float16" and _outgrows_float16(program):
+            if not capacity.device_index:
+                logger.warning("This model's activations can pass float16's range, so they are in bfloat16 instead.")
+            return TorchFactory(replace(self.options, dtype="bfloat16"))(program, source, capacity, on_loaded)
         plugin = self._usable_plugin(capacity.device_index)
         if not plugin.pads_prompts:  # its buckets are then only for speed
             plugin.context_buckets = [min(tokens, capacity.max_context) for tokens in plugin.context_buckets]
@@ -118,6 +122,12 @@ class TorchFactory:
                 "build of torch for it and check its driver, give each rank a device, or leave device out."
             ) from None
         return plugin
+
+
+def _outgrows_float16(program: Program) -> bool:
+    """Whether branches end in an RMS norm, as Gemma's do. Those norms' weights drive its residual past 65,504."""
+    normed = {op.out for op in program.ops if isinstance(op, ops.Norm) and op.weight and not op.centered}
+    return any(isinstance(op, ops.Add) and normed.intersection(op.inputs) for op in program.ops)
 
 
 def _attends_in_a_loop(plugin: TorchPlugin, op: ops.Op) -> bool:
