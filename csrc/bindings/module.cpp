@@ -45,9 +45,15 @@ nb::object to_array(std::vector<T> values, size_t width) {
 }
 
 std::pair<int, int> forward(Executor& executor, const nb::list& chunk_objects) {
-  const std::vector<Chunk> chunks = converted(chunk_objects, to_chunk);
+  std::vector<Chunk> chunks = converted(chunk_objects, to_chunk);
   const nb::gil_scoped_release unlocked;
-  return executor.forward(chunks);
+  return executor.forward(std::move(chunks));
+}
+
+void begin_step(Executor& executor, const nb::list& chunk_objects, bool is_prelude) {
+  std::vector<Chunk> chunks = converted(chunk_objects, to_chunk);
+  const nb::gil_scoped_release unlocked;
+  executor.begin(std::move(chunks), is_prelude);
 }
 
 nb::object to_tuple(const Sample& sample) {
@@ -223,6 +229,8 @@ void bind_plan(nb::module_& module) {
       .value("relu", Activation::relu)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh)
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("log", Activation::log)
       .value("signed_sqrt", Activation::signed_sqrt);
   nb::enum_<LookupKey>(module, "LookupKey")
       .value("token", LookupKey::token)
@@ -233,12 +241,15 @@ void bind_plan(nb::module_& module) {
   nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Floats>());
   nb::class_<RecurrenceStage::Weights>(module, "RecurrenceWeights").def(nb::init<Floats, Floats, Floats>());
   nb::class_<Rotation>(module, "Rotation").def(nb::init<std::vector<float>, std::vector<int>, float, int, int, int>());
-  nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int, int>());
+  nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int, int, int, int, int>());
   nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, Floats>());
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<int, std::shared_ptr<Exchange>, std::shared_ptr<Exchange>>(), "max_rows"_a, "tensor"_a.none(),
            "context"_a.none())
       .def("buffer", &Plan::buffer)
+      .def("end_prelude", &Plan::end_prelude)
+      .def("add_media", &Plan::add_media, "x"_a.none(), "first_column"_a, "out"_a)
+      .def("clip", &Plan::clip)
       .def("begin_tail", &Plan::begin_tail)
       .def("name", &Plan::name)
       .def("finish", &Plan::finish, "output"_a.none())
@@ -321,6 +332,8 @@ NB_MODULE(_native, module) {
       .def("cache_planes", &cache_planes, nb::arg("table").none())
       .def("take_profile", &Executor::take_profile, Unlocked())
       .def("forward", &forward)
+      .def("begin", &begin_step)
+      .def("resume", &Executor::resume, Unlocked())
       .def("body_rows", &body_rows)
       .def("read_out", &read_out);
 }

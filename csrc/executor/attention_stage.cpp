@@ -25,9 +25,12 @@ AttentionStage::AttentionStage(KeyCache cache, Visibility visibility, Scoring sc
   checked_range(group_, 1, kMaxGroup, "groups of query heads");
   require(scoring_.sinks.empty() || scoring_.sinks.size() == size_t(group_) * cache.num_kv_heads,
           "a sink for each query head", scoring_.sinks.size());
-  const auto [causal, window, chunk_length, pool_length] = visibility;
-  for (const int size : {window, chunk_length, pool_length}) checked_range(size, 0, kMaxSize, "lengths of attention");
-  require((window > 0) + (chunk_length > 0) + (pool_length > 0) <= 1, "one of a window, dual chunks and pools");
+  const auto [causal, window, chunk_length, pool_length, longest_span, first_key, num_keys] = visibility;
+  for (const int size : {window, chunk_length, pool_length, longest_span, first_key, num_keys})
+    checked_range(size, 0, kMaxSize, "lengths of attention");
+  require((window > 0) + (chunk_length > 0) + (pool_length > 0) + (first_key > 0) + (num_keys > 0) <= 1 &&
+              (!longest_span || chunk_length + pool_length + first_key + num_keys == 0),
+          "one of a window or spans, dual chunks, pools, a first key and a count of keys");
   require(pools ? causal && pool_length && kBlockTokens % pool_length == 0 : !pool_length,
           "chosen pools with a length that divides a block, or neither", pool_length);
 }
@@ -47,9 +50,12 @@ void AttentionStage::cut_tiles(const Step& step) {
     for (int position = std::max(chunk.start, first_own), next; position < own_end; position = next) {
       next = std::min(own_end, round_up(position + 1, tile_tokens));
       if (visibility_.chunk_length) next = std::min(next, round_up(position + 1, visibility_.chunk_length));
+      require(position >= std::max(visibility_.first_key, visibility_.num_keys), "tokens after an encoder's rows",
+              position);
       if (!sees_all_pools(position / kMaxTiledBudgets)) next = position + 1;
+      const auto both_ways = span_at(chunk, position, next);
       const int first = static_cast<int>(segments_.size()), row = step.first_rows[i] + position - chunk.start;
-      cut_segments(position, next - position, end);
+      cut_segments(position, next - position, end, both_ways);
       for (int kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head) {
         tiles_.push_back(
             {&chunk, row, position, next - position, kv_head, first, static_cast<int>(segments_.size()) - first});
@@ -58,7 +64,16 @@ void AttentionStage::cut_tiles(const Step& step) {
   }
 }
 
-void AttentionStage::cut_segments(int position, int num_tokens, int chunk_end) {
+// The chunk's span that holds the position, if any. Lowers `next` to where that changes.
+std::optional<std::pair<int, int>> AttentionStage::span_at(const Chunk& chunk, int position, int& next) const {
+  const auto found = std::ranges::upper_bound(chunk.spans, position, {}, &std::pair<int, int>::second);
+  if (!visibility_.longest_span || found == chunk.spans.end()) return {};
+  next = std::min(next, found->first <= position ? found->second : found->first);
+  return found->first <= position ? std::optional(*found) : std::nullopt;
+}
+
+void AttentionStage::cut_segments(int position, int num_tokens, int chunk_end,
+                                  std::optional<std::pair<int, int>> both_ways) {
   const auto add = [&](int query, KeyRange keys) {
     const int end = keys.end + keys.end_step * (num_tokens - 1);
     for (int span = std::max(0, keys.begin) / kSpanTokens; keys.begin < end && span * kSpanTokens < end; ++span) {
@@ -66,10 +81,15 @@ void AttentionStage::cut_segments(int position, int num_tokens, int chunk_end) {
       segments_.push_back({span, query, {keys.begin - first, keys.begin_step, keys.end - first, keys.end_step}});
     }
   };
-  if (!visibility_.causal) return add(0, {0, 0, chunk_end, 0});
-  if (visibility_.window) return add(0, {position + 1 - visibility_.window, 1, position + 1, 1});
-  const int length = visibility_.chunk_length, own = length ? position / length * length : 0,
-            previous = std::max(0, own - length);
+  if (visibility_.num_keys) return add(0, {0, 0, visibility_.num_keys, 0});
+  const auto [span_begin, span_end] = both_ways.value_or(std::pair(0, chunk_end));
+  if (!visibility_.causal) return add(0, {span_begin, 0, span_end, 0});
+  if (!visibility_.chunk_length) {
+    const int window = visibility_.window;
+    return add(0, {window ? position + 1 - window : visibility_.first_key, window > 0,
+                   both_ways ? span_end : position + 1, !both_ways});
+  }
+  const int length = visibility_.chunk_length, own = position / length * length, previous = std::max(0, own - length);
   add(2, {0, 0, previous, 0});
   add(1, {previous, 0, own, 0});
   add(0, {own, 0, position + 1, 1});

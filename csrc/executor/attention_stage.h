@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 
 #include "executor/stage.h"
 
@@ -23,6 +24,9 @@ struct Visibility {
   int window;        // the latest keys that it sees, or 0 for all
   int chunk_length;  // of dual chunk attention, or 0
   int pool_length;   // of indexed attention, which sees the chosen pools of keys and the unfinished one, or 0
+  int longest_span;  // if not 0, a token in one of its chunk's spans sees all of it, and unless causal nothing else
+  int first_key;     // the position before which it sees none
+  int num_keys;      // if not 0, it sees exactly so many from the first position on
 };
 
 struct Scoring {
@@ -73,7 +77,8 @@ class AttentionStage : public Stage {
   };
 
   void cut_tiles(const Step& step);
-  void cut_segments(int position, int num_tokens, int chunk_end);
+  std::optional<std::pair<int, int>> span_at(const Chunk& chunk, int position, int& next) const;
+  void cut_segments(int position, int num_tokens, int chunk_end, std::optional<std::pair<int, int>> both_ways);
   void cut_tasks(int num_threads);
   bool sees_all_pools(int position) const {
     return !pools_ || (position + 1) / visibility_.pool_length <= pools_->width;

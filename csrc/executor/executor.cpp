@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 namespace headrace {
@@ -52,6 +53,13 @@ void Executor::check(const Chunk& chunk) const {
   check_indices(chunk.coordinates, 4 * kMaxSize, "coordinates");
   require(chunk.embeddings.size() % plan_->embedding_width_ == 0, "floats that make whole embeddings",
           chunk.embeddings.size());
+  require(std::ranges::is_sorted(chunk.media_rows), "rows of media in order");
+  int earliest = 0;
+  for (const auto& [begin, end] : chunk.spans) {
+    require(begin >= earliest && end > begin && size_t(end) <= chunk.start + num_tokens,
+            "spans in order, which end within their chunk", end);
+    earliest = end;
+  }
   checked_range(chunk.adapter_slot, -1, plan_->num_adapter_slots_ - 1, "adapters' slots");
   if (!states_.data) return;
   checked_range(chunk.state_slot, 0, num_states_ - 1, "state slots");
@@ -113,9 +121,14 @@ void Executor::run_stage(Stage& stage, const Step& step) {
   count(stage.name, [&] { stage.run(step); }, [&] { return stage.work(); });
 }
 
-void Executor::run_body(const Step& step) {
-  const Plan::Stages& body = plan_->body_;
-  for (auto next = body.begin(); next != body.end();) {
+void Executor::run_stages(const Step& step, double seconds) {
+  const auto body = progress_->stages;
+  const auto started = std::chrono::steady_clock::now();
+  const auto is_due = [&] {
+    return seconds < INFINITY &&
+           std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count() >= seconds;
+  };
+  for (auto next = body.begin(); next != body.end() && (next == body.begin() || !is_due());) {
     Stage* stage = next->get();
     const auto fused = plan_->fused_.find(stage);
     const bool is_fused = fused != plan_->fused_.end() && FusedAttention::pays(step);
@@ -124,6 +137,7 @@ void Executor::run_body(const Step& step) {
     step.runtime.pool.read_ahead(reader == body.end() ? std::span<const ThreadPool::Bytes>()
                                                       : (*reader)->first_reads());
     run_stage(is_fused ? fused->second : *stage, step);
+    progress_->stages = {next, body.end()};
   }
   step.runtime.pool.read_ahead({});
 }
@@ -135,39 +149,54 @@ std::map<std::string, Work> Executor::take_profile(bool enabled) {
   return taken;
 }
 
-std::pair<int, int> Executor::forward(const std::vector<Chunk>& chunks) {
-  size_t num_tokens = 0;
-  for (const Chunk& chunk : chunks) num_tokens += chunk.token_ids.size();
-  const Runtime::Entry entry(*runtime_, static_cast<int>(std::min<size_t>(num_tokens, kMaxSize)));
+std::pair<int, int> Executor::forward(std::vector<Chunk> chunks) {
+  begin(std::move(chunks), false);
+  resume(INFINITY);
+  return own_rows_;
+}
+
+void Executor::begin(std::vector<Chunk> chunks, bool is_prelude) {
+  const Runtime::Entry entry(*runtime_, 0);
   own_rows_ = {};
-  std::vector<Row> rows;
-  std::vector<int> first_rows;
-  for (const Chunk& chunk : chunks) {
+  progress_.reset();
+  Progress step{std::move(chunks),          {}, {}, {}, is_prelude ? plan_->prelude_ : plan_->body_,
+                states_.data && !is_prelude};
+  for (const Chunk& chunk : step.chunks) {
     check(chunk);
-    const size_t num_rows = rows.size() + chunk.token_ids.size();
+    const size_t num_rows = step.rows.size() + chunk.token_ids.size();
     require(num_rows <= size_t(plan_->max_rows_), "no more rows than the plan has", num_rows);
-    first_rows.push_back(static_cast<int>(rows.size()));
-    for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) rows.push_back({&chunk, i});
+    step.first_rows.push_back(static_cast<int>(step.rows.size()));
+    for (int i = 0; i < static_cast<int>(chunk.token_ids.size()); ++i) step.rows.push_back({&chunk, i});
   }
-  if (rows.empty()) return {};
+  if (step.rows.empty()) return;
   slots_.clear();
-  if (std::ranges::any_of(chunks, [](const Chunk& chunk) { return chunk.adapter_slot >= 0; })) {
-    for (const Row& row : rows) slots_.push_back(row.chunk->adapter_slot);
+  if (std::ranges::any_of(step.chunks, [](const Chunk& chunk) { return chunk.adapter_slot >= 0; })) {
+    for (const Row& row : step.rows) slots_.push_back(row.chunk->adapter_slot);
   }
-  const std::span<const Chunk> with_state = states_.data ? chunks : std::span<const Chunk>();
-  for (const Chunk& chunk : with_state) {
+  for (const Chunk& chunk : step.has_states ? step.chunks : std::span<const Chunk>()) {
     if (chunk.start == 0) std::fill_n(states_.at(chunk.state_slot), states_.slot_floats, 0.0f);
     copy_state(chunk.state_source, chunk.state_slot);
   }
-  const int num_shares = plan_->context_ ? plan_->context_->size : 1,
-            share = plan_->context_ ? plan_->context_->index : 0;
-  std::vector<int> bounds;
-  for (int i = 0; i <= num_shares; ++i) bounds.push_back(static_cast<int>(rows.size() * i / num_shares));
-  const Step step{*runtime_, caches_, states_,    bounds[share], bounds[share + 1] - bounds[share],
-                  slots_,    chunks,  first_rows, rows,          bounds};
-  run_body(step);
-  for (const Chunk& chunk : with_state) copy_state(chunk.state_slot, chunk.state_snapshot);
-  return own_rows_ = {bounds[share], bounds[share + 1]};
+  const int num_shares = plan_->context_ ? plan_->context_->size : 1;
+  for (int i = 0; i <= num_shares; ++i) step.bounds.push_back(static_cast<int>(step.rows.size() * i / num_shares));
+  progress_ = std::move(step);  // which moves no chunk, so the rows still point to them
+}
+
+bool Executor::resume(double seconds) {
+  const Runtime::Entry entry(*runtime_, 0);
+  if (!progress_) return true;
+  const auto& [chunks, rows, first_rows, bounds, stages, has_states] = *progress_;
+  runtime_->pool.set_num_threads(runtime_->threads_for(static_cast<int>(rows.size())));
+  const int share = plan_->context_ ? plan_->context_->index : 0;
+  run_stages({*runtime_, caches_, states_, bounds[share], bounds[share + 1] - bounds[share], slots_, chunks, first_rows,
+              rows, bounds},
+             seconds);
+  if (!stages.empty()) return false;
+  for (const Chunk& chunk : has_states ? chunks : std::span<const Chunk>())
+    copy_state(chunk.state_slot, chunk.state_snapshot);
+  own_rows_ = {bounds[share], bounds[share + 1]};
+  progress_.reset();
+  return true;
 }
 
 std::pair<std::vector<float>, int> Executor::body_rows(int buffer) {

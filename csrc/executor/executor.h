@@ -36,7 +36,11 @@ class Executor {
   CacheMemory cache_memory(std::optional<int> table) const;
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
-  std::pair<int, int> forward(const std::vector<Chunk>& chunks);
+  std::pair<int, int> forward(std::vector<Chunk> chunks);
+  // The same in parts, between which the runtime is free: begin(), and then resume() until it returns true. Each part
+  // ends with the first stage that takes it beyond `seconds`. With `is_prelude` the prelude runs in place of the body.
+  void begin(std::vector<Chunk> chunks, bool is_prelude);
+  bool resume(double seconds);
   // A copy of this rank's rows of the latest step in a buffer of the body, and their width.
   std::pair<std::vector<float>, int> body_rows(int buffer);
   // Runs the tail on the readouts' rows. Of several tensor ranks, each answers for every nth.
@@ -56,7 +60,7 @@ class Executor {
   void run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume);
   void find_screen();
   Turn turn() const { return plan_->tensor_ ? Turn{plan_->tensor_->index, plan_->tensor_->size} : Turn(); }
-  void run_body(const Step& step);
+  void run_stages(const Step& step, double seconds);
   void run_stage(Stage& stage, const Step& step);
   // Calls run(), and if a profile is being taken, counts its time and work() under `name`.
   template <class Run, class WorkOf>
@@ -70,6 +74,15 @@ class Executor {
   std::vector<Cache> caches_;
   Mapping state_memory_;
   States states_{};
+  // A step that has been begun.
+  struct Progress {
+    std::vector<Chunk> chunks;
+    std::vector<Row> rows;
+    std::vector<int> first_rows, bounds;             // of each chunk, and of the context ranks
+    std::span<const std::unique_ptr<Stage>> stages;  // that are still to run
+    bool has_states;
+  };
+  std::optional<Progress> progress_;
   std::pair<int, int> own_rows_{};  // of the latest step
   std::vector<int> slots_;          // likewise
   const Stage* screened_stage_ = nullptr;

@@ -2,12 +2,19 @@
 #include "executor/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace headrace {
 
 int Plan::buffer(int width, Rounding rounding) {
   buffers_.emplace_back(in_tail_ ? max_tail_rows() : max_rows_, width, rounding);
   return static_cast<int>(buffers_.size()) - 1;
+}
+
+void Plan::end_prelude() {
+  require(!in_tail_ && !is_finished_ && prelude_.empty(), "one prelude, before the body");
+  prelude_ = std::exchange(body_, {});
+  last_ = {};
 }
 
 void Plan::begin_tail() {

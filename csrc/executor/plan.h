@@ -49,6 +49,8 @@ class Plan {
       : max_rows_(checked_size(max_rows)), tensor_(std::move(tensor)), context_(std::move(context)) {}
 
   int buffer(int width, Rounding rounding);
+  // The ops so far are not the body's: they run on the rows of an encoder's output, and store keys and values.
+  void end_prelude();
   void begin_tail();
   // Names the stages that the next ops begin, for profiles.
   void name(std::string name) { name_ = std::move(name); }
@@ -61,6 +63,9 @@ class Plan {
   void lookup(std::shared_ptr<Matrix> table, LookupKey key, int offset, int out);
   // Columns of each chunk's inputs.
   void input(int first_column, int num_columns, int out);
+  // Adds columns of a chunk's media to the rows that have some. Without `x`, every row must.
+  void add_media(std::optional<int> x, int first_column, int out);
+  void clip(int x, float low, float high, int out);
   // Normalises each run of `size` values. The weight and any bias are as wide as a run, or as the row.
   void norm(int x, int size, std::vector<float> weight, std::vector<float> bias, float eps, bool centered, int out);
   void activate(int x, Activation kind, int out);
@@ -158,7 +163,7 @@ class Plan {
   const std::shared_ptr<Exchange> tensor_, context_;
   std::deque<Buffer> buffers_;  // a deque keeps the stages' references valid
   std::map<std::tuple<int, int, int, Rounding>, Buffer> shared_rows_;
-  Stages body_, tail_;
+  Stages prelude_, body_, tail_;
   std::map<const Stage*, FusedAttention> fused_;  // by the first of the stages that each can stand in for
   LastStage last_{};
   Head head_{};

@@ -35,7 +35,9 @@ void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, 
     const auto [chunk, index] = step.rows[row];
     const int token = chunk->token_ids[index] - first_token;
     if (token < 0 || token >= table->num_outputs) return;
-    if (size_t(index + 1) * to.width <= chunk->embeddings.size()) {
+    if (const float* media = step.rows[row].media(0, to.width)) {
+      std::copy_n(media, to.width, to.floats(row));
+    } else if (size_t(index + 1) * to.width <= chunk->embeddings.size()) {
       std::copy_n(&chunk->embeddings[size_t(index) * to.width], to.width, to.floats(row));
     } else {
       const Delta* delta = deltas ? deltas->at(chunk->adapter_slot) : nullptr;
@@ -48,12 +50,12 @@ void Plan::embed(std::shared_ptr<Matrix> table, std::shared_ptr<Deltas> deltas, 
 
 void Plan::lookup(std::shared_ptr<Matrix> table, LookupKey key, int offset, int out) {
   require(table && table->order.empty() && !in_tail_, "a table in its own order, in the body");
-  checked_range(offset, 0, table->num_outputs - 1, "offsets into a table");
+  checked_range(offset, -kMaxSize, table->num_outputs - 1, "offsets into a table");
   append([=, &to = floats(out, table->num_inputs)](const Step& step, int row) {
     const Row& at = step.rows[row];
     const int segment = at.chunk->pair_start > 0 && at.position() >= at.chunk->pair_start;
     const int index = key == LookupKey::token ? at.token_id() : key == LookupKey::position ? at.position() : segment;
-    checked_range(index, 0, table->num_outputs - 1 - offset, "rows of a table");
+    checked_range(index, -offset, table->num_outputs - 1 - offset, "rows of a table");
     read_embedding(step.runtime.kernels, *table, nullptr, index + offset, to.floats(row));
   });
 }
@@ -66,6 +68,24 @@ void Plan::input(int first_column, int num_columns, int out) {
     const auto [chunk, index] = step.rows[row];
     require(size_t(index + 1) * num_columns <= chunk->inputs.size(), "an input for every row");
     std::copy_n(&chunk->inputs[size_t(index) * num_columns + first_column], to.width, to.floats(row));
+  });
+}
+
+void Plan::add_media(std::optional<int> x, int first_column, int out) {
+  const Buffer &to = floats(out), *from = x ? &floats(*x, to.width) : nullptr;
+  require(!in_tail_ && first_column >= 0, "columns of media, in the body", first_column);
+  append([=, &to](const Step& step, int row) {
+    const float* media = step.rows[row].media(first_column, to.width);
+    require(from || media, "media for every row");
+    if (from && media) return step.runtime.kernels.add(from->floats(row), media, to.width, to.floats(row));
+    std::copy_n(media ? media : from->floats(row), to.width, to.floats(row));
+  });
+}
+
+void Plan::clip(int x, float low, float high, int out) {
+  append([=, &from = floats(x), &to = floats(out, floats(x).width)](const Step&, int row) {
+    const auto clipped = [=](float value) { return value < low ? low : value > high ? high : value; };
+    std::transform(from.floats(row), from.floats(row) + to.width, to.floats(row), clipped);
   });
 }
 

@@ -1,6 +1,7 @@
 // What the stages of a step share. A stage is one parallel loop; the threads meet between stages.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,16 +20,19 @@ struct Chunk {
   // For each cache group, the sequence's blocks through the last token. Those that no token sees may be kNoBlock.
   std::vector<std::vector<int>> block_tables;
   int prompt_length;
-  std::vector<float> frequencies;  // in place of the plan's, if not empty
-  std::vector<int> coordinates;    // [token][3] in place of positions, if not empty
-  std::vector<float> embeddings;   // [token][width] in place of the table's, for the leading tokens
-  std::vector<float> inputs;       // [token][column] for the plan's input ops
-  int pair_start;                  // the position of a pair's second text, or 0
-  int state_slot;                  // the sequence's recurrent state
-  int state_source;                // a slot to copy it from first, or -1
-  int state_snapshot;              // a slot to copy it to afterwards, or -1
-  int num_drafts;                  // the last tokens, which leave the state as it was
-  int adapter_slot;                // or -1
+  std::vector<float> frequencies;          // in place of the plan's, if not empty
+  std::vector<int> coordinates;            // [token][3] in place of positions, if not empty
+  std::vector<float> embeddings;           // [token][width] in place of the table's, for the leading tokens
+  std::vector<float> inputs;               // [token][column] for the plan's input ops
+  std::vector<int> media_rows;             // the tokens, in order, for which a tower has made rows
+  std::vector<float> media;                // [media row][column]
+  std::vector<std::pair<int, int>> spans;  // runs of positions that attend to each other both ways, in order
+  int pair_start;                          // the position of a pair's second text, or 0
+  int state_slot;                          // the sequence's recurrent state
+  int state_source;                        // a slot to copy it from first, or -1
+  int state_snapshot;                      // a slot to copy it to afterwards, or -1
+  int num_drafts;                          // the last tokens, which leave the state as it was
+  int adapter_slot;                        // or -1
 
   int num_certain() const { return static_cast<int>(token_ids.size()) - num_drafts; }
 };
@@ -38,6 +42,14 @@ struct Row {
   int index;  // within the chunk
 
   int position() const { return chunk->start + index; }
+  // Some columns of the token's row of media, or null if it has none.
+  const float* media(int first_column, int width) const {
+    const auto found = std::ranges::lower_bound(chunk->media_rows, index);
+    if (found == chunk->media_rows.end() || *found != index) return nullptr;
+    const size_t num_columns = chunk->media.size() / chunk->media_rows.size();
+    require(size_t(first_column) + width <= num_columns, "wider rows of media", num_columns);
+    return &chunk->media[(found - chunk->media_rows.begin()) * num_columns + first_column];
+  }
   int token_id() const { return chunk->token_ids[index]; }
 };
 

@@ -6,7 +6,7 @@
 
 namespace headrace {
 
-enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid, tanh, signed_sqrt };
+enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid, tanh, quick_gelu, log, signed_sqrt };
 
 // A gated MLP's inner values are g * sigmoid(alpha * g) * (u + 1), with g at most `limit` and u within it.
 struct Clamp {

@@ -79,6 +79,16 @@ HEADRACE_INLINE Floats gelu(Floats x) {
   return x * select(x < splat(0), tail, splat(1) - tail);
 }
 
+// For normal x > 0. What is not finite gives NaN.
+HEADRACE_INLINE Floats log(Floats x) {
+  // x = m * 2^power with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 * atanh(z).
+  const Ints biased = (as_ints(x) + splat_int(0x3f800000 - 0x3f3504f3)) >> 23;
+  const Floats m = as_floats(as_ints(x) - ((biased - splat_int(127)) << 23)), z = (m - splat(1)) / (m + splat(1));
+  Floats series = splat(2.0f / 9);
+  for (int n = 7; n >= 1; n -= 2) series = fma(series, z * z, splat(2.0f / n));
+  return fma(to_floats(biased) - splat(127), splat(0.69314718f), z * series) + (x - x);
+}
+
 inline void activate(Activation kind, const float* x, int n, float* out) {
   const auto apply = [&](auto function) {
     for_each_vector(n, [&](int i, int count) { store_first(out + i, function(load_first(x + i, count)), count); });
@@ -97,6 +107,10 @@ inline void activate(Activation kind, const float* x, int n, float* out) {
       return apply([](Floats v) { return max(splat(0), v); });
     case Activation::tanh:
       return apply([](Floats v) { return capped(v, 1); });
+    case Activation::quick_gelu:
+      return apply([](Floats v) { return times_sigmoid(v, v * splat(1.702f)); });
+    case Activation::log:
+      return apply([](Floats v) { return log(max(splat(1e-30f), v)); });
     case Activation::signed_sqrt:  // of a few gates
       for (int i = 0; i < n; ++i) {
         const float magnitude = __builtin_fabsf(x[i]), root = __builtin_sqrtf(magnitude < 1e-6f ? 1e-6f : magnitude);

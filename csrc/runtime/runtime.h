@@ -83,11 +83,11 @@ class Runtime {
   const Kernels& kernels;
   ThreadPool pool;
 
- private:
   int threads_for(int num_rows) const {
     return num_rows <= kMaxDecodeRows ? num_decode_threads_ : num_prefill_threads_;
   }
 
+ private:
   int num_prefill_threads_ = 1, num_decode_threads_ = 1;
   std::vector<Scratch> scratch_;
   std::mutex mutex_;

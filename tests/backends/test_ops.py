@@ -82,7 +82,9 @@ def test_a_product_with_two_readers_is_not_fused_away():
     s.check(s.g.add(s.g.mul(s.g.act(y, "relu"), y), y))
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "signed_sqrt"])
+@pytest.mark.parametrize(
+    "kind", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "quick_gelu", "log", "signed_sqrt"]
+)
 def test_activations(kind):
     s = Sketch(np.concatenate([np.linspace(-12, 12, 995), [-1e4, -90, 0, 90, 1e4, 1e-30]]).reshape(13, 77))
     s.check(s.g.act(s.x, kind), tolerance=1e-6)
@@ -125,6 +127,48 @@ def test_tables_by_token_position_and_segment():
             np.testing.assert_array_equal(rows, tables[0][ids] + tables[1][18:] + tables[2][segments])
     with pytest.raises(ValueError, match="rows of a table"):
         s.backend(y, ISAS[0]).step(Batch([Chunk([1], 20, [[0, 1]])]))
+
+
+def test_media_replace_embeddings_and_add_to_later_rows():
+    s, media = Sketch(normal(6, 5)), normal(2, 12)
+    y = s.g.clip(s.g.add_media(s.x, 7), s.weight([-1, 0.5]))
+    expected = normal(6, 5)
+    expected[[1, 4]] = media[:, :5] + media[:, 7:]
+    for isa in ("numpy", *ISAS):
+        chunk = replace(s.chunk(), media_rows=[1, 4], media=media.tobytes())
+        np.testing.assert_array_equal(read_outputs(s.backend(y, isa), [chunk], range(6)), expected.clip(-1, 0.5))
+
+
+@pytest.mark.parametrize("visibility", [{}, {"window": 20}, {"causal": False}], ids=str)
+def test_spans_attend_both_ways(visibility):
+    s, y = attention_sketch(300, 2, 2, 24, True, longest_span=150, **visibility)
+    plain = s.check(y)
+    chunk = s.chunk
+    s.chunk = lambda: replace(chunk(), spans=[(3, 10), (10, 11), (100, 250)])
+    changed = (s.check(y) != plain).any(axis=1)
+    assert changed[[3, 100, 248]].all()
+    assert not changed[[0, 2, 11, 99, 250, 299]].any()
+
+
+def test_cross_attention_to_the_rows_that_a_sequence_begins_with():
+    s, encoded = Sketch(normal(170, 32)), normal(150, 20)
+    g = replace(s.g, cache_type="float32")
+    x = g.add(s.x, g.lookup(s.weight(normal(20, 32)), by="position", offset=-150))
+    x = g.attention([x], x, g.act(x, "relu"), head_dim=16, visibility=Visibility(first_key=150))
+    k, v = (g.linear(g.encoded(20), s.weight(normal(32, 20, seed=seed) / 4)) for seed in (1, 2))
+    y = g.attention([x], k, v, head_dim=16, visibility=Visibility(num_keys=150))
+    assert g.finish(y).cache_bytes_per_token == 2 * 4 * 32
+
+    def run(isa, *ends):
+        backend, rows = s.backend(y, isa), []
+        for start, end in zip((0, *ends), ends, strict=False):
+            media = encoded[start:end]
+            chunk = replace(s.chunk(start, end), media_rows=range(len(media)), media=media.tobytes())
+            rows += list(read_outputs(backend, [chunk], range(len(media), end - start)))
+        return np.array(rows)
+
+    np.testing.assert_allclose(whole := run(ISAS[0], 170), run("numpy", 70, 170), atol=2e-5)
+    assert all(run(isa, 40, 149, 153, 154, 170).tobytes() == whole.tobytes() for isa in ISAS)
 
 
 def test_queries_scaled_in_steps():

@@ -144,7 +144,7 @@ def test_a_table_has_holes_only_behind_its_window(runtime, window, start, table,
     x, y = (plan.buffer(8, Rounding.none) for _ in range(2))
     plan.embed(zeros(4, 8), None, [], x)
     plan.store(x, x, keys := plan.key_cache(1, 8, cache, cache, 0))
-    plan.attention([x], None, keys, _native.Visibility(True, window, 0, 0), _native.Scoring(1, 0, []), y)
+    plan.attention([x], None, keys, _native.Visibility(True, window, 0, 0, 0, 0, 0), _native.Scoring(1, 0, []), y)
     plan.finish(None)
     executor, chunks = _native.Executor(runtime, plan, [2], 0, False), [Chunk([1], start, [table])]
     if message:

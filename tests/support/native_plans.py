@@ -61,6 +61,9 @@ class RandomPlan:
                 frequencies=[call.random() for _ in range(self.num_frequencies * call.flag())],
                 coordinates=call.choices(range(1 << 26), k=3 * length * call.flag()),
                 **{"inputs" if self.needs_input else "embeddings": call.floats(num_given, self.input_width).tobytes()},
+                media_rows=(media_rows := sorted(call.sample(range(length), call.randint(0, length)))),
+                media=call.floats(len(media_rows), self.input_width).tobytes(),
+                spans=[(call.randint(0, start + length - 1), start + length)] * call.flag(),
                 state_slot=len(chunks),
                 state_source=call.randint(-1, len(chunks)),
                 state_snapshot=call.randint(-1, len(chunks)),
@@ -222,7 +225,9 @@ class RandomPlan:
         k, v = (self._resized(x, width, kv_width) for _ in range(2))
         numbers = call.choices([Number.float32, Number.float16, Number.float8, Number.int8], k=2)
         formats = [call(_native.CacheFormat, number, call.choice([0.0, 0.1])) for number in numbers]
-        visibility = call(_native.Visibility, causal, *lengths)
+        visibility = call(
+            _native.Visibility, causal, *lengths, 0 if chunk_length or pool_length else call.randint(0, 1), 0, 0
+        )
         table = call.randrange(NUM_TABLES)
         self.reaches[table] = max(self.reaches[table], window if causal and window else 1 << 24)
         pools = (

@@ -1,7 +1,7 @@
 """What the engine needs from a back end."""
 
 import datetime
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -125,3 +125,13 @@ class Remote(Protocol):
         """About once a second while it is idle. It raises if it could not run a step."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """A back end that can leave its threads to another in the middle of a step."""
+
+    def hidden_rows(
+        self, chunks: list[Chunk], seconds_left: Callable[[], float]
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        """The program's `hidden` for every row. It yields between two ops whenever it has used up `seconds_left()`."""

@@ -39,6 +39,9 @@ class Chunk:
     coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
     embeddings: bytes = b""  # float32 rows in place of the table's, for the leading tokens
     inputs: bytes = b""  # a float32 row for each token, if the program has Input ops
+    media_rows: Sequence[int] = ()  # the indices, in order, of the tokens for which a tower has made rows
+    media: bytes = b""  # those rows, in float32. Their first columns take the place of the table's
+    spans: Sequence[tuple[int, int]] = ()  # runs of positions, in order, that attend to each other both ways
     pair_start: int = 0  # the position of a pair's second text, or 0 if there is none
     earlier_ids: Sequence[int] = ()  # the tokens just before `start`: NUM_EARLIER_IDS, or all that there are
     # Slots of recurrent state. All chunks' copies into `state_slot` happen first, in order; position 0 starts afresh.

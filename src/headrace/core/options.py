@@ -148,6 +148,11 @@ class EngineOptions:
     enforce_eager: bool = option(False, "Capture no CUDA graphs.")
     async_scheduling: bool = option(True, "On the torch back end, begin each step before the last one has ended.")
 
+    language_model_only: bool = option(
+        False, "Refuse images, video and audio, so that no tower is ever loaded.", opens="Media"
+    )
+    encoder_cache_gb: float = option(0.5, "Most gigabytes of encoded images and audio to keep for later requests.")
+
     enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.", opens="Adapters")
     max_loras: int = option(8, "Most LoRA adapters in memory, and so in one step. Requests for others wait.")
     max_lora_rank: int = option(16, "Adapters of a higher rank are refused.")
@@ -231,6 +236,7 @@ class EngineOptions:
         self.dtype = check.choice("dtype", _DTYPE_ALIASES.get(dtype, dtype), ("auto", "float32", "float16", "bfloat16"))
         if self.quantization is not None:
             check.choice("quantization", self.quantization, ("int8", "int4", *QUANTIZATION_METHODS))
+        self.encoder_cache_gb = check.number("encoder_cache_gb", self.encoder_cache_gb, 0, 1e9)
         self.weight_cache_gb = check.number("weight_cache_gb", self.weight_cache_gb, 0, 1e9)
         if self.max_step_seconds is not None:
             self.max_step_seconds = check.number("max_step_seconds", self.max_step_seconds, 0, 1e6)

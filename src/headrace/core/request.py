@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from headrace.core.adapters import AdapterRef
 from headrace.core.batch import Sample, Sampling
 from headrace.core.checks import Range
+from headrace.core.media import MediaItem
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,6 +79,7 @@ class Request:
     embeddings: bytes = b""  # float32, one row for each of the prompt's first `num_embedded_tokens`
     num_embedded_tokens: int = 0
     coordinates: tuple[int, ...] = ()  # three for each prompt token
+    media: tuple[MediaItem, ...] = ()  # in the prompt's order
     has_token_ids: bool = True  # otherwise the prompt's ids only stand in for its embeddings
     num_lasting_tokens: int = 0  # of a chat prompt, those that the next turn's will begin with
     adapter: AdapterRef | None = None  # if it needs a slot

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,6 +22,7 @@ from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
 from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
+from headrace.engine.encoding import MediaEncoder
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
 from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
@@ -36,6 +38,7 @@ from headrace.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from headrace.engine.draft_model import DraftModel
+    from headrace.engine.tower_runner import TowerRunner
     from headrace.parallel.worker_pool import WorkerPool
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
@@ -91,6 +94,12 @@ def _start_workers(options: EngineOptions, layout: Layout, factory: Factory) -> 
     return None
 
 
+def _load_tower(model: Model, factory: Factory, capacity: Capacity) -> "TowerRunner":
+    from headrace.engine.tower_runner import TowerRunner
+
+    return TowerRunner(model, factory, capacity)
+
+
 class _Loader:
     """A draft model is never split: it runs in this process."""
 
@@ -138,7 +147,20 @@ class _Loader:
         scheduler, facts = self._scheduler(backend, drafter, expects_arrivals), self._facts(backend)
         for model in filter(None, (self._model, self._draft)):
             model.check_unchanged()
-        return EngineCore(backend, self._factory, scheduler, facts, options.logprobs_mode)
+        return EngineCore(
+            backend, self._factory, scheduler, self._encoder(backend, scheduler), facts, options.logprobs_mode
+        )
+
+    def _encoder(self, backend: Backend, scheduler: Scheduler) -> MediaEncoder:
+        options = self._model.options
+        capacity = replace(self._capacity, num_states=0, num_adapters=0, may_screen_head=False, beside=backend)
+        return MediaEncoder(
+            scheduler,
+            partial(_load_tower, self._model, self._factory, capacity),
+            cache_bytes=int(options.encoder_cache_gb * 10**9),
+            slice_seconds=options.max_step_seconds or _CPU_STEP_SECONDS,
+            loads_beside=options.backend == "cpu",
+        )
 
     def _scheduler(self, backend: Backend, drafter: "DraftModel | None", expects_arrivals: bool) -> Scheduler:
         options, program = self._model.options, self._program
@@ -159,7 +181,7 @@ class _Loader:
             folder = open_folder(self._disk_path, self._model, program, self._source, backend.isa)
             cache.add_disk(folder, cast(CacheAccess, backend))
         limits = StepLimits(
-            max_rows=min(options.max_num_batched_tokens, self._capacity.max_rows),
+            max_rows=min(options.max_num_batched_tokens, self._capacity.max_rows - program.longest_span),
             max_num_seqs=options.max_num_seqs,
             num_stages=self._layout.num_stages,
             whole_prompts=not program.is_causal,
@@ -202,6 +224,7 @@ class _Loader:
                 )
         rows = max(options.max_num_batched_tokens, 0 if self._program.is_causal else context)
         max_rows = min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows)
+        max_rows += self._program.longest_span  # by which one step may go beyond its rows
         self._num_blocks = num_blocks  # that every group can have at once
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
         threads = self._choose_threads()

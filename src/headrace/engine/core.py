@@ -10,6 +10,7 @@ from headrace.backends.protocol import Backend, Factory, Remote
 from headrace.core.batch import Batch, Result
 from headrace.core.errors import GenerationError
 from headrace.core.request import Constraint, LogitsProcessor, Request, Update
+from headrace.engine.encoding import MediaEncoder
 from headrace.scheduler.endings import EndingScorer
 from headrace.scheduler.logits_processor import ProcessedSampler
 from headrace.scheduler.pooling import PoolingSequence
@@ -21,14 +22,21 @@ class EngineCore:
     """For one thread at a time. Requests are added and aborted between steps."""
 
     def __init__(
-        self, backend: Backend, factory: Factory, scheduler: Scheduler, facts: dict[str, Any], logprobs_mode: str
+        self,
+        backend: Backend,
+        factory: Factory,
+        scheduler: Scheduler,
+        encoder: MediaEncoder,
+        facts: dict[str, Any],
+        logprobs_mode: str,
     ) -> None:
         self._sampler = factory.sample
         self._logprobs_mode = logprobs_mode
         self.backend = backend
         self._remote = backend if isinstance(backend, Remote) else None
         self.scheduler = scheduler
-        self._endings = EndingScorer(scheduler)
+        self._encoder = encoder
+        self._endings = EndingScorer(scheduler, encoder.add)
         self._disk = scheduler.cache.disk
         self._facts = facts
         self._num_steps = 0
@@ -37,7 +45,7 @@ class EngineCore:
     @property
     def has_requests(self) -> bool:
         """Apart from paused ones."""
-        return len(self.scheduler.sequences) > len(self.scheduler.queues.paused)
+        return len(self.scheduler.sequences) > len(self.scheduler.queues.paused) or self._encoder.has_work
 
     def add(
         self,
@@ -58,16 +66,18 @@ class EngineCore:
             mode = "raw_logprobs" if request.is_beam else self._logprobs_mode  # beams are ranked by them
             sequence = TokenSequence(request, self.scheduler.max_length, constraint, processed, mode)
         sequence.caller = caller
-        self.scheduler.add(sequence)
+        self._encoder.add(sequence)
 
     def set_paused(self, request_ids: Iterable[int], is_paused: bool) -> None:
         """A paused request gives up its blocks. Its output is the same once it goes on."""
         for request_id in request_ids:
             for sequence_id in self._endings.sequence_ids(request_id):
-                (self.scheduler.pause if is_paused else self.scheduler.resume)(sequence_id)
+                self._encoder.set_paused(sequence_id, is_paused)
 
     def abort(self, request_id: int) -> None:
         """Ends a request and frees its blocks. One that has ended already is passed over."""
+        for sequence_id in self._endings.sequence_ids(request_id):
+            self._encoder.remove(sequence_id)
         self._endings.remove(request_id)
 
     def reset_prefix_cache(self, on_disk_too: bool = False) -> None:
@@ -75,6 +85,7 @@ class EngineCore:
             self._disk.clear()
         self.finish_writes()
         self.scheduler.forget_prefixes()
+        self._encoder.forget()
 
     def finish_writes(self) -> None:
         """Waits until the prefix cache on disk has all that has been computed, unless a rank has been lost."""
@@ -85,6 +96,8 @@ class EngineCore:
     def step(self) -> list[Update]:
         """Begins a step for each stage of the pipeline that has none, and finishes the oldest."""
         try:
+            if self._encoder.has_work:
+                self._encoder.advance()
             while (
                 len(self._in_flight) < self.scheduler.max_steps_in_flight
                 and (batch := self.scheduler.schedule()).chunks
@@ -96,6 +109,7 @@ class EngineCore:
         except BaseException:
             self._in_flight.clear()
             self.scheduler.restart()
+            self._encoder.restart()
             raise
         self._num_steps += 1
         return self._endings.join(self.scheduler.take_refusals() + updates)
@@ -122,7 +136,7 @@ class EngineCore:
             **self._facts,
             "num_steps": self._num_steps,
             "num_running": len(scheduler.queues.running),
-            "num_waiting": scheduler.queues.num_waiting,
+            "num_waiting": scheduler.queues.num_waiting + len(self._encoder.waiting),
             "kv_cache_tokens_in_use": scheduler.cache.num_tokens_in_use,
             "num_prompt_tokens": scheduler.num_prompt_tokens,
             "num_cached_tokens": scheduler.num_cached_tokens,
@@ -132,6 +146,8 @@ class EngineCore:
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
             "num_adapter_loads": scheduler.cache.adapters.num_loads if scheduler.cache.adapters else 0,
+            "num_encoded_items": self._encoder.num_encoded,
+            "tower_weight_bytes": self._encoder.num_weight_bytes,
             "num_drafts": speculator.num_drafts if speculator else 0,
             "num_draft_tokens": speculator.num_draft_tokens if speculator else 0,
             "num_accepted_draft_tokens": speculator.num_accepted_tokens if speculator else 0,

@@ -57,6 +57,7 @@ class Model:
         overrides = json.loads(options.hf_overrides or "{}")
         config = apply_overrides(original, overrides)
         self.fields = language_fields(config, self.described("config.json"))
+        self.outer_type = config.get("model_type")  # which for a multimodal model is not its language model's
         self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)
         # A language model that hf_overrides have made a classifier gets its head from each request's adapter.

@@ -57,6 +57,17 @@ class Builder:
     def lookup(self, table: Weight, *, by: Literal["token", "position", "segment"], offset: int = 0) -> Value:
         return self._emit(ops.Lookup(self._value("lookup", table.shape[1]), table, by, offset))
 
+    def input(self, width: int, first_column: int = 0, num_columns: int = 0) -> Value:
+        """Some of the `num_columns` that each row brings, or all of them."""
+        return self._emit(ops.Input(self._value("input", width), first_column, num_columns or width))
+
+    def add_media(self, x: Value, first_column: int) -> Value:
+        return self._emit(ops.AddMedia(self._value("media", x.width), x, first_column))
+
+    def encoded(self, width: int) -> Value:
+        """Each layer asks for its own, since a pipeline hands on only the other tokens' rows."""
+        return self._emit(ops.Encoded(self._value("encoded", width)))
+
     def ngrams(
         self, width: int, index: int, count: int, *, longest: int, heads_per_length: int, end_token: int
     ) -> Value:
@@ -109,6 +120,9 @@ class Builder:
 
     def soft_cap(self, x: Value, cap: float) -> Value:
         return self._emit(ops.SoftCap(self._value("cap", x.width), x, cap))
+
+    def clip(self, x: Value, bounds: Weight) -> Value:
+        return self._emit(ops.Clip(self._value("clip", x.width), x, bounds))
 
     def columns(self, x: Value, first: int, width: int) -> Value:
         return self._emit(ops.Columns(self._value("columns", width), x, first))

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from headrace.core.cache_groups import FULL_ATTENTION, CacheGroup
 from headrace.core.weight import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "signed_sqrt"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "quick_gelu", "log", "signed_sqrt"]
 CacheNumber = Literal["float32", "float16", "float8", "int8"]
 # Tensor rank i has [bounds[i], bounds[i + 1]) of something.
 Bounds = tuple[int, ...]
@@ -42,14 +42,16 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys a row sees. At most one field differs from its default."""
+    """Which keys a row sees. Only `longest_span` goes with another field that is not at its default."""
 
     causal: bool = True
     window: int = 0  # the latest keys, its own among them
     chunk_length: int = 0  # of dual chunk attention
-    pool_length: int = (
-        0  # of indexed attention: it sees the pools of so many keys that were chosen, and the unfinished one
-    )
+    pool_length: int = 0  # of indexed attention, which sees the chosen pools of so many keys, and the unfinished one
+    longest_span: int = 0  # if not 0, a row in one of its chunk's spans sees all of it, and unless causal nothing else
+    # A sequence may begin with an encoder's rows. Self-attention begins after them, and cross-attention sees just them.
+    first_key: int = 0
+    num_keys: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,22 @@ class Input(Op):
 
     first_column: int
     num_columns: int  # of those rows
+
+
+@dataclass(frozen=True)
+class AddMedia(Op):
+    """Adds further columns of a chunk's media to the rows that have some."""
+
+    x: Value
+    first_column: int
+
+
+@dataclass(frozen=True)
+class Encoded(Op):
+    """The rows of an encoder's output, which are the media of a sequence's first tokens.
+
+    What follows from them are the keys and values of cross-attention. No other op runs on those tokens.
+    """
 
 
 @dataclass(frozen=True)
@@ -211,6 +229,12 @@ class SoftCap(Op):
 
     x: Value
     cap: float
+
+
+@dataclass(frozen=True)
+class Clip(Op):
+    x: Value
+    bounds: Weight  # the lowest value and the highest
 
 
 @dataclass(frozen=True)
@@ -418,4 +442,16 @@ class Receive(Op):
 
 
 # These read a row's token, position or sequence; every other op sees nothing but its input row.
-POSITIONAL_OPS = (Embed, Lookup, Input, Rope, LengthScale, Attention, Indexer, CausalConv, Recurrence)
+POSITIONAL_OPS = (
+    Embed,
+    Lookup,
+    Input,
+    AddMedia,
+    Encoded,
+    Rope,
+    LengthScale,
+    Attention,
+    Indexer,
+    CausalConv,
+    Recurrence,
+)

@@ -6,7 +6,18 @@ from functools import cached_property
 
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup
 from headrace.core.weight import Weight
-from headrace.program.ops import Attention, CausalConv, Experts, Indexer, Linear, Op, Recurrence, Rotation, Value
+from headrace.program.ops import (
+    Attention,
+    CausalConv,
+    Encoded,
+    Experts,
+    Indexer,
+    Linear,
+    Op,
+    Recurrence,
+    Rotation,
+    Value,
+)
 
 
 @dataclass(frozen=True)
@@ -45,16 +56,40 @@ class Program:
     def cache_owners(self) -> dict[Value, Attention]:
         """By an attention's `k`, the op in whose cache it is kept. The first op that has a `k` stores it.
 
-        Bidirectional attention needs no key once it has run, so its layers take turns in one cache.
+        Bidirectional attention needs no key once it has run, so its layers take turns in one cache. Cross-attention
+        keeps an encoder's rows in the cache of the self-attention before it, whose own keys come after those.
         """
         owners: dict[Value, Attention] = {}
         bidirectional: dict[object, Attention] = {}
-        for op in self.ops:
-            if isinstance(op, Attention):
-                form = op.k.width, op.head_dim, op.keys, op.values
-                is_read_later = op.visibility.causal or len(self._attentions_on(op.k)) > 1
-                owners.setdefault(op.k, op if is_read_later else bidirectional.setdefault(form, op))
+        with_room: dict[object, Attention] = {}
+        for op in (op for op in self.ops if isinstance(op, Attention) and op.k not in owners):
+            form, visibility, owner = (op.k.width, op.head_dim, op.keys, op.values), op.visibility, op
+            if visibility.first_key:
+                with_room[form, visibility.first_key] = op
+            elif visibility.num_keys:
+                owner = with_room.pop((form, visibility.num_keys), op)
+            elif not visibility.causal and len(self._attentions_on(op.k)) == 1:
+                owner = bidirectional.setdefault(form, op)
+            owners[op.k] = owner
         return owners
+
+    @cached_property
+    def encoder_side(self) -> frozenset[Value]:
+        """The values that are computed on an encoder's rows, and not on tokens."""
+        values: set[Value] = set()
+        for op in self.ops:
+            if isinstance(op, Encoded) or (not isinstance(op, Attention) and values.intersection(op.inputs)):
+                values.add(op.out)
+        return frozenset(values)
+
+    @property
+    def num_encoded_rows(self) -> int:
+        """With which every sequence begins, if the program has cross-attention."""
+        return max((op.visibility.num_keys for op in self.ops if isinstance(op, Attention)), default=0)
+
+    @property
+    def longest_span(self) -> int:
+        return max((op.visibility.longest_span for op in self.ops if isinstance(op, Attention)), default=0)
 
     def _attentions_on(self, k: Value) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention) and op.k == k]

@@ -22,6 +22,7 @@ class Admission:
         self, cache: CacheManager, limits: StepLimits, queues: Queues, step: ScheduledStep, room: Room
     ) -> None:
         self._cache, self._limits, self._queues, self._step, self._room = cache, limits, queues, step, room
+        self._has_stretched = False
         self.started: list[TokenSequence] = []
         self.refused: dict[TokenSequence, str] = {}  # each with its error. They have left the queues
         self.displaced: TokenSequence | None = None  # which must give up its place before the next step
@@ -116,6 +117,11 @@ class Admission:
         return is_admitted
 
     def _add(self, prompt: TokenSequence, num_rows: int) -> None:
+        """A span may take the step beyond its room, once. The back end has rows to spare for that."""
+        if self._has_stretched:
+            num_rows = min(num_rows, max(0, self._room.num_rows))
+        if (stretched := prompt.through_span(num_rows)) > num_rows:
+            num_rows, self._has_stretched = stretched, True
         if num_rows:
             has_grown = self._cache.grow(prompt, prompt.num_begun, prompt.num_begun + num_rows)
             assert has_grown, "it has grown already, or the cache has just admitted it"

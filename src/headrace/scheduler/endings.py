@@ -7,7 +7,7 @@ longer ending then goes on from exactly there, so the branches can share one ste
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -83,8 +83,9 @@ class _Tree:
 class EndingScorer:
     """Stands between the engine and its scheduler, which knows the branches as requests with negative ids."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, add: Callable[..., None]) -> None:
+        """`add` is the scheduler's, or what stands before it."""
+        self._scheduler, self._add = scheduler, add
         self._trees: dict[int, _Tree] = {}  # by the request's id, and by that of each unfinished branch
         self._branch_ids = itertools.count(-1, -1)
 
@@ -134,6 +135,6 @@ class EndingScorer:
     def _start(self, tree: _Tree, sequence: _PathSequence) -> None:
         """A branch goes to the front of its caller's line, while the trunk's cache is still there."""
         sequence.caller = tree.caller
-        self._scheduler.add(sequence, at_front=sequence.is_branch)
+        self._add(sequence, at_front=sequence.is_branch)
         tree.unfinished[sequence.request.id] = sequence
         self._trees[sequence.request.id] = tree

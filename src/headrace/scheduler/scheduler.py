@@ -74,6 +74,11 @@ class Scheduler:
             if self.speculator:
                 self.speculator.drafter.remember(sequence)
 
+    def refuse(self, request_id: int, error: str) -> None:
+        """Ends a request that has not begun. `take_refusals` has its update."""
+        self.remove(request_id)
+        self._refusals.append(Update(request_id, [], 0, time.monotonic(), None, "error", error))
+
     def pause(self, request_id: int) -> None:
         """It takes no memory and no rows until it is resumed."""
         if sequence := self.sequences.get(request_id):
@@ -187,7 +192,7 @@ class Scheduler:
             if (num_rows := streams.get(sequence)) and self._grow(sequence, num_rows):
                 step.add(sequence, num_rows, pending.get(sequence, -1))
             elif num_rows := prompts.get(sequence):
-                self._grow(sequence, num_rows)
+                self._grow(sequence, sequence.through_span(num_rows))
         return room, {prompt: num_rows for prompt, num_rows in prompts.items() if prompt.request.id in queues.running}
 
     def _grow(self, sequence: TokenSequence, num_rows: int) -> bool:

@@ -12,6 +12,7 @@ from headrace.core.request import Constraint, Request, Update
 from headrace.core.speculation import MAX_DRAFT_TOKENS
 from headrace.scheduler.bans import Bans
 from headrace.scheduler.logits_processor import ProcessedSampler, ProcessorError
+from headrace.scheduler.media import SequenceMedia
 from headrace.scheduler.prefix_hash import chain_hash, salt_hash
 
 NOT_FINITE_MESSAGE = (
@@ -43,6 +44,7 @@ class TokenSequence:
         self._bans = Bans(request)
         self._penalizes = request.sampling.penalizes
         self.caller = 0  # the same for all the requests that were added together
+        self.media: SequenceMedia | None = None  # which whoever encodes the request's items sets
         self.priority = request.priority
         self.admitted_at = 0.0
         self.token_ids = list(request.prompt_token_ids)
@@ -120,10 +122,17 @@ class TokenSequence:
             hashes.append(salt_hash(self.request.cache_salt))
         while len(hashes) <= num_blocks:
             end = len(hashes) * BLOCK_TOKENS
-            hashes.append(chain_hash(hashes[-1], self.chunk(end - BLOCK_TOKENS, end)))
+            hashes.append(self._hash(hashes[-1], end - BLOCK_TOKENS, end))
         if length % BLOCK_TOKENS:
-            return chain_hash(hashes[num_blocks], self.chunk(num_blocks * BLOCK_TOKENS, length))
+            return self._hash(hashes[num_blocks], num_blocks * BLOCK_TOKENS, length)
         return hashes[num_blocks]
+
+    def _hash(self, parent: bytes, start: int, end: int) -> bytes:
+        return chain_hash(parent + self.media.name(start, end) if self.media else parent, self.chunk(start, end))
+
+    def through_span(self, num_rows: int) -> int:
+        """At least so many of its next tokens. Those that attend to each other both ways are read together."""
+        return self.media.span_end(self.num_begun + num_rows) - self.num_begun if self.media and num_rows else num_rows
 
     def chunk(self, start: int, end: int) -> Chunk:
         request, length = self.request, self.num_prompt_tokens

@@ -37,6 +37,8 @@ class ScheduledStep:
         start = sequence.num_begun
         end = start + num_rows
         chunk = sequence.chunk(start, end)
+        if sequence.media:
+            sequence.media.attach(chunk)
         if token_source >= 0:
             chunk.token_ids, chunk.token_source = [0], token_source
         self._cache.begin(sequence, chunk, end)

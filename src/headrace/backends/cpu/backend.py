@@ -1,7 +1,7 @@
 """Runs each step in two native calls: the layers, then the head and the sampler."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from headrace.backends.cpu.instruction_sets import choose_isa
 from headrace.backends.cpu.layouts import layout_of
 from headrace.backends.cpu.lowering import Lowering
 from headrace.backends.cpu.packing import packing
+from headrace.backends.encoder_rows import part_encoder_rows
 from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity, Limits
 from headrace.core import heartbeat, resources
@@ -53,6 +54,7 @@ class CpuBackend:
         self._is_last, self._has_all_rows = not capacity.links.next, not capacity.links.context
         self._runtime: _native.Runtime = runtime
         self._tables = {group: table for table, group in enumerate(capacity.num_blocks)}
+        self._num_encoded_rows = program.num_encoded_rows
         self._ngrams = NgramReader(program, source)
         self._adapters = AdapterTables(runtime, capacity.num_adapters)
         weights = [weight for weight in program.weights if weight.is_matrix]
@@ -94,6 +96,10 @@ class CpuBackend:
             self._executor.copy_block(table, source, target)
         for table, block in batch.block_discards:
             self._executor.discard_block(table, block)
+        if self._num_encoded_rows:
+            encoded, batch = part_encoder_rows(batch, self._num_encoded_rows)
+            self._executor.begin(encoded, True)
+            self._executor.resume(math.inf)
         own = self._forward(batch.chunks)
         readouts = batch.readouts if own is None else [readout for readout in batch.readouts if readout.row in own]
         samples, outputs = self._executor.read_out(readouts)
@@ -102,6 +108,15 @@ class CpuBackend:
         if batch.returns_hidden and self._hidden_buffer is not None:
             results.append(self._executor.body_rows(self._hidden_buffer))
         return results
+
+    def hidden_rows(
+        self, chunks: list[Chunk], seconds_left: Callable[[], float]
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        assert self._hidden_buffer is not None
+        self._executor.begin(chunks, False)
+        while not self._executor.resume(seconds_left()):
+            yield
+        return self._executor.body_rows(self._hidden_buffer)
 
     def set_adapter(self, slot: int, deltas: Mapping[str, Delta]) -> None:
         self._adapters.set(slot, deltas)

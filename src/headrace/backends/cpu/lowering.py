@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,14 @@ _OTHER_KINDS = {
     ops.StateSpace: "recurrence",
     ops.Indexer: "indexer",
 }
+
+
+@dataclass(frozen=True)
+class _Store(Op):
+    """Only caches an attention's keys and values. Nothing reads `out`."""
+
+    k: Value
+    v: Value
 
 
 def _kind_of(op: Op) -> str:
@@ -92,11 +100,14 @@ class Lowering:
         self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
         self._cache_owners: Mapping[Value, ops.Attention] = {}
-        self._caches: dict[Value, int] = {}  # by the `k` that has been stored there
+        self._caches: dict[Value, int] = {}  # by their owners' `k`
+        self._stored_keys: set[Value] = set()
 
     def plan(self, program: Program) -> _native.Plan:
         self._cache_owners = program.cache_owners
         fused = fuse(program, keeps_floats=self._is_adaptable)
+        if program.num_encoded_rows:
+            fused = self._append_prelude(replace(program, ops=tuple(fused)))
         cut = next((index for index, op in enumerate(fused) if isinstance(op, ops.TakeRows)), len(fused))
         body, tail = fused[:cut], fused[cut:]
         for op in body:
@@ -108,6 +119,19 @@ class Lowering:
             self._append_section(tail, kept={program.output})
         self._plan.finish(self._buffers[program.output] if tail else None)
         return self._plan
+
+    def _append_prelude(self, fused: Program) -> list[Op]:
+        """Appends the ops on an encoder's rows, and returns the others."""
+        prelude: list[Op] = []
+        for op in fused.ops:
+            if op.out in fused.encoder_side:
+                prelude.append(op)
+            elif isinstance(op, ops.Attention):
+                self._cache_of(op.k)  # so that the caches are in the order of their owners
+                prelude += [_Store(Value(f"{op.k.name}:stored", 1), op.k, op.v)] * (op.k in fused.encoder_side)
+        self._append_section(prelude, kept=set())
+        self._plan.end_prelude()
+        return [op for op in fused.ops if op.out not in fused.encoder_side]
 
     def buffer_of(self, value: Value | None) -> int | None:
         """Once the plan is made. The buffer of a value that the tail takes is given to no other."""
@@ -138,6 +162,15 @@ class Lowering:
                 plan.lookup(self._matrices[op.table], _native.LookupKey[op.by], op.offset, out)
             case ops.Input():
                 plan.input(op.first_column, op.num_columns, out)
+            case ops.AddMedia():
+                plan.add_media(at[op.x], op.first_column, out)
+            case ops.Encoded():
+                plan.add_media(None, 0, out)
+            case _Store():
+                self._store(op.k, op.v)
+            case ops.Clip():
+                low, high = self._list(op.bounds)
+                plan.clip(at[op.x], low, high, out)
             case Product():
                 activation = _native.Activation[op.activation] if op.activation else None
                 main, up = self._linear(op.main), self._linear(op.up) if op.up else None
@@ -195,19 +228,28 @@ class Lowering:
             case _:
                 raise NotImplementedError(f"The CPU back end has no {type(op).__name__} op.")
 
+    def _cache_of(self, k: Value) -> int:
+        op = self._cache_owners[k]
+        if op.k not in self._caches:
+            keys, values = (_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values))
+            table = self._table_of(op.cache_group)
+            self._caches[op.k] = self._plan.key_cache(op.k.width // op.head_dim, op.head_dim, keys, values, table)
+        return self._caches[op.k]
+
+    def _store(self, k: Value, v: Value) -> None:
+        if k not in self._stored_keys:
+            self._stored_keys.add(k)
+            self._plan.store(self._buffers[k], self._buffers[v], self._cache_of(k))
+
     def _append_attention(self, op: ops.Attention) -> None:
         plan, at = self._plan, self._buffers
-        if op.k not in self._caches:
-            if (cache := self._caches.get(self._cache_owners[op.k].k)) is None:
-                keys, values = (_native.CacheFormat(_native.Number[of.number], of.scale) for of in (op.keys, op.values))
-                table = self._table_of(op.cache_group)
-                cache = plan.key_cache(op.k.width // op.head_dim, op.head_dim, keys, values, table)
-            self._caches[op.k] = cache
-            plan.store(at[op.k], at[op.v], cache)
+        self._store(op.k, op.v)
         queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
         visibility = _native.Visibility(*astuple(op.visibility))
         scoring = _native.Scoring(op.scale, op.cap, self._list(op.sinks))
-        plan.attention(queries, at[op.pools] if op.pools else None, self._caches[op.k], visibility, scoring, at[op.out])
+        plan.attention(
+            queries, at[op.pools] if op.pools else None, self._cache_of(op.k), visibility, scoring, at[op.out]
+        )
 
     def _append_experts(self, op: ops.Experts) -> None:
         at = self._buffers

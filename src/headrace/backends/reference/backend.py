@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.constants import factors_of, taps_of
+from headrace.backends.encoder_rows import part_encoder_rows
 from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity, Limits
 from headrace.backends.reference import ops as twins
@@ -79,12 +80,26 @@ class ReferenceBackend:
             for op, cache in self._caches.items():
                 if self._table_of(op.cache_group) == table:
                     cache[:, target] = cache[:, source]
-        values = self._values(batch.chunks, [readout.row for readout in batch.readouts])
+        encoded, batch = part_encoder_rows(batch, self.program.num_encoded_rows)
+        if encoded:
+            self._store_encoded(encoded)
+        values = self._values(batch.chunks, [readout.row for readout in batch.readouts]) if batch.chunks else {}
         results: list[Result] = [
             row if readout.returns_row else read_logits(row, readout)
             for row, readout in zip(values[self.program.output] if batch.readouts else (), batch.readouts, strict=True)
         ]
         return [*results, values[self.program.hidden]] if batch.returns_hidden and self.program.hidden else results
+
+    def _store_encoded(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            values: dict[ops.Value, Floats] = {}
+            slots = np.full(len(chunk.token_ids), chunk.adapter_slot)
+            for op in self.program.ops:
+                if op.out in self.program.encoder_side:
+                    inputs = [values[value] for value in op.inputs]
+                    values[op.out] = self._evaluate(op, inputs, [chunk], (), slots).astype(np.float32)
+                elif isinstance(op, ops.Attention) and op.k in values:
+                    self._store_heads(op, chunk, values[op.k], values[op.v])
 
     def _values(self, chunks: list[Chunk], rows: Sequence[int]) -> dict[ops.Value, Floats]:
         for chunk in chunks:
@@ -93,6 +108,9 @@ class ReferenceBackend:
         values: dict[ops.Value, Floats] = {}
         every_slot = slots = np.array([chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids])
         for op in self.program.ops:
+            if op.out in self.program.encoder_side:
+                values[op.out] = np.empty((0, op.out.width), np.float32)
+                continue
             if isinstance(op, ops.TakeRows):
                 if not rows:
                     break
@@ -127,6 +145,8 @@ class ReferenceBackend:
                 )
             case ops.SoftCap():
                 return twins.soft_cap(inputs[0], op.cap)
+            case ops.Clip():
+                return np.asarray(np.clip(inputs[0], *self._weights[op.bounds]))
             case ops.Columns():
                 return inputs[0][:, op.first : op.first + op.out.width]
             case ops.Repeat():
@@ -160,7 +180,15 @@ class ReferenceBackend:
                 looked_up = (weights[op.table] if delta.weight is None else delta.weight)[tokens, : op.out.width]
                 if delta.down is not None and delta.up is not None:
                     looked_up = looked_up + twins.linear(delta.down[tokens], delta.up, None)
-                return np.concatenate([given, looked_up * np.float32(op.scale)])
+                rows = np.concatenate([given, looked_up * np.float32(op.scale)])
+                rows[list(chunk.media_rows)] = twins.media(chunk, 0, op.out.width)
+                return rows
+            case ops.AddMedia():
+                rows = inputs[0].copy()
+                rows[list(chunk.media_rows)] += twins.media(chunk, op.first_column, op.out.width)
+                return rows
+            case ops.Encoded():
+                return twins.media(chunk, 0, op.out.width)
             case ops.Lookup():
                 return weights[op.table][twins.lookup_keys(op, chunk), : op.out.width]
             case ops.Input():
@@ -233,15 +261,19 @@ class ReferenceBackend:
         table = np.array(chunk.block_tables[self._table_of(op.cache_group)])
         blocks, offsets = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
         cache, new = self._caches[op], slice(chunk.start, None)
-        cache[: len(parts), blocks[new], offsets[new]] = parts
+        for index, part in enumerate(parts):
+            cache[index, blocks[new], offsets[new]] = part
         return np.where(blocks[:, None] == NO_BLOCK, np.float32(np.nan), cache[:, blocks, offsets])
+
+    def _store_heads(self, op: ops.Attention, chunk: Chunk, k: Floats, v: Floats) -> Floats:
+        return self._store(op, chunk, twins.cached(op.keys, k, op.head_dim), twins.cached(op.values, v, op.head_dim))
 
     def _attention(self, op: ops.Attention, inputs: list[Floats], chunk: Chunk) -> Array:
         q, k, v, *others = inputs
-        new = twins.cached(op.keys, k, op.head_dim), twins.cached(op.values, v, op.head_dim)
-        (keys, values), sinks = self._store(op, chunk, *new), self._optional(op.sinks)
+        keys, values = self._store(op, chunk) if op.visibility.num_keys else self._store_heads(op, chunk, k, v)
+        sinks = self._optional(op.sinks)
         rows = enumerate(zip(q, *others, strict=True), chunk.start)
-        return np.stack([twins.attend(op, row, position, keys, values, sinks) for position, row in rows])
+        return np.stack([twins.attend(op, row, position, keys, values, sinks, chunk.spans) for position, row in rows])
 
     def _choose_pools(self, op: ops.Indexer, q: Floats, k: Floats, chunk: Chunk) -> Array:
         keys, length = self._store(op, chunk, k)[0], op.pool_length

@@ -43,6 +43,10 @@ def act(kind: ops.Activation, x: Array) -> Array:
             return np.asarray((1 + np.tanh(x / 2)) / 2)
         case "relu":
             gate = (x > 0).astype(float)
+        case "quick_gelu":
+            gate = (1 + np.tanh(1.702 * x / 2)) / 2
+        case "log":
+            return np.asarray(np.log(np.maximum(x, 1e-30)))
         case "tanh":
             return np.asarray(np.tanh(x))
         case "signed_sqrt":
@@ -52,6 +56,14 @@ def act(kind: ops.Activation, x: Array) -> Array:
 
 def soft_cap(x: Array, cap: float) -> Array:
     return np.asarray(cap * np.tanh(x.astype(float) / cap))
+
+
+def media(chunk: Chunk, first_column: int, width: int) -> Array:
+    """Of the tokens that have some."""
+    rows = np.frombuffer(chunk.media, np.float32).reshape(
+        len(chunk.media_rows), -1 if chunk.media else first_column + width
+    )
+    return rows[:, first_column : first_column + width]
 
 
 def lookup_keys(op: ops.Lookup, chunk: Chunk) -> NDArray[np.integer]:
@@ -100,12 +112,22 @@ def cached(format: ops.CacheFormat, x: Array, head_dim: int) -> Array:
 
 
 def attend(
-    op: ops.Attention, inputs: Sequence[Array], position: int, keys: Array, values: Array, sinks: Array | None
+    op: ops.Attention,
+    inputs: Sequence[Array],
+    position: int,
+    keys: Array,
+    values: Array,
+    sinks: Array | None,
+    spans: Sequence[tuple[int, int]],
 ) -> Array:
     """One row's queries, and any chosen pools, against its sequence's [tokens, width] keys and values."""
     visibility, queries = op.visibility, inputs[:1] if op.pools else inputs
-    first = max(0, position + 1 - visibility.window) if visibility.window else 0
-    seen = np.arange(first, position + 1 if visibility.causal else len(keys))
+    first = max(0, position + 1 - visibility.window) if visibility.window else visibility.first_key
+    end = visibility.num_keys or (position + 1 if visibility.causal else len(keys))
+    for span in spans if visibility.longest_span else ():
+        if position in range(*span):
+            first, end = first if visibility.causal else span[0], span[1]
+    seen = np.arange(first, end)
     if length := visibility.pool_length:
         seen = seen[np.isin(seen // length, inputs[1]) | (seen // length == (position + 1) // length)]
     keys, values = (cached[seen].astype(float).reshape(len(seen), -1, op.head_dim) for cached in (keys, values))

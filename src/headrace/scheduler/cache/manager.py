@@ -75,7 +75,7 @@ class CacheManager:
         After a RequestError, the sequence must be released.
         """
         sequence.is_shareable = self._prefix_caching or sequence.is_branch or sequence.has_branches
-        length = self.find(sequence) if self._prefix_caching or sequence.is_branch else 0
+        length = self.num_cached(sequence)
         if self.bytes_to_admit(sequence, length) is None:
             return False
         if self.disk:
@@ -160,6 +160,10 @@ class CacheManager:
         for cache in self._caches:
             cache.restart()
         self.scores.clear()
+
+    def num_cached(self, sequence: TokenSequence) -> int:
+        """The leading tokens that it would skip if it were admitted now."""
+        return self.find(sequence) if self._prefix_caching or sequence.is_branch else 0
 
     def find(self, sequence: TokenSequence) -> int:
         """The greatest length that every group can go on from. Only a branch can go on inside a block."""

@@ -1,0 +1,1 @@
+"""Turns the bytes of images, video and sound into arrays."""

@@ -1,0 +1,1 @@
+"""The encoders of images, video and sound. Nothing here is imported until a request has media."""
