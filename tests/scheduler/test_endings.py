@@ -44,7 +44,7 @@ def test_random_endings(seed):
     windows = rng.choice([(0,), (0,), (2,), (0, 17)])
     layout = make_layout(rng.choice([6, 9, 40]), rng.choice([1, 5, 50, 500]), rng.choice([0, 0, 1, 4, 30]), windows)
     scheduler = make_scheduler(layout, max_num_seqs=rng.choice([1, 3, 50]), caching=seed % 4 > 0, depth=depth)
-    scorer, backend, results = EndingScorer(scheduler), FakeBackend(layout), deque()
+    scorer, backend, results = EndingScorer(scheduler, scheduler.add), FakeBackend(layout), deque()
     stem = rng.choices(range(50), k=70)
     requests = [
         Request(
@@ -82,7 +82,7 @@ def test_random_endings(seed):
 def test_the_prompt_is_computed_once_and_the_endings_share_steps(caching, num_states):
     layout = make_layout(budget=500, num_states=num_states)
     scheduler = make_scheduler(layout, max_num_seqs=99, caching=caching)
-    scorer = EndingScorer(scheduler)
+    scorer = EndingScorer(scheduler, scheduler.add)
     endings = ((1,), (1, 2), (1, 2, 3), *((token, 0) for token in range(4, 44)))
     scorer.add(request := Request(id=0, prompt_token_ids=[9] * 27, max_tokens=0, endings=endings), 0)
     (update,), rows = run(scheduler, FakeBackend(layout), scorer)

@@ -17,29 +17,30 @@ from headrace.weights.floats import Floats, read_floats
 class NgramReader:
     def __init__(self, program: Program, source: WeightSource) -> None:
         self._ops = [op for op in program.ops if isinstance(op, ops.Ngrams)]
-        self._source = source
+        self._source = source if self._ops else None  # other programs let their source go
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks if self._ops else ():
             inputs = np.zeros((len(chunk.token_ids), self._ops[0].num_columns), np.float32)
             for op in self._ops:
-                if op.table:
-                    rows = self._read(op.table, row_numbers(op, op.table, chunk))
+                if op.table and self._source:
+                    rows = _read(self._source, op.table, row_numbers(op, op.table, chunk))
                     inputs[:, op.first_column : op.first_column + op.out.width] = rows.reshape(len(inputs), -1)
             chunk.inputs = inputs.tobytes()
 
-    def _read(self, table: ops.NgramTable, numbers: NDArray[np.int64]) -> Floats:
-        starts = list(accumulate((shard.shape[0] for shard in table.shards), initial=0))
-        distinct, places = np.unique(numbers.ravel(), return_inverse=True)
-        rows = np.empty((len(distinct), table.shards[0].shape[1]), np.float32)
-        for index, number in enumerate(distinct.tolist()):
-            shard_index = bisect_right(starts, number) - 1
-            shard, row = table.shards[shard_index], number - starts[shard_index]
-            if isinstance(shard.format, Quantized):
-                rows[index] = read_floats(self._source, shard.take([range(row, row + 1)]))[0]
-            else:
-                rows[index] = self._source.read_rows(shard, row, 1)[0]
-        return rows[places]
+
+def _read(source: WeightSource, table: ops.NgramTable, numbers: NDArray[np.int64]) -> Floats:
+    starts = list(accumulate((shard.shape[0] for shard in table.shards), initial=0))
+    distinct, places = np.unique(numbers.ravel(), return_inverse=True)
+    rows = np.empty((len(distinct), table.shards[0].shape[1]), np.float32)
+    for index, number in enumerate(distinct.tolist()):
+        shard_index = bisect_right(starts, number) - 1
+        shard, row = table.shards[shard_index], number - starts[shard_index]
+        if isinstance(shard.format, Quantized):
+            rows[index] = read_floats(source, shard.take([range(row, row + 1)]))[0]
+        else:
+            rows[index] = source.read_rows(shard, row, 1)[0]
+    return rows[places]
 
 
 def row_numbers(op: ops.Ngrams, table: ops.NgramTable, chunk: Chunk) -> NDArray[np.int64]:
