@@ -15,8 +15,9 @@ PACKAGE = Path(headrace.__file__).parent
 ALLOWED = re.compile(
     r"Qwen/[\w.-]+"  # an example in a help text
     r"|qwen_type|rope_gpt_neox"  # TensorRT-LLM's own words
-    r"|is_original_qwen3_reranker"  # an override in vLLM's scripts, which is passed over for any model
-    r"|o?llama\.cpp|[oO]llama"
+    r"|is_original_qwen3_reranker"  # an override in vLLM's scripts, which any family may have
+    r"|sentence_[\w-]+_config\.json|sbert_ce_\w+"  # sentence-transformers' own, which serve any family
+    r"|o?llama\.cpp|[oO]llama|exllama"
 )
 # GGUF, transformers and the tokenizers library name their kinds of tokenizer after families.
 TOKENIZERS = {
@@ -51,13 +52,15 @@ def test_nothing_outside_models_names_a_family(sources):
 
 def test_nothing_outside_models_asks_for_the_model_type(sources):
     asking = {name for name, code in sources.items() if re.search(r"(get\(|\[)'model_type'[,)\]]", code)}
-    assert asking == {"models/registry.py"}
+    assert asking == {"models/registry.py", "loading/sentence_files.py"}  # whose files have a model_type too
 
 
 @pytest.mark.parametrize("marker", sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers}))
 def test_a_marker_is_spelled_in_one_file(sources, marker):
-    (name,) = (name for name, code in sources.items() if marker in code)
-    assert name.startswith("text/dialects/")
+    """One that is joined from others, as Harmony's are, is spelled in none."""
+    names = [name for name, code in sources.items() if marker in code]
+    assert len(names) <= 1
+    assert all(name.startswith("text/dialects/") for name in names)
 
 
 def test_each_gguf_architecture_names_a_model_type_that_runs():

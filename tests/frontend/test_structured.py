@@ -144,6 +144,15 @@ def test_forced_calls_parse_and_validate(qwen, form):
     assert names == {"f", "g"}
 
 
+@pytest.mark.parametrize("longest", [64, 200, 5000])
+def test_a_long_bounded_string_can_be_forced_in_tags(qwen, longest):
+    schema = {"properties": {"a": {"type": "string", "minLength": 2, "maxLength": longest}}, "required": ["a"]}
+    toolbox = Toolbox({"f": Function("f", schema, strict=True)}, required=True, parallel=False)
+    (choice,) = forced_calls(qwen, "tags", toolbox, SamplingParams(seed=0, max_tokens=800)).choices
+    assert choice.finish_reason == ("length" if longest == 5000 else "tool_calls")
+    assert longest == 5000 or 2 <= len(json.loads(choice.calls[0].text)["a"]) <= longest
+
+
 @pytest.mark.parametrize(
     ("constraint", "message"),
     [

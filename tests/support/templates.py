@@ -8,6 +8,7 @@ FORMS = {
     "json": DIALECTS["hermes"],
     "tags": DIALECTS["function_tags"],
     "llama": DIALECTS["bare_json"],
+    **DIALECTS,
 }
 _TURNS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }} FORM<|im_end|>\n{% endif %}"

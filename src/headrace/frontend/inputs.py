@@ -202,7 +202,11 @@ class InputProcessor:
         if grammars is None and params.structured_outputs is not None:
             grammars = grammar.structured_grammar(params.structured_outputs)
             if source := grammars[0].get("lark_grammar"):
-                reasons = opened and thoughts.mention not in source
+                if thoughts.is_named_in(source):
+                    return Grammar(grammar.serialize(grammars))
+                reasons = opened
+            if prompt.thinking != "none":
+                grammars = thoughts.as_answer(grammars)
         if grammars is None:
             if not reasons or budget >= room:
                 return None

@@ -17,6 +17,7 @@ from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.effort import with_known_effort
+from headrace.text.history import with_alternating_roles
 from headrace.text.markers import TaggedText
 from headrace.text.thoughts import Thinking
 from headrace.text.tokenizer import chat_data
@@ -108,11 +109,19 @@ class PromptReader:
         variables["add_generation_prompt"] = add_generation_prompt
         tokenizer = self._tokenization.require_tokenizer()
         template = tokenizer.choose_template(chat_template, tools=bool(tools))
-        variables = with_known_effort(variables, template)
-        messages, variables["tools"] = with_tools_shown(template, messages, variables["tools"])
-        write = partial(tokenizer.write_chat, template, unfinished=continue_final_message)
-        rendered, token_ids = self.render(template, write, chat_data(template, messages, variables), params)
-        token_ids, dialect = tokenizer.opened_chat(token_ids), dialect_of(template)
+        dialect = dialect_of(template)
+        variables = with_known_effort(variables, template, dialect.efforts)
+        messages, variables["tools"] = with_tools_shown(template, dialect, messages, variables["tools"])
+        data = dialect.adapt(template, chat_data(template, messages, variables))
+        data["messages"] = with_alternating_roles(template, data["messages"])
+        answers_at_once = add_generation_prompt and not tools and variables.get("enable_thinking") is False
+        ending = dialect.thoughts.skipping if answers_at_once else ""
+
+        def write(shown: dict[str, Any]) -> str:
+            return tokenizer.write_chat(template, shown, unfinished=continue_final_message) + ending
+
+        rendered, token_ids = self.render(template, write, data, params)
+        token_ids = tokenizer.opened_chat(token_ids)
         thinking = dialect.thoughts.state_after(rendered.tagged, template)
         # Templates drop the thoughts of earlier turns, so the next turn's prompt parts from this one there.
         tail = replace(rendered, tagged=dialect.thoughts.tail_of(rendered.tagged)).text

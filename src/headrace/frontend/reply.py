@@ -76,7 +76,9 @@ class Choice:
     def _edit(self, fragment: Fragment) -> Edit:
         kind, text = fragment
         if kind == "call":
-            self.calls.append(Block("call", len(self.blocks), text, new_id("call_")[:29], len(self.calls)))
+            length = self._parser and self._parser.call_id_length
+            call_id = new_id("")[:length] if length else new_id("call_")[:29]
+            self.calls.append(Block("call", len(self.blocks), text, call_id, len(self.calls)))
             self.blocks.append(self.calls[-1])
             return Edit(self.calls[-1], True, "")
         is_new = False

@@ -55,13 +55,13 @@ class CallReader:
                 if not has_begun:
                     self.emit("call", name)
                 has_begun = has_streamed = True
-                yield from read_value(scanner, self._emit_arguments, self._coerced_types(name))
+                yield from read_value(scanner, self._emit_arguments, self.coerced_types(name))
             elif is_arguments and not has_streamed:
                 arguments = yield from self._json_text()
             else:
                 text = yield from self._json_text()
                 if key in _NAME_KEYS and not name and isinstance(written := parse_json(text), str):
-                    if not (name := self._function_named(written)):
+                    if not (name := self.function_named(written)):
                         return False
                 elif key not in _LABEL_KEYS:
                     others.append(f"{dump(key)}: {text}")
@@ -77,29 +77,38 @@ class CallReader:
             # Some models write the arguments as a string of JSON, and some put them beside the name.
             text = inner if isinstance(inner := parse_json(arguments or ""), str) else arguments or ""
             text = "{" + ", ".join(others) + "}" if text in ("", "null", "[]") else text
-            self._emit_arguments(mended(text, self._coerced_types(name)))
+            self._emit_arguments(mended(text, self.coerced_types(name)))
         return has_begun
 
     def read_tags(self) -> Scan[bool]:
         """After one of `FUNCTION_TAGS`: the name, and then a tag for each parameter or one JSON object."""
         scanner = self.scanner
-        if not (name := self._function_named((yield from self._tag_name()))):
+        if not (name := self.function_named((yield from self._tag_name()))):
             return False
         yield from scanner.skip()
         if not (self.is_marked or (yield from scanner.sees("{", *_PARAMETER_TAGS, FUNCTION_END, self.closing))):
             return False
         self.emit("call", name)
         if (yield from scanner.peek()) == "{":
-            yield from read_value(scanner, self._emit_arguments, self._coerced_types(name))
+            yield from read_value(scanner, self._emit_arguments, self.coerced_types(name))
         else:
             yield from self._read_parameters(name)
         yield from scanner.accept_after_blanks(FUNCTION_END)
         return True
 
+    def read_arguments(self, name: str) -> Scan[None]:
+        """The JSON object of a call whose name stood apart from it. Any other text is left unread."""
+        self.emit("call", name)
+        yield from self.scanner.skip()
+        if (next_one := (yield from self.scanner.peek())) == "{":
+            yield from read_value(self.scanner, self._emit_arguments, self.coerced_types(name))
+        elif next_one or not self.scanner.is_cut:
+            self._emit_arguments("{}")
+
     def read_python(self) -> Scan[bool]:
         """name(key=value, ...)"""
         scanner = self.scanner
-        name = self._function_named((yield from scanner.text_up_to(_NOT_IN_A_NAME)))
+        name = self.function_named((yield from scanner.text_up_to(_NOT_IN_A_NAME)))
         if not name or not (yield from scanner.accept("(")):
             return False
         entries = []
@@ -113,10 +122,10 @@ class CallReader:
         if parse_json(arguments := "{" + ", ".join(entries) + "}") is None:
             return False
         self.emit("call", name)
-        self._emit_arguments(mended(arguments, self._coerced_types(name)))
+        self._emit_arguments(mended(arguments, self.coerced_types(name)))
         return True
 
-    def _function_named(self, written: str) -> str:
+    def function_named(self, written: str) -> str:
         """Nothing, if that makes no call here. A strict function is never called where no grammar has checked it."""
         function = self.toolbox.find(written)
         if function is None:
@@ -128,7 +137,7 @@ class CallReader:
         function = self.toolbox.functions.get(name)
         return self.toolbox.required or (function is not None and function.strict)
 
-    def _coerced_types(self, name: str) -> Types | None:
+    def coerced_types(self, name: str) -> Types | None:
         return None if self._is_exact(name) else self.types.get(name)
 
     def _emit_arguments(self, text: str) -> None:

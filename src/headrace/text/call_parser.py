@@ -27,6 +27,8 @@ class CallParser(ReplyParser):
     opening: ClassVar[str]
     closing: ClassVar[str]
     separators: ClassVar[tuple[str, ...]]  # between forced calls, as the dialect's grammar has them
+    other_markers: ClassVar[tuple[str, ...]] = ()  # that mark a call as surely as `opening`, but no grammar watches
+    other_closings: ClassVar[tuple[str, ...]] = ()
     is_bare: ClassVar[bool] = False  # whether the dialect's own calls have no marker, and begin the answer
 
     def __init__(self, thoughts: ThoughtBlock, thinking: Thinking, toolbox: Toolbox | None) -> None:
@@ -41,8 +43,18 @@ class CallParser(ReplyParser):
             return True
         blanks = yield from self.scanner.skip()
         found = yield from self.scanner.sees("{", "[", *FUNCTION_TAGS)
+        found = found or (yield from self.sees_own_form())
         self.scanner.unread(blanks)
         return bool(found)
+
+    def sees_own_form(self) -> Scan[str]:
+        """For a dialect with a form of its own: the start of such a call, if one may come next. It reads nothing."""
+        yield from ()
+        return ""
+
+    def read_call(self, reader: CallReader) -> Scan[bool]:
+        is_tag = yield from self.scanner.accept(*FUNCTION_TAGS)
+        return (yield from (reader.read_tags() if is_tag else reader.read_json()))
 
     def read_calls(self, toolbox: Toolbox) -> Scan[None]:
         scanner = self.scanner
@@ -53,7 +65,7 @@ class CallParser(ReplyParser):
             yield from self._read_forced_calls(toolbox)
             return
         self._emit_text((yield from scanner.skip()))
-        markers, is_first = (self.opening, FUNCTION_TAG, *_OTHER_OPENINGS, *_LINE_STARTS), True
+        markers, is_first = (self.opening, *self.other_markers, FUNCTION_TAG, *_OTHER_OPENINGS, *_LINE_STARTS), True
         while True:
             has_called = yield from self._attempt(toolbox, is_first=is_first)
             is_first = False
@@ -76,18 +88,21 @@ class CallParser(ReplyParser):
         scanner = self.scanner
         scanner.record()
         markers: list[str] = []
-        while len(markers) < 2 and (marker := (yield from scanner.accept(self.opening, *_OTHER_OPENINGS))):
+        own_markers = (self.opening, *self.other_markers)
+        while len(markers) < 2 and (marker := (yield from scanner.accept(*own_markers, *_OTHER_OPENINGS))):
             markers.append(marker)
             yield from scanner.skip()
-        is_marked = self.opening in markers
+        is_marked = any(marker in own_markers for marker in markers)
         self.is_in_call = is_marked
         brackets = yield from self._read_brackets(may_be_fenced=is_first or bool(markers))
         is_fenced = _FENCE in brackets
         start = yield from scanner.sees("{", *(() if "[" in brackets else FUNCTION_TAGS))
+        if is_marked and not start:
+            start = yield from self.sees_own_form()
         if self.is_bare:
             is_enforced = is_first and start == "{" and not (markers or brackets)
         else:
-            is_enforced = is_marked or start in self.openings
+            is_enforced = self.opening in markers or start in self.openings
         has_called = False
         if start and (is_marked or ((start != "{" or is_first) and not (is_fenced or self._is_in_code))):
             self.is_in_call = is_marked or is_enforced
@@ -102,7 +117,7 @@ class CallParser(ReplyParser):
     def _read_sure_calls(self, reader: CallReader, *, is_fenced: bool) -> Scan[bool]:
         """Their arguments stream."""
         scanner, has_called = self.scanner, False
-        while (yield from self._read_call(reader)):
+        while (yield from self.read_call(reader)):
             has_called, self.is_in_call = True, False
             is_closed = yield from self._read_closings(is_fenced=is_fenced)
             yield from scanner.skip(BLANKS if is_closed else BLANKS + ",;")
@@ -122,7 +137,7 @@ class CallParser(ReplyParser):
         reader = CallReader(scanner, toolbox, self._types, hold, self.closing, is_marked=False, is_enforced=False)
         python_starts = [f"{name}(" for name in toolbox.functions] if self.is_bare else []
         while start := (yield from scanner.sees("{", *FUNCTION_TAGS, *python_starts)):
-            if not (yield from (reader.read_python() if start in python_starts else self._read_call(reader))):
+            if not (yield from (reader.read_python() if start in python_starts else self.read_call(reader))):
                 break
             self.is_in_call = False
             is_closed = yield from self._read_closings(is_fenced=is_fenced)
@@ -150,7 +165,8 @@ class CallParser(ReplyParser):
         scanner.record()
         yield from scanner.accept(self.opening)
         yield from scanner.skip()
-        while (yield from self._read_call(reader)):
+        yield from self._read_brackets(may_be_fenced=False)
+        while (yield from self.read_call(reader)):
             if not self.is_bare:
                 yield from scanner.accept_after_blanks(self.closing)
             name, arguments = fragments[0].text, "".join(text for _, text in fragments[1:])
@@ -169,10 +185,6 @@ class CallParser(ReplyParser):
             self.is_done = not scanner.is_cut
             yield from scanner.until((), lambda _: None)
 
-    def _read_call(self, reader: CallReader) -> Scan[bool]:
-        is_tag = yield from self.scanner.accept(*FUNCTION_TAGS)
-        return (yield from (reader.read_tags() if is_tag else reader.read_json()))
-
     def _read_brackets(self, *, may_be_fenced: bool) -> Scan[str]:
         """What may stand before a call: the fence of a block of code, and the bracket of a list."""
         found = ""
@@ -184,7 +196,7 @@ class CallParser(ReplyParser):
 
     def _read_closings(self, *, is_fenced: bool) -> Scan[bool]:
         """What may stand after a call, stray brackets included. Returns whether the dialect's marker was there."""
-        closings, is_closed = [self.closing, *_OTHER_CLOSINGS, *[_FENCE] * is_fenced], False
+        closings, is_closed = [self.closing, *self.other_closings, *_OTHER_CLOSINGS, *[_FENCE] * is_fenced], False
         while found := (yield from self.scanner.accept_after_blanks(*closings)):
             is_closed = is_closed or found == self.closing
             if found == _FENCE:  # another would open a block

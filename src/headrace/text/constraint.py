@@ -1,6 +1,7 @@
 """Follows a grammar token by token, with llguidance."""
 
 import copy
+import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,12 @@ import llguidance
 from headrace.core.errors import RequestError
 from headrace.core.locks import ForkSafeLock
 from headrace.core.request import Grammar
+from headrace.text.markers import any_of
 from headrace.text.tokenizer import Tokenizer
 
 _STACK_BYTES = 512 << 20  # reserved, not committed
 _STACK_SETTING = ForkSafeLock()
+_LEADER = "\x02"  # which no vocabulary joins with what follows it
 
 
 class _Vocabulary:
@@ -28,16 +31,28 @@ class _Vocabulary:
         self.special_token_ids = [token for token in range(vocab_size) if tokenizer.is_hidden(token)] + [vocab_size]
         self._special = frozenset(self.special_token_ids)
         self._bytes = {text: token for token, text in enumerate(self.tokens) if len(text) == 1}
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        shown = [token.content for token_id, token in added.items() if token_id not in self._special]
+        self._added = re.compile(f"({any_of(shown).pattern})")
 
     def __call__(self, text: str) -> list[int]:
         """Text that a grammar forces. Where the tokenizer would change it, as by normalising, it goes byte by byte."""
-        tokens, spelled = self._tokenizer.encode(text, add_special_tokens=False), text.encode()
-        ordinary = all(token < len(self.tokens) and token not in self._special for token in tokens)
-        if ordinary and b"".join(self.tokens[token] for token in tokens) == spelled:
+        if (tokens := self._exactly(text, self._encode(text))) is not None:
             return tokens
-        return [
-            self._bytes[byte] for index in range(len(spelled)) if (byte := spelled[index : index + 1]) in self._bytes
-        ]
+        return [token for piece in self._added.split(text) if piece for token in self._in_the_middle(piece)]
+
+    def _in_the_middle(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so this one is given a character to follow."""
+        tokens = self._exactly(text, self._encode(_LEADER + text)[len(self._encode(_LEADER)) :])
+        single_bytes = (bytes([byte]) for byte in text.encode())
+        return tokens or [self._bytes[byte] for byte in single_bytes if byte in self._bytes]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _exactly(self, text: str, tokens: list[int]) -> list[int] | None:
+        is_ordinary = all(token < len(self.tokens) and token not in self._special for token in tokens)
+        return tokens if is_ordinary and b"".join(self.tokens[token] for token in tokens) == text.encode() else None
 
 
 class GrammarCompiler:

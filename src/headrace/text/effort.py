@@ -1,6 +1,6 @@
 """Gives a chat template a level of reasoning effort that it knows. Clients and templates each have their own levels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,13 +11,16 @@ _USUAL = ("low", "medium", "high")
 _VARIABLE = "reasoning_effort"
 
 
-def with_known_effort(variables: Mapping[str, Any], template: str) -> dict[str, Any]:
-    """The nearest level, and of two the higher. A word that is not among `LEVELS` is left for the template to judge."""
+def with_known_effort(variables: Mapping[str, Any], template: str, levels: Sequence[str] = ()) -> dict[str, Any]:
+    """The nearest level, and of two the higher. A word that is not among `LEVELS` is left for the template to judge.
+
+    `levels` are the model's, if its template cannot tell.
+    """
     asked = variables.get(_VARIABLE)
     if asked not in LEVELS or _VARIABLE not in template:
         return dict(variables)
     place = LEVELS.index(asked)
-    known = _known_levels(template, variables.get("enable_thinking") is not False) or [asked]
+    known = list(levels) or _known_levels(template, variables.get("enable_thinking") is not False) or [asked]
     if asked != "none":  # it is no nearer to "minimal" than "low" is, but it would turn reasoning off
         known = [level for level in known if level != "none"] or [asked]
     return {**variables, _VARIABLE: min(reversed(known), key=lambda level: abs(LEVELS.index(level) - place))}

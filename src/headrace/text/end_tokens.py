@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
+from headrace.text.dialects.harmony import END, RETURN
+
 _OF_ANY_FILE = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|EOT|>", "<eos>")
-_OF_TURNS = ("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>")
-# This ends a turn, but where a turn has several messages and ends with the second, it ends only a message.
-_END, _RETURN = "<|end|>", "<|return|>"
+_OF_TURNS = ("<end_of_turn>", "<turn|>", "<|tool_response>", RETURN, "<|call|>")
 
 
 def turn_end_tokens(has_token: Callable[[str], bool]) -> list[str]:
-    return [token for token in (*_OF_TURNS, *[_END] * (not has_token(_RETURN))) if has_token(token)]
+    """`END` ends a turn, but in Harmony only one of its messages."""
+    return list(filter(has_token, _OF_TURNS if has_token(RETURN) else (*_OF_TURNS, END)))
 
 
 def end_tokens(has_token: Callable[[str], bool]) -> list[str]:

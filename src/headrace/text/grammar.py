@@ -33,7 +33,8 @@ def literal(text: str) -> str:
 
 def text_without(*markers: str) -> str:
     """An expression for a terminal: any text that holds none of them."""
-    return " & ".join([ANY_TEXT, *(f"~({ANY_TEXT} {literal(marker)} {ANY_TEXT})" for marker in markers)])
+    # With one complement for each of four markers, llguidance's lexer runs out of room.
+    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT})" if markers else ANY_TEXT
 
 
 def lark(name: str, *rules: str) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class Markers:
         self._backend = tokenizer.backend_tokenizer
         self._added: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
         self.template = template
-        of_replies = {*DEFAULT_DIALECT.markers, *dialect_of(template).markers}
+        dialect = dialect_of(template)
+        of_replies = {*DEFAULT_DIALECT.markers, *dialect.markers}
         special_ids = set(tokenizer.all_special_ids)
         self._ids = {
             token.content: token_id
@@ -63,10 +64,10 @@ class Markers:
         watched = [marker.strip() for marker in (*self._ids, *self._spelled_closings)]
         ends = {end for marker in watched for end in (marker[0], marker[-1]) if not _is_word(end)}
         words = [marker for marker in watched if _is_word(marker[0])]
-        self._token_pattern = _any_of(self._ids)
-        self.watched_pattern = _any_of(watched)
-        self.reply_pattern = _any_of(of_replies)
-        self.taggable_pattern = _any_of([*ends, *words])
+        self._token_pattern = any_of(self._ids)
+        self.watched_pattern = any_of(watched)
+        self.reply_pattern = any_of(() if dialect.marks_turns else of_replies)
+        self.taggable_pattern = any_of([*ends, *words])
         self.names = {_name_in(marker) for marker in watched}
         self._aliased: _AliasedTokenizer | None = None
 
@@ -228,6 +229,6 @@ def _name_in(marker: str) -> str:
     return marker.strip("<>[]|/\uff5c \n")
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Like the tokenizer, it takes the longest of those that begin at one place."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

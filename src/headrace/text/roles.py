@@ -15,13 +15,18 @@ _SYNONYMS = {
 }
 _MAX_ROLE_CHARACTERS = 64  # that are probed, and so kept in the cache
 PROBE = "probe7c1e"
-_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+PROBE_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
 def with_known_roles(messages: list[Message], template: str, *, has_tools: bool) -> list[Message]:
     """A role that the template shows is kept as it is spelled."""
     roles = [_role(index, message["role"], template, has_tools) for index, message in enumerate(messages)]
     return [{**message, "role": role} for message, role in zip(messages, roles, strict=True)]
+
+
+def shows_developer_turns(messages: list[Message], template: str, *, has_tools: bool) -> bool:
+    has_late_one = any(message["role"] == "developer" for message in messages[1:])
+    return "developer" in template and (not has_late_one or bool(_shows(template, "developer", False, has_tools)))
 
 
 def with_late_system_shown(messages: list[Message], template: str, *, has_tools: bool) -> list[Message]:
@@ -75,7 +80,7 @@ def _shows(template: str, role: str, is_first: bool, has_tools: bool) -> bool | 
     question, probe = {"role": "user", "content": "?"}, {"role": role, "content": PROBE}
     answer: dict[str, Any] = {"role": "assistant", "content": "!"}
     if role == "tool":
-        answer["tool_calls"] = [_CALL]
+        answer["tool_calls"] = [PROBE_CALL]
         probe |= {"name": "f", "tool_call_id": "call00000"}
     if not is_first:
         messages = [question, answer, probe]

@@ -15,7 +15,7 @@ from headrace.core.log import log_rarely
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.infill import find_infill_tokens
 from headrace.text.messages import normalize_messages, plain_data, without_billing_header, without_developer_role
-from headrace.text.roles import with_known_roles, with_late_system_shown
+from headrace.text.roles import shows_developer_turns, with_known_roles, with_late_system_shown
 from headrace.text.template_files import Templates, given_templates
 
 _check = Checker(RequestError)
@@ -292,7 +292,7 @@ def chat_data(source: str, conversation: Any, variables: Mapping[str, Any]) -> d
     """All that a caller gives the template `source`, checked and made of JSON's types."""
     has_tools = bool(variables.get("tools"))
     messages = with_known_roles(without_billing_header(normalize_messages(conversation)), source, has_tools=has_tools)
-    if "developer" not in source:
+    if not shows_developer_turns(messages, source, has_tools=has_tools):
         messages = without_developer_role(messages)
     messages = with_late_system_shown(messages, source, has_tools=has_tools)
     if variables.get("documents") and "documents" not in source:

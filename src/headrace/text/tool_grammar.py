@@ -1,5 +1,6 @@
 """What all dialects share in writing a grammar that makes a reply call the offered functions."""
 
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,19 +19,25 @@ class CallWriter(ABC):
 
     opening: ClassVar[str] = ""  # what comes before the rule `call`
     separators: ClassVar[tuple[str, ...]]  # what comes before it in a later call
+    closing: ClassVar[str] = ""  # what follows the last call
 
     def __init__(self) -> None:
-        self.terminals: list[str] = []
+        self.definitions: list[str] = []  # of the rules and terminals that the calls use
+        self._terminal_names: dict[str, str] = {}
+        self._rule_numbers = itertools.count()
         self.trials = Trials()
         self._schemas: Grammars = []
         self._num_bytes = 0
 
     def grammar(self, toolbox: Toolbox, answer: Grammars | None) -> Grammars:
         """Unless a call is required, the reply may be text, or with `answer` whatever that allows."""
-        call = "call: " + " | ".join(f"({self.call(function)})" for function in toolbox.functions.values())
+        call = self.call_rule(toolbox)
         later = f" (SEPARATOR {self.after_opening})*" if toolbox.parallel else ""
-        first = f"{literal(self.opening)} {self.after_opening}" if self.opening else self.after_opening
-        rules = [f"calls: {first}{later}", "SEPARATOR: " + " | ".join(map(literal, self.separators))]
+        rules = [
+            f"calls: {literal(self.opening) if self.opening else ''} marked_calls",
+            f"marked_calls: {self.first_call}{later} {literal(self.closing) if self.closing else ''}",
+            "SEPARATOR: " + " | ".join(map(literal, self.separators)),
+        ]
         if toolbox.required and toolbox.parallel:
             # If only a call or the end could follow, a model that wants to go on in words would call without end. So
             # it may write anything, and the reply parser ends the reply there.
@@ -41,7 +48,18 @@ class CallWriter(ABC):
         else:
             text_rules, start = self.text_rules(parallel=toolbox.parallel)
             rules += text_rules
-        return [lark("tools", f"start: {start}", call, *rules, *self.terminals), *self._schemas, *(answer or [])]
+        return self.whole(start, [call, *rules], answer)
+
+    def whole(self, start: str, rules: list[str], answer: Grammars | None) -> Grammars:
+        return [lark("tools", f"start: {start}", *rules, *self.definitions), *self._schemas, *(answer or [])]
+
+    def call_rule(self, toolbox: Toolbox) -> str:
+        return "call: " + " | ".join(f"({self.call(function)})" for function in toolbox.functions.values())
+
+    @property
+    def first_call(self) -> str:
+        """An expression for the rest of the first call."""
+        return self.after_opening
 
     @property
     def after_opening(self) -> str:
@@ -52,13 +70,30 @@ class CallWriter(ABC):
     def call(self, function: Function) -> str:
         """The alternative of the rule `call` for this function, with arguments that fit its schema."""
 
-    @abstractmethod
     def text_rules(self, *, parallel: bool) -> tuple[list[str], str]:
-        """The rules and the expression for a reply that may be text. `calls` is a reply of calls alone."""
+        """The rules and the expression for a reply that may be text. `calls` is a reply of calls alone.
+
+        Here nothing follows the calls: a parser could take it for one more, which no grammar would have checked.
+        """
+        return [f"TEXT: {ANY_TEXT}", f"opening[lazy]: TEXT {literal(self.opening)}"], "opening marked_calls | TEXT"
 
     def arguments(self, function: Function) -> str:
-        nothing = {"additionalProperties": False} if takes_nothing(function.parameters) else {}
-        return self.json_value({"type": "object", **function.parameters, **nothing}, function)
+        return self.json_value(arguments_schema(function), function)
+
+    def terminal(self, expression: str) -> str:
+        """Its name."""
+        if expression not in self._terminal_names:
+            self._terminal_names[expression] = name = f"TERMINAL_{len(self._terminal_names)}"
+            self.definitions.append(f"{name}: {expression}")
+        return self._terminal_names[expression]
+
+    def new_rule_name(self) -> str:
+        return f"rule_{next(self._rule_numbers)}"
+
+    def rule(self, expression: str) -> str:
+        """Its name."""
+        self.definitions.append(f"{(name := self.new_rule_name())}: {self.counted(expression)}")
+        return name
 
     def json_value(self, schema: Schema, function: Function) -> str:
         self.counted(json.dumps(schema))
@@ -71,6 +106,11 @@ class CallWriter(ABC):
         self._num_bytes += len(text)
         check_size(self._num_bytes)
         return text
+
+
+def arguments_schema(function: Function) -> Schema:
+    nothing = {"additionalProperties": False} if takes_nothing(function.parameters) else {}
+    return {"type": "object", **function.parameters, **nothing}
 
 
 def takes_nothing(parameters: Schema) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely
+from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.tool_call import CLOSING, OPENING
+from headrace.text.history import Call, as_json, function_of
 from headrace.text.loose_json import dump
 from headrace.text.messages import Message, normalize_messages, plain_data
 from headrace.text.roles import PROBE, probe_tools, renders_probe, usual_role
@@ -20,13 +22,14 @@ Its result will come back between {_RESULT_OPENING} and {_RESULT_CLOSING}. If yo
 _QUESTION: Message = {"role": "user", "content": "?"}
 
 
-def with_tools_shown(template: str, conversation: Any, tools: Any) -> tuple[Any, Any]:
+def with_tools_shown(template: str, dialect: Dialect, conversation: Any, tools: Any) -> tuple[Any, Any]:
     """The messages and the tools to give to `template`."""
-    describes = bool(tools) and not _shows_tools(template)
-    if not describes and _shows_calls(template):
+    describes = bool(tools) and not (dialect.places_tools or shows_tools(template))
+    keeps_calls = dialect.places_calls or shows_calls(template)
+    if not describes and keeps_calls:
         return conversation, tools
     messages = normalize_messages(conversation)
-    if not _shows_calls(template) and (describes or any("tool_calls" in message for message in messages)):
+    if not keeps_calls and (describes or any("tool_calls" in message for message in messages)):
         messages = _with_calls_as_text(messages)
     if not describes:
         return messages, tools
@@ -42,6 +45,10 @@ def with_tools_shown(template: str, conversation: Any, tools: Any) -> tuple[Any,
     return [{**first, "content": f"{description}\n\n{first['content']}"}, *rest], None
 
 
+def write_calls(functions: list[Call]) -> str:
+    return "\n".join(f"{OPENING}\n{as_json(function)}\n{CLOSING}" for function in functions)
+
+
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     """Results become one user's turn, with any that follows them, since some templates want the roles to alternate."""
     turns: list[tuple[Message, list[str]]] = []
@@ -51,10 +58,7 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
         if role == "tool":
             content = message["content"].replace(_RESULT_CLOSING, _RESULT_CLOSING.replace("/", "\\/"))
             message, texts = {"role": "user"}, [f"{_RESULT_OPENING}\n{content}\n{_RESULT_CLOSING}"]
-        for call in message.get("tool_calls", ()):
-            function = call.get("function") or call
-            written = dump({"name": function["name"], "arguments": function["arguments"]})
-            texts.append(f"{OPENING}\n{written}\n{CLOSING}")
+        texts.append(write_calls(list(map(function_of, message.get("tool_calls", ())))))
         if not (follows_result and role in ("tool", "user")):
             turns.append(({key: value for key, value in message.items() if key != "tool_calls"}, []))
         turns[-1][1].extend(texts)
@@ -63,13 +67,13 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 @lru_cache(maxsize=16)
-def _shows_tools(template: str) -> bool:
+def shows_tools(template: str) -> bool:
     """A template that refuses the probe gets the benefit of the doubt, if it speaks of tools at all."""
     return "tools" in template and renders_probe(template, [_QUESTION], probe_tools(PROBE)) is not False
 
 
 @lru_cache(maxsize=16)
-def _shows_calls(template: str) -> bool:
+def shows_calls(template: str) -> bool:
     call = {"id": "call00000", "type": "function", "function": {"name": PROBE, "arguments": {"a": PROBE}}}
     answer = {"role": "assistant", "content": "", "tool_calls": [call]}
     is_shown = renders_probe(template, [_QUESTION, answer], probe_tools("f"))

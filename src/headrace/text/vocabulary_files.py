@@ -12,6 +12,8 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.core.text_files import LFS_SIGNATURE, lfs_message, read_json_object, read_text
 from headrace.text import vocabularies
+from headrace.text.dialects.bracket_args import tekken_template
+from headrace.text.dialects.bracket_list import CALLS
 from headrace.text.tokenizer import BYTE_OF, library_errors
 from headrace.text.vocabularies import CONTROL, UNKNOWN, USER_DEFINED, Spacing
 
@@ -26,7 +28,7 @@ _WORD_PIECE_NAMES = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "s
 # The first tokens of a tekken.json that does not list its own.
 _TEKKEN_OPENING = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
-    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[/TOOL_RESULTS]", CALLS, "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
     *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 )
 
@@ -218,7 +220,8 @@ def _read_tekken(path: Path) -> Vocabulary:
     backend = vocabularies.byte_level(model, [pattern])
     backend.add_special_tokens(control)
     names = {name: token for name, token in _FAIRSEQ_NAMES.items() if token in control}
-    return Vocabulary(path, backend, names | {"add_bos_token": True})
+    template = tekken_template(str(config.get("version")), control)
+    return Vocabulary(path, backend, names | {"add_bos_token": True, "chat_template": template})
 
 
 def _pairs(path: Path) -> Iterator[tuple[str, str]]:

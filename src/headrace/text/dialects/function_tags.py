@@ -18,6 +18,8 @@ from headrace.text.tool_grammar import CallWriter, marked_text_rules, takes_noth
 from headrace.text.tools import NUMBER_KEYWORDS, Function, Schema, branches_of, is_local_reference
 
 _END = literal(f"\n{PARAMETER_END}\n")
+# llguidance runs out of room if a count of 200 is joined with the condition that a text has no closing tag.
+_MAX_JOINED_COUNT = 64
 _ANNOTATIONS = frozenset(["title", "description", "default", "examples"])
 # The texts that the parser reads as each of these types, where a value may be that or a string.
 _READ_AS = {
@@ -78,15 +80,17 @@ class _Writer(CallWriter):
         is_open = others is not False and (others in (True, {}) or not function.strict)
         if is_open and (declares_none or asks_for_more_keys(parameters)) and "patternProperties" not in parameters:
             name = " & ".join([r"/[\w.-]{1,64}/", *(f"~{literal(name)}" for name in names)])
-            tag = self._terminal(f"{literal(PARAMETER_TAG)} ({name}) " + literal(">\n"))
+            tag = self.terminal(f"{literal(PARAMETER_TAG)} ({name}) " + literal(">\n"))
             parts.append(f"({tag} {self._value(function, function.resolve(others))})*")
         return " ".join([*parts, literal(f"{FUNCTION_END}\n{CLOSING}")])
 
     def _value(self, function: Function, schema: Schema) -> str:
         """With its closing tag. The lexer never goes back, so all that may begin like a string is one terminal."""
         if schema.keys() <= _ANNOTATIONS:
-            return self._terminal(f"({text_without(PARAMETER_END)}) {_END}")
+            return self.terminal(f"({text_without(PARAMETER_END)}) {_END}")
         schema = without_decimal_pattern(schema)
+        if counted := self._long_counted_string(schema):
+            return counted
         types = function.types_of(schema)
         if "string" not in types:
             return f"{self._json_value(function, schema)} {_END}"
@@ -96,10 +100,20 @@ class _Writer(CallWriter):
         barred += [f"/[-0-9]/ {ANY_TEXT}" for kind in as_json if kind in ("integer", "number")]
         string = " & ".join([f"({self._raw_string(function, schema)})", *(f"~({texts})" for texts in barred)])
         texts = [f"({string})", *(_WRITTEN_AS[kind] for kind in others if kind not in as_json)]
-        value = self._terminal(f"({' | '.join(texts)}) {_END}")
+        value = self.terminal(f"({' | '.join(texts)}) {_END}")
         if as_json := [kind for kind in as_json if kind not in ("null", "boolean")]:
             return f"({value} | {self._json_value(function, {'allOf': [schema, {'type': as_json}]})} {_END})"
         return value
+
+    def _long_counted_string(self, schema: Schema) -> str | None:
+        """It ends lazily, at the first closing tag, which cannot begin within its least length."""
+        low, high = schema.get("minLength", 0), schema.get("maxLength")
+        is_plain = schema.get("type") == "string" and schema.keys() - _ANNOTATIONS <= {"type", "minLength", "maxLength"}
+        if not (is_plain and type(low) is int and type(high) is int and high > _MAX_JOINED_COUNT and 0 <= low <= high):
+            return None
+        name, first = self.new_rule_name(), rf"[^<]{{{low - 1}}}[^<\n]" if low else ""
+        self.definitions.append(rf"{name}[lazy]: /(?s:{first}.{{0,{high - low}}}\n?)/ {literal(PARAMETER_END)}")
+        return rf'{name} "\n"'
 
     def _is_free(self, function: Function, schema: Schema, kind: str) -> bool:
         """Whether `schema` allows every value of this type, which is not a list or an object."""
@@ -111,10 +125,6 @@ class _Writer(CallWriter):
             if not (is_listed or is_bounded or "allOf" in branch):
                 return True
         return False
-
-    def _terminal(self, expression: str) -> str:
-        self.terminals.append(f"TAG_{len(self.terminals)}: {expression}")
-        return f"TAG_{len(self.terminals) - 1}"
 
     def _json_value(self, function: Function, schema: Schema) -> str:
         moved = _moved(schema)

@@ -6,5 +6,5 @@ THINK = ThoughtBlock(
     opening="<think>",
     closing="</think>",
     mention="think>",
-    turn_ends=("<|im_end|>", "<|eot_id|>", "<\uff5cAssistant\uff5c>"),
+    turn_ends=("<|im_end|>", "<|eot_id|>", "<|end_of_role|>", "<\uff5cAssistant\uff5c>"),
 )
