@@ -12,10 +12,12 @@ import torch
 from support.programs import Sketch, normal
 
 from headrace.backends.protocol import read_outputs
+from headrace.backends.torch.matrices import load_matrix, matrix_bytes
 from headrace.core.adapters import Delta
 from headrace.core.batch import Chunk
 from headrace.core.weight import Axis, Quantized
 from headrace.program.ops import Rotation, Visibility
+from headrace.weights.floats import read_floats
 from headrace.weights.gguf.blocks import BLOCK_TYPES
 from headrace.weights.records import to_records
 from headrace.weights.tensor import Tensor
@@ -94,7 +96,9 @@ def random_records(format, *shape):
     rng, rows = np.random.default_rng(0), int(np.prod(shape[:-1]))
     if kind := next((kind for kind in BLOCK_TYPES.values() if kind.format == format and format.blocks), None):
         data = rng.integers(0, 256, (rows, shape[-1] // kind.num_values, kind.num_bytes), np.uint8)
-        data[..., {"Q4_K": [1, 3], "Q6_K": [209]}[format.blocks]] = 0x10  # the high bytes of float16 scales
+        # The high bytes of float16 scales, or else the exponent.
+        places, value = {"Q4_K": ([1, 3], 0x10), "Q6_K": ([209], 0x10), "MXFP4": ([0], 120)}[format.blocks]
+        data[..., places] = value
     else:
         levels = rng.integers(0, 127 if format.values == "float8" else 2 * format.middle, (rows, shape[-1]), np.uint8)
         levels[:, ::2] |= 128 * (format.values == "float8")
@@ -115,6 +119,7 @@ def random_records(format, *shape):
         Quantized("float8", "float32", 128),
         BLOCK_TYPES[12].format,
         BLOCK_TYPES[14].format,
+        BLOCK_TYPES[39].format,
     ],
     ids=str,
 )
@@ -127,6 +132,15 @@ def test_quantized_products(format, num_rows):
         else s.stored(random_records(format, 40, width))
     )
     check(s, s.g.linear(s.x, weight, s.weight(normal(40))), tolerance=1e-4)
+
+
+def test_mxfp4_keeps_its_four_bits_where_a_plugin_takes_them():
+    s = Sketch(normal(1, 64))
+    weight = s.stored(random_records(BLOCK_TYPES[39].format, 40, 64))
+    for kinds, num_bytes in (({"float4"}, 18), ({"int8"}, 34)):
+        matrix = load_matrix(s, weight, torch.device("cpu"), torch.float32, kinds)
+        np.testing.assert_array_equal(matrix.decoded(slice(None), torch.float32), read_floats(s, weight))
+        assert matrix.levels.nbytes + matrix.scales.nbytes == matrix_bytes(weight, None, kinds) == 80 * num_bytes
 
 
 @interpreted

@@ -39,7 +39,6 @@ def launch_all(plugin):
         ("float32", 128, 4096, {}),
         ("float16", 256, 0, {}),
         ("float16", 512, 0, scoring),
-        ("float32", 256, 0, {}),
     ):
         planes = (CachePlane(CacheFormat(number), 100, 512 // size, size, META) for _ in "kv")
         layer = AttentionLayer(*planes, size, 0.1, True, window, 0, **extras)
@@ -52,13 +51,14 @@ def launch_all(plugin):
             name: empty(*experts, 512, 3584 // span, dtype=dtype)
             for name, dtype in {"scales": torch.float16, **planes}.items()
         }
-        levels = empty(*experts, 512, 3584 // (2 if kind == "int4" else 1), dtype=torch.uint8)
+        levels = empty(*experts, 512, 3584 // (2 if kind.endswith("4") else 1), dtype=torch.uint8)
         return QuantizedMatrix(levels, kind, span=span, middle=8, **planes)
 
     plugin.linear(x[:1], matrix("int4", 32, scales=torch.float32, minima=torch.float32), None)
     plugin.linear(x, matrix("int4", 128, zeros=torch.uint8), empty(512))
     plugin.linear(x[:1], matrix("int8", 16), None)
     plugin.linear(x, matrix("float8", 128), None)
+    plugin.linear(x[:1], matrix("float4", 32, scales=torch.bfloat16), None)
     groups = Grouping.of(empty(100, dtype=torch.int64), 8)
     for rows, matrices in ((x, empty(8, 512, 3584)), (x, matrix("int4", 32, 8)), (empty(100, 8), empty(8, 512, 8))):
         plugin.grouped_linear(rows, matrices, groups)

@@ -29,7 +29,7 @@ def conformance(
             verdict = f"declined: {refusal}"
         except Exception:  # a plug-in's, whose author wants to see the other cases too
             verdict = f"FAILED:\n{traceback.format_exc()}"
-        print(f"{name:<16}{verdict}", flush=True)
+        print(f"{name:<19}{verdict}", flush=True)
         failed += [name] * verdict.startswith("FAILED")
     if failed:
         raise HeadraceError(f"{len(failed)} of {len(CASES)} cases have failed: {', '.join(failed)}.")

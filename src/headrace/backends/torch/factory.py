@@ -55,7 +55,8 @@ class TorchFactory:
         return TorchBackend(plugin, program, source, capacity, on_loaded)
 
     def weight_bytes(self, weight: Weight) -> int:
-        return matrix_bytes(weight, self._plugin(0).dtype if weight.is_matrix else torch.float32)
+        plugin = self._plugin(0)
+        return matrix_bytes(weight, plugin.dtype if weight.is_matrix else torch.float32, plugin.quantized_kinds)
 
     def limits(self, device_index: int) -> Limits:
         plugin, memory = self._usable_plugin(device_index), None

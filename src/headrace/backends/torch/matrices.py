@@ -1,6 +1,7 @@
 """Matrices on the device: floats, or levels that stay quantised until they are multiplied."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeAlias
@@ -15,13 +16,15 @@ from headrace.core.weight import GROUP_SIZE, Quantized, Weight, WeightSource
 from headrace.weights.floats import read_pieces, unquantizable
 from headrace.weights.records import split_records
 
+_FLOAT4_SIZES = (0, 1, 2, 3, 4, 6, 8, 12)  # by a level's three low bits; its fourth is the sign
+
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
     """[..., outputs, columns] of (level - zero) * scale + minimum, with one of each to `span` columns."""
 
     levels: torch.Tensor  # uint8: for 4 bits two to a byte, the low one first
-    kind: str  # "int4", "int8" or "float8"
+    kind: str  # "int4", "int8", "float8", or "float4", whose levels are E2M1 and stand for twice their value
     scales: torch.Tensor
     span: int
     middle: int  # the zero, if there are no `zeros`
@@ -32,7 +35,7 @@ class QuantizedMatrix:
 
     @property
     def num_columns(self) -> int:
-        return int(self.levels.shape[-1]) * (2 if self.kind == "int4" else 1)
+        return int(self.levels.shape[-1]) * (2 if self.kind in ("int4", "float4") else 1)
 
     def inputs(self, x: torch.Tensor, groups: torch.Tensor | None = None) -> torch.Tensor:
         """`x` as the columns read it. `groups` has each row's expert."""
@@ -55,8 +58,11 @@ class QuantizedMatrix:
             return plane[index].repeat_interleave(self.span, -1)[..., : self.num_columns]
 
         levels = self.levels[index]
-        if self.kind == "int4":
+        if self.kind in ("int4", "float4"):
             levels = torch.stack([levels & 15, levels >> 4], -1).flatten(-2)
+        if self.kind == "float4":
+            low = levels & 7
+            levels = torch.where(low < 4, low, (2 + (low & 1)) * ((low & 6) - 2)) * torch.where(levels < 8, 1.0, -1.0)
         values = (levels.view(torch.float8_e4m3fn) if self.kind == "float8" else levels).float()
         values = (values - (self.middle if self.zeros is None else spread(self.zeros))) * spread(self.scales)
         return (values if self.minima is None else values + spread(self.minima)).to(dtype)
@@ -72,7 +78,14 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def matrix_bytes(weight: Weight, dtype: torch.dtype) -> int:
+def _kind_of(format: Quantized, kinds: Collection[str]) -> str:
+    """Unless the plug-in's `kinds` have float4, MXFP4's levels take a byte each."""
+    if format.blocks == "MXFP4" and "float4" in kinds:
+        return "float4"
+    return format.values if format.values in ("int4", "float8") else "int8"
+
+
+def matrix_bytes(weight: Weight, dtype: torch.dtype, kinds: Collection[str]) -> int:
     format, (*rows, inputs) = weight.format, weight.shape
     if weight.is_rotated:
         format = Quantized("int4" if format == "int4" else "int8")
@@ -80,16 +93,18 @@ def matrix_bytes(weight: Weight, dtype: torch.dtype) -> int:
         return int(math.prod(weight.shape) * dtype.itemsize)
     columns, scale_bytes = format.columns(inputs), _scale_dtype(format).itemsize
     span_bytes = scale_bytes + {"none": 0, "zero_points": 1, "minima": scale_bytes}[format.offsets]
-    levels = -(-columns // GROUP_SIZE) * GROUP_SIZE // (2 if format.values == "int4" else 1)
+    levels = -(-columns // GROUP_SIZE) * GROUP_SIZE // (2 if _kind_of(format, kinds) in ("int4", "float4") else 1)
     return int(math.prod(rows) * (levels + -(-columns // format.span) * span_bytes))
 
 
-def load_matrix(source: WeightSource, weight: Weight, device: torch.device, dtype: torch.dtype) -> Matrix:
+def load_matrix(
+    source: WeightSource, weight: Weight, device: torch.device, dtype: torch.dtype, kinds: Collection[str]
+) -> Matrix:
     """A piece at a time, so that the host never holds it whole."""
     format, planes, first = weight.format, list[torch.Tensor | None](), 0
     for piece in read_pieces(source, weight):
         if isinstance(format, Quantized):
-            parts = _repacked(format, piece, weight.shape[-1])
+            parts = _repacked(format, _kind_of(format, kinds), piece, weight.shape[-1])
         else:
             values = to_tensor(piece).to(device)
             parts = _quantized(values.float(), str(format)) if weight.is_rotated else [values.to(dtype)]
@@ -112,8 +127,8 @@ def load_matrix(source: WeightSource, weight: Weight, device: torch.device, dtyp
         return QuantizedMatrix(
             levels, str(format), scales, GROUP_SIZE, 8 if format == "int4" else 128, rotation=rotation
         )
-    kind = format.values if format.values in ("int4", "float8") else "int8"
-    middle = 0 if kind == "float8" or format.offsets == "minima" else format.middle
+    kind = _kind_of(format, kinds)
+    middle = 0 if kind in ("float4", "float8") or format.offsets == "minima" else format.middle
     matrix = QuantizedMatrix(levels, kind, scales, format.span, middle, zeros, minima)
     if (order := source.column_order(weight.name) if weight.is_reordered else None) is None:
         return matrix
@@ -134,7 +149,7 @@ def _scale_dtype(format: Quantized) -> torch.dtype:
     return torch.float32 if format.scales == "int8" else getattr(torch, format.scales)
 
 
-def _repacked(format: Quantized, rows: NDArray[np.uint8], num_inputs: int) -> list[torch.Tensor | None]:
+def _repacked(format: Quantized, kind: str, rows: NDArray[np.uint8], num_inputs: int) -> list[torch.Tensor | None]:
     columns, shape = format.columns(num_inputs), rows.shape[:-1]
     if format.blocks:
         prepare_block_type(format.blocks)
@@ -143,11 +158,16 @@ def _repacked(format: Quantized, rows: NDArray[np.uint8], num_inputs: int) -> li
         None if one is None else to_tensor(one) for one in split_records(format, rows, columns)
     )
     scales, minima = (None if one is None else one.to(_scale_dtype(format)) for one in (scales, minima))
-    return [_packed(levels, format.values), scales, zeros, minima]
+    if kind == "float4":
+        sizes = torch.tensor(_FLOAT4_SIZES)
+        codes = torch.zeros(2 * format.middle, dtype=torch.uint8)  # by level
+        codes[format.middle - sizes], codes[format.middle + sizes] = torch.arange(16, dtype=torch.uint8).chunk(2)[::-1]
+        levels = codes[levels.int()]
+    return [_packed(levels, kind), scales, zeros, minima]
 
 
-def _packed(levels: torch.Tensor, values: str) -> torch.Tensor:
-    if values != "int4":
+def _packed(levels: torch.Tensor, kind: str) -> torch.Tensor:
+    if kind not in ("int4", "float4"):
         return levels
     levels = torch.nn.functional.pad(levels, (0, levels.shape[-1] % 2))
     return levels[..., ::2] | levels[..., 1::2] << 4

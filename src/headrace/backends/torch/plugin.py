@@ -27,7 +27,8 @@ class TorchPlugin:
 
     default_device: ClassVar[str] = "cpu"
     declined_fusions: ClassVar[frozenset[str]] = frozenset()  # of FUSIONS
-    quantized_kinds: ClassVar[frozenset[str]] = frozenset({"int4", "int8", "float8"})  # that `linear` can take
+    # Those that `linear` can take. With "float4" among them MXFP4 keeps its 4 bits, and otherwise it comes as int8.
+    quantized_kinds: ClassVar[frozenset[str]] = frozenset({"int4", "int8", "float8"})
     # Those of ATTENTION_FEATURES that `attention` honours. Layers that need another are cached and run in plain torch.
     attention_features: ClassVar[frozenset[str]] = frozenset()
     # With buckets, a step's rows, sequences and context are each padded to the next one, and `compile` is used.

@@ -72,10 +72,11 @@ class WeightLoader:
     def _read_matrix(self, weight: Weight) -> Matrix:
         if weight in self._tied:
             return self._tied[weight]
-        matrix = load_matrix(self._source, weight, self._plugin.device, self._plugin.dtype)
-        if isinstance(matrix, QuantizedMatrix) and matrix.kind not in self._plugin.quantized_kinds:
+        plugin = self._plugin
+        matrix = load_matrix(self._source, weight, plugin.device, plugin.dtype, plugin.quantized_kinds)
+        if isinstance(matrix, QuantizedMatrix) and matrix.kind not in plugin.quantized_kinds:
             raise ModelError(
-                f"{weight.name} is {weight.format}, and {type(self._plugin).__name__} has no {matrix.kind} matrices. "
+                f"{weight.name} is {weight.format}, and {type(plugin).__name__} has no {matrix.kind} matrices. "
                 "Use a float checkpoint without quantization, or backend='cpu'."
             )
         self._on_loaded(weight)

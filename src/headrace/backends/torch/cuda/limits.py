@@ -2,11 +2,9 @@
 
 from headrace.program.ops import CacheFormat
 
-_MAX_HEAD_BYTES = 1024  # a tile of wider heads overflows the shared memory of smaller GPUs
+# By the cache's type. A tile of wider heads overflows the shared memory of smaller GPUs.
+_MAX_HEAD_DIMS = {"float16": 512, "float32": 128}
 
 
 def fits_attention_kernel(head_dim: int, keys: CacheFormat, values: CacheFormat, chunk_length: int) -> bool:
-    return not chunk_length and all(
-        cache.number in ("float32", "float16") and cache.head_bytes(head_dim) <= _MAX_HEAD_BYTES
-        for cache in (keys, values)
-    )
+    return not chunk_length and all(head_dim <= _MAX_HEAD_DIMS.get(cache.number, 0) for cache in (keys, values))

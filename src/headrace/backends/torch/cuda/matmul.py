@@ -18,12 +18,15 @@ def _decoded(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[BLOCK_N, BLOCK_K] in float32. UNIT columns, a power of two, lie in one span."""
-    if KIND == "int4":
+    if KIND == "int4" or KIND == "float4":
         at = first // 2 + tl.arange(0, BLOCK_K // 2)
         pairs = tl.load(
             levels + outputs[:, None] * (COLUMNS // 2) + at[None, :], is_real & (at < COLUMNS // 2)[None, :], 0
         )
-        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32)
+        nibbles = tl.interleave(pairs & 15, pairs >> 4).to(tl.int32)
+        if KIND == "float4":  # the digits of the constant are the eight sizes
+            nibbles = (0xC8643210 >> (4 * (nibbles & 7)).to(tl.uint32) & 15).to(tl.int32) * (1 - 2 * (nibbles >> 3))
+        values = nibbles.to(tl.float32)
     else:
         at = first + tl.arange(0, BLOCK_K)
         stored = tl.load(levels + outputs[:, None] * COLUMNS + at[None, :], is_real & (at < COLUMNS)[None, :], 0)
