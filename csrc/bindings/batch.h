@@ -46,6 +46,7 @@ inline Chunk to_chunk(nb::handle chunk) {
       .prompt_length = field<int>(chunk, "prompt_length"),
       .frequencies = field<std::vector<float>>(chunk, "frequencies"),
       .coordinates = field<std::vector<int>>(chunk, "coordinates"),
+      .earlier_coordinates = field<std::vector<int>>(chunk, "earlier_coordinates"),
       .embeddings = floats_field(chunk, "embeddings"),
       .inputs = floats_field(chunk, "inputs"),
       .media_rows = field<std::vector<int>>(chunk, "media_rows"),

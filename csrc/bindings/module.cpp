@@ -240,7 +240,8 @@ void bind_plan(nb::module_& module) {
   nb::class_<Clamp>(module, "Clamp").def(nb::init<float, float>());
   nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Floats>());
   nb::class_<RecurrenceStage::Weights>(module, "RecurrenceWeights").def(nb::init<Floats, Floats, Floats>());
-  nb::class_<Rotation>(module, "Rotation").def(nb::init<std::vector<float>, std::vector<int>, float, int, int, int>());
+  nb::class_<Rotation>(module, "Rotation")
+      .def(nb::init<std::vector<float>, std::vector<int>, float, int, int, int, int>());
   nb::class_<Visibility>(module, "Visibility").def(nb::init<bool, int, int, int, int, int, int>());
   nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, Floats>());
   nb::class_<Plan>(module, "Plan")

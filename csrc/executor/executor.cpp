@@ -50,7 +50,8 @@ void Executor::check(const Chunk& chunk) const {
   require(are_frequencies(chunk.frequencies), "frequencies from 0 to 1e6");
   require(chunk.coordinates.empty() || chunk.coordinates.size() == 3 * num_tokens, "three coordinates for each token",
           chunk.coordinates.size());
-  check_indices(chunk.coordinates, 4 * kMaxSize, "coordinates");
+  for (const auto* given : {&chunk.coordinates, &chunk.earlier_coordinates})
+    check_indices(*given, 4 * kMaxSize, "coordinates");
   require(chunk.embeddings.size() % plan_->embedding_width_ == 0, "floats that make whole embeddings",
           chunk.embeddings.size());
   require(std::ranges::is_sorted(chunk.media_rows), "rows of media in order");

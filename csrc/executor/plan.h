@@ -24,6 +24,7 @@ struct Rotation {
   std::vector<int> axes;  // which of a token's three coordinates each frequency takes
   float magnitude;
   int period, offset, cap;
+  int lag;  // the coordinate is that of so many tokens earlier
 };
 
 // What chooses a table's row. A pair's second text is segment 1.

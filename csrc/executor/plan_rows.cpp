@@ -206,15 +206,14 @@ void Plan::angles(Rotation rotation, int out) {
   require(
       rotation.axes.size() == n && std::ranges::all_of(rotation.axes, [](int axis) { return axis >= 0 && axis < 3; }),
       "an axis for each frequency");
-  require(are_frequencies(rotation.frequencies) && rotation.period > 0 && rotation.offset >= -kMaxSize &&
-              rotation.offset <= kMaxSize,
+  require(are_frequencies(rotation.frequencies) && rotation.period > 0 && rotation.offset >= 0 && rotation.lag >= 0 &&
+              rotation.lag < kBlockTokens && rotation.offset <= kMaxSize,
           "a finite rotation");
   append([=, &to](const Step& step, int row) {
     const auto [chunk, index] = step.rows[row];
     const std::vector<float>& frequencies = chunk->frequencies.size() == n ? chunk->frequencies : rotation.frequencies;
     for (size_t i = 0; i < n; ++i) {
-      const int coordinate =
-          chunk->coordinates.empty() ? chunk->start + index : chunk->coordinates[3 * index + rotation.axes[i]];
+      const int coordinate = chunk->coordinate(index - rotation.lag, rotation.axes[i]);
       const int position = std::min(coordinate % rotation.period + rotation.offset, rotation.cap);
       // The angle is rounded to float32 first, as it was when the models were trained.
       const auto [cosine, sine] = cosine_and_sine(static_cast<float>(position) * frequencies[i]);

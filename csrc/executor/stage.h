@@ -22,6 +22,7 @@ struct Chunk {
   int prompt_length;
   std::vector<float> frequencies;          // in place of the plan's, if not empty
   std::vector<int> coordinates;            // [token][3] in place of positions, if not empty
+  std::vector<int> earlier_coordinates;    // likewise, of some tokens before `start`
   std::vector<float> embeddings;           // [token][width] in place of the table's, for the leading tokens
   std::vector<float> inputs;               // [token][column] for the plan's input ops
   std::vector<int> media_rows;             // the tokens, in order, for which a tower has made rows
@@ -34,6 +35,12 @@ struct Chunk {
   int num_drafts;                          // the last tokens, which leave the state as it was
   int adapter_slot;                        // or -1
 
+  // Of the token at this index, which may lie before the chunk. 0 if that one's is not known.
+  int coordinate(int index, int axis) const {
+    if (coordinates.empty()) return std::max(0, start + index);
+    if (index >= 0) return coordinates[3 * index + axis];
+    return size_t(-3 * index) <= earlier_coordinates.size() ? earlier_coordinates.end()[3 * index + axis] : 0;
+  }
   int num_certain() const { return static_cast<int>(token_ids.size()) - num_drafts; }
 };
 

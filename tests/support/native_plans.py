@@ -61,6 +61,7 @@ class RandomPlan:
                 frequencies=[call.random() for _ in range(self.num_frequencies * call.flag())],
                 coordinates=call.choices(range(1 << 26), k=3 * length * call.flag()),
                 **{"inputs" if self.needs_input else "embeddings": call.floats(num_given, self.input_width).tobytes()},
+                earlier_coordinates=call.choices(range(99), k=call.randint(0, 10)),
                 media_rows=(media_rows := sorted(call.sample(range(length), call.randint(0, length)))),
                 media=call.floats(len(media_rows), self.input_width).tobytes(),
                 spans=[(call.randint(0, start + length - 1), start + length)] * call.flag(),
@@ -205,7 +206,16 @@ class RandomPlan:
         call, plan = self.call, self.plan
         count = self.num_frequencies = call.size(20)
         frequencies, axes = [call.random() for _ in range(count)], call.choices(range(3), k=count)
-        rotation = call(_native.Rotation, frequencies, axes, 1.0, call.size(999), call.randint(0, 9), call.size(999))
+        rotation = call(
+            _native.Rotation,
+            frequencies,
+            axes,
+            1.0,
+            call.size(999),
+            call.randint(0, 9),
+            call.size(999),
+            call.randint(0, 3),
+        )
         angles, _ = self._apply(plan.angles, 2 * count, rotation)
         head_dim = 2 * count + call.randint(0, 3)
         x, width = self._resized(x, width, new_width := head_dim * call.randint(1, 3)), new_width

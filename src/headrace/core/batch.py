@@ -37,6 +37,7 @@ class Chunk:
     prompt_length: int = 0
     frequencies: Sequence[float] = ()  # in place of the program's rotary frequencies
     coordinates: Sequence[int] = ()  # time, height and width of each token, in place of its position
+    earlier_coordinates: Sequence[int] = ()  # with those, the same of up to a block of tokens before `start`
     embeddings: bytes = b""  # float32 rows in place of the table's, for the leading tokens
     inputs: bytes = b""  # a float32 row for each token, if the program has Input ops
     media_rows: Sequence[int] = ()  # the indices, in order, of the tokens for which a tower has made rows

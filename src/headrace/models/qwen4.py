@@ -33,13 +33,12 @@ class Qwen4(Qwen35):
     )
 
     def read_rotary(self) -> Rotary:
-        """A pool's key takes the position of its first token, which is known only where there is one axis."""
         rotary = read_rotary(self.fields, self.shape.head_dim, default_share=1.0)
         if rotary.dual_chunk or not self.fields.flag("is_causal", True):
             self.fields.unsupported(
                 "dual_chunk_attention_config" if rotary.dual_chunk else "is_causal", "it with an indexer"
             )
-        return replace(rotary, rotation=replace(rotary.rotation, axes=()))
+        return rotary
 
     def output_gate(self) -> Activation:
         return super().output_gate() if self.fields.get("output_gate_type") else self.activation
@@ -107,7 +106,7 @@ class Qwen4(Qwen35):
         ]
         q, k = linear_rows(g.at("index_qk_proj"), x, interleaved_rows(1, widths), self.shape.hidden, bias=False)
         k = self.norm(g.at("k_layernorm"), g.moving_mean(k, length), head)
-        k = g.rope(k, head.size, replace(rotation, offset=1 - length))
+        k = g.rope(k, head.size, replace(rotation, lag=length - 1))
         q = g.rope(self.norm(g.at("q_layernorm"), q, head), head.size, rotation)
         return g.indexer(q, k, pool_length=length, num_chosen=budget // length), length
 

@@ -38,6 +38,7 @@ class Rotation:
     period: int = _NEVER
     offset: int = 0
     cap: int = _NEVER
+    lag: int = 0  # the position is that of so many tokens earlier, or 0 before the start. Less than a cache block
 
 
 @dataclass(frozen=True)

@@ -142,10 +142,16 @@ class TokenSequence:
         if request.embeddings:
             row_bytes = len(request.embeddings) // request.num_embedded_tokens
             chunk.embeddings = request.embeddings[start * row_bytes : end * row_bytes]
-        if request.coordinates:  # the output goes on from the prompt's largest, on all three axes
-            later = range(self._next_coordinate + max(0, start - length), self._next_coordinate + end - length)
-            chunk.coordinates = [*request.coordinates[3 * start : 3 * end], *(one for one in later for _ in range(3))]
+        if request.coordinates:
+            chunk.coordinates = self._coordinates(start, end)
+            chunk.earlier_coordinates = self._coordinates(max(0, start - BLOCK_TOKENS), start)
         return chunk
+
+    def _coordinates(self, start: int, end: int) -> list[int]:
+        """The output goes on from the prompt's largest, on all three axes."""
+        length = self.num_prompt_tokens
+        later = range(self._next_coordinate + max(0, start - length), self._next_coordinate + end - length)
+        return [*self.request.coordinates[3 * start : 3 * end], *(one for one in later for _ in range(3))]
 
     def extend(self, chunk: Chunk, drafts: list[int]) -> None:
         """`chunk` reaches the sequence's end."""

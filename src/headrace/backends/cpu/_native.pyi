@@ -114,7 +114,15 @@ class Projection:
 
 class Rotation:
     def __init__(
-        self, frequencies: Sequence[float], axes: Sequence[int], magnitude: float, period: int, offset: int, cap: int, /
+        self,
+        frequencies: Sequence[float],
+        axes: Sequence[int],
+        magnitude: float,
+        period: int,
+        offset: int,
+        cap: int,
+        lag: int,
+        /,
     ) -> None: ...
 
 class Visibility:

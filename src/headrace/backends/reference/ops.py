@@ -75,7 +75,11 @@ def lookup_keys(op: ops.Lookup, chunk: Chunk) -> NDArray[np.integer]:
 
 def rope(op: ops.Rope, x: Array, chunk: Chunk) -> Array:
     rotation, half = op.rotation, len(op.rotation.frequencies)
-    coordinates = np.reshape(chunk.coordinates, (-1, 3)) if chunk.coordinates else np.stack([_positions(chunk)] * 3, 1)
+    if chunk.coordinates:
+        history = np.reshape([*[0] * 3 * rotation.lag, *chunk.earlier_coordinates, *chunk.coordinates], (-1, 3))
+        coordinates = history[: len(history) - rotation.lag][-len(x) :]
+    else:
+        coordinates = np.stack([np.maximum(_positions(chunk) - rotation.lag, 0)] * 3, 1)
     positions = np.minimum(
         coordinates[:, rotation.axes or [0] * half] % rotation.period + rotation.offset, rotation.cap
     )
