@@ -16,6 +16,7 @@ from headrace.core.sampling_params import split_processors
 from headrace.engine.build import load_engine
 from headrace.engine.local_client import LocalClient
 from headrace.frontend.inputs import InputProcessor
+from headrace.frontend.media import MediaReader
 from headrace.frontend.metrics import Metrics
 from headrace.frontend.outputs import Generation, OutputProcessor, Progress
 from headrace.loading.from_transformers import describe
@@ -40,7 +41,8 @@ class LocalEngine:
             core = load_engine(described, meanwhile=lambda: tokenizations.append(load_tokenization(described)))
         (tokenization,) = tokenizations
         self.client = LocalClient(core, tokenization.constraint)
-        self.inputs = InputProcessor(tokenization, core.stats()["max_sequence_len"], processors)
+        media = MediaReader(tokenization.model, described)
+        self.inputs = InputProcessor(tokenization, core.stats()["max_sequence_len"], processors, media)
         self._metrics = Metrics()
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()

@@ -13,10 +13,13 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
 from headrace.core.log import log_rarely, logger
 from headrace.core.lora_request import LoRARequest
+from headrace.core.media import MediaItem
 from headrace.core.request import PRIORITY_RANGE, Grammar, Pooling, Request
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import asks_for_json
 from headrace.core.tokenize_params import TokenizeParams
+from headrace.frontend.media import MediaReader
+from headrace.frontend.media_slots import coordinates_of
 from headrace.frontend.outputs import Generation
 from headrace.frontend.prompts import Prompt, PromptReader, PromptTooLong
 from headrace.frontend.sampling import SamplingSettings
@@ -42,12 +45,14 @@ class InputProcessor:
         tokenization: Tokenization,
         max_length: int,
         logits_processors: Sequence[Callable[..., Any] | str] = (),
+        media: MediaReader | None = None,
     ) -> None:
         self.tokenization = tokenization
         self.model = tokenization.model
         self.max_model_len = self.model.max_model_len
         self.max_length = max_length  # what both the context and the cache allow
-        self.prompts = PromptReader(tokenization, self.max_length)
+        self.media = media or MediaReader(self.model)
+        self.prompts = PromptReader(tokenization, self.max_length - tokenization.num_encoded_rows, self.media)
         self._logits_processors = tuple(logits_processors)
         self._seeds = random.Random(self.model.options.seed)
         self._ids = itertools.count()
@@ -74,7 +79,7 @@ class InputProcessor:
         """One whose requests have this adapter. It shares this one's ids and seeds."""
         inputs = copy.copy(self)
         inputs._adapter = adapter
-        inputs.prompts = PromptReader(self.tokenization, self.max_length - adapter.num_virtual_tokens)
+        inputs.prompts = PromptReader(self.tokenization, self.max_length - inputs._num_virtual_tokens, self.media)
         return inputs
 
     def for_tenant(self, tenant: str) -> "InputProcessor":
@@ -119,7 +124,8 @@ class InputProcessor:
         adapter, shift = self._adapter, self._num_virtual_tokens
         length = shift + len(prompt.token_ids)
         frequencies, scaling = self.model.rotary.for_prompt(length, min(max_tokens, self.max_model_len - length))
-        leading = [position for position in range(shift) for _ in range(3)] if prompt.coordinates else []
+        coordinates = prompt.coordinates or coordinates_of(len(prompt.token_ids), prompt.media)
+        leading = [position for position in range(shift) for _ in range(3)] if coordinates else []
         token_ids = self.prompts.token_ids(prompt.token_ids)  # a tokenizer may have more tokens than its model
         return Request(
             id=self.new_id(),
@@ -130,8 +136,11 @@ class InputProcessor:
             pooling=pooling and replace(pooling, positions=tuple(shift + position for position in pooling.positions)),
             frequencies=frequencies,
             embeddings=(adapter.virtual_tokens if adapter else b"") + prompt.embeddings,
-            num_embedded_tokens=shift + len(prompt.token_ids) * bool(prompt.embeddings),
-            coordinates=(*leading, *(shift + coordinate for coordinate in prompt.coordinates)),
+            num_embedded_tokens=shift
+            - self.tokenization.num_encoded_rows
+            + len(prompt.token_ids) * bool(prompt.embeddings),
+            coordinates=(*leading, *(shift + coordinate for coordinate in coordinates)),
+            media=self._media_items(prompt),
             has_token_ids=prompt.has_token_ids,
             num_lasting_tokens=shift + prompt.num_lasting_tokens,
             adapter=adapter.ref if adapter and adapter.has_deltas else None,
@@ -221,13 +230,21 @@ class InputProcessor:
 
     @property
     def _num_virtual_tokens(self) -> int:
-        return self._adapter.num_virtual_tokens if self._adapter else 0
+        return self.tokenization.num_encoded_rows + (self._adapter.num_virtual_tokens if self._adapter else 0)
+
+    def _media_items(self, prompt: Prompt) -> tuple[MediaItem, ...]:
+        if self.tokenization.num_encoded_rows and prompt.encoded is None:
+            raise RequestError('This model writes what it hears. Add multi_modal_data={"audio": ...} to the prompt.')
+        if prompt.encoded is not None:
+            return (prompt.encoded,)
+        return tuple(item for medium in prompt.media for item in medium.moved(self._num_virtual_tokens).items)
 
     def _check_length(self, length: int) -> None:
         if not length:
             raise RequestError("The prompt is empty. Give at least one token.")
         length += self._num_virtual_tokens
-        remark = f", with its adapter's {self._num_virtual_tokens}" if self._num_virtual_tokens else ""
+        owner = "encoder" if self.tokenization.num_encoded_rows else "adapter"
+        remark = f", with its {owner}'s {self._num_virtual_tokens}" if self._num_virtual_tokens else ""
         self.prompts.check_context(length, remark)
         if length > self.max_length:
             raise PromptTooLong(

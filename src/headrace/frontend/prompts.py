@@ -10,9 +10,12 @@ import numpy as np
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
+from headrace.core.media import MediaItem
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.embeddings import read_coordinates, read_embeddings
 from headrace.frontend.infill import OtherFile, infill_ids, infill_tokens, project_ids
+from headrace.frontend.media import MediaReader, listed_media
+from headrace.frontend.media_slots import Medium, after_cut, expand_ids, expand_text, place
 from headrace.loading.tokenization import Tokenization
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
@@ -26,6 +29,7 @@ from headrace.text.tool_prompt import with_tools_shown
 _check = Checker(RequestError)
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "position_ids", "cache_salt", "suffix")
+_MEDIA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")  # ids are not needed: data is hashed
 _SAMPLE_CHARACTERS = 1 << 17
 _USUAL_BYTES_PER_TOKEN = 4
 _PLAIN = TokenizeParams()
@@ -44,6 +48,8 @@ class Prompt:
     cache_salt: str = ""
     dialect: Dialect = DEFAULT_DIALECT  # of the reply
     end_ids: frozenset[int] = frozenset()  # that end its reply, besides the model's own
+    media: tuple[Medium, ...] = ()  # in its order
+    encoded: MediaItem | None = None  # what a model with cross-attention attends to, which has no place in the prompt
 
 
 class PromptTooLong(RequestError):
@@ -69,7 +75,8 @@ class PromptTooLong(RequestError):
 class PromptReader:
     """For any thread. A prompt is cut only if its `TokenizeParams` ask for that."""
 
-    def __init__(self, tokenization: Tokenization, max_length: int) -> None:
+    def __init__(self, tokenization: Tokenization, max_length: int, media: MediaReader | None = None) -> None:
+        self._media = media or MediaReader(tokenization.model)
         self._tokenization = tokenization
         self._model = tokenization.model
         self.max_length = max_length
@@ -162,11 +169,18 @@ class PromptReader:
             )
 
     def _read_mapping(self, given: Mapping[str, Any], params: TokenizeParams) -> Prompt:
-        if unknown := [key for key in given if key not in _PROMPT_KEYS and given[key] is not None]:
-            raise RequestError(f"A prompt cannot have {show(unknown[0])}. Its keys may be {', '.join(_PROMPT_KEYS)}.")
+        known = (*_PROMPT_KEYS, *_MEDIA_KEYS)
+        if unknown := [key for key in given if key not in known and given[key] is not None]:
+            raise RequestError(f"A prompt cannot have {show(unknown[0])}. Its keys may be {', '.join(known)}.")
         text, token_ids, embeds, positions, salt, suffix = map(given.get, _PROMPT_KEYS)
         embeddings = None if embeds is None else read_embeddings(embeds, self._model)
-        if suffix not in (None, ""):
+        data = given.get("multi_modal_data")
+        if listed := [] if data is None else listed_media(data):
+            if suffix or embeds is not None or positions is not None:
+                raise RequestError("Media cannot go with a suffix, prompt_embeds or position_ids. Leave one out.")
+            media = self._media.read(listed, given.get("mm_processor_kwargs"))
+            prompt = self._read_with_media(text, token_ids, media, params)
+        elif suffix not in (None, ""):
             if embeds is not None or positions is not None or params.truncate_prompt_tokens is not None:
                 raise RequestError("A suffix cannot go with prompt_embeds, position_ids or truncation. Leave one out.")
             prefix = _check.text("prompt", text) if token_ids is None else self._prompt_ids(token_ids, params)
@@ -189,6 +203,21 @@ class PromptReader:
         if salt is not None:
             prompt = replace(prompt, cache_salt=_check.text("cache_salt", salt))
         return self.truncate(prompt, params)
+
+    def _read_with_media(self, text: Any, given_ids: Any, media: list[Medium], params: TokenizeParams) -> Prompt:
+        token_ids = None if given_ids is None else self._prompt_ids(given_ids, params)
+        if num_rows := self._tokenization.num_encoded_rows:
+            items = [item for medium in media for item in medium.items]
+            if [item.num_rows for item in items] != [num_rows]:
+                raise RequestError("This model hears one short sound in a prompt. Use transcribe for longer ones.")
+            token_ids = self._encode(text, params) if token_ids is None else token_ids
+            return Prompt(token_ids, text, encoded=items[0])
+        tokenizer = self._tokenization.require_tokenizer()
+        if token_ids is None:
+            token_ids = self._encode(expand_text(TaggedText(_check.text("prompt", text)), media).text, params)
+        else:
+            token_ids = expand_ids(token_ids, media, tokenizer)
+        return Prompt(token_ids, text, media=place(token_ids, media, tokenizer))
 
     def _read_gap(self, prefix: str | list[int], suffix: str, params: TokenizeParams) -> Prompt:
         tokens = infill_tokens(self._tokenization.require_tokenizer())
@@ -269,4 +298,5 @@ class PromptReader:
             num_lasting_tokens=0,
             embeddings=prompt.embeddings[: start * row_bytes] + prompt.embeddings[end * row_bytes :],
             coordinates=prompt.coordinates[: 3 * start] + prompt.coordinates[3 * end :],
+            media=after_cut(prompt.media, start, end),
         )

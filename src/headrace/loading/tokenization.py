@@ -37,6 +37,7 @@ class Tokenization:
     other_defaults: dict[str, Any]  # for the other parameters
     banned_runs: tuple[tuple[int, ...], ...]  # of tokens, as the generation config gives them
     max_tokens_ceiling: int | None  # for a server's clients
+    num_encoded_rows: int = 0  # with which each sequence begins, if the model has cross-attention
     _markers: dict[str, Markers] = field(default_factory=dict, init=False)  # by template
     _compiler: "GrammarCompiler | None" = field(default=None, init=False)
 
@@ -108,6 +109,7 @@ def load_tokenization(model: "Model") -> Tokenization:
         other_defaults=defaults.others,
         banned_runs=tuple(run for run in defaults.banned if max(run) in vocab),
         max_tokens_ceiling=defaults.max_tokens_ceiling,
+        num_encoded_rows=model.program.num_encoded_rows,
     )
 
 

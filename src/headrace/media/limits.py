@@ -1,0 +1,35 @@
+"""How large a medium may be. A reader checks a file's header against these before it decodes anything."""
+
+from dataclasses import dataclass
+
+from headrace.core.errors import RequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaLimits:
+    """Each is the engine option of its name."""
+
+    max_image_pixels: int = 180_000_000  # of one image, or of one frame
+    max_video_frames: int = 1024  # of one video: those that are given one by one, or that are decoded from a file
+    max_media_seconds: float = 7200.0  # of one sound or video
+
+    def check_pixels(self, height: int, width: int) -> None:
+        if height * width > self.max_image_pixels:
+            raise RequestError(
+                f"It has {width} by {height} pixels, but the limit is {self.max_image_pixels} in all. "
+                "Shrink it, or raise max_image_pixels."
+            )
+
+    def check_frames(self, num_frames: int) -> None:
+        if num_frames > self.max_video_frames:
+            raise RequestError(
+                f"It has {num_frames} frames, but the limit is {self.max_video_frames}. "
+                "Send fewer, or raise max_video_frames."
+            )
+
+    def check_seconds(self, seconds: float) -> None:
+        if seconds > self.max_media_seconds:
+            raise RequestError(
+                f"It lasts {seconds:.0f} seconds, but the limit is {self.max_media_seconds:g}. "
+                "Cut it into parts, or raise max_media_seconds."
+            )
