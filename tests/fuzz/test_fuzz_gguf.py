@@ -18,10 +18,12 @@ from support.gguf_files import Type, write_gguf
 from headrace import HeadraceError
 
 FAMILIES = ["qwen2-moe", "qwen3-next", "qwen2", "llama", "neox", "qwen3.5"]
+FAMILIES += ["granite-hybrid", "gemma4", "gemma4-moe", "gpt-oss", "phi3", "ministral3"]
 KEYS = """
     .nextn_predict_layers .pooling_type .attention.causal .attention.scale .expert_count .expert_weights_norm
     .rope.dimension_sections .rope.scaling.type .rope.scaling.factor .rope.scale_linear .ssm.state_size
     .full_attention_interval .attention.key_length general.alignment general.type general.sampling.temp split.no
+    .attention.sliding_window_pattern .attention.head_count_kv .rope.scaling.finetuned .rope.scaling.attn_factor
     split.count tokenizer.chat_template tokenizer.ggml.scores tokenizer.ggml.bos_token_id tokenizer.ggml.eot_token_id
     tokenizer.ggml.unknown_token_id tokenizer.ggml.add_bos_token tokenizer.ggml.add_space_prefix
 """.split()  # noqa: SIM905
