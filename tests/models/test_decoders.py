@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -63,6 +64,31 @@ def test_gguf_files(tmp_path, name, settings):
 def test_granite_with_a_gate_and_an_up_projection_of_two_types(tmp_path):
     source = write_tiny(tmp_path / "a", "granite-hybrid", **BLOCKS)
     assert_close(*write_gguf(source, tmp_path / "b", lambda name: Type.Q4_0 if "gate" in name else Type.Q8_0))
+
+
+def test_mixtral_with_a_gguf_tensor_for_each_expert(tiny, tmp_path, monkeypatch):
+    """As its first files have."""
+    add_tensor = gguf.GGUFWriter.add_tensor
+
+    def add_apart(writer, name, values, **options):
+        parts = {name.replace("_exps", f".{index}"): part for index, part in enumerate(values) if "_exps" in name}
+        for part_name, part in (parts or {name: values}).items():
+            add_tensor(writer, part_name, part, **options)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tensor", add_apart)
+    path, decoded = write_gguf(tiny("mixtral"), tmp_path / "a")
+    assert b"blk.1.ffn_gate.4.weight" in path.read_bytes()
+    assert_close(path, decoded)
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma2"])
+def test_prompt_embeds_are_multiplied_only_where_transformers_does_it(tiny, name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(name))
+    with torch.no_grad():
+        rows = model.get_input_embeddings()(torch.tensor(TOKENS))
+        expected = model(inputs_embeds=rows[None]).logits[0, -1].log_softmax(-1).max().item()
+    output = complete(LLM(tiny(name), **EXACT), {"prompt_embeds": rows}, max_tokens=1, logprobs=0)
+    assert output.cumulative_logprob == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -88,12 +88,12 @@ def split_fused_experts(tensors: Tensors, hidden_size: int, *, interleaved: bool
             gate_up, down = transposed(gate_up), transposed(down)
         for name, tensor in zip(("gate", "up", "down"), (*halves(gate_up, interleaved=interleaved), down), strict=True):
             put(tensors, f"{scope}{name}_proj.weight", tensor)
-        if (bias := tensors.get(scope + "gate_up_proj_bias")) and len(bias.shape) == 2:
-            del tensors[scope + "gate_up_proj_bias"]
-            for name, tensor in zip(("gate", "up"), halves(bias, interleaved=interleaved), strict=True):
-                put(tensors, f"{scope}{name}_proj.bias", tensor)
-        if bias := tensors.pop(scope + "down_proj_bias", None):
-            put(tensors, scope + "down_proj.bias", bias)
+    for stored in list(tensors):  # the biases stay fused even where each expert's matrices are stored apart
+        if stored.endswith(".experts.down_proj_bias"):
+            put(tensors, stored.removesuffix("_bias") + ".bias", tensors.pop(stored))
+        elif stored.endswith(".experts.gate_up_proj_bias") and len(tensors[stored].shape) == 2:
+            for name, tensor in zip(("gate", "up"), halves(tensors.pop(stored), interleaved=interleaved), strict=True):
+                put(tensors, f"{stored.removesuffix('gate_up_proj_bias')}{name}_proj.bias", tensor)
     return tensors
 
 
