@@ -88,14 +88,12 @@ class Gemma4(Gemma3):
         if not fields.flag("enable_moe_block", False):
             return dense
         count, ffn = fields.size("num_experts"), Axis("ffn", fields.size("moe_intermediate_size"))
-        judged = layer.scale(
-            layer.rms(x, hidden.size, eps=self.eps), hidden.size**-0.5, layer.weight("router.scale", hidden)
-        )
-        logits, scales = (
-            router(layer.at("router.proj"), judged, count),
-            layer.weight("router.per_expert_scale", Axis("gates", count)),
-        )
-        top_k, normed = fields.size("top_k_experts", high=count), self.norm(layer.at("pre_feedforward_layernorm_2"), x)
+        top_k = fields.size("top_k_experts", high=count)
+        unit = layer.rms(x, hidden.size, eps=self.eps)
+        judged = layer.scale(unit, hidden.size**-0.5, layer.weight("router.scale", hidden))
+        logits = router(layer.at("router.proj"), judged, count)
+        scales = layer.weight("router.per_expert_scale", Axis("gates", count))
+        normed = self.norm(layer.at("pre_feedforward_layernorm_2"), x)
         routed = experts(layer, normed, logits, ffn, self.activation, top_k=top_k, scales=scales)
         dense = self.norm(layer.at("post_feedforward_layernorm_1"), dense)
         return layer.add(dense, self.norm(layer.at("post_feedforward_layernorm_2"), routed))
