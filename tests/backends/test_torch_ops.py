@@ -12,7 +12,7 @@ from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.torch import attention, indexer
 from headrace.backends.torch.backend import TorchBackend
 from headrace.core.batch import Batch, Chunk, Readout
-from headrace.plugins import TorchPlugin
+from headrace.plugins import AttentionLayer, TorchPlugin
 from headrace.program import ops
 from headrace.program.ops import Clamp, Rotation, Visibility
 from headrace.program.passes import take_rows_early
@@ -22,7 +22,7 @@ INPUTS = normal(NUM_TOKENS, INPUT_WIDTH)
 
 
 class OlderPlugin(TorchPlugin):
-    """It knows no cap, sink or pool, takes every unknown activation for ReLU, and has its own layout for keys."""
+    """It knows no cap, sink, pool or span, takes every unknown activation for ReLU, and has its own layout for keys."""
 
     def activation(self, x, kind):
         return super().activation(x, kind if kind in ("silu", "gelu", "gelu_tanh", "sigmoid") else "relu")
@@ -31,7 +31,7 @@ class OlderPlugin(TorchPlugin):
         super().cache(-k, v, layer, step)
 
     def attention(self, queries, layer, step):
-        known = replace(layer, cap=0.0, sinks=None, pool_length=0)
+        known = AttentionLayer(*list(vars(layer).values())[:7])
         return super().attention([-query for query in queries], known, step)
 
 
@@ -102,6 +102,33 @@ def bidirectional(s):
     return x
 
 
+def with_media(s):
+    g, (k, v) = s.g, (table(s, 8, seed) for seed in (1, 2))
+    x = g.act(g.clip(g.act(g.add_media(s.x, 30), "quick_gelu"), s.weight([0.01, 1.5])), "log")
+    for visibility in (Visibility(longest_span=20), Visibility(window=5, longest_span=20)):
+        k = g.rope(k, 4, Rotation((0.5,)))
+        x = g.add(x, g.attention([x], k, v, head_dim=4, visibility=visibility))
+    return x
+
+
+def windowed_tower(s):
+    k, v = (s.g.columns(s.x, first, 8) for first in (0, 8))
+    return s.g.attention([s.x], k, v, head_dim=4, visibility=Visibility(causal=False, longest_span=20))
+
+
+def cross_attention(s):
+    """The first layer's two attentions share a cache, and the second's do not."""
+    g = s.g
+    x = g.add(s.x, g.lookup(s.weight(normal(NUM_TOKENS - 9, 24)), by="position", offset=-9))
+    for width in (8, 12):
+        k, v = (g.columns(x, first, 8) for first in (0, 8))
+        x = g.add(x, g.attention([x], k, v, head_dim=4, visibility=Visibility(first_key=9)))
+        encoded = g.encoded(54)
+        k, v = (g.linear(encoded, s.weight(normal(width, 54, seed=seed) / 7)) for seed in (1, 2))
+        x = g.add(x, g.attention([x], k, v, head_dim=4, visibility=Visibility(num_keys=9)))
+    return x
+
+
 def build(define, plugin):
     """The program, and its back ends on the plug-in and on the reference. Its hidden rows are those of `define`."""
     s = Sketch(normal(NUM_TOKENS, 24))
@@ -123,22 +150,32 @@ def chunk(program, sequence, start, end, **fields):
     tables = [list(range(sequence, NUM_BLOCKS, 3))] * len(program.block_groups)
     ids = [(7 * position + sequence) % NUM_TOKENS for position in range(start, end)]
     inputs = INPUTS[ids].tobytes()
+    spans = [(0, 9)] if program.num_encoded_rows else [(2, 5), (18, 36)] * bool(program.longest_span)
+    spans = [span for span in spans if span[0] < end and span[1] > start]
+    at = [position - start for span in spans for position in range(*span) if start <= position < end]
+    fields |= {"spans": spans, "media_rows": at, "media": normal(len(at), 54, seed=sequence).tobytes()}
     return Chunk(ids, start, tables, inputs=inputs, pair_start=5 * sequence, state_slot=sequence, **fields)
 
 
-@pytest.mark.parametrize("define", [rows, shared_caches, indexed, experts, state_space, bidirectional])
+@pytest.mark.parametrize(
+    "define",
+    [rows, shared_caches, indexed, experts, state_space, bidirectional, with_media, windowed_tower, cross_attention],
+)
 @pytest.mark.parametrize("plugin", [OlderPlugin, PaddedPlugin])
 def test_against_the_reference(define, plugin, monkeypatch):
     if plugin is OlderPlugin:  # spans of keys and of pools as short as they can be
         monkeypatch.setattr(attention, "SPAN_VALUES", 1)
         monkeypatch.setattr(indexer, "SPAN_VALUES", 1)
     program, ours, theirs = build(define, plugin)
+    for caches in ours._blocks:
+        for blocks in caches:
+            blocks[:-1] = torch.nan
     steps = [[(0, 0, 38), (1, 0, 7), (2, 0, 1)]]
     if program.is_causal:
-        steps += [[(0, 38, 39), (1, 7, 42), (2, 1, 3)], [(0, 39, 70), (1, 42, 43), (2, 3, 4)]]
+        steps += [[(0, 38, 39), (1, 7, 42), (2, 1, 2)], [(0, 39, 70), (1, 42, 43), (2, 2, 6)]]
     for runs in steps:
         chunks = [chunk(program, *run) for run in runs]
-        readouts = [Readout(row, None, returns_row=True) for row in (0, 5, 32)]
+        readouts = [Readout(row, None, returns_row=True) for row in (10, 15, 30)]
         results = (backend.step(Batch(chunks, readouts, returns_hidden=True)) for backend in (ours, theirs))
         for got, expected in zip(*results, strict=True):
             np.testing.assert_allclose(got, expected, atol=1e-4, rtol=1e-4)
@@ -150,7 +187,7 @@ def test_coordinates_with_rotations_of_two_widths():
     np.testing.assert_allclose(*(read_outputs(one, chunks, range(4)) for one in backends), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("define", [shared_caches, indexed, state_space, bidirectional])
+@pytest.mark.parametrize("define", [shared_caches, indexed, state_space, bidirectional, cross_attention])
 def test_the_planes_are_those_that_the_program_counts_and_carry_a_sequence(define):
     (program, first, _), (_, second, _) = build(define, TorchPlugin), build(define, TorchPlugin)
     read_outputs(first, [chunk(program, 0, 0, 42)], [])

@@ -92,6 +92,16 @@ def test_a_cap_and_sinks():
     check(s, out, [s.chunk(0, 128)], [s.chunk(128, 129)])
 
 
+@interpreted
+@pytest.mark.parametrize("visibility", [{"window": 9}, {"causal": False}], ids=str)
+def test_key_ranges(visibility):
+    s = Sketch(normal(70, 16))
+    g = replace(s.g, cache_type="float32")
+    out = g.attention([s.x], s.x, s.x, head_dim=16, visibility=Visibility(longest_span=40, **visibility))
+    stream = Chunk([1], 0, [[0]], spans=[(0, 1)])
+    check(s, out, [replace(s.chunk(0, 69), spans=[(3, 10), (20, 60)]), stream])
+
+
 def random_records(format, *shape):
     rng, rows = np.random.default_rng(0), int(np.prod(shape[:-1]))
     if kind := next((kind for kind in BLOCK_TYPES.values() if kind.format == format and format.blocks), None):

@@ -33,7 +33,7 @@ def launch_all(plugin):
     plugin.add_norm(x, x, weight, weight, 1e-6, True)
     for kind in ("silu", "gelu"):
         plugin.gated_activation(x, x, kind)
-    scoring = {"cap": 50.0, "sinks": weight[:7]}
+    scoring = {"cap": 50.0, "sinks": weight[:7], "first_key": 1500}
     for number, size, window, extras in (
         ("float16", 128, 0, {}),
         ("float32", 128, 4096, {}),

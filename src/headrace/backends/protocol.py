@@ -49,6 +49,7 @@ class Capacity:
     num_states: int = 0  # slots of recurrent state
     num_adapters: int = 0  # slots
     may_screen_head: bool = False  # whether it may keep a smaller copy of the head
+    warms_up: bool = True  # whether a device should run the largest step while loading, to show a lack of memory
     weight_cache: WeightCache | None = None
     beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
     links: Links = field(default_factory=Links)

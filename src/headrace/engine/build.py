@@ -153,7 +153,9 @@ class _Loader:
 
     def _encoder(self, backend: Backend, scheduler: Scheduler) -> MediaEncoder:
         options = self._model.options
-        capacity = replace(self._capacity, num_states=0, num_adapters=0, may_screen_head=False, beside=backend)
+        capacity = replace(
+            self._capacity, num_states=0, num_adapters=0, may_screen_head=False, warms_up=False, beside=backend
+        )
         return MediaEncoder(
             scheduler,
             partial(_load_tower, self._model, self._factory, capacity),
@@ -214,7 +216,7 @@ class _Loader:
             for index, (limits, share) in enumerate(zip(self._limits, self._shares, strict=True))
             if limits.device_bytes is not None
         ] or tenancies
-        tenancies[0] = replace(tenancies[0], draft=draft)
+        tenancies[0] = replace(tenancies[0], draft=draft, runs_tower=True)
         num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
         context, limits = min(model.max_model_len, num_blocks * BLOCK_TOKENS), self._limits[0]
         for most in (limits.max_context, None if self._program.is_causal else limits.max_rows):
@@ -223,8 +225,13 @@ class _Loader:
                     f"The back end {options.backend!r} takes up to {most} tokens. Set max_model_len={most}."
                 )
         rows = max(options.max_num_batched_tokens, 0 if self._program.is_causal else context)
-        max_rows = min(rows, num_blocks * BLOCK_TOKENS, limits.max_rows or rows)
-        max_rows += self._program.longest_span  # by which one step may go beyond its rows
+        span = self._program.longest_span  # by which one step may go beyond its rows
+        if limits.max_rows and limits.max_rows <= span:
+            raise OptionError(
+                f"The back end {options.backend!r} takes up to {limits.max_rows} tokens in a step, and an image of "
+                f"{options.model} needs over {span}. Use another back end, or give the plug-in a larger bucket."
+            )
+        max_rows = min(min(rows, num_blocks * BLOCK_TOKENS) + span, limits.max_rows or rows + span)
         self._num_blocks = num_blocks  # that every group can have at once
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
         threads = self._choose_threads()

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from headrace.backends.protocol import Limits
 from headrace.core.batch import BLOCK_TOKENS, count_blocks
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheLayout
-from headrace.core.errors import ModelError, OptionError
+from headrace.core.errors import HeadraceError, ModelError, OptionError
 from headrace.core.log import logger
 from headrace.core.options import MAX_TOKENS
 from headrace.core.resources import format_bytes
 from headrace.core.weight import Weight
 from headrace.loading.model import Model
-from headrace.program.ops import Experts, GatedDelta
+from headrace.program.ops import Experts, Recurrence
 from headrace.program.program import Program
 from headrace.scheduler.cache.recurrent import MAX_SNAPSHOTS
 
@@ -22,6 +22,7 @@ _WORKING_BYTES = 128 << 20  # a step's activations and logits, and a piece of a 
 _OVERCOMMITTED_TOKENS = 4096  # the default cache beside weights that leave no room for one
 # Estimates for a device: libraries and graphs, and the bytes at once for each logit and each activation.
 _DEVICE_BYTES, _HEAD_ROWS, _SAMPLING_BYTES, _ACTIVATION_BYTES = 1 << 30, 256, 64, 16
+_TOWER_ACTIVATION_BYTES = 4  # fewer, since a medium that finds no room fails alone
 _STATE_COPIES = 10  # of one layer's, in a graph's memory and outside it
 
 
@@ -35,6 +36,7 @@ class Tenancy:
     draft: Program | None = None
     host_name: str = ""
     is_device: bool = False  # whose cache takes all that is left, and at once
+    runs_tower: bool = False
 
     @property
     def num_weight_bytes(self) -> int:
@@ -50,11 +52,24 @@ class Tenancy:
         widths = {op.out.width for op in model.program.ops[:-1]}
         widths |= {op.top_k * (op.x.width + op.gate.shape[1]) for op in model.program.ops if isinstance(op, Experts)}
         logits = _HEAD_ROWS * model.program.output.width * _SAMPLING_BYTES
-        states = [4 * op.key_dim * op.v.width for op in self.programs[0].ops if isinstance(op, GatedDelta)]
+        states = [4 * op.key_dim * op.v.width for op in self.programs[0].ops if isinstance(op, Recurrence)]
         recurrence = _STATE_COPIES * max(states, default=0) * model.options.max_num_seqs
-        return (
-            _DEVICE_BYTES + logits + recurrence + model.options.max_num_batched_tokens * sum(widths) * _ACTIVATION_BYTES
-        )
+        activations = model.options.max_num_batched_tokens * sum(widths) * _ACTIVATION_BYTES
+        return _DEVICE_BYTES + logits + recurrence + activations + (self._tower_bytes(model) if self.runs_tower else 0)
+
+    def _tower_bytes(self, model: Model) -> int:
+        """A tower loads at the first request with media, when a device's cache has taken all that was left."""
+        from headrace.loading.towers import ModelTower
+
+        try:
+            found = ModelTower(model)
+            programs = found.programs().values()
+        except HeadraceError:  # it has none that can run, which such a request is then told
+            return 0
+        weights = sum(self.weight_bytes(weight) for program in programs for weight in program.weights)
+        caches = sum(program.cache_bytes_per_token for program in programs)
+        widths = max(sum({op.out.width for op in program.ops}) for program in programs)
+        return weights + found.tower.max_rows * (caches + widths * _TOWER_ACTIVATION_BYTES)
 
     def has_room_for_screen(self, model: Model) -> bool:
         """It has under a byte for each weight of the head, and may take a quarter of what the weights leave."""

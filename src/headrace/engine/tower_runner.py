@@ -7,7 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from headrace.backends.protocol import Backend, Capacity, Factory, Pausable
-from headrace.core.batch import Batch, Chunk, count_blocks
+from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, count_blocks
+from headrace.core.errors import RequestError
 from headrace.core.log import logger
 from headrace.core.media import MediaItem
 from headrace.core.resources import format_bytes
@@ -28,7 +29,9 @@ class TowerRunner:
         """`capacity` has the threads, and the back end to share them with."""
         found = ModelTower(model)
         self._tower, prepared = found.tower, found.prepare()
-        self._tables = prepared.tables
+        self._tables, limits = prepared.tables, factory.limits(0)
+        self._most_rows = min(filter(None, (limits.max_rows, limits.max_context)), default=None)  # of static shapes
+        self._step_rows = min(_STEP_ROWS, self._most_rows or _STEP_ROWS)
         self._backends: dict[str, Backend] = {}
         self._row_by_row: set[str] = set()
         for name, program in prepared.programs.items():
@@ -59,8 +62,13 @@ class TowerRunner:
         backend, total, results = self._backends[run.program], len(run.inputs), []
         ends = list(accumulate(run.lengths or [total], initial=0))
         if run.program in self._row_by_row:
-            ends = [*range(0, total, _STEP_ROWS), total]
-        for chunks in _steps(run, ends):
+            ends = [*range(0, total, self._step_rows), total]
+        if self._most_rows and (longest := max(end - first for first, end in pairwise(ends))) > self._most_rows:
+            raise RequestError(
+                f"This medium needs {longest} rows in one step, but the back end takes up to {self._most_rows}. "
+                "Send a smaller one, or use another back end."
+            )
+        for chunks in _steps(run, ends, self._step_rows):
             if isinstance(backend, Pausable):
                 results.append((yield from backend.hidden_rows(chunks, seconds_left)))
             else:
@@ -70,13 +78,13 @@ class TowerRunner:
         return results[0] if len(results) == 1 else np.concatenate(results)
 
 
-def _steps(run: Pass, ends: Sequence[int]) -> Iterator[list[Chunk]]:
+def _steps(run: Pass, ends: Sequence[int], max_rows: int) -> Iterator[list[Chunk]]:
     windows = list(pairwise(accumulate(run.windows, initial=0)))
     chunks: list[Chunk] = []
     num_blocks = 0
     for first, end in pairwise(ends):
         own_blocks = count_blocks(end - first)
-        if chunks and num_blocks + own_blocks > count_blocks(_STEP_ROWS):
+        if chunks and num_blocks + own_blocks > max_rows // BLOCK_TOKENS:
             yield chunks
             chunks, num_blocks = [], 0
         chunk = Chunk([0] * (end - first), 0, [list(range(num_blocks, num_blocks + own_blocks))])

@@ -68,7 +68,7 @@ class ModelTower:
         return digest_of_fields([settings, options.quantization, options.dtype])
 
     def prepare(self) -> PreparedTower:
-        programs, tables = self._programs(), self.tower.tables()
+        programs, tables = self.programs(), self.tower.tables()
         source: WeightSource = DummyWeights(declared_dtype(self._model))
         if self._model.options.load_format != "dummy":
             source = checkpoint = copy.copy(self._model.open_checkpoint())
@@ -84,7 +84,8 @@ class ModelTower:
         programs = {name: take_rows_early(apply_precision(one, source, options)) for name, one in programs.items()}
         return PreparedTower(programs, source, {name: read_floats(source, table) for name, table in tables.items()})
 
-    def _programs(self) -> dict[str, Program]:
+    def programs(self) -> dict[str, Program]:
+        """As they are before any weight is read."""
         programs = {}
         for name, build in self.tower.programs().items():
             g = Builder(cache_type=self.tower.cache_type)

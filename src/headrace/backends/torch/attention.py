@@ -61,10 +61,30 @@ class AttentionLayer:
     causal: bool
     window: int  # the latest keys that a row sees, or 0 for all
     chunk_length: int  # of dual chunk attention, or 0
-    # A plug-in gets a layer that has one of the next two only if its `attention_features` names it.
+    # A plug-in gets a layer that has a cap, sinks or key ranges only if its `attention_features` names them.
     cap: float = 0.0  # which turns each scaled score into cap * tanh(score / cap), or 0
     sinks: torch.Tensor | None = None  # float32 [query head]: one more score in the softmax, which has no value
     pool_length: int = 0  # of indexed attention, which no plug-in gets
+    # These three make key ranges.
+    longest_span: int = 0
+    first_key: int = 0
+    num_keys: int = 0
+
+    def key_ranges(self, step: Step) -> torch.Tensor | None:
+        """[row, (first position, end)] of the keys that each row sees, or None if `causal` and `window` say it all."""
+        spans = step.spans if self.longest_span else None
+        if spans is None and not (self.first_key or self.num_keys):
+            return None
+        ends = step.positions + 1 if self.causal else step.ends[step.sequences]
+        ends = torch.full_like(ends, self.num_keys) if self.num_keys else ends
+        firsts = (
+            (step.positions + 1 - self.window).clamp(min=0) if self.window else torch.full_like(ends, self.first_key)
+        )
+        if spans is not None:
+            is_inside = spans[:, 1] > 0
+            firsts = firsts if self.causal else torch.where(is_inside, spans[:, 0], firsts)
+            ends = torch.where(is_inside, spans[:, 1], ends)
+        return torch.stack([firsts, ends], 1)
 
 
 def store(k: torch.Tensor, v: torch.Tensor, layer: AttentionLayer, step: Step) -> None:
@@ -98,14 +118,25 @@ def by_tiles(
 
 def attend(inputs: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
     """`inputs` are the queries, and under indexed attention then each row's chosen pools."""
-    return by_tiles(partial(_attend_tiles, layer, step), inputs, step, inputs[0].shape[1], inputs[0].dtype)
+    ranges = layer.key_ranges(step)
+    function = partial(_attend_tiles, layer, step, has_ranges=ranges is not None)
+    return by_tiles(
+        function, inputs if ranges is None else [*inputs, ranges], step, inputs[0].shape[1], inputs[0].dtype
+    )
 
 
 def _attend_tiles(
-    layer: AttentionLayer, step: Step, inputs: list[torch.Tensor], positions: torch.Tensor, sequences: torch.Tensor
+    layer: AttentionLayer,
+    step: Step,
+    inputs: list[torch.Tensor],
+    positions: torch.Tensor,
+    sequences: torch.Tensor,
+    *,
+    has_ranges: bool,
 ) -> torch.Tensor:
     """Scores are float32. The loop is over spans of positions, for all sequences at once."""
-    queries, pools = (inputs[:-1], inputs[-1]) if layer.pool_length else (inputs, None)
+    ranges = inputs.pop()[:, None, None] if has_ranges else None
+    pools, queries = inputs.pop() if layer.pool_length else None, inputs
     (num_tiles, size, width), (_, num_heads, head_dim) = queries[0].shape, layer.keys.data.shape
     queries = [query.float().view(num_tiles, size, num_heads, -1, head_dim) * layer.scale for query in queries]
     positions = positions[:, None, None, :, None]  # as the scores are
@@ -117,14 +148,19 @@ def _attend_tiles(
     for at in torch.arange(step.shape.num_blocks * BLOCK_TOKENS, device=positions.device).split(span):
         slots = step.block_tables[sequences[:, None], at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS
         known = at < step.ends[sequences, None]
+        if layer.first_key or layer.num_keys:  # the other slots may never have been stored
+            known = known & (at < layer.num_keys if layer.num_keys else at >= layer.first_key)
         keys, values = layer.keys.read(slots), layer.values.read(slots).masked_fill(~known[..., None, None], 0)
         scores, *older = (torch.einsum("ntkgd,nlkd->nkgtl", query, keys) for query in queries)
         for age, other in enumerate(older, 1):
             scores = torch.where(positions // layer.chunk_length - at // layer.chunk_length >= age, other, scores)
         scores = soft_cap(scores, layer.cap) if layer.cap else scores
         seen = known[:, None, None, None]
-        seen = seen & (at <= positions) if layer.causal else seen
-        seen = seen & (at > positions - layer.window) if layer.window else seen
+        if ranges is None:
+            seen = seen & (at <= positions) if layer.causal else seen
+            seen = seen & (at > positions - layer.window) if layer.window else seen
+        else:
+            seen = seen & (at >= ranges[..., :1]) & (at < ranges[..., 1:])
         if pools is not None:
             is_unfinished = at // layer.pool_length == (positions + 1) // layer.pool_length
             seen = seen & (is_unfinished | _are_chosen(at // layer.pool_length, pools)[:, None, None])

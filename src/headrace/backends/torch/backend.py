@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from headrace.backends.encoder_rows import part_encoder_rows
 from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity
 from headrace.backends.torch import sampler
@@ -95,13 +96,13 @@ class TorchBackend:
         self.plugin, self.isa, self._capacity = plugin, f"{plugin.device.type}, {str(plugin.dtype)[6:]}", capacity
         self._replays: dict[tuple[bool, Hashable], _Replay] = {}  # first by whether it has adapters
         self._latest_tokens: torch.Tensor | None = None
-        self._ngrams = NgramReader(program, source)
+        self._ngrams, self._num_encoded_rows = NgramReader(program, source), program.num_encoded_rows
         with self._on_device():
             self._groups = {
                 role: Collective(group, plugin.device) for role, group in vars(capacity.links).items() if group
             }
             self._build(program, WeightLoader(plugin, program, source, capacity, on_loaded))
-            if plugin.device.type != "cpu":
+            if plugin.device.type != "cpu" and capacity.warms_up:
                 self._warm_up()
 
     def step(self, batch: Batch) -> list[Result]:
@@ -113,7 +114,15 @@ class TorchBackend:
             for table, source, target in batch.block_copies:
                 for blocks in self._blocks[table]:
                     blocks[target] = blocks[source]
-            body = self._forward(batch.chunks)
+            if self._num_encoded_rows:
+                encoded, batch = part_encoder_rows(batch, self._num_encoded_rows)
+                if encoded:
+                    self._forward(self._prelude, encoded)
+                if not batch.chunks:
+                    return list
+            body = self._forward(self._body, batch.chunks)
+            for values in body.kept if "next" in self._groups else ():
+                self._groups["next"].send(values)
             fetch_hidden = None
             if batch.returns_hidden and self._has_hidden:  # copied now, as the head's replay may use its memory
                 fetch_hidden = self._fetch({"rows": body.kept[-1][: len(body.rows)].to(torch.float32, copy=True)})
@@ -166,12 +175,16 @@ class TorchBackend:
     def _build(self, program: Program, weights: WeightLoader) -> None:
         capacity, lowering = self._capacity, Lowering(self.plugin, program, weights, self._capacity, self._groups)
         takes = [op for op in program.ops if isinstance(op, ops.TakeRows)]
+        prelude: list[Node] = []
         sections: list[list[Node]] = [[]]
         for fused in fuse(program, self.plugin):
             if takes and fused.ops[0] is takes[0]:
                 sections.append([])
             elif not isinstance(fused.ops[0], ops.TakeRows | ops.Send | ops.Receive):
-                sections[-1].append(lowering.node(fused))
+                on_encoded, on_tokens = lowering.nodes(fused)
+                prelude += on_encoded
+                sections[-1] += on_tokens
+        self._prelude = _Section(prelude, [], [])  # which caches the keys and values of cross-attention
         received = [op.out for op in program.ops if isinstance(op, ops.Receive)]
         kept = [op.x for op in program.ops if isinstance(op, ops.TakeRows | ops.Send)]
         hidden = [op.out for op in program.ops if op.out == program.hidden and takes]
@@ -188,6 +201,7 @@ class TorchBackend:
             pairs,
             input_width=next((op.num_columns for op in program.ops if isinstance(op, ops.Input)), 0),
             has_segments=any(isinstance(op, ops.Lookup) and op.by == "segment" for op in program.ops),
+            media_width=max(map(_media_columns, program.ops)),
         )
         contexts = self.plugin.context_buckets or [capacity.max_context]
         self._block_buckets = [-(-tokens // BLOCK_TOKENS) for tokens in contexts]
@@ -205,8 +219,12 @@ class TorchBackend:
         """The largest step, all padding, so that too little memory shows now."""
         count = self._capacity.max_rows
         shape, own = self._padded(StepShape.of([Chunk([0] * count, 0, [])]))[:2]
-        self._run_body(
-            [], replace(shape, longest_chunk=min(2, shape.longest_chunk)), own, self._blanks(self._body, len(own))
+        self._run_layers(
+            self._body,
+            [],
+            replace(shape, longest_chunk=min(2, shape.longest_chunk)),
+            own,
+            self._blanks(self._body, len(own)),
         )
         if self._head.given:
             self._head.run(None, self._blanks(self._head, self._head_rows))
@@ -235,19 +253,16 @@ class TorchBackend:
         count = -(-shape.num_rows // size)
         return replace(shape, num_rows=count * size), range(index * count, (index + 1) * count), padded is not None
 
-    def _forward(self, chunks: list[Chunk]) -> _Body:
+    def _forward(self, section: _Section, chunks: list[Chunk]) -> _Body:
         shape, own, is_static = self._padded(StepShape.of(chunks))
         replay = None
-        if is_static and not (replay := self._replays.get(key := (shape.has_adapters, shape))):
-            padding, given = self._maker.arrays([], shape, own), self._blanks(self._body, len(own))
-            replay = self._replays[key] = _Replay(self.plugin, partial(self._body.run, shape), padding, given)
-        given = replay.given if replay else self._blanks(self._body, len(own))
+        if is_static and not (replay := self._replays.get(key := (shape.has_adapters, (section, shape)))):
+            padding, given = self._maker.arrays([], shape, own), self._blanks(section, len(own))
+            replay = self._replays[key] = _Replay(self.plugin, partial(section.run, shape), padding, given)
+        given = replay.given if replay else self._blanks(section, len(own))
         for values in given.values():
             self._groups["previous"].receive(values)
-        kept, slots = self._run_body(chunks, shape, own, given, replay)
-        if "next" in self._groups:
-            for values in kept:
-                self._groups["next"].send(values)
+        kept, slots = self._run_layers(section, chunks, shape, own, given, replay)
         num_rows = sum(len(chunk.token_ids) for chunk in chunks)
         return _Body(kept, range(own.start, min(own.stop, num_rows)), slots if shape.has_adapters else None)
 
@@ -269,8 +284,14 @@ class TorchBackend:
             if indices[some][mine]:
                 yield indices[some][mine], output[mine]
 
-    def _run_body(
-        self, chunks: list[Chunk], shape: StepShape, own: range, given: Tensors, replay: _Replay | None = None
+    def _run_layers(
+        self,
+        section: _Section,
+        chunks: list[Chunk],
+        shape: StepShape,
+        own: range,
+        given: Tensors,
+        replay: _Replay | None = None,
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
         device = self.plugin.device
         inputs = upload(self._maker.arrays(chunks, shape, own), device, replay.memory if replay else None)
@@ -279,7 +300,7 @@ class TorchBackend:
         if unknown and self._latest_tokens is not None:
             rows, sources = upload({"pairs": np.array(unknown, np.int64)}, device)["pairs"].unbind(1)
             inputs["token_ids"][rows] = self._latest_tokens[sources].clamp(min=0)
-        return replay.run() if replay else self._body.run(shape, inputs | given), inputs["adapter_slots"]
+        return replay.run() if replay else section.run(shape, inputs | given), inputs["adapter_slots"]
 
     def _run_head(self, inputs: Tensors) -> torch.Tensor:
         count = len(inputs[self._head.given[0].name])
@@ -310,6 +331,13 @@ class TorchBackend:
         copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
         done: Any = torch.cuda.current_stream().record_event()
         return lambda: done.synchronize() or copies
+
+
+def _media_columns(op: ops.Op) -> int:
+    """How far into a row of media the op reads."""
+    if isinstance(op, ops.AddMedia):
+        return op.first_column + op.out.width
+    return op.out.width if isinstance(op, ops.Embed | ops.Encoded) else 0
 
 
 def _as_bytes(heads: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,8 @@ from headrace.program import ops
 # A plug-in's methods are never given these kinds.
 ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
+    "quick_gelu": lambda x: (x * (1.702 * x.float()).sigmoid()).to(x.dtype),
+    "log": lambda x: x.float().clamp(min=1e-30).log().to(x.dtype),
     "signed_sqrt": lambda x: (x.sign() * x.float().abs().clamp(min=1e-6).sqrt()).to(x.dtype),
 }
 

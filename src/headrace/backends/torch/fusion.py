@@ -46,7 +46,7 @@ def fuse(program: Program, plugin: TorchPlugin) -> list[Fused]:
             case ops.Mul() if isinstance(act := private(op.a), ops.Act) and op.a.width == op.b.width:
                 if act.kind not in elementwise.ACTIVATIONS:
                     groups[op.out] = Fused("gated_activation", [act, op])
-            case ops.Attention(q_previous=None) if can_attend(plugin, op):
+            case ops.Attention(q_previous=None) if can_attend(plugin, op) and not op.visibility.num_keys:
                 q, k = private(op.q), private(op.k)
                 if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.rotation == k.rotation:
                     groups[op.out] = Fused("rope_cache", [q, k, op])

@@ -53,11 +53,20 @@ class Lowering:
         self._plugin, self._weights, self._capacity, self._groups = plugin, weights, capacity, groups
         self._adapting = Adapting(plugin, capacity.num_adapters)
         self.caches = Caches(program, capacity, plugin.device)
+        self._encoder_side = program.encoder_side
         self._stored: set[Value] = set()  # the keys that an earlier op has cached
         # A plug-in may lay a cache out as it likes, so it must have all of a cache's readers or none.
         self._plain_keys = {op.k for op in program.ops if isinstance(op, ops.Attention) and not can_attend(plugin, op)}
 
-    def node(self, fused: Fused) -> Node:
+    def nodes(self, fused: Fused) -> tuple[list[Node], list[Node]]:
+        """Those that run on an encoder's rows, and those that run on tokens."""
+        op = fused.ops[-1]
+        if isinstance(op, ops.Attention) and op.k in self._encoder_side:
+            store, attend = self._attention(op)
+            return [Node([op.k, op.v], [], store)], [Node([op.q], [op.out], attend)]
+        return ([self._node(fused)], []) if op.out in self._encoder_side else ([], [self._node(fused)])
+
+    def _node(self, fused: Fused) -> Node:
         plugin, last = self._plugin, fused.ops[-1]
         match fused.ops:
             case [ops.Linear() as first, *_]:
@@ -87,6 +96,10 @@ class Lowering:
                 return self._lookup(op)
             case ops.Input():
                 return lambda run: run.step.inputs.narrow(1, op.first_column, op.out.width).to(plugin.dtype)
+            case ops.Encoded():
+                return lambda run: run.step.media.narrow(1, 0, op.out.width).to(plugin.dtype)
+            case ops.AddMedia():
+                return lambda run, x: _add_media(x, run.step.media, op.first_column)
             case ops.Norm():
                 return self._norm(op)
             case ops.Act():
@@ -102,6 +115,9 @@ class Lowering:
                 return lambda _, x: elementwise.affine(x, factors, bias)
             case ops.SoftCap():
                 return lambda _, x: elementwise.soft_cap(x, op.cap)
+            case ops.Clip():
+                low, high = self._weights.array(op.bounds).tolist()
+                return lambda _, x: x.float().clamp(low, high).to(x.dtype)
             case ops.Columns():
                 return lambda _, x: x.narrow(1, op.first, op.out.width)
             case ops.Repeat():
@@ -116,7 +132,13 @@ class Lowering:
             case ops.LengthScale():
                 return lambda run, x: (x * _length_factors(op, run.step)).to(x.dtype)
             case ops.Attention():
-                return self._attention(op)
+                store, attend = self._attention(op)
+
+                def store_and_attend(run: Run, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+                    store(run, k, v)
+                    return attend(run, q, *others)
+
+                return store_and_attend
             case ops.Indexer():
                 return self._indexer(op)
             case ops.Experts():
@@ -151,16 +173,18 @@ class Lowering:
             if tensor and op.token_bounds:
                 x = tensor.sum(x.masked_fill((tokens != wanted)[:, None], 0))
             x = x if op.scale == 1 else x * op.scale
-            if step.embeddings is None or step.is_embedded is None:
-                return x
-            return torch.where(step.is_embedded[:, None] > 0, step.embeddings.to(x.dtype), x)
+            for given, is_given in ((step.embeddings, step.is_embedded), (step.media, step.is_media)):
+                if given is not None and is_given is not None:
+                    x = torch.where(is_given[:, None] > 0, given[:, : op.out.width].to(x.dtype), x)
+            return x
 
         return embed
 
     def _lookup(self, op: ops.Lookup) -> Function:
         plugin, table = self._plugin, self._weights.matrix([op.table], "embedding")
         keys = {"token": "token_ids", "position": "positions", "segment": "segments"}[op.by]
-        return lambda run: plugin.embed(table, getattr(run.step, keys) + op.offset, op.out.width)
+        # With a negative offset, padding would lie before the table.
+        return lambda run: plugin.embed(table, (getattr(run.step, keys) + op.offset).clamp(min=0), op.out.width)
 
     def _linears(self, linears: Sequence[ops.Linear]) -> Function:
         plugin, adapting, weights = self._plugin, self._adapting, self._weights
@@ -251,17 +275,21 @@ class Lowering:
         bias = weights.place(weights.floats(op.bias), "norm", op.bias.name) if op.bias else None
         return weights.place(stored + op.offset, "norm", name), bias, op.eps, op.centered
 
-    def _attention(self, op: ops.Attention) -> Function:
+    def _attention(self, op: ops.Attention) -> tuple[Function, Callable[..., Tensor]]:
+        """A function that stores its keys and values, and one that attends."""
         plugin, (layer, table) = self._plugin, self._layer(op)
         is_plain, stores = op.k in self._plain_keys, op.k not in self._stored
         self._stored.add(op.k)
 
-        def attend(run: Run, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+        def store(run: Run, k: Tensor, v: Tensor) -> list[Tensor]:
             if stores:
                 (attention.store if is_plain else plugin.cache)(k, v, layer, run.steps[table])
-            return (attention.attend if is_plain else plugin.attention)([q, *others], layer, run.steps[table])
+            return []
 
-        return attend
+        def attend(run: Run, *inputs: Tensor) -> Tensor:
+            return (attention.attend if is_plain else plugin.attention)(list(inputs), layer, run.steps[table])
+
+        return store, attend
 
     def _layer(self, op: ops.Attention) -> tuple[AttentionLayer, int]:
         """With the index of its block table."""
@@ -291,6 +319,10 @@ class Lowering:
             return angles(rotation, step.coordinates[:, axes], frequencies, torch.float32).to(table.dtype)
 
         return lambda run: run.once(id(table), lambda: make(run.step))
+
+
+def _add_media(x: Tensor, media: Tensor | None, first_column: int) -> Tensor:
+    return x if media is None else (x + media.narrow(1, first_column, x.shape[1])).to(x.dtype)
 
 
 def _gated(plugin: TorchPlugin, op: ops.Experts, gate: Tensor, up: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ def _repacked(format: Quantized, kind: str, rows: NDArray[np.uint8], num_inputs:
         sizes = torch.tensor(_FLOAT4_SIZES)
         codes = torch.zeros(2 * format.middle, dtype=torch.uint8)  # by level
         codes[format.middle - sizes], codes[format.middle + sizes] = torch.arange(16, dtype=torch.uint8).chunk(2)[::-1]
-        levels = codes[levels.int()]
+        levels = codes[torch.as_tensor(levels).int()]
     return [_packed(levels, kind), scales, zeros, minima]
 
 

@@ -16,7 +16,7 @@ from headrace.program.ops import Activation, Attention
 Role = Literal["matrix", "experts", "embedding", "bias", "norm", "rope_table", "recurrent"]
 
 FUSIONS = ("qkv", "gate_up", "add_norm", "gated_activation", "rope_cache")
-ATTENTION_FEATURES = ("cap", "sinks")
+ATTENTION_FEATURES = ("cap", "sinks", "key_ranges")
 
 
 class TorchPlugin:
@@ -153,4 +153,6 @@ class TorchPlugin:
 
 def can_attend(plugin: TorchPlugin, op: Attention) -> bool:
     """Whether the plug-in's `attention` knows of everything that the op asks for."""
-    return not op.pools and all(name in plugin.attention_features for name in ATTENTION_FEATURES if getattr(op, name))
+    sight = op.visibility
+    uses = {"cap": op.cap, "sinks": op.sinks, "key_ranges": sight.longest_span or sight.first_key or sight.num_keys}
+    return not op.pools and all(name in plugin.attention_features for name, is_used in uses.items() if is_used)

@@ -29,6 +29,8 @@ class StepShape:
     has_adapters: bool = False
     has_embeddings: bool = False
     has_own_angles: bool = False  # frequencies or coordinates, which no table covers
+    has_media: bool = False
+    has_spans: bool = False
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "StepShape":
@@ -44,6 +46,8 @@ class StepShape:
             any(chunk.adapter_slot >= 0 for chunk in chunks),
             any(chunk.embeddings for chunk in chunks),
             any(chunk.frequencies or chunk.coordinates for chunk in chunks),
+            any(chunk.media for chunk in chunks),
+            any(chunk.spans for chunk in chunks),
         )
 
     def padded(self, row_buckets: Sequence[int], block_buckets: Sequence[int]) -> "StepShape | None":
@@ -96,6 +100,9 @@ class Step:
     is_embedded: torch.Tensor | None = None
     coordinates: torch.Tensor | None = None  # [row, 3]
     frequencies: torch.Tensor | None = None  # float32 [row, pair], or -1 for the model's own
+    media: torch.Tensor | None = None  # float32 [row, width], or zeros for a row that no tower has made
+    is_media: torch.Tensor | None = None
+    spans: torch.Tensor | None = None  # [row, (first position, end)] of the span that it is in, or zeros
     # Only if the model reads them.
     segments: torch.Tensor | None = None  # for each row, 1 in a pair's second text and otherwise 0
     inputs: torch.Tensor | None = None  # float32 [row, width], which the host has worked out
@@ -136,6 +143,7 @@ class StepMaker:
     num_frequencies: int
     input_width: int = 0
     has_segments: bool = False
+    media_width: int = 0  # of the columns that this program reads
 
     def arrays(self, chunks: Sequence[Chunk], shape: StepShape, own: range) -> Arrays:
         """The fields of a Step, with each table's own numbered. `own` are this rank's rows."""
@@ -156,6 +164,7 @@ class StepMaker:
             "sequences": sequences,
             "adapter_slots": by_sequence((one.adapter_slot for one in chunks), -1)[sequences],
             **self._injected(chunks, shape, first_rows, positions),
+            **self._media(chunks, shape, first_rows),
         }
         if self.has_segments:
             pair_starts = by_sequence(one.pair_start for one in chunks)[sequences]
@@ -228,6 +237,24 @@ class StepMaker:
                     arrays["coordinates"][rows] = np.reshape(chunk.coordinates, (-1, 3))
                 if len(chunk.frequencies) == self.num_frequencies:
                     arrays["frequencies"][rows] = chunk.frequencies
+        return arrays
+
+    def _media(self, chunks: Sequence[Chunk], shape: StepShape, first_rows: NDArray[Any]) -> Arrays:
+        arrays: Arrays = {}
+        if shape.has_media and self.media_width:
+            arrays["media"] = np.zeros((shape.num_rows, self.media_width), np.float32)
+            arrays["is_media"] = np.zeros(shape.num_rows, np.int64)
+            for chunk, first in zip(chunks, first_rows, strict=False):
+                if chunk.media:
+                    rows = first + np.asarray(chunk.media_rows)
+                    given = np.frombuffer(chunk.media, np.float32).reshape(len(rows), -1)
+                    arrays["media"][rows], arrays["is_media"][rows] = given[:, : self.media_width], 1
+        if shape.has_spans:
+            arrays["spans"] = np.zeros((shape.num_rows, 2), np.int64)
+            for chunk, first in zip(chunks, first_rows, strict=False):
+                own = arrays["spans"][first : first + len(chunk.token_ids)]
+                for begin, end in chunk.spans:
+                    own[max(0, begin - chunk.start) : max(0, end - chunk.start)] = begin, end
         return arrays
 
 

@@ -21,7 +21,7 @@ _MIN_DOT = 16
 def _attend(
     q: tl.tensor, q_stride: tl.tensor, keys: tl.tensor, values: tl.tensor, tiles: tl.tensor, positions: tl.tensor,
     ends: tl.tensor, tables: tl.tensor, table_stride: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
-    scale: tl.tensor, sinks: tl.tensor, CAP: tl.constexpr,
+    scale: tl.tensor, sinks: tl.tensor, ranges: tl.tensor, CAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,6 +42,10 @@ def _attend(
         end = position + count.to(tl.int32)
     if WINDOW > 0:
         begin = tl.maximum(position + 1 - WINDOW, 0)
+    if ranges is not None:
+        firsts = tl.load(ranges + 2 * (first_row + tokens), tokens < count, 1 << 30).to(tl.int32)
+        stops = tl.load(ranges + 2 * (first_row + tokens) + 1, tokens < count, 0).to(tl.int32)
+        begin, end = tl.min(firsts), tl.max(stops)
     share = tl.cdiv(tl.cdiv(end - begin, num_splits), KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -65,6 +69,8 @@ def _attend(
             scores = tl.where(ages >= 0, scores, -float("inf"))
         if WINDOW > 0:
             scores = tl.where(ages < WINDOW, scores, -float("inf"))
+        if ranges is not None:
+            scores = tl.where((at[None, :] >= firsts[:, None]) & (at[None, :] < stops[:, None]), scores, -float("inf"))
         highest = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - highest[:, None]), tl.exp(peak - highest)
         peak, total = highest, total * fading + tl.sum(weights, 1)
@@ -100,14 +106,16 @@ def attend(q: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
     out, size, num_kv_heads = q.new_zeros(q.shape), layer.head_dim, layer.keys.data.shape[1]
     num_heads, dims = q.shape[1] // size, max(_MIN_DOT, triton.next_power_of_2(size))
     group, row_bytes = num_heads // num_kv_heads, dims * layer.keys.data.itemsize
+    ranges = layer.key_ranges(step)
+    causal, window = (layer.causal, layer.window) if ranges is None else (False, 0)
 
     def launch(
         tiles: torch.Tensor, tokens: int, heads: int, num_splits: int, to: torch.Tensor, logs: torch.Tensor | None
     ) -> None:
         _attend[len(tiles), num_kv_heads * triton.cdiv(group, heads), num_splits](
             q, q.stride(0), layer.keys.data, layer.values.data, tiles, step.positions, step.ends,
-            step.block_tables, step.block_tables.stride(0), to, logs, layer.scale, layer.sinks, CAP=layer.cap,
-            KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=size, CAUSAL=layer.causal, WINDOW=layer.window,
+            step.block_tables, step.block_tables.stride(0), to, logs, layer.scale, layer.sinks, ranges, CAP=layer.cap,
+            KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=size, CAUSAL=causal, WINDOW=window,
             PAGE=BLOCK_TOKENS, TOKENS=tokens, HEADS=heads, DIMS=dims, KEYS=max(_MIN_DOT, min(64, 16384 // row_bytes)),
             num_warps=8 if tokens * heads > 64 else 4, num_stages=2,
         )  # fmt: skip

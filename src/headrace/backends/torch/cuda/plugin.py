@@ -24,7 +24,7 @@ class TritonPlugin(TorchPlugin):
     """Dual chunks, indexed attention, very wide heads, 8-bit caches and recurrent layers run as plain torch."""
 
     quantized_kinds = TorchPlugin.quantized_kinds | {"float4"}
-    attention_features = frozenset({"cap", "sinks"})
+    attention_features = frozenset({"cap", "sinks", "key_ranges"})
     row_buckets: Sequence[int] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
     context_buckets: Sequence[int] = tuple(1 << power for power in range(10, 21, 2))
     pads_prompts = False
