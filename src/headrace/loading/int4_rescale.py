@@ -38,7 +38,7 @@ def balance(
     """`program` has its formats."""
     chosen = [
         junction
-        for junction in junctions(program)
+        for junction in junctions(program, fused=True)
         if any(reader.format == "int4" for reader in junction.readers)
         and not any(isinstance(weight.format, Quantized) for weight in (junction.maker, *junction.readers))
     ]
@@ -118,13 +118,22 @@ def _factors(source: WeightSource, junction: Junction, sizes: Sums | None) -> Fl
     return np.asarray(factors.astype(dtype_of("bfloat16")), np.float32)
 
 
+def _for_all_rows(maker: Weight, factors: Floats) -> Floats:
+    """The other rows of a fused matrix stay as they are."""
+    if not maker.rows:
+        return factors
+    whole = np.ones(maker.stored_shape[0], np.float32)
+    whole[np.concatenate(maker.rows)] = factors
+    return whole
+
+
 class Scaling:
     """By tensor: what its columns are multiplied by, and what its rows, plus an offset, are divided by."""
 
     def __init__(self, factors: Mapping[Junction, Floats]) -> None:
         self.factors = factors
         self.columns = {reader.name: own for junction, own in factors.items() for reader in junction.readers}
-        self.rows = {junction.maker.name: (own, junction.offset) for junction, own in factors.items()}
+        self.rows = {one.maker.name: (_for_all_rows(one.maker, own), one.offset) for one, own in factors.items()}
         self.rows |= {junction.bias.name: (own, 0.0) for junction, own in factors.items() if junction.bias}
 
     def of(self, matrix: str) -> tuple[Floats | None, Floats | None]:

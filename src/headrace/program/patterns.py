@@ -31,7 +31,8 @@ def readers(program: Program) -> dict[ops.Value, list[ops.Op]]:
     return found
 
 
-def junctions(program: Program) -> list[Junction]:
+def junctions(program: Program, *, fused: bool = False) -> list[Junction]:
+    """With `fused`, a maker may be some rows of a matrix that holds its gate too."""
     producers, read_by = {op.out: op for op in program.ops}, readers(program)
     found = []
     for op in program.ops:
@@ -48,7 +49,7 @@ def junctions(program: Program) -> list[Junction]:
             if (
                 isinstance(up, ops.Linear)
                 and up.out.width == product.out.width
-                and not up.weight.rows
+                and (not up.weight.rows or (fused and not up.bias))
                 and len(read_by[up.out] + read_by[product.out]) == 2
             ):
                 found.append(Junction(up.weight, up.bias, (op.weight,), op.x, gate=gate.weight))
