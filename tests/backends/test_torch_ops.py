@@ -52,7 +52,7 @@ def rows(s):
     x = g.soft_cap(g.scale(g.step_scale(x, 8, 0.5), 0.7, s.weight(normal(24))), 2.0)
     given = g._emit(ops.Input(g._value("input", 4), 1, INPUT_WIDTH))
     x = g.mul(g.act(x, "tanh"), g.rms(g.mul(x, g.act(given, "signed_sqrt")), 12, eps=0.1))
-    x = g.rope(g.rope(x, 8, Rotation((0.3, 0.0), offset=-3)), 12, Rotation((1.0, 0.1, 0.01)))
+    x = g.rope(g.rope(x, 8, Rotation((0.3, 0.0), axes=(2, 1), lag=3)), 12, Rotation((1.0, 0.1, 0.01)))
     return g.add_parts(g.mul(g.repeat(g.columns(x, 3, 14), 3), g.sum_runs(x, 8)), 3)
 
 
@@ -181,10 +181,13 @@ def test_against_the_reference(define, plugin, monkeypatch):
             np.testing.assert_allclose(got, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_coordinates_with_rotations_of_two_widths():
+def test_coordinates_with_a_lag_and_rotations_of_two_widths():
     program, *backends = build(rows, TorchPlugin)
-    chunks = [chunk(program, 0, 0, 4, coordinates=list(range(12)))]
-    np.testing.assert_allclose(*(read_outputs(one, chunks, range(4)) for one in backends), atol=1e-4, rtol=1e-4)
+    chunks = [
+        chunk(program, 0, 2, 7, coordinates=list(range(15)), earlier_coordinates=list(range(40, 46))),
+        chunk(program, 1, 1, 6),
+    ]
+    np.testing.assert_allclose(*(read_outputs(one, chunks, range(10)) for one in backends), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("define", [shared_caches, indexed, state_space, bidirectional, cross_attention])

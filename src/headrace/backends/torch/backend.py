@@ -201,6 +201,7 @@ class TorchBackend:
             pairs,
             input_width=next((op.num_columns for op in program.ops if isinstance(op, ops.Input)), 0),
             has_segments=any(isinstance(op, ops.Lookup) and op.by == "segment" for op in program.ops),
+            longest_lag=max((op.rotation.lag for op in program.ops if isinstance(op, ops.Rope)), default=0),
             media_width=max(map(_media_columns, program.ops)),
         )
         contexts = self.plugin.context_buckets or [capacity.max_context]

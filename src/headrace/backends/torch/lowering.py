@@ -312,11 +312,12 @@ class Lowering:
         axes = torch.tensor(rotation.axes or [0] * len(usual), device=device)
 
         def make(step: Step) -> Tensor:
-            if step.coordinates is None or step.frequencies is None:
-                return table[step.positions]
+            if step.coordinates is None or step.earlier_coordinates is None or step.frequencies is None:
+                return table[(step.positions - rotation.lag).clamp(min=0) if rotation.lag else step.positions]
+            coordinates = step.earlier_coordinates[:, rotation.lag - 1] if rotation.lag else step.coordinates
             fits = step.frequencies.shape[1] == len(usual)  # a model's rotations may differ in width
             frequencies = torch.where(step.frequencies < 0, usual, step.frequencies) if fits else usual
-            return angles(rotation, step.coordinates[:, axes], frequencies, torch.float32).to(table.dtype)
+            return angles(rotation, coordinates[:, axes], frequencies, torch.float32).to(table.dtype)
 
         return lambda run: run.once(id(table), lambda: make(run.step))
 

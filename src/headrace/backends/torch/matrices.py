@@ -154,15 +154,14 @@ def _repacked(format: Quantized, kind: str, rows: NDArray[np.uint8], num_inputs:
     if format.blocks:
         prepare_block_type(format.blocks)
         rows = _native.blocks_to_records(format.blocks, columns, rows.reshape(-1)).reshape(*shape, -1)
-    levels, scales, zeros, minima = (
-        None if one is None else to_tensor(one) for one in split_records(format, rows, columns)
-    )
+    stored, *planes = split_records(format, rows, columns)
+    levels, (scales, zeros, minima) = to_tensor(stored), (None if one is None else to_tensor(one) for one in planes)
     scales, minima = (None if one is None else one.to(_scale_dtype(format)) for one in (scales, minima))
     if kind == "float4":
         sizes = torch.tensor(_FLOAT4_SIZES)
         codes = torch.zeros(2 * format.middle, dtype=torch.uint8)  # by level
         codes[format.middle - sizes], codes[format.middle + sizes] = torch.arange(16, dtype=torch.uint8).chunk(2)[::-1]
-        levels = codes[torch.as_tensor(levels).int()]
+        levels = codes[levels.int()]
     return [_packed(levels, kind), scales, zeros, minima]
 
 

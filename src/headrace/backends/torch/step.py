@@ -102,6 +102,7 @@ class Step:
     frequencies: torch.Tensor | None = None  # float32 [row, pair], or -1 for the model's own
     media: torch.Tensor | None = None  # float32 [row, width], or zeros for a row that no tower has made
     is_media: torch.Tensor | None = None
+    earlier_coordinates: torch.Tensor | None = None  # [row, the latest tokens before it, 3], or zeros before the start
     spans: torch.Tensor | None = None  # [row, (first position, end)] of the span that it is in, or zeros
     # Only if the model reads them.
     segments: torch.Tensor | None = None  # for each row, 1 in a pair's second text and otherwise 0
@@ -143,6 +144,7 @@ class StepMaker:
     num_frequencies: int
     input_width: int = 0
     has_segments: bool = False
+    longest_lag: int = 0  # of its rotations
     media_width: int = 0  # of the columns that this program reads
 
     def arrays(self, chunks: Sequence[Chunk], shape: StepShape, own: range) -> Arrays:
@@ -230,11 +232,17 @@ class StepMaker:
                 arrays["inputs"][first : first + len(given)] = given
         if shape.has_own_angles:
             arrays["coordinates"] = np.stack([positions] * 3, 1)
+            lags = np.arange(1, self.longest_lag + 1)
+            arrays["earlier_coordinates"] = np.stack([np.maximum(positions[:, None] - lags, 0)] * 3, 2)
             arrays["frequencies"] = np.full((shape.num_rows, self.num_frequencies), -1, np.float32)
             for chunk, first in zip(chunks, first_rows, strict=False):
                 rows = slice(first, first + len(chunk.token_ids))
                 if chunk.coordinates:
                     arrays["coordinates"][rows] = np.reshape(chunk.coordinates, (-1, 3))
+                    history = np.reshape(
+                        [*[0] * 3 * len(lags), *chunk.earlier_coordinates, *chunk.coordinates], (-1, 3)
+                    )
+                    arrays["earlier_coordinates"][rows] = history[np.arange(-len(chunk.token_ids), 0)[:, None] - lags]
                 if len(chunk.frequencies) == self.num_frequencies:
                     arrays["frequencies"][rows] = chunk.frequencies
         return arrays
