@@ -26,6 +26,7 @@ def main() -> None:
     tasks, runs = TaskManager(include_defaults=False), []
     for url in urls:
         client = LocalCompletionsAPI(model=model, base_url=f"{url}/v1/completions", num_concurrent=int(num_concurrent))
+        lm_eval.simple_evaluate(client, tasks=[dict(task)], limit=1, task_manager=tasks)  # imports, and reads the data
         started = time.perf_counter()
         results = lm_eval.simple_evaluate(client, tasks=[dict(task)], num_fewshot=5, task_manager=tasks)
         scores = [sample["filtered_resps"] for sample in results["samples"]["local"]]

@@ -16,13 +16,14 @@ from headrace.scheduler.speculation import Speculator
 class FakeDrafter:
     """Right four times in five."""
 
-    cost = 0
-
     def __init__(self, rng):
         self.rng = rng
 
     def chances(self, sequence):
         return [0.9] * self.rng.randrange(20)
+
+    def cost(self, sequence):
+        return 0
 
     def draft(self, sequences, lengths):
         drafts = [[] for _ in sequences]

@@ -250,6 +250,8 @@ def _unmapped(architecture, config, name, tensor):
         return {f"ffn_{('gate', 'down', 'up')[int(expert[1]) - 1]}_exps.weight": tensor}
     names = {
         "self_attn.sinks": "attn_sinks.weight",
+        **{f"{stem}.weight": f"nextn.{stem}.weight" for stem in ("eh_proj", "enorm", "hnorm")},
+        "shared_head.norm.weight": "nextn.shared_head_norm.weight",
         "layer_scalar": "layer_output_scale.weight",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",

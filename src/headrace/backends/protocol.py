@@ -52,6 +52,7 @@ class Capacity:
     warms_up: bool = True  # whether a device should run the largest step while loading, to show a lack of memory
     weight_cache: WeightCache | None = None
     beside: "Backend | None" = None  # which never runs at the same time, and whose threads it may therefore use
+    shares_weights: bool = False  # whether the embedding and the output matrix are those of `beside`
     links: Links = field(default_factory=Links)
 
     def table_of(self, group: CacheGroup) -> int:

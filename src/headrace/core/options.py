@@ -131,8 +131,8 @@ class EngineOptions:
     prefix_cache_dir_bytes: int = option(16 * 10**9, "Most bytes in that folder. The least recently used give way.")
     speculative_config: str | None = option(
         None,
-        'A JSON object: {"method": "none"} for no drafts, or a draft "model" and "num_speculative_tokens". '
-        "Default: on a CPU, n-grams whenever they pay.",
+        'A JSON object: {"method": "none"} for no drafts, "mtp" for a built-in head, or a draft "model" and '
+        '"num_speculative_tokens". Default: on a CPU, n-grams and any such head, whenever they pay.',
     )
     enable_head_screening: bool = option(
         True, "Find greedy tokens through a 5-bit copy of the head. They do not change."

@@ -8,6 +8,7 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import OptionError
 
 MAX_DRAFT_TOKENS = 32
+HEAD_DRAFT_TOKENS = 3  # the default for the method "mtp"
 _MAX_LOOKUP = 64
 _NEUTRAL = {"draft_tensor_parallel_size": 1, "parallel_drafting": False}
 _IGNORED = ("enforce_eager", "disable_logprobs", "disable_padded_drafter_batch", "code_revision")
@@ -16,7 +17,7 @@ _check = Checker(OptionError, "In speculative_config, ")
 
 @dataclass(frozen=True)
 class Speculation:
-    method: str  # "ngram" or "draft_model"
+    method: str  # "ngram", "mtp" or "draft_model"
     num_speculative_tokens: int  # the most for one sequence and step
     prompt_lookup_min: int
     prompt_lookup_max: int
@@ -46,8 +47,12 @@ class Speculation:
         if given.get("model") in ("ngram", "[ngram]"):
             given = {"method": "ngram", **given, "model": None}
         named = given.get("method", "draft_model" if given.get("model") else None)
-        method = given["method"] = _check.choice("method", named, ("ngram", "draft_model", "none"))
-        if (method == "draft_model") != isinstance(given.get("model"), str):
+        if isinstance(named, str) and named.endswith("_mtp"):  # vLLM also has a name for each family's head
+            named = "mtp"
+        method = given["method"] = _check.choice("method", named, ("ngram", "mtp", "draft_model", "none"))
+        if method == "mtp":
+            given.setdefault("num_speculative_tokens", HEAD_DRAFT_TOKENS)
+        elif (method == "draft_model") != isinstance(given.get("model"), str):
             _check.refuse("model", given.get("model"), "absent for ngram" if method == "ngram" else "a name or a path")
         _check.integer("num_speculative_tokens", given.get("num_speculative_tokens"), 1, MAX_DRAFT_TOKENS)
         _check.integer("disable_by_batch_size", given.get("disable_by_batch_size", 1), 1)

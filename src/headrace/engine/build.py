@@ -21,8 +21,10 @@ from headrace.core.resources import format_bytes
 from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
-from headrace.engine.drafting import draft_cost, new_speculator, open_draft_model
+from headrace.engine.drafting import MAX_DRAFT_COST, new_speculator, open_draft_model, step_share
 from headrace.engine.encoding import MediaEncoder
+from headrace.engine.head_drafter import HeadDrafter
+from headrace.engine.head_plan import plan_head
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
 from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
@@ -101,7 +103,7 @@ def _load_tower(model: Model, factory: Factory, capacity: Capacity) -> "TowerRun
 
 
 class _Loader:
-    """A draft model is never split: it runs in this process."""
+    """A draft model or head is never split: it runs in this process."""
 
     def __init__(
         self,
@@ -119,12 +121,21 @@ class _Loader:
         self._limits = workers.limits(factory) if workers else [factory.limits(0)]
         self._program, self._source = prepare(model, show_progress=show_progress)
         self._drafting = prepare(draft, show_progress=show_progress) if draft else None
+        self._head = plan_head(model, self._program, self._source, factory, self._limits[0], is_split=bool(workers))
+        if self._head and self._head.is_asked:
+            self._program = self._head.head.target
         self._shares = [self._program]
         if workers:
             from headrace.parallel.shares import split
 
             self._shares = split(self._program, layout)
         self._fit()
+        if self._head and not self._head.is_asked:  # and so it takes no memory that the cache would have had
+            if self._head.num_bytes > self._spare_bytes // 2:
+                logger.info("The model's draft head is left out, for lack of memory.")
+                self._head = None
+            else:
+                self._program = self._head.head.target
         self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
 
     def load(self, meanwhile: Callable[[], object] | None, expects_arrivals: bool) -> EngineCore:
@@ -132,6 +143,7 @@ class _Loader:
         own = [
             *([] if self._workers else self._program.weights),
             *(self._drafting[0].weights if self._drafting else []),
+            *(self._head.weights if self._head else []),
         ]
         with progress_bar(
             "Loading", sum(map(weight_bytes, own)), enabled=self._show_progress and bool(own), delay=0.5
@@ -143,7 +155,11 @@ class _Loader:
                 advance(weight_bytes(weight) if weight else 0)
 
             backend = self._load_backend(on_loaded)
-            drafter = self._load_drafter(backend, on_loaded)
+            drafter = (
+                self._head.load(backend, self._capacity, on_loaded)
+                if self._head
+                else self._load_drafter(backend, on_loaded)
+            )
         scheduler, facts = self._scheduler(backend, drafter, expects_arrivals), self._facts(backend)
         for model in filter(None, (self._model, self._draft)):
             model.check_unchanged()
@@ -164,7 +180,9 @@ class _Loader:
             loads_beside=options.backend == "cpu",
         )
 
-    def _scheduler(self, backend: Backend, drafter: "DraftModel | None", expects_arrivals: bool) -> Scheduler:
+    def _scheduler(
+        self, backend: Backend, drafter: "DraftModel | HeadDrafter | None", expects_arrivals: bool
+    ) -> Scheduler:
         options, program = self._model.options, self._program
         cost = self._step_cost(program)
         speculator = new_speculator(self._model, drafter, cost)
@@ -175,7 +193,7 @@ class _Loader:
             self._cache_layout,
             prefix_caching=options.enable_prefix_caching and program.is_causal,
             adapters=self._adapter_slots(backend),
-            draft=drafter.cache if drafter else None,
+            draft=drafter if isinstance(drafter, HeadDrafter | None) else drafter.cache,
         )
         if self._disk_path:
             from headrace.engine.disk_cache import open_folder
@@ -216,7 +234,10 @@ class _Loader:
             for index, (limits, share) in enumerate(zip(self._limits, self._shares, strict=True))
             if limits.device_bytes is not None
         ] or tenancies
-        tenancies[0] = replace(tenancies[0], draft=draft, runs_tower=True)
+        head_bytes = self._head.num_bytes if self._head and self._head.is_asked else 0
+        tenancies[0] = replace(
+            tenancies[0], draft=draft, runs_tower=True, available_bytes=tenancies[0].available_bytes - head_bytes
+        )
         num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
         context, limits = min(model.max_model_len, num_blocks * BLOCK_TOKENS), self._limits[0]
         for most in (limits.max_context, None if self._program.is_causal else limits.max_rows):
@@ -234,6 +255,8 @@ class _Loader:
         max_rows = min(min(rows, num_blocks * BLOCK_TOKENS) + span, limits.max_rows or rows + span)
         self._num_blocks = num_blocks  # that every group can have at once
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
+        cache_bytes = self._cache_layout.budget_bytes + num_states * self._program.state_bytes
+        self._spare_bytes = tenancies[0].available_bytes - tenancies[0].num_weight_bytes - cache_bytes
         threads = self._choose_threads()
         self._capacity = Capacity(
             max_rows=max_rows,
@@ -289,7 +312,7 @@ class _Loader:
             self._factory(program, source, capacity, on_loaded),
             layout,
             speculation.num_speculative_tokens,
-            draft_cost(self._step_cost(program), self._step_cost(self._program)),
+            min(MAX_DRAFT_COST, step_share(self._step_cost(program), self._step_cost(self._program))),
             self._model.shape.vocab.size,
         )
 

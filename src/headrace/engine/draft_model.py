@@ -21,7 +21,7 @@ class DraftModel:
     def __init__(
         self, model: Model, backend: Backend, layout: CacheLayout, max_tokens: int, cost: float, num_target_tokens: int
     ) -> None:
-        self.cost = cost
+        self._cost = cost
         # Its few states are all for running sequences, and leave no room for snapshots.
         prefix_caching = model.options.enable_prefix_caching and not layout.num_states
         self.cache = DraftCache(CacheManager(layout, prefix_caching=prefix_caching))
@@ -35,6 +35,9 @@ class DraftModel:
         is_unreadable = sequence.request.num_embedded_tokens > sequence.request.num_virtual_tokens
         count = 0 if is_unreadable else min(self._max_tokens, self._max_length - len(sequence.token_ids))
         return [self._chances.setdefault(sequence, _FIRST_CHANCE)] * count
+
+    def cost(self, sequence: TokenSequence) -> float:
+        return self._cost
 
     def learn(self, sequence: TokenSequence, drafts: Sequence[int], num_accepted: int) -> None:
         chance = self._chances[sequence]

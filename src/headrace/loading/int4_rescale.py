@@ -142,7 +142,7 @@ class Scaling:
 
 class Balanced:
     def __init__(self, source: WeightSource, factors: Mapping[Junction, Floats]) -> None:
-        self._source = source
+        self.source = source
         self.scaling = Scaling(factors)
         self._columns, self._rows = self.scaling.columns, self.scaling.rows
         self.identity = f"{source.identity} {digest_of_arrays(factors.values())}"
@@ -151,16 +151,16 @@ class Balanced:
         return name in self._columns or name in self._rows
 
     def stored_format(self, name: str) -> StoredFormat:
-        return "float32" if self.changes(name) else self._source.stored_format(name)
+        return "float32" if self.changes(name) else self.source.stored_format(name)
 
     def column_order(self, name: str) -> NDArray[np.int32] | None:
-        return self._source.column_order(name)
+        return self.source.column_order(name)
 
     def cache_scale(self, scope: str, part: str, format: str) -> float:
-        return self._source.cache_scale(scope, part, format)
+        return self.source.cache_scale(scope, part, format)
 
     def read_rows(self, weight: Weight, first: int, count: int) -> NDArray[Any]:
-        rows, run = self._source.read_rows(weight, first, count), slice(first, first + count)
+        rows, run = self.source.read_rows(weight, first, count), slice(first, first + count)
         if not self.changes(weight.name):
             return rows
         rows = rows.astype(np.float32, copy=False)

@@ -21,10 +21,12 @@ from headrace.weights.gguf import locate
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults
 from headrace.weights.gguf.container import Contents, architecture_in, read_contents
+from headrace.weights.gguf.draft_head import head_tensors
 from headrace.weights.gguf.layout import original_tensors
 from headrace.weights.identity import Digests, digest_of_fields
 from headrace.weights.quantized.scheme import Scheme, read_scheme
 from headrace.weights.stored import StoredFile
+from headrace.weights.tensor import Tensors
 
 _PREVIEW_BYTES = 4096
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -119,6 +121,11 @@ class GgufFiles:
         """Of the multi-token prediction head that is published beside the model, if there is one."""
         head = self._located.mtp_head()
         return self._read(head) if head else None
+
+    def head_tensors(self, names: Mapping[str, str]) -> Tensors:
+        """Of that head, or of one in the model's own file. `names` are a `DraftHead`'s."""
+        read = partial(head_tensors, architecture=self._architecture, config=self.config(), names=names)
+        return read(self._contents) or (read(beside) if (beside := self.mtp_contents()) else {})
 
     def _read(self, located: locate.Located) -> Contents:
         contents = read_contents(located.paths())

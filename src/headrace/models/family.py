@@ -6,6 +6,7 @@ from typing import Protocol
 
 from headrace.models.blocks import Trunk
 from headrace.models.config import Fields
+from headrace.models.draft_head import DraftHead
 from headrace.program.builder import Builder
 from headrace.program.ops import CacheNumber
 from headrace.text.vocabulary_files import BareVocabulary
@@ -53,6 +54,7 @@ class Family:
     gguf: tuple[Architecture, ...] = ()
     tensorrt: Variant | None = None
     vocabulary: BareVocabulary | None = None
+    draft_head: DraftHead | None = None
 
     plain_chat: PlainChat | None = None
     reranker: Reranker | None = None

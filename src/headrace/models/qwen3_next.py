@@ -9,6 +9,7 @@ import numpy as np
 from headrace.core.weight import Axis
 from headrace.models.blocks import interleaved_rows, linear, linear_rows
 from headrace.models.config import MAX_HEAD_DIM, MAX_HEADS
+from headrace.models.draft_head import ONE_LAYER_HEAD
 from headrace.models.family import Family
 from headrace.models.qwen2 import CHATML
 from headrace.models.qwen3 import Qwen3
@@ -206,7 +207,11 @@ _GGUF = Architecture("qwen35", "qwen3_5", config=gguf_config, tensor_names=GGUF_
 _GGUF_MOE = replace(_GGUF, name="qwen35moe", model_type="qwen3_5_moe", fields=EXPERT_FIELDS)
 _GGUF_NEXT = replace(_GGUF_MOE, name="qwen3next", config=_config_of_next, restore=_restore_next)
 FAMILIES = [
-    Family(model_types=("qwen3_next",), network=Qwen3Next, gguf=(_GGUF_NEXT,), plain_chat=CHATML),
-    Family(model_types=("qwen3_5",), network=Qwen35, gguf=(_GGUF,), plain_chat=CHATML),
-    Family(model_types=("qwen3_5_moe",), network=Qwen35Moe, gguf=(_GGUF_MOE,), plain_chat=CHATML),
+    Family(
+        model_types=("qwen3_next",), network=Qwen3Next, gguf=(_GGUF_NEXT,), draft_head=ONE_LAYER_HEAD, plain_chat=CHATML
+    ),
+    Family(model_types=("qwen3_5",), network=Qwen35, gguf=(_GGUF,), draft_head=ONE_LAYER_HEAD, plain_chat=CHATML),
+    Family(
+        model_types=("qwen3_5_moe",), network=Qwen35Moe, gguf=(_GGUF_MOE,), draft_head=ONE_LAYER_HEAD, plain_chat=CHATML
+    ),
 ]

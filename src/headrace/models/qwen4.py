@@ -9,6 +9,7 @@ from headrace.models.family import Family
 from headrace.models.qwen2 import CHATML
 from headrace.models.qwen3_next import Qwen35
 from headrace.models.qwen4_gguf import GGUF
+from headrace.models.qwen4_head import HEAD
 from headrace.models.qwen_moe import Sparse
 from headrace.models.rope import Rotary, read_rotary
 from headrace.program.builder import Builder
@@ -153,11 +154,12 @@ class Qwen4Moe(Sparse, Qwen4):
 
 
 FAMILIES = [
-    Family(model_types=("qwen4",), network=Qwen4, plain_chat=CHATML),
+    Family(model_types=("qwen4",), network=Qwen4, draft_head=HEAD, plain_chat=CHATML),
     Family(
         model_types=("qwen4_moe", "qwen4_exp"),
         network=Qwen4Moe,
         gguf=(GGUF,),
+        draft_head=HEAD,
         plain_chat=CHATML,
         prompt_embeds_refusal="This model may look up n-grams of its token ids",
     ),

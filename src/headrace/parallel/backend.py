@@ -62,14 +62,22 @@ class SplitBackend:
         return finish
 
     def begin_step(self, batch: Batch) -> Callable[[], list[Result]]:
-        collect = self._begin([call("step", batch)] * self._layout.num_ranks)
+        layout, size = self._layout, self._layout.tensor_size
+        calls = [call("step", replace(batch, returns_hidden=False))] * layout.num_ranks
+        # A stage's tensor ranks all have the same hidden rows, so only the first of them sends any.
+        senders = range(0, layout.stage_size, size) if batch.returns_hidden else ()
+        for index in senders:
+            calls[index - layout.stage_size] = call("step", batch)
+        collect = self._begin(calls)
 
         def finish() -> list[Result]:
-            answers, size = collect()[-self._layout.stage_size :], self._layout.tensor_size
+            answers = collect()[-layout.stage_size :]
+            hidden = [answers[index].pop() for index in senders]
             turns = (
                 turn for first in range(0, len(answers), size) for turn in zip_longest(*answers[first : first + size])
             )
-            return [result for turn in turns for result in turn if result is not None]
+            results = [result for turn in turns for result in turn if result is not None]
+            return [*results, np.concatenate(hidden)] if hidden else results
 
         return finish
 

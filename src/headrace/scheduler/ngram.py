@@ -36,8 +36,6 @@ class _History:
 class NgramDrafter:
     """It scores its guesses whether or not they were run, so it notices a passage being copied at no cost."""
 
-    cost = 0.0
-
     def __init__(self, max_tokens: int, shortest_match: int, longest_match: int, recent: RecentText | None) -> None:
         self._max_tokens, self._lengths = max_tokens, range(shortest_match, longest_match + 1)
         self._recent = recent
@@ -58,6 +56,9 @@ class NgramDrafter:
             match_length = min(match_length, len(tokens) - sequence.num_prompt_tokens + 1)
         history.match_length, history.guess = match_length, guess
         return [history.chances[history.bucket(index)] for index in range(len(guess))]
+
+    def cost(self, sequence: TokenSequence) -> float:
+        return 0.0
 
     def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         return [self._histories[sequence].guess[:length] for sequence, length in zip(sequences, lengths, strict=True)]

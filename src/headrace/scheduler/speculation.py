@@ -5,7 +5,10 @@ A draft is accepted only if it equals the token that is sampled there, so nothin
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.scheduler.cost import StepCost, Work
 from headrace.scheduler.room import streams_seconds
@@ -16,10 +19,11 @@ _LEAST_CHANCE = 0.2  # of a draft that is worth weighing
 
 
 class Drafter(Protocol):
-    cost: float  # of one more token for every sequence, as a share of a step of one row
-
     def chances(self, sequence: TokenSequence) -> list[float]:
         """For each token that it could draft, the chance that it is right if those before it are."""
+
+    def cost(self, sequence: TokenSequence) -> float:
+        """Of each of those tokens, as a share of a step of one row. The sequences of a step pay it together."""
 
     def draft(self, sequences: Sequence[TokenSequence], lengths: Sequence[int]) -> list[list[int]]:
         """At most that many tokens for each. The target's cache has room for them."""
@@ -34,12 +38,30 @@ class Drafter(Protocol):
         """All that it has remembered."""
 
 
+@runtime_checkable
+class StateReader(Protocol):
+    """A drafter that needs the model's hidden states."""
+
+    def wants(self, sequence: TokenSequence, end: int) -> bool:
+        """Those of a chunk that ends there."""
+
+    def read(self, sequence: TokenSequence, start: int, states: NDArray[np.float32]) -> None:
+        """A row for each position from `start` on. The sequence has the token after each."""
+
+
 class Speculator:
     def __init__(
-        self, drafter: Drafter, cost: StepCost, *, max_sequences: int | None = None, feeds_twice: bool = False
+        self,
+        drafter: Drafter,
+        cost: StepCost,
+        *,
+        max_sequences: int | None = None,
+        feeds_twice: bool = False,
+        reader: StateReader | None = None,
     ) -> None:
         """A recurrent model `feeds_twice`: its next step reads the accepted drafts again."""
         self.drafter = drafter
+        self.reader = reader
         self._cost = cost
         self._max_sequences = max_sequences
         self._feeds_twice = feeds_twice
@@ -72,13 +94,14 @@ class Speculator:
         plain_seconds = cost.seconds(work)
         limit = streams_seconds(cost, work, max_seconds) if max_seconds < math.inf else math.inf
         attention = [cost.chunk(len(sequence.token_ids), 1).attention_seconds for sequence in sequences]
-        best_speed, total_gain = _MIN_GAIN / plain_seconds, 0.0
+        best_speed, total_gain, drafting = _MIN_GAIN / plain_seconds, 0.0, 0.0
         for gain, chance, index in sorted(offers, reverse=True)[:num_rows]:
             rows = 1 + chance * self._feeds_twice
             work = work.plus(Work(rows, 1, rows * attention[index]))
             lengths[index] += 1
             total_gain += gain
-            seconds = cost.seconds(work) + max(lengths) * self.drafter.cost * plain_seconds
+            drafting = max(drafting, lengths[index] * self.drafter.cost(sequences[index]))
+            seconds = cost.seconds(work) + drafting * plain_seconds
             if seconds > limit:
                 break
             if (speed := math.exp(total_gain / len(streams)) / seconds) > best_speed:

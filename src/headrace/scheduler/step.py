@@ -7,7 +7,7 @@ from headrace.core.batch import Batch, Chunk, Readout
 from headrace.core.request import Update
 from headrace.scheduler.cache.manager import CacheManager
 from headrace.scheduler.sequence import TokenSequence
-from headrace.scheduler.speculation import Speculator
+from headrace.scheduler.speculation import Speculator, StateReader
 
 
 @dataclass(slots=True)
@@ -27,6 +27,7 @@ class ScheduledStep:
         self._entries: list[_Entry] = []
         self._chunks: list[Chunk] = []  # the batch's
         self._unsampled: list[tuple[_Entry, int, Readout]] = []  # rows for logits processors, with their indices
+        self._reader: StateReader | None = None  # if the batch returns hidden states
         self.num_chunks = 0
         self.num_rows = 0  # without drafts
         self._has_prompts = False
@@ -83,6 +84,9 @@ class ScheduledStep:
                 self._unsampled.append((entry, len(batch.readouts) - 1, readouts[-1]))
             num_rows += len(chunk.token_ids)
         self._chunks = batch.chunks
+        if self._speculator and (reader := self._speculator.reader):
+            batch.returns_hidden = any(reader.wants(entry.sequence, entry.end) for entry in self._entries)
+            self._reader = reader if batch.returns_hidden else None
         return batch
 
     def pending_samples(self) -> dict[TokenSequence, int] | None:
@@ -107,7 +111,7 @@ class ScheduledStep:
             if entry.epoch == entry.sequence.epoch:
                 results[index] = entry.sequence.sample_processed(results[index], readout)
         self._cache.finish(self._chunks)
-        updates, first = [], 0
+        updates, first, first_row = [], 0, 0
         for entry in self._entries:
             sequence, chunk = entry.sequence, entry.chunk
             end = first + entry.num_readouts
@@ -118,11 +122,15 @@ class ScheduledStep:
                 update = sequence.advance(entry.end - chunk.start, results[first:end])
                 if scores:
                     self._cache.scores.keep(sequence, scores)
+                accepted = []
+                if update and entry.drafts is not None:
+                    accepted = self._verify(entry, entry.drafts, update, results[end : end + chunk.num_drafts])
                 if update:
-                    updates.append(update)
-                    if entry.drafts is not None:
-                        updates += self._verify(entry, entry.drafts, update, results[end : end + chunk.num_drafts])
-            first = end + chunk.num_drafts
+                    updates += [update, *accepted]
+                if self._reader:
+                    num_right = entry.end - chunk.start + len(accepted)
+                    self._reader.read(sequence, chunk.start, results[-1][first_row : first_row + num_right])
+            first, first_row = end + chunk.num_drafts, first_row + len(chunk.token_ids)
         return updates
 
     def _verify(self, entry: _Entry, drafts: list[int], first: Update, results: list[Any]) -> list[Update]:

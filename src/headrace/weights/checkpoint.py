@@ -1,5 +1,6 @@
 """A checkpoint's tensors, under the names and in the layouts that the families use."""
 
+import copy
 import re
 from collections.abc import Callable
 from functools import cached_property
@@ -44,8 +45,23 @@ class Checkpoint:
         if len(renamed) < len(tensors):
             raise ModelError(f"{name} holds its language model under two prefixes. Save it again with one.")
         self._cache_scales = take_cache_scales(name, renamed)
-        joined = stack_experts(join_modules(name, renamed, scheme, hidden_size))
-        self.tensors = split_fused_experts(joined, hidden_size, interleaved=naming.interleaves_experts)
+        self._hidden_size = hidden_size
+        self._head_parts = {key: renamed.pop(key) for key in list(renamed) if key.startswith(("mtp.", "model.mtp."))}
+        self.tensors = self._assembled(renamed)
+
+    def head_tensors(self) -> Tensors:
+        """Of a head for multi-token prediction. They are assembled apart, so that a fault in them spares the model."""
+        return {name.removeprefix("model."): tensor for name, tensor in self._assembled(dict(self._head_parts)).items()}
+
+    def with_tensors(self, tensors: Tensors) -> "Checkpoint":
+        """A copy that has these too."""
+        other = copy.copy(self)
+        other.tensors = self.tensors | tensors
+        return other
+
+    def _assembled(self, parts: Tensors) -> Tensors:
+        joined = stack_experts(join_modules(self.name, parts, self.scheme, self._hidden_size))
+        return split_fused_experts(joined, self._hidden_size, interleaved=self.naming.interleaves_experts)
 
     @cached_property
     def identity(self) -> str:

@@ -57,10 +57,14 @@ class CpuBackend:
         self._num_encoded_rows = program.num_encoded_rows
         self._ngrams = NgramReader(program, source)
         self._adapters = AdapterTables(runtime, capacity.num_adapters)
-        weights = [weight for weight in program.weights if weight.is_matrix]
+        shared = beside._vocabulary if isinstance(beside, CpuBackend) and capacity.shares_weights else {}
+        weights = [weight for weight in program.weights if weight.is_matrix and weight not in shared]
         with packing(runtime, source, weights, capacity.weight_cache, on_loaded) as matrices:
-            lowering = Lowering(matrices, source, capacity, self._adapters, on_loaded)
+            lowering = Lowering(shared | matrices, source, capacity, self._adapters, on_loaded)
             plan = lowering.plan(program)
+        self._vocabulary: dict[Weight, _native.Matrix] = {
+            weight: matrix for weight, matrix in matrices.items() if weight.axes[0].name == "vocab"
+        }
         self._hidden_buffer = lowering.buffer_of(program.hidden) if self._is_last else None
         self._executor = _native.Executor(
             runtime, plan, list(capacity.num_blocks.values()), capacity.num_states, capacity.may_screen_head
