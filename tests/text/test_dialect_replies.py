@@ -74,6 +74,7 @@ CASES = {
             call('{"a b": [1.5, true, null, {"k:": ""}, []], "c": "word", "d": "x"}'),
         ),
         (quoted("{n:1"), ONE),
+        ('<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>', ONE),
         (f"<|tool_call>call:f{{s:{Q}ab", call('{"s": "ab'), {"is_cut": True}),
         ("call:f{n:1}", [("content", "call:f{n:1}")]),
     ],

@@ -12,6 +12,7 @@ from support.gguf_files import write_gguf
 from support.scoring import PROSE
 
 from headrace import LLM
+from headrace.text.constraint import GrammarCompiler
 from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
 from headrace.text.split_patterns import SPLITS
 from headrace.text.tokenizer import BYTE_OF
@@ -110,6 +111,12 @@ def test_merges_of_characters_fall_back_to_bytes():
     tokenizer = load(model="gemma4", tokens=tokens, merges=["▁ a", "\n \n"], bos_token_id=1, add_bos_token=False)
     assert tokenizer.encode("a a\n\né") == [1, 2, 4, 6, 7, 8]
     assert b"".join(map(tokenizer.token_bytes, [2, 4, 6, 7, 8])).decode() == "a a\n\né"
+
+
+def test_text_that_a_grammar_forces_has_its_usual_tokens_without_a_leading_space():
+    tokens = ["<unk>", "<s>", "</s>", "<tool_call>", "<0x02>", "▁", "a", "b", "ab"]
+    tokenizer = load(model="llama", tokens=tokens, token_type=[2, 3, 3, 3, 6, 1, 1, 1, 1])
+    assert GrammarCompiler(tokenizer, len(tokens), [2]).vocabulary("ab<tool_call>ab a") == [8, 3, 8, 5, 6]
 
 
 def test_phi_3_s_markers_swallow_the_blanks_after_them():

@@ -6,6 +6,7 @@ from functools import partial
 from headrace.text.call_forms import CallReader
 from headrace.text.call_parser import CallParser
 from headrace.text.dialects.dialect import ChatData, Dialect
+from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.grammar import literal
 from headrace.text.history import joined, with_results_paired
 from headrace.text.messages import Message, without_developer_role
@@ -25,6 +26,7 @@ _NAME_END = re.compile(r"[\s{<]")
 class _Parser(CallParser):
     opening, closing = _OPENING, _CLOSING
     openings = separators = (_OPENING,)
+    other_markers, other_closings = (OPENING,), (CLOSING,)
     may_always_think = True
 
     def sees_own_form(self) -> Scan[str]:
