@@ -16,8 +16,7 @@ from headrace.text.template_files import Templates, checkpoint_templates
 from headrace.text.tokenizer import Tokenizer, library_errors
 from headrace.text.vocabularies import wrap_texts
 from headrace.text.vocabulary_files import BareVocabulary as BareVocabulary
-from headrace.text.vocabulary_files import FindFile as FindFile
-from headrace.text.vocabulary_files import Vocabulary, damaged, read_vocabulary
+from headrace.text.vocabulary_files import FindFile, Vocabulary, damaged, read_vocabulary
 
 _ENDS = ("bos", "eos")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
