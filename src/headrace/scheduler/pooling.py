@@ -1,6 +1,7 @@
 """A request that pools the outputs of its prompt's rows, in place of generating."""
 
 from bisect import bisect_left
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,7 @@ class PoolingSequence(TokenSequence):
 
     def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         first = max(self._num_read, bisect_left(self._positions, start))
-        return [
-            Readout(first_row + at - start, None, returns_row=True)
-            for at in self._positions[first : bisect_left(self._positions, end)]
-        ]
+        return [_row_readout(first_row + at - start) for at in self._positions[first : bisect_left(self._positions, end)]]
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
         """`results` are the rows. They are folded in one by one, so that the chunks cannot change a bit."""
@@ -71,6 +69,12 @@ class PoolingSequence(TokenSequence):
             if mode in self._totals:
                 terms = np.vstack([self._totals[mode], terms])
             self._totals[mode] = _folded(mode, terms)
+
+
+@cache
+def _row_readout(row: int) -> Readout:
+    """All steps share them, and none changes one. Making one for each token took 2% of MiniLM's time."""
+    return Readout(row, None, returns_row=True)
 
 
 def _folded(mode: str, terms: NDArray[np.float64]) -> NDArray[np.float64]:
