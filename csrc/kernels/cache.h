@@ -15,14 +15,16 @@ HEADRACE_INLINE Ints to_float8_bits(Floats x) {
   return magnitude ^ ((as_ints(x) >> 24) & splat_int(0x80));
 }
 
-// Stores value i of n at place(i). An 8-bit number's scale goes to *scale.
-template <class Place>
+// Stores the vector that begins with value i at place(i), its values Step apart. An 8-bit number's scale goes to
+// *scale.
+template <int Step, class Place>
 inline void store_rounded(CacheFormat format, const float* x, int n, uint8_t* to, float* scale, Place place) {
   const auto put = [&]<class T>(T* values, auto round_vector) {
     for_each_vector(n, [&](int first, int count) {
-      T rounded[kLanes];
+      T rounded[kLanes], *start = values + place(first);
+      if (Step == 1 && count == kLanes) return round_vector(start, load(x + first));
       round_vector(rounded, load_first(x + first, count));
-      for (int i = 0; i < count; ++i) values[place(first + i)] = rounded[i];
+      for (int i = 0; i < count; ++i) start[i * Step] = rounded[i];
     });
   };
   const auto plainly = [](auto* rounded, Floats v) { store(rounded, v); };
@@ -44,11 +46,12 @@ inline void store_rounded(CacheFormat format, const float* x, int n, uint8_t* to
 
 inline void store_key_value(HeadShape head, const float* key, const float* value, uint8_t* block, int slot) {
   const HeadLayout layout = layout_of(head);
-  store_rounded(head.keys, key, head.head_dim, block, reinterpret_cast<float*>(block + layout.key_scales) + slot,
-                [&](unsigned dim) { return dim * kBlockTokens + slot; });
-  store_rounded(head.values, value, head.head_dim, block + layout.values,
-                reinterpret_cast<float*>(block + layout.value_scales) + slot,
-                [&](unsigned dim) { return (dim / kLanes * kBlockTokens + slot) * kLanes + dim % kLanes; });
+  store_rounded<kBlockTokens>(head.keys, key, head.head_dim, block,
+                              reinterpret_cast<float*>(block + layout.key_scales) + slot,
+                              [&](unsigned dim) { return dim * kBlockTokens + slot; });
+  store_rounded<1>(head.values, value, head.head_dim, block + layout.values,
+                   reinterpret_cast<float*>(block + layout.value_scales) + slot,
+                   [&](unsigned dim) { return (dim / kLanes * kBlockTokens + slot) * kLanes; });
 }
 
 // `count` vectors as float32. Those of 8 bits are multiplied by scale(index).

@@ -9,43 +9,69 @@ namespace headrace::HEADRACE_ISA {
 template <int Distance>
 HEADRACE_INLINE Floats butterfly(Floats x) {
   const Ints negate = (load_ints(kLaneIndices) & splat_int(Distance)) << (31 - __builtin_ctz(Distance));
-  return exchange<Distance>(x) + as_floats(as_ints(x) ^ negate);
+  return fma(x, as_floats(as_ints(splat(1)) ^ negate), exchange<Distance>(x));
 }
 HEADRACE_INLINE Floats rotate_across_lanes(Floats x) {
   return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x))));
 }
 
+// Up to four groups, which share their reductions and their division: each has a quarter of the lanes. On Zen 5, four
+// at a time are 1.2 to 1.7 times as fast as one.
+template <int Count>
+HEADRACE_INLINE void quantize_groups(const float* x, int n, bool rotated, ActivationGroup* out) {
+  Floats low[Count], high[Count], magnitudes[4] = {}, sums[4] = {};
+  HEADRACE_UNROLL for (int g = 0; g < Count; ++g) {
+    const int i = g * kGroupSize;
+    low[g] = load_first(x + i, n - i);
+    high[g] = n - i > kLanes ? load_first(x + i + kLanes, n - i - kLanes) : splat(0);
+    if (rotated) {
+      const Floats a = rotate_across_lanes(low[g]), b = rotate_across_lanes(high[g]);
+      low[g] = a + b;
+      high[g] = a - b;
+    }
+    magnitudes[g] = larger_magnitude(abs(low[g]), abs(high[g]));
+  }
+  const Floats peaks = reduce_four(magnitudes, [](Floats a, Floats b) { return larger_magnitude(a, b); });
+  const Floats scale = peaks * splat(rotated ? 1.0f / (127 * kGroupSize) : 1.0f / 127);
+  float inverses[kLanes], scales[kLanes], offsets[kLanes];
+  store(inverses, select(splat(1e-30f) < peaks, splat(127) / peaks, splat(0)));
+  store(scales, scale);
+  HEADRACE_UNROLL for (int g = 0; g < Count; ++g) {
+    const Floats inverse = splat(inverses[4 * g]);
+    const Ints low_levels = round_to_ints(low[g] * inverse), high_levels = round_to_ints(high[g] * inverse);
+    store_bytes(out[g].values, low_levels, high_levels);
+    // Both halves are summed at once, the second in the lanes' upper 16 bits.
+    sums[g] = as_floats(splat_int(0) - low_levels - (high_levels << 16));
+  }
+
+  const auto add_ints = [](Floats p, Floats q) { return as_floats(as_ints(p) + as_ints(q)); };
+  const Floats quarters = reduce_to_quarters(sums, add_ints);
+  // A quarter's first lane now sums the values at 0, 1, 4, 5, ..., and its third lane those at 2, 3, 6, 7, ...
+  const Ints both = as_ints(add_ints(quarters, exchange<1>(quarters)));
+  const Ints first = both & splat_int(0xffff), second = (both + splat_int(0x8000)) >> 16;
+  const Ints whole = (first + second) & splat_int(0xffff);
+  const auto third_lanes = [](Ints v) { return as_ints(exchange<2>(as_floats(v))); };
+  uint32_t pairs[3][kLanes];
+  store(pairs[0], whole ^ (third_lanes(whole) << 16));
+  store(pairs[1], first ^ (third_lanes(first) << 16));
+  store(pairs[2], second ^ (third_lanes(second) << 16));
+  const Ints total = ((whole + third_lanes(whole) + splat_int(0x8000)) & splat_int(0xffff)) - splat_int(0x8000);
+  store(offsets, to_floats(total << 3) * scale);
+  HEADRACE_UNROLL for (int g = 0; g < Count; ++g) {
+    out[g].scale = scales[4 * g];
+    out[g].offset = offsets[4 * g];
+    for (int i = 0; i < 3; ++i) out[g].negated_sums[i] = pairs[i][4 * g];
+  }
+}
+
 inline void quantize(const float* x, int n, Rounding rounding, ActivationGroup* out) {
   const bool rotated = rounding == Rounding::rotated;
-  for (int i = 0; i < n; i += kGroupSize, ++out) {
-    Floats low = load_first(x + i, n - i),
-           high = n - i > kLanes ? load_first(x + i + kLanes, n - i - kLanes) : splat(0);
-    if (rotated) {
-      const Floats a = rotate_across_lanes(low), b = rotate_across_lanes(high);
-      low = a + b;
-      high = a - b;
-    }
-    const float peak = first_lane(reduce(larger_magnitude(abs(low), abs(high)), larger_magnitude));
-    const Floats inverse = splat(peak > 1e-30f ? 127.0f / peak : 0.0f);
-    const Ints low_levels = round_to_ints(low * inverse), high_levels = round_to_ints(high * inverse);
-    store_bytes(out->values, low_levels, high_levels);
-    out->scale = peak * (rotated ? 1.0f / (127 * kGroupSize) : 1.0f / 127);
-
-    // Both halves are summed at once, the second in the lanes' upper 16 bits.
-    const auto add_ints = [](Floats p, Floats q) { return as_floats(as_ints(p) + as_ints(q)); };
-    Floats sums = as_floats(splat_int(0) - low_levels - (high_levels << 16));
-    sums = add_ints(sums, exchange<8>(sums));
-    sums = add_ints(sums, exchange<4>(sums));
-    sums = add_ints(sums, exchange<1>(sums));
-    const auto even = __builtin_bit_cast(int32_t, first_lane(sums));
-    const auto odd = __builtin_bit_cast(int32_t, first_lane(exchange<2>(sums)));
-    const int first[2] = {int16_t(even), int16_t(odd)}, second[2] = {(even - first[0]) >> 16, (odd - first[1]) >> 16};
-    const auto pair = [](uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; };
-    out->negated_sums[0] = pair(first[0] + second[0], first[1] + second[1]);
-    out->negated_sums[1] = pair(first[0], first[1]);
-    out->negated_sums[2] = pair(second[0], second[1]);
-    out->offset = float(8 * (first[0] + first[1] + second[0] + second[1])) * out->scale;
-  }
+  int i = 0;
+  for (; i + 4 * kGroupSize <= n; i += 4 * kGroupSize)
+    quantize_groups<4>(x + i, 4 * kGroupSize, rotated, out + i / kGroupSize);
+  for (; i + 2 * kGroupSize <= n; i += 2 * kGroupSize)
+    quantize_groups<2>(x + i, 2 * kGroupSize, rotated, out + i / kGroupSize);
+  for (; i < n; i += kGroupSize) quantize_groups<1>(x + i, n - i, rotated, out + i / kGroupSize);
 }
 
 inline float sum(const float* x, int n) {

@@ -52,6 +52,25 @@ HEADRACE_INLINE Floats reduce(Floats x, Combine combine) {
   x = combine(x, exchange<2>(x));
   return combine(x, exchange<1>(x));
 }
+// One step of `reduce` for two vectors at once: a's in the lanes whose index lacks the bit Distance, and b's in the
+// rest.
+template <int Distance, class Combine>
+HEADRACE_INLINE Floats reduce_step(Floats a, Floats b, Combine combine) {
+  const Mask is_second = splat(0) < to_floats(load_ints(kLaneIndices) & splat_int(Distance));
+  return combine(select(is_second, b, a), exchange<Distance>(select(is_second, a, b)));
+}
+// The first two steps of `reduce` for four vectors, which leave four lanes of each, in order.
+template <class Combine>
+HEADRACE_INLINE Floats reduce_to_quarters(const Floats (&x)[4], Combine combine) {
+  return reduce_step<4>(reduce_step<8>(x[0], x[2], combine), reduce_step<8>(x[1], x[3], combine), combine);
+}
+// Lanes 4 * i to 4 * i + 3 have what `reduce` gives for x[i].
+template <class Combine>
+HEADRACE_INLINE Floats reduce_four(const Floats (&x)[4], Combine combine) {
+  Floats quarters = reduce_to_quarters(x, combine);
+  quarters = combine(quarters, exchange<2>(quarters));
+  return combine(quarters, exchange<1>(quarters));
+}
 HEADRACE_INLINE float sum_lanes(Floats x) {
   return first_lane(reduce(x, [](Floats a, Floats b) { return a + b; }));
 }

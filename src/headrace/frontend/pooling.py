@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from headrace.core.checks import Checker
+from headrace.core.collector import collector_paused
 from headrace.core.errors import RequestError
 from headrace.core.indexed import map_indexed
 from headrace.core.pooler_config import token_type
@@ -54,6 +55,7 @@ class PoolingBatch(Generic[Output]):
     def converted(self, convert: Callable[[Output], Other]) -> "PoolingBatch[Other]":
         return PoolingBatch(self._groups, lambda *rows: convert(self._finish(*rows)))
 
+    @collector_paused()
     def results(self) -> list[PoolingRequestOutput[Output]]:
         return [
             PoolingRequestOutput(
@@ -151,7 +153,7 @@ class Pooler:
         if self._width > 2:
             raise RequestError(f"This model cannot score, since it has {self._width} labels: it can classify.")
         self._check_dimensions(self._width)
-        with self._offering_truncation():
+        with self._offering_truncation(), collector_paused():
             readings = self._reader.read_pairs(list(zip(queries * repeats, documents, strict=True)), instruction)
             groups = map_indexed(lambda reading: [self._generation(reading)], readings, "Document")
         return PoolingBatch(groups, self._score)
@@ -173,7 +175,7 @@ class Pooler:
 
     def _start(self, prompts: Sequence[Any], *, every_row: bool = False) -> list[list[Generation]]:
         self._check_dimensions(self._row_width if every_row else self._width)
-        with self._offering_truncation():
+        with self._offering_truncation(), collector_paused():
             return map_indexed(lambda reading: [self._generation(reading, every_row)], self._reader.read(prompts))
 
     def _start_apart(self, queries: list[str], documents: list[str], repeats: int) -> list[tuple[Generation, ...]]:
