@@ -219,7 +219,8 @@ def test_what_clients_send_to_rerank(encoder):
             return [one["relevance_score"] for one in sorted(results, key=lambda one: one["index"])]
 
         assert "Document 1: " in server.http.post("/v1/rerank", json={"query": "q", "documents": documents}).text
-        assert ranked(max_tokens_per_doc=4000) == scores(llm, documents, "q r s", truncate_prompt_tokens=-1)
+        cut = scores(llm, documents, "q r s", truncate_prompt_tokens=-1)
+        assert ranked(max_tokens_per_doc=4000) == ranked(truncation=True) == ranked(truncate=True) == cut
         assert ranked(max_tokens_per_doc=2, max_tokens_per_query=1) == scores(llm, ["a b", "e e"], "q")
 
 

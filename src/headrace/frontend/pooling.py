@@ -199,7 +199,7 @@ class Pooler:
         try:
             yield
         except PromptTooLong as error:
-            error.args = (f"{error} With truncate_prompt_tokens=-1, it is cut to fit.",)
+            error.args = (f"{error} To have it cut, set truncate_prompt_tokens=-1 in the request or in pooler_config.",)
             raise
 
     def _check_dimensions(self, width: int) -> None:

@@ -44,6 +44,7 @@ class PoolingBody(ScheduledBody):
     normalize: bool | None = None
     prompt_name: str | None = None
     use_activation: bool | None = None
+    truncate: bool = pydantic.Field(False, validation_alias=pydantic.AliasChoices("truncate", "truncation"))
     truncate_prompt_tokens: Truncation = None
     truncation_side: Literal["left", "right"] | None = None
 
@@ -62,7 +63,7 @@ class PoolingBody(ScheduledBody):
 
     @property
     def _implies_truncation(self) -> bool:
-        return False
+        return self.truncate
 
 
 class InputBody(PoolingBody):
@@ -96,8 +97,8 @@ class PairsBody(PoolingBody):
 
     @property
     def _implies_truncation(self) -> bool:
-        """Cohere's clients ask for documents to be cut at thousands of tokens, which is more than most models read."""
-        return self.max_tokens_per_doc > 0
+        """Clients of Cohere's API ask for a cut at thousands of tokens, which is more than most models read."""
+        return self.truncate or self.max_tokens_per_doc > 0
 
 
 class ScoreBody(PairsBody):
