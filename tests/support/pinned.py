@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace import LLM, LoRARequest, PoolingParams, SamplingParams
-from support import seeded, seeded_qwen4
+from support import seeded, seeded_encoders, seeded_qwen4
 
 LONG = seeded.token_ids("long", 150)  # more than one span of attention, which is 128 keys
 SHORT = seeded.token_ids("short", 37)
@@ -156,6 +156,14 @@ def rope(kind, **settings):
     return {"rope_scaling": {"rope_type": kind, **settings}}
 
 
+def encoder(folder, model_type, head=None, **options):
+    with load(seeded_encoders.write_encoder(folder, model_type, head), **options) as llm:
+        if not head:
+            return embedding(llm)
+        results = llm.score("Which wheel?", ["A water wheel. " * 10, "None"], use_tqdm=False)
+        return [_digest([result.outputs.score]) for result in results]
+
+
 def case(function, *arguments, **keywords):
     return lambda folder: function(folder, *arguments, **keywords)
 
@@ -283,6 +291,15 @@ CASES = {
             "score.2.bias": (1,),
         },
     ),
+    # Encoders.
+    "bert": case(encoder, "bert"),
+    "bert-int8": case(encoder, "bert", quantization="int8"),
+    "bert-pairs": case(encoder, "bert", ("pooler.dense", "classifier")),
+    "roberta": case(encoder, "roberta"),
+    "xlm-roberta-pairs-int4": case(
+        encoder, "xlm-roberta", ("classifier.dense", "classifier.out_proj"), quantization="int4"
+    ),
+    "distilbert-pairs": case(encoder, "distilbert", ("pre_classifier", "classifier")),
     # Adapters.
     "lora": case(lora),
     "lora-int8": case(lora, quantization="int8"),

@@ -34,7 +34,9 @@ class PoolingSequence(TokenSequence):
 
     def readouts(self, start: int, end: int, first_row: int) -> list[Readout]:
         first = max(self._num_read, bisect_left(self._positions, start))
-        return [_row_readout(first_row + at - start) for at in self._positions[first : bisect_left(self._positions, end)]]
+        return [
+            _row_readout(first_row + at - start) for at in self._positions[first : bisect_left(self._positions, end)]
+        ]
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
         """`results` are the rows. They are folded in one by one, so that the chunks cannot change a bit."""
