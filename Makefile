@@ -14,7 +14,7 @@ SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native/test_boundary.py 
 	'tests/parallel/test_parallel.py::test_each_family_and_layout[qwen3-moe-gguf-t2 e c2]' \
 	-k 'not (real_weights or follow_the_distribution or crowd and not 3-64 or others_and_split and not moe-int4)'
 
-.PHONY: run check fast-tests test sanitized-build sanitize lint format bench dist
+.PHONY: run check fast-tests test recipes sanitized-build sanitize lint format bench dist
 
 run: .venv/.built
 	$(BIN)/headrace generate HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8 --chat --temperature 0 \
@@ -30,6 +30,10 @@ fast-tests: .venv/.built .venv/.with-test
 
 test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The recipes of docs/recipes.md with the libraries themselves, which `test` leaves out.
+recipes: .venv/.built .venv/.with-test .venv/.with-recipes
+	$(BIN)/pytest tests/test_recipes.py
 
 # Linux and GCC only.
 sanitized-build: .venv/.built

@@ -28,6 +28,7 @@ from headrace.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))}
+RECIPES = "recipes.md"  # test_recipes.py runs these, which need real weights
 OTHER_PROGRAMS = ("docker", "export", "lm_eval", "make", "pip", "python", "ray")
 ELSEWHERE = re.compile("cuda|--ray-address|mychip")  # these need a GPU, a cluster or a chip, so are only parsed
 
@@ -77,7 +78,7 @@ def start_server(words, port, stack, **process):
     wait_for(is_up)
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page))])
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if any(examples(page)) and name != RECIPES])
 def test_the_examples_run(folder, name):
     process = {"cwd": folder, "env": os.environ | {"HF_HUB_OFFLINE": "1"}, "stdin": subprocess.DEVNULL}
     port = None

@@ -192,10 +192,15 @@ def test_labels_as_people_type_them(given):
     assert BatchOptions(labels=given).labels == ["a b", "c"]
 
 
+def test_a_space_goes_between_a_raw_prompt_and_its_labels(opened):
+    with opened("a.json", json.dumps(["Answer:", "Answer:\n", "答案"]), labels=["a,b"]) as batch:
+        assert [batch.request(line)["body"]["labels"][0] for line in batch.lines()] == [" a", "a", "a"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"labels": ["a,,b"]}, "an empty label"),
+        ({"labels": ["a,,b"]}, "not empty or blank"),
         ({"labels": ["a", "b", "a"]}, "'a' more than once"),
         ({"labels": ["a"]}, "at least two"),
         ({"labels": ["a,b"], "schema": "{}"}, "Give one of them"),

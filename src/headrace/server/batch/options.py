@@ -3,13 +3,12 @@
 import io
 import json
 import os
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from headrace.core.checks import Checker, show
-from headrace.core.errors import OptionError
+from headrace.core.errors import OptionError, RequestError
 from headrace.core.log import logger
 from headrace.core.options import option
 from headrace.core.text_files import parse_json, read_text, without_code_fence
@@ -70,6 +69,8 @@ class BatchOptions:
 
 def _listed_labels(given: list[str]) -> list[str]:
     """One label alone would always win, so a single value is a list: in JSON, or with commas."""
+    from headrace.frontend.labels import checked_labels
+
     labels: Any = given
     if len(given) == 1 and given[0].lstrip().startswith("["):
         labels = parse_json(given[0], "--labels", OptionError)
@@ -79,11 +80,10 @@ def _listed_labels(given: list[str]) -> list[str]:
         labels = [label.removesuffix(",") for label in given]
     if len(labels) < 2:
         raise OptionError(f"--labels has only {show(labels)}. Give at least two, as in --labels yes,no.")
-    if not all(_check.text("each of --labels", label).strip() for label in labels):
-        raise OptionError(f"--labels has an empty label: {show(labels)}. Remove it.")
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        raise OptionError(f"--labels has {show(repeated[0])} more than once. Give each label once.")
-    return list(labels)
+    try:
+        return checked_labels(labels)
+    except RequestError as error:
+        raise OptionError(f"--labels cannot be used: {error}") from None
 
 
 def _read_schema(given: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Makes a request of a prompt from a user's file, with the system message, schema or labels of the flags."""
 
+import unicodedata
 from typing import Any
 
 from headrace.core.checks import show
@@ -24,8 +25,9 @@ def request_for(prompt: Any, options: BatchOptions, defaults: Json, pooling_url:
     if messages and options.system_message is not None:
         messages = [{"role": "system", "content": options.system_message}, *messages]
     if options.labels:
-        given = {"messages": messages} if messages else {"input": prompt}
-        return {"url": "/classify", "body": given | {"labels": options.labels}}
+        if messages:
+            return {"url": "/classify", "body": {"messages": messages, "labels": options.labels}}
+        return {"url": "/classify", "body": {"input": prompt, "labels": _as_next_words(options.labels, prompt)}}
     body: Json = {}
     if options.json_schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": options.json_schema}}
@@ -35,6 +37,18 @@ def request_for(prompt: Any, options: BatchOptions, defaults: Json, pooling_url:
         return {"url": pooling_url, "body": {"input": prompt}}
     body["max_tokens"] = defaults.get("max_tokens", _RAW_MAX_TOKENS)
     return {"url": "/v1/completions", "body": body | {"prompt": prompt}}
+
+
+def _as_next_words(labels: list[str], prompt: str) -> list[str]:
+    """The route joins a label to the text as it is, and a flag's labels seldom bring the space between them."""
+    if prompt[-1].isspace() or any(label[0].isspace() for label in labels) or _is_wide(prompt[-1]):
+        return labels
+    return [f" {label}" for label in labels]
+
+
+def _is_wide(character: str) -> bool:
+    """As in Chinese and Japanese, which are written without spaces."""
+    return unicodedata.east_asian_width(character) in ("W", "F")
 
 
 def _are_messages(prompt: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.core.checks import show
 from headrace.core.log import logger
 from headrace.server.batch.input_file import BatchFile
 from headrace.server.batch.records import folded
@@ -73,23 +74,24 @@ class OutputFormat:
     def _result_names(self) -> dict[str, str]:
         """Each result's column. The input keeps its own names, such as `label` for the right answers."""
         batch, options = self._batch, self._batch.options
-        if options.labels:
+        thoughts = [] if self._separator else ["reasoning"]
+        if batch.kind == "requests":
+            fields = ["custom_id", "output", "finish_reason", *thoughts]
+        elif options.labels:
             fields = ["label", *([f"probs.{label}" for label in options.labels] if self._separator else ["probs"])]
         elif batch.pooling_url:
             fields = ["label", "probs"] if batch.pooling_url == "/classify" else ["output"]
         else:
             keys = (options.json_schema or {}).get("properties")
             parts = [f"output.{key}" for key in keys] if self._separator and isinstance(keys, dict) else []
-            fields = ["output", *parts, "finish_reason", *([] if self._separator else ["reasoning"])]
-        if batch.kind == "requests":
-            fields = ["custom_id", "output", "finish_reason", *([] if self._separator else ["reasoning"])]
+            fields = ["output", *parts, "finish_reason", *thoughts]
         taken, names = set(map(folded, batch.columns)), {}
         for field in [*fields, "error"]:
             names[field] = field
             while folded(names[field]) in taken:
                 names[field] = f"model_{names[field]}"
             if names[field] != field:
-                logger.info("The input has a column %s, so the output's is %s.", field, names[field])
+                logger.info("The input has a column %s, so the output's is %s.", show(field), show(names[field]))
         return names
 
     def _results(self, row: Json) -> list[Json]:
@@ -105,14 +107,16 @@ class OutputFormat:
         (entry,) = body["data"]
         if "probs" not in entry:
             return [empty | {"output": entry.get("embedding", entry.get("data"))}]
-        probs = dict(zip(options.labels, entry["probs"], strict=True)) if options.labels else entry["probs"]
-        return [empty | {"label": entry["label"], "probs": probs}]
+        if not options.labels:
+            return [empty | {"label": entry["label"], "probs": entry["probs"]}]
+        probs = dict(zip(options.labels, entry["probs"], strict=True))
+        return [empty | {"label": max(probs, key=probs.__getitem__), "probs": probs}]
 
     def _completion(self, choice: Json) -> Json:
         message = choice.get("message") or {"content": choice["text"]}
         output = message.get("tool_calls") or message["content"]
         if self._batch.options.schema is not None and choice["finish_reason"] == "stop":
-            with contextlib.suppress(ValueError, TypeError):
+            with contextlib.suppress(msgspec.DecodeError, TypeError):
                 output = msgspec.json.decode(output)
         reasoning = {"reasoning": message["reasoning"]} if message.get("reasoning") else {}
         return {"output": output, "finish_reason": choice["finish_reason"], **reasoning}
