@@ -38,6 +38,7 @@ FAMILIES = [
     Family(
         model_types=("llama",),
         network=Llama,
+        wrappers=("idefics3", "smolvlm", "llava", "llava_next"),
         gguf=(_GGUF,),
         tensorrt=Variant(class_prefix="llama", fields=DECODER_FIELDS | {"attn_bias": "attention_bias"}),
     )

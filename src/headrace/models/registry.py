@@ -30,7 +30,16 @@ TENSORRT_VARIANTS = {family.model_types[0]: family.tensorrt for family in _DECLA
 BARE_VOCABULARIES = [family.vocabulary for family in _DECLARED if family.vocabulary]
 DEFAULT_RERANKER = RERANKER  # for a model that is told to classify, if its family has none
 _WRAPPERS = {wrapper: family.model_types[0] for family in _DECLARED for wrapper in family.wrappers}
-_OTHER_PARTS = ("visual.*", "vision_tower.*", "audio_tower.*", "multi_modal_projector.*", "image_newline", "mtp.*")
+_OTHER_PARTS = (
+    "visual.*",
+    "vision_tower.*",
+    "vision_model.*",
+    "connector.*",
+    "audio_tower.*",
+    "multi_modal_projector.*",
+    "image_newline",
+    "mtp.*",
+)
 # By the end of a class name under `architectures`, the longest first.
 _HEADS: dict[str, Head] = {
     "ForSequenceClassification": "classify",

@@ -19,7 +19,7 @@ from headrace.weights.quantized.modules import join_modules
 from headrace.weights.quantized.scheme import Scheme
 from headrace.weights.tensor import NUMBER_TYPES, Order, Tensors
 
-_LANGUAGE_PREFIX = re.compile(r"^(?:model\.)*language_model\.(?:model\.|language_model\.)*")
+_LANGUAGE_PREFIX = re.compile(r"^(?:model\.)*(?:language|text)_model\.(?:model\.|language_model\.)*")
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing leave in a state dict's names.
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _FLOATS = Scheme()
