@@ -185,9 +185,10 @@ def test_rope(pairs, rest):
 def test_rope_by_an_earlier_tokens_coordinates():
     s, coordinates = Sketch(normal(9, 6)), np.random.default_rng(0).integers(0, 50, 27).tolist()
     y = s.g.rope(s.x, 6, Rotation((1.0, 0.3, 0.1), axes=(0, 1, 2), lag=3))
-    whole, chunk = s.check(y), s.chunk
+    by_position, chunk = s.check(y), s.chunk
     s.chunk = lambda: replace(chunk(), coordinates=coordinates)
-    assert (whole != (whole := s.check(y))).any(axis=1).tolist() == [False] * 3 + [True] * 6
+    whole = s.check(y)
+    assert (whole != by_position).any(axis=1).tolist() == [False] * 3 + [True] * 6
     for isa in ("numpy", *ISAS):
         last = replace(chunk(7), coordinates=coordinates[21:], earlier_coordinates=coordinates[9:21])
         np.testing.assert_allclose(read_outputs(s.backend(y, isa), [last], range(2)), whole[7:], atol=1e-6)
