@@ -3,6 +3,9 @@ BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
+# Container images often set this. The tests start hundreds of processes, and each would compile Headrace anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # What reaches all the native code in a minute or two. `make sanitize SANITIZED_TESTS=...` runs others.
 SANITIZED_TESTS := tests/fuzz/test_fuzz_native.py tests/native/test_boundary.py tests/backends/test_ops.py tests/backends/test_sampler.py \
@@ -28,8 +31,9 @@ check: .venv/.built .venv/.with-test .venv/.with-lint
 fast-tests: .venv/.built .venv/.with-test
 	$(BIN)/pytest --fast --quiet
 
+# In the files' own order. Otherwise those with the fewest tests, which are the slowest, leave one process alone at the end.
 test: .venv/.built .venv/.with-test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The recipes of docs/recipes.md with the libraries themselves, which `test` leaves out.
 recipes: .venv/.built .venv/.with-test .venv/.with-recipes

@@ -1,6 +1,7 @@
 """torch, transformers and the API clients take seconds to import, so only the fixtures that need them do."""
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import hypothesis
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # torch's spinning threads would starve the other test process
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would too, and spin after each of many small products
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = os.environ.get("NO_PROXY", "") + ",127.0.0.1"
@@ -17,11 +19,22 @@ from support import templates
 from support.hub import download_or_skip
 
 from headrace import LLM
+from headrace.core.collector import collector_paused
 
 pytest_plugins = ["support.fast_tier"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects that stay, and each full collection would take a second over them."""
+    with collector_paused():
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from support.adapters import write_adapter
-from support.commands import headrace
 from support.scoring import our_logprobs, random_tokens
 from support.workloads import assert_close, outcomes
+from torch.fx.experimental import proxy_tensor
+from typer.testing import CliRunner
 
 from headrace import LLM, OptionError
+from headrace.cli.main import app
 from headrace.core.options import EngineOptions
 from headrace.tools import conformance
 
@@ -32,14 +34,16 @@ def site(tmp_path_factory):
 @pytest.fixture
 def plugin(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
+    # Most of a trace's time goes to noting each result's shape for a compiler, and a replay reads none of those notes.
+    monkeypatch.setattr(proxy_tensor, "set_meta", lambda proxy, _: proxy)
     import headrace_traced
 
     return headrace_traced.TracedPlugin
 
 
-def test_it_conforms_by_one_command(site):
-    status, text, _ = headrace("conformance", "traced", "--dtype", "float32", env={"PYTHONPATH": str(site)})
-    assert (status, text.count("passed")) == (0, len(conformance.CASES)), text
+def test_it_conforms_by_one_command(plugin):
+    result = CliRunner().invoke(app, ["conformance", "traced", "--dtype", "float32"])
+    assert (result.exit_code, result.output.count("passed")) == (0, len(conformance.CASES)), result.output
 
 
 @pytest.mark.parametrize("method", ["rope", "norm", "gated_activation"])

@@ -16,6 +16,7 @@ from headrace.backends.torch.matrices import load_matrix, matrix_bytes
 from headrace.core.adapters import Delta
 from headrace.core.batch import Chunk
 from headrace.core.weight import Axis, Quantized
+from headrace.plugins import TorchPlugin
 from headrace.program.ops import Rotation, Visibility
 from headrace.weights.floats import read_floats
 from headrace.weights.gguf.blocks import BLOCK_TYPES
@@ -67,8 +68,17 @@ def test_gated_activation(kind):
         (2, 1, Visibility(causal=False), True),
     ],
 )
-def test_rope_cache_and_attention(num_heads, num_kv_heads, visibility, wide):
+def test_rope_cache_and_attention(num_heads, num_kv_heads, visibility, wide, monkeypatch):
     """A prompt of several tiles; another beside a token whose keys are split; three streams, which are padded."""
+    from headrace.backends.torch.cuda.plugin import TritonPlugin
+
+    # The interpreter takes milliseconds for each row of each head. Rows are rotated alone, so the later steps' suffice.
+    kernel = TritonPlugin.rope_cache
+    monkeypatch.setattr(
+        TritonPlugin,
+        "rope_cache",
+        lambda self, q, *rest: (kernel if len(q) < 9 else TorchPlugin.rope_cache)(self, q, *rest),
+    )
     s, size = Sketch(normal(150, 16)), 20
     q, k, v = (
         s.g.linear(s.x, s.weight(normal(size * count, 16, seed=i) / 4))
@@ -183,19 +193,11 @@ def test_they_compile_for_sm_80_and_sm_90(tmp_path):
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
         "TRITON_CACHE_DIR": str(tmp_path),
+        "DISABLE_PTXAS_OPT": "1",  # the assembler still checks each kernel, whose shared memory is settled before it
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    commands = ([sys.executable, "-m", "support.ahead_of_time", capability] for capability in ("80", "90"))
-    for process in [
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for command in commands
-    ]:
-        compiled = [line.split() for line in process.communicate()[0].splitlines()]
-        assert (process.returncode, {is_for_it for *_, is_for_it in compiled}) == (0, {"True"})
-        assert {name for name, *_ in compiled} == {
-            "_norm",
-            "_gated_activation",
-            "_rope_cache",
-            "_attend",
-            "_merge",
-            "_multiply",
-        }
+    command = [sys.executable, "-m", "support.ahead_of_time", "80", "90"]
+    compiled = [line.split() for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+    names = ("_norm", "_gated_activation", "_rope_cache", "_attend", "_merge", "_multiply")
+    expected = {(name, capability, "True") for name in names for capability in command[-2:]}
+    assert {(name, capability, is_for_it) for name, capability, _, is_for_it in compiled} == expected

@@ -1,7 +1,8 @@
-"""Compiles each Triton kernel for a GPU that is not there, as its launcher would. Run it with a compute capability."""
+"""Compiles each Triton kernel for a GPU that is not there, as its launcher would. Run it with compute capabilities."""
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -64,11 +65,11 @@ def launch_all(plugin):
         plugin.grouped_linear(rows, matrices, groups)
 
 
-def main(capability):
+def compile_for(capability):
     target, run = GPUTarget("cuda", capability, 32), triton.JITFunction.run
     stand_ins = {
         "get_current_target": lambda: target,
-        "get_current_device": lambda: 0,
+        "get_current_device": lambda: capability,  # by which the kernels keep what they have compiled
         "get_current_stream": lambda _: 0,
     }
     triton.runtime.driver.set_active(SimpleNamespace(**stand_ins))
@@ -77,11 +78,12 @@ def main(capability):
         compiled = run(kernel, *arguments, warmup=True, **options)
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_BYTES, (compiled.name, compiled.metadata.shared, options)
-        print(compiled.name, compiled.metadata.shared, f"sm_{capability}" in compiled.asm["ptx"])
+        print(compiled.name, capability, compiled.metadata.shared, f"sm_{capability}" in compiled.asm["ptx"])
 
-    triton.JITFunction.run = compile_only
-    launch_all(TritonPlugin(META, None))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch_all(TritonPlugin(META, None))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for argument in sys.argv[1:]:
+        compile_for(int(argument))

@@ -6,11 +6,11 @@ from unittest import mock
 
 import numpy as np
 
+from headrace.backends.choice import choose_backend
 from headrace.backends.cpu import _native
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.protocol import Capacity, read_outputs
 from headrace.backends.reference.backend import ReferenceBackend
-from headrace.backends.torch.factory import TorchFactory
 from headrace.core.batch import Chunk
 from headrace.core.options import EngineOptions
 from headrace.core.weight import Axis
@@ -71,7 +71,7 @@ class Sketch:
             may_screen_head=True,
         )
         if isa in ("torch", "triton"):
-            return TorchFactory(EngineOptions(model="-", backend=isa, device="cpu"))(
+            return choose_backend(EngineOptions(model="-", backend=isa, device="cpu"))(
                 program, self, capacity, lambda _: None
             )
         with mock.patch.dict(os.environ, HEADRACE_ISA=isa):

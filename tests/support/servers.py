@@ -8,18 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 
-import anthropic
 import httpx
-import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=300):
+    """The deadline only ends a hang. On a busy machine a server over Ray has needed more than a minute to start."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
@@ -53,8 +53,18 @@ class Server:
         self.http = httpx.Client(
             base_url=self.url, headers={"x-api-key": self.key}, timeout=120, trust_env=False, limits=httpx.Limits()
         )
-        self.openai = openai.OpenAI(base_url=self.url + "/v1", api_key=self.key, max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=self.url + "/v1", api_key=self.key, max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
 
     def __enter__(self):
         return self
