@@ -102,7 +102,7 @@ def test_any_value_anywhere(server, route, data):
         (TEXT, {"prompt": "a", "guided_regex": "("}, 400, "unclosed"),
         (TEXT, {"prompt": "a", "guided_json": {"title": "a" * 2_000_000}}, 400, "limit"),
         (TEXT, {"prompt": "a " * 5_000_000}, 400, "maximum context length"),
-        (TEXT, {"prompt": "a" * 17_000_000}, 413, "max-body-bytes"),
+        (TEXT, {"prompt": "a" * 68_000_000}, 413, "max-body-bytes"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "no tools"),
         (CHAT, {"messages": HI, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, 400, "'g'"),
@@ -134,4 +134,4 @@ def test_brackets_in_strings_are_not_nesting(server):
 
 
 def test_a_body_without_a_length_is_limited_too(server):
-    assert server.http.post(TEXT, content=(b" " * 2**20 for _ in range(17))).status_code == 413
+    assert server.http.post(TEXT, content=(b" " * 2**20 for _ in range(65))).status_code == 413

@@ -89,7 +89,7 @@ def test_json_gives_the_clean_file_s_prompts(read, way, name):
 
 def test_json_lines_of_strings_and_a_list_on_one_long_line(read):
     assert read("a.jsonl", "\n".join(map(json.dumps, PROMPTS))) == PROMPTS
-    assert read("a", json.dumps(["a" * (1 << 20)] * 17)) == ["a" * (1 << 20)] * 17
+    assert read("a", json.dumps(["a" * (1 << 20)] * 65)) == ["a" * (1 << 20)] * 65
 
 
 @pytest.mark.parametrize(

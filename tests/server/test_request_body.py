@@ -34,7 +34,7 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
 
 def test_large_requests_cannot_take_every_thread():
     async def main():
-        bodies, done = BodyReader(4 * LARGE), threading.Event()
+        bodies, done = BodyReader(8 * LARGE), threading.Event()
         large = [await bodies.read(request(LARGE)) for _ in range(40)]
         waiting = asyncio.gather(*(bodies.prepare(body, lambda _: done.wait(60)) for body in large))
         await bodies.prepare(await bodies.read(request(5)), lambda _: done.set())

@@ -82,7 +82,7 @@ def test_loose_requests_pass(served, route, fields):
         (CHAT, {"tools": [{"function": {}}]}, None, "tools[0].function.name is missing."),
         (CHAT, {"tools": [{"function": {"name": "<"}}]}, None, "without angle brackets, but is '<'."),
         (RESPONSES, {"input": [{"type": "other"}]}, None, "input[0] must be a message,"),
-        (RESPONSES, {"input": [{"role": "user", "content": ["a", IMAGE]}]}, None, "input[0].content[1] must be a text"),
+        (RESPONSES, {"input": [{"role": "user", "content": ["a", IMAGE]}]}, None, "input[0].content[1] (input_image)"),
         (RESPONSES, {"input": [{"role": "user", "content": [1], "MessageItem": 1}]}, None, "input[0]"),
     ],
 )

@@ -128,7 +128,7 @@ def test_a_full_disk_leaves_no_output_and_the_run_goes_on_later(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"a\n" + b"b" * (17 << 20), "Line 2 of .* is longer"),
+        (b"a\n" + b"b" * (65 << 20), "Line 2 of .* is longer"),
         ("a\nb".encode("utf-16")[:-3] + b"\xd8", "Save it as UTF-8"),
     ],
     ids=["a long line", "broken UTF-16"],

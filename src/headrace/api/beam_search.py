@@ -22,7 +22,7 @@ class BeamSearch:
     def __init__(self, inputs: InputProcessor, prompt: Prompt, params: BeamSearchParams) -> None:
         if prompt.embeddings or prompt.coordinates:
             raise RequestError("Beam search takes text or token ids, not prompt_embeds or position_ids.")
-        self._inputs, self._params = inputs, params
+        self._inputs, self._params, self._prompt = inputs, params, prompt
         self._end_ids = frozenset() if params.ignore_eos else inputs.tokenization.end_ids
         # So many that a full set of beams is left even if every end token is among them.
         self._num_candidates = max(2, 1 + len(self._end_ids)) * params.beam_width
@@ -69,7 +69,7 @@ class BeamSearch:
         return BeamSearchOutput(self._finished)
 
     def _generation(self, beam: BeamSearchSequence) -> Generation:
-        request = self._inputs.request(Prompt(beam.tokens, cache_salt=self._salt))
+        request = self._inputs.request(replace(self._prompt, token_ids=beam.tokens, cache_salt=self._salt))
         request = replace(request, max_tokens=1, num_logprobs=self._num_logprobs, is_beam=True)
         return Generation([request], None, self._step_params, self._inputs.tokenization.tokenizer)
 

@@ -98,6 +98,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Keywords = None,
         tokenization_kwargs: Keywords = None,
+        mm_processor_kwargs: Keywords = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
         read = partial(
@@ -107,6 +108,7 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         listed = messages if is_batch(messages) else [messages]
         generations = self._generations(read, listed, sampling_params, lora_request, tokenization_kwargs, priority)
@@ -215,6 +217,7 @@ class LLM:
         chat_template: str | None = None,
         chat_template_kwargs: Keywords = None,
         continue_final_message: bool = False,
+        mm_processor_kwargs: Keywords = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Each result has `outputs.probs`, one for each of a classifier's own labels.
 
@@ -234,6 +237,7 @@ class LLM:
                 inputs.prompts.read_chat,
                 chat_template=chat_template,
                 chat_template_kwargs=label_variables(chat_template_kwargs),
+                mm_processor_kwargs=mm_processor_kwargs,
             )
             return Labeler(inputs, labels, read_chat, params, keywords, continues=continue_final_message)
 

@@ -11,10 +11,10 @@ from headrace.core.checks import show
 from headrace.core.errors import OptionError
 from headrace.core.options import JSON_OPTIONS
 
-_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules", "--labels")
+_VARIADIC_FLAGS = ("--served-model-name", "--api-key", "--lora-modules", "--labels", "--allowed-media-domains")
 _JSON_NAMES = (
     *JSON_OPTIONS,
-    *("default_chat_template_kwargs", "compilation_config", "limit_mm_per_prompt"),
+    *("default_chat_template_kwargs", "compilation_config"),
 )
 _JSON_FLAGS = {"--" + name.replace("_", "-") for name in _JSON_NAMES}
 

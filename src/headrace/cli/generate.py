@@ -2,22 +2,28 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 import headrace
 from headrace.cli.flags import ModelArgument, engine_flags, sampling_flags
+from headrace.core.checks import show
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.lora_request import LoRARequest
 from headrace.core.outputs import CompletionOutput
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.text_files import decode_text, open_text, text_lines
+from headrace.text.attachments import LocatedPart
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message to begin the conversation with.")]
 LoraOption = Annotated[str | None, typer.Option(help="The folder or hub name of a PEFT adapter to use.")]
+
+_MEDIUM_HELP = "{}'s file or URL, to go before the prompt in a user's message. It may be repeated."
 
 
 @engine_flags
@@ -30,26 +36,29 @@ def generate(
     ] = False,
     system: SystemOption = None,
     lora: LoraOption = None,
+    image: Annotated[list[str] | None, typer.Option(help=_MEDIUM_HELP.format("An image"))] = None,
+    video: Annotated[list[str] | None, typer.Option(help=_MEDIUM_HELP.format("A video"))] = None,
+    audio: Annotated[list[str] | None, typer.Option(help=_MEDIUM_HELP.format("A sound"))] = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Continue a prompt, and stream the text to standard output."""
     params = SamplingParams(**sampling)
-    if prompt is None:
+    parts = [*_parts("image", image), *_parts("video", video), *_parts("audio", audio)]
+    if prompt is None and not (parts and sys.stdin.isatty()):
         if sys.stdin.isatty():
             print("Type the prompt, and end it with Ctrl-D.", file=sys.stderr)
         prompt = decode_text(sys.stdin.buffer.read(), "Standard input", RequestError).removesuffix("\n")
-    if not prompt:
+    if not (prompt or parts):
         raise RequestError("The prompt is empty. Give one with --prompt or on standard input.")
     adapter = _adapter(lora, engine)
     with headrace.LLM(model, **engine) as llm:
         llm.get_tokenizer()
         params = _with_defaults(params, llm)
-        if as_chat or system:
-            deltas = llm.stream_chat(
-                [*_opening(system), {"role": "user", "content": prompt}], params, lora_request=adapter
-            )
+        if as_chat or system or parts or not prompt:
+            asked = {"role": "user", "content": [*parts, *filter(None, [prompt])] if parts else prompt}
+            deltas = llm.stream_chat([*_opening(system), asked], params, lora_request=adapter)
         else:
             deltas = llm.stream(prompt, params, lora_request=adapter)
         _print_completions(deltas, params)
@@ -89,6 +98,17 @@ def chat(
                 print(f"error: {error} /clear begins a new conversation.", file=sys.stderr)
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _parts(modality: str, names: list[str] | None) -> list[LocatedPart]:
+    """A file that is missing is refused before the model loads."""
+    parts = []
+    for name in names or ():
+        is_url = name.lower().startswith(("http://", "https://", "data:", "file:"))
+        if not is_url and not os.path.exists(os.path.expanduser(name)):
+            raise RequestError(f"--{modality} names {show(name)}, which does not exist. Check the path.")
+        parts.append(LocatedPart({modality: name if is_url else Path(name)}, f"--{modality} {show(name)}"))
+    return parts
 
 
 def _adapter(path: str | None, engine: dict[str, Any]) -> LoRARequest | None:

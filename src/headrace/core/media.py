@@ -1,10 +1,21 @@
 """An image, a few frames or a stretch of sound, as a request carries it to the engine."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+MODALITIES = ("image", "video", "audio")
+
+
+class GivenMedium(NamedTuple):
+    """As a request has it, before it is fetched or decoded."""
+
+    name: str  # for messages
+    modality: str
+    source: Any
+    detail: str | None = None  # low or high
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -17,6 +17,13 @@ from headrace.core.ignored_options import (
     NEUTRAL_OPTIONS,
     note_ignored,
 )
+from headrace.core.media_options import (
+    MAX_IMAGE_PIXELS,
+    MAX_MEDIA_SECONDS,
+    MAX_VIDEO_FRAMES,
+    check_media_options,
+    older_counts,
+)
 from headrace.core.pooler_config import PoolerConfig
 from headrace.core.speculation import Speculation
 
@@ -53,6 +60,8 @@ JSON_OPTIONS = (
     "override_generation_config",
     "speculative_config",
     "structured_outputs_config",
+    "mm_processor_kwargs",
+    "limit_mm_per_prompt",
 )
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -152,6 +161,16 @@ class EngineOptions:
         False, "Refuse images, video and audio, so that no tower is ever loaded.", opens="Media"
     )
     encoder_cache_gb: float = option(0.5, "Most gigabytes of encoded images and audio to keep for later requests.")
+    mm_processor_kwargs: str | None = option(None, 'A JSON object that says how to resize: {"max_pixels": 1000000}.')
+    limit_mm_per_prompt: str | None = option(
+        None, 'Most media in one prompt, as JSON: {"image": 4}. Default: 999 each.'
+    )
+    allowed_media_domains: list[str] | None = option(None, "Hosts from which a server fetches media. Default: none.")
+    allowed_local_media_path: str | None = option(None, "A folder from which a server reads media. Default: none.")
+    max_image_pixels: int = option(MAX_IMAGE_PIXELS, "Most pixels of an image or a frame, before it is shrunk.")
+    max_video_frames: int = option(MAX_VIDEO_FRAMES, "Most frames of a video that are given or decoded.")
+    max_media_seconds: float = option(MAX_MEDIA_SECONDS, "Most seconds of a sound or a video.")
+    max_media_bytes: int = option(200 << 20, "Most bytes of a download, or of a local file that a server reads.")
 
     enable_lora: bool = option(False, "Let requests choose a PEFT adapter: LoRA or prompt tuning.", opens="Adapters")
     max_loras: int = option(8, "Most LoRA adapters in memory, and so in one step. Requests for others wait.")
@@ -246,6 +265,7 @@ class EngineOptions:
         check.choice("convert", self.convert, ("auto", "none", "embed", "classify"))
         self._check_token()
         self._check_objects()
+        check_media_options(self)
         cache = "fp8" if self.kv_cache_dtype == "fp8_e4m3" else self.kv_cache_dtype
         self.kv_cache_dtype = check.choice("kv_cache_dtype", cache, ("auto", "float16", "float32", "int8", "fp8"))
         check.choice("generation_config", self.generation_config, ("auto", "none", "vllm"))
@@ -290,6 +310,7 @@ class EngineOptions:
     def _check_objects(self) -> None:
         if isinstance(given := cast(object, self.pooler_config), PoolerConfig):
             self.pooler_config = json.dumps(asdict(given))
+        self.limit_mm_per_prompt = older_counts(self.limit_mm_per_prompt)
         for name in JSON_OPTIONS:
             setattr(self, name, _object_as_json(name, getattr(self, name)))
         if self.rope_scaling is not None:  # from here on it is one of the overrides

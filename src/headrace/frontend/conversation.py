@@ -8,6 +8,7 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.structured import asks_for_json
+from headrace.text.attachments import Attachments
 from headrace.text.custom_call import custom_call_grammar
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.grammar import Grammars, structured_grammar
@@ -28,6 +29,8 @@ class Conversation:
     max_thought_tokens: int | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    attachments: Attachments | None = None  # once the media have been taken out of the messages
 
     def force_call(self, *names: Any) -> None:
         self.tool_choice, self.allowed_tools, self.parallel_tool_calls = "required", list(names), False

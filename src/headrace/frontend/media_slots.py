@@ -44,6 +44,8 @@ class Medium:
 
 def expand_text(prompt: TaggedText, media: Sequence[Medium]) -> TaggedText:
     """Only a placeholder without a tag counts, so none that a message's text spells."""
+    if not media:
+        return prompt
     tagged = prompt.tagged
     matches = any_of({medium.placeholder for medium in media}).finditer(tagged)
     found = [
@@ -74,7 +76,7 @@ def expand_ids(token_ids: list[int], media: Sequence[Medium], tokenizer: Tokeniz
 
 def place(token_ids: Sequence[int], media: Sequence[Medium], tokenizer: Tokenizer) -> tuple[Medium, ...]:
     """The media in the prompt's order, with each item's `start`. The prompt has been expanded."""
-    ids, placed = np.asarray(token_ids), []
+    ids, placed = np.asarray(token_ids if media else ()), []
     for slot in dict.fromkeys(medium.expansion.slot for medium in media):
         own = [medium for medium in media if medium.expansion.slot == slot]
         positions = np.flatnonzero(ids == _slot_id(slot, tokenizer)).tolist()

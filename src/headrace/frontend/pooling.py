@@ -184,7 +184,7 @@ class Pooler:
         started: dict[object, Generation] = {}
 
         def start(reading: Reading) -> Generation:
-            if (key := (reading.num_unpooled, *reading.prompt.token_ids)) not in started:
+            if (key := (reading.num_unpooled, reading.prompt.media, *reading.prompt.token_ids)) not in started:
                 started[key] = self._generation(reading)
             return started[key]
 

@@ -84,6 +84,8 @@ class PoolingReader:
         return text
 
     def _read_other(self, given: Any) -> Reading:
+        if isinstance(given, Prompt):  # a conversation that has been read
+            return Reading(given)
         if isinstance(given, str):
             return Reading(self._read_messages([("system", self._prefix), ("user", given)], {}))
         if isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(text, str) for text in given):

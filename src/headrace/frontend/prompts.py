@@ -10,13 +10,14 @@ import numpy as np
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
-from headrace.core.media import MediaItem
+from headrace.core.media import GivenMedium, MediaItem
 from headrace.core.tokenize_params import TokenizeParams
 from headrace.frontend.embeddings import read_coordinates, read_embeddings
 from headrace.frontend.infill import OtherFile, infill_ids, infill_tokens, project_ids
 from headrace.frontend.media import MediaReader, listed_media
 from headrace.frontend.media_slots import Medium, after_cut, expand_ids, expand_text, place
 from headrace.loading.tokenization import Tokenization
+from headrace.text.attachments import Attachments
 from headrace.text.dialects.dialect import Dialect
 from headrace.text.dialects.registry import DEFAULT_DIALECT, dialect_of
 from headrace.text.effort import with_known_effort
@@ -105,7 +106,13 @@ class PromptReader:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        attachments: Attachments | None = None,
     ) -> Prompt:
+        """`attachments` are the media that have already been taken out of `messages`."""
+        if attachments is None:
+            attachments = Attachments(self._media.takes, mm_processor_kwargs)
+            messages = attachments.detach(messages)
         if add_generation_prompt and continue_final_message:
             _check.refuse("add_generation_prompt", True, "false or left out with continue_final_message")
         if not isinstance(chat_template_kwargs or {}, Mapping):
@@ -124,17 +131,24 @@ class PromptReader:
         answers_at_once = add_generation_prompt and not tools and variables.get("enable_thinking") is False
         ending = dialect.thoughts.skipping if answers_at_once else ""
 
+        media = self._attached(attachments, data["messages"], params)
+
         def write(shown: dict[str, Any]) -> str:
+            if media:
+                from headrace.text.content_parts import with_media_shown
+
+                placeholders = {medium.modality: medium.placeholder for medium in media}
+                shown = shown | {"messages": with_media_shown(template, shown["messages"], attachments, placeholders)}
             return tokenizer.write_chat(template, shown, unfinished=continue_final_message) + ending
 
-        rendered, token_ids = self.render(template, write, data, params)
+        rendered, token_ids = self.render(template, write, data, params, media)
         token_ids = tokenizer.opened_chat(token_ids)
         thinking = dialect.thoughts.state_after(rendered.tagged, template)
         # Templates drop the thoughts of earlier turns, so the next turn's prompt parts from this one there.
         tail = replace(rendered, tagged=dialect.thoughts.tail_of(rendered.tagged)).text
         fleeting = tokenizer.encode(tail, False) if tail else []
         prompt = Prompt(token_ids, rendered.text, True, thinking, len(token_ids) - len(fleeting), dialect=dialect)
-        return self.truncate(prompt, params)
+        return self.truncate(replace(prompt, media=place(token_ids, media, tokenizer)), params)
 
     def read_form(self, form: str, values: dict[str, str], params: TokenizeParams) -> Prompt:
         """`form` is a template for `str.format`. Truncation keeps what follows its last field."""
@@ -178,7 +192,7 @@ class PromptReader:
         if listed := [] if data is None else listed_media(data):
             if suffix or embeds is not None or positions is not None:
                 raise RequestError("Media cannot go with a suffix, prompt_embeds or position_ids. Leave one out.")
-            media = self._media.read(listed, given.get("mm_processor_kwargs"))
+            media = self._read_media(listed, given.get("mm_processor_kwargs"), str(salt or ""), params)
             prompt = self._read_with_media(text, token_ids, media, params)
         elif suffix not in (None, ""):
             if embeds is not None or positions is not None or params.truncate_prompt_tokens is not None:
@@ -204,13 +218,43 @@ class PromptReader:
             prompt = replace(prompt, cache_salt=_check.text("cache_salt", salt))
         return self.truncate(prompt, params)
 
+    def _attached(self, attachments: Attachments, messages: list[Any], params: TokenizeParams) -> list[Medium]:
+        """In the order of the messages, which may no longer be the order in which they came."""
+        words, known = attachments.words_in(messages), attachments.already_read
+        if not words:
+            return []
+        if self._tokenization.num_encoded_rows:
+            raise RequestError("This model holds no conversation. Use it to transcribe.")
+        self._media.check([attachments.by_word[word] for word in words])
+        new = [word for word in words if word not in known]
+        given = [attachments.by_word[word] for word in new]
+        known |= zip(new, self._read_media(given, attachments.keywords, attachments.cache_salt, params), strict=True)
+        return [known[word] for word in words]
+
+    def _read_media(
+        self, given: list[GivenMedium], keywords: object, salt: str, params: TokenizeParams
+    ) -> list[Medium]:
+        """Media far beyond the context are refused without reading the rest."""
+        media, num_rows, context = [], 0, self._model.max_model_len
+        for medium in self._media.read(given, keywords, salt):
+            media.append(medium)
+            num_rows += medium.num_rows
+            if num_rows > 2 * context and len(media) < len(given) and params.truncate_prompt_tokens is None:
+                raise PromptTooLong(
+                    f"The prompt's first {len(media)} media take {num_rows} tokens, but this model's maximum context "
+                    f"length is {context} tokens. Send fewer or smaller ones.",
+                    num_rows * len(given) // len(media),
+                    context,
+                )
+        return media
+
     def _read_with_media(self, text: Any, given_ids: Any, media: list[Medium], params: TokenizeParams) -> Prompt:
         token_ids = None if given_ids is None else self._prompt_ids(given_ids, params)
         if num_rows := self._tokenization.num_encoded_rows:
             items = [item for medium in media for item in medium.items]
             if [item.num_rows for item in items] != [num_rows]:
                 raise RequestError("This model hears one short sound in a prompt. Use transcribe for longer ones.")
-            token_ids = self._encode(text, params) if token_ids is None else token_ids
+            token_ids = self._encode(_check.text("prompt", text), params) if token_ids is None else token_ids
             return Prompt(token_ids, text, encoded=items[0])
         tokenizer = self._tokenization.require_tokenizer()
         if token_ids is None:
@@ -238,16 +282,23 @@ class PromptReader:
         return self.token_ids(given)
 
     def render(
-        self, template: str, write: Callable[[dict[str, Any]], str], data: dict[str, Any], params: TokenizeParams
+        self,
+        template: str,
+        write: Callable[[dict[str, Any]], str],
+        data: dict[str, Any],
+        params: TokenizeParams,
+        media: Sequence[Medium] = (),
     ) -> tuple[TaggedText, list[int]]:
         """The tokenizer adds no tokens of its own, since a chat template writes any BOS itself."""
         if self._model.options.parse_special_tokens:
-            text = write(data)
-            return TaggedText(text), self._encode(text, replace(params, add_special_tokens=False))
-        markers = self._tokenization.markers(template)
+            rendered = TaggedText(write(data))
+            return rendered, self._encode(expand_text(rendered, media).text, replace(params, add_special_tokens=False))
+        # The tokens of media count as the template's own, so that no message's text can spell them.
+        of_media = sorted({text for medium in media for text in (medium.placeholder, medium.expansion.slot)})
+        markers = self._tokenization.markers(" ".join([template, *of_media]))
         rendered = markers.render(write, data)
         self.check_text(rendered.text, params)
-        return rendered, markers.encode(rendered)
+        return rendered, markers.encode(expand_text(rendered, media))
 
     def _encode(self, text: str, params: TokenizeParams) -> list[int]:
         self.check_text(text, params)

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 
 from headrace.core.errors import RequestError
+from headrace.core.media_options import MAX_IMAGE_PIXELS, MAX_MEDIA_SECONDS, MAX_VIDEO_FRAMES
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaLimits:
     """Each is the engine option of its name."""
 
-    max_image_pixels: int = 180_000_000  # of one image, or of one frame
-    max_video_frames: int = 1024  # of one video: those that are given one by one, or that are decoded from a file
-    max_media_seconds: float = 7200.0  # of one sound or video
+    max_image_pixels: int = MAX_IMAGE_PIXELS  # of one image, or of one frame
+    max_video_frames: int = (
+        MAX_VIDEO_FRAMES  # of one video: those that are given one by one, or that are decoded from a file
+    )
+    max_media_seconds: float = MAX_MEDIA_SECONDS  # of one sound or video
 
     def check_pixels(self, height: int, width: int) -> None:
         if height * width > self.max_image_pixels:

@@ -4,9 +4,10 @@ import msgspec
 
 from headrace.core.errors import RequestError
 
-MAX_BODY_BYTES = 16 << 20  # by default; and of a line in a batch file
+MAX_BODY_BYTES = 64 << 20  # by default, which fits a phone's largest photo in base64; and of a line in a batch file
 LARGE_BODY_BYTES = 256 << 10
-MAX_LARGE_BODIES = 16  # bodies of the largest size, whose bytes may be held at once
+MAX_LARGE_BODIES = 8  # bodies of the largest size, whose bytes may be held at once
+MAX_MEDIA_REQUESTS = 8  # whose media are fetched at once
 MAX_PAUSE_SECONDS = 60  # in sending a body, or in reading a reply
 
 MAX_CONNECTIONS = 8192  # or what the limit on descriptors allows

@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,7 +24,7 @@ from headrace.server.json_body import parse_object
 from headrace.server.protocols.common import Reply, StreamableReply
 from headrace.server.protocols.routes import Route
 from headrace.server.request_body import BodyReader
-from headrace.server.served_model import ServedModel
+from headrace.server.served_model import HasMedia, ServedModel
 
 _MIN_KEEP_ALIVE_SECONDS = 0.01
 _STREAM_HEADERS = [
@@ -83,7 +84,10 @@ class PostHandler(Response):
 
     async def _answer(self, data: bytearray, scope: Scope, send: Send) -> Response | None:
         self._check_room(1)
-        reply = await self._bodies.prepare(data, lambda body: self._prepare(body, scope))
+        reply = await self._bodies.prepare(data, partial(self._prepare, scope, False))
+        if reply is None:
+            reply = await self._bodies.prepare(data, partial(self._prepare, scope, True), has_media=True)
+            assert reply is not None
         if not isinstance(reply, Reply):
             return reply
         reply.job.request_id = scope["request_id"]
@@ -95,10 +99,15 @@ class PostHandler(Response):
             await self._service.finish(reply.job)
         return await asyncio.to_thread(lambda: json_response(reply.whole()))
 
-    def _prepare(self, data: bytes, scope: Scope) -> Reply | Response:
+    def _prepare(self, scope: Scope, reads_media: bool, data: bytes) -> Reply | Response | None:
+        """None if the request has media, and this thread is not to read them."""
+        service = self._service.for_tenant(scope.get("tenant", 0))
+        service.reads_media = reads_media
         try:
             body = parse_object(data) | _header_fields(scope)
-            reply = self._route.prepare(self._service.for_tenant(scope.get("tenant", 0)), body)
+            reply = self._route.prepare(service, body)
+        except HasMedia:
+            return None
         except HeadraceError as error:  # raised through a future, its frames would keep the body until a collection
             return error_response(ApiError.of(error), scope["path"])
         return reply if isinstance(reply, Reply) else json_response(reply)

@@ -20,6 +20,7 @@ class BodyReader:
         self._max_body_bytes = max_body_bytes
         self._num_held_bytes = 0
         self._large_lane = ThreadPoolExecutor(1)
+        self._media_lane = ThreadPoolExecutor(limits.MAX_MEDIA_REQUESTS)  # so that no text waits for a download
 
     async def read(self, request: Request) -> bytearray:
         """Pass the result to `release`."""
@@ -41,10 +42,12 @@ class BodyReader:
         self._num_held_bytes -= len(data)
         data.clear()
 
-    async def prepare(self, data: bytearray, function: Callable[[bytes], T]) -> T:
-        lane = self._large_lane if len(data) > limits.LARGE_BODY_BYTES else None
+    async def prepare(self, data: bytearray, function: Callable[[bytes], T], *, has_media: bool = False) -> T:
+        """A function that returns None leaves the body to be prepared again."""
+        lane = self._media_lane if has_media else self._large_lane if len(data) > limits.LARGE_BODY_BYTES else None
         result = await asyncio.get_running_loop().run_in_executor(lane, lambda: function(bytes(data)))
-        self.release(data)
+        if result is not None:
+            self.release(data)
         return result
 
     def _check_size(self, size: int) -> None:

@@ -24,12 +24,17 @@ from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
 from headrace.server.response_store import ResponseStore
 from headrace.server.tenants import tenant_names
+from headrace.text.attachments import Attachments
 from headrace.text.line_limits import LineLimits
 
 if TYPE_CHECKING:
     from headrace.server.protocols.common import GenerationBody
 
 _check = Checker(RequestError)
+
+
+class HasMedia(Exception):
+    """The request must be prepared again on a thread that may wait for its media."""
 
 
 class ServedModel:
@@ -40,6 +45,7 @@ class ServedModel:
         self.inputs = llm.inputs
         self.options = options
         self.tenant = 0
+        self.reads_media = True  # otherwise a request with media raises HasMedia
         self.responses = ResponseStore(getattr(options, "max_stored_response_bytes", 0))
         self.model_names = options.served_model_name or [llm.inputs.model.options.model]
         self.adapters = ServedAdapters(llm.inputs.adapters, self.model_names, getattr(options, "lora_root", None))
@@ -103,12 +109,25 @@ class ServedModel:
                 lambda one: one is longest and self.inputs.request(self.inputs.prompts.read(one, plain)), prompts
             )
 
+    def detached(self, conversation: Conversation, cache_salt: str = "") -> Conversation:
+        """With its media taken out of its messages, so that only text counts as text."""
+        if conversation.attachments is not None:
+            return conversation
+        salt = f"{self.tenant}|{cache_salt}"
+        attachments = Attachments(self.inputs.media.takes, conversation.mm_processor_kwargs, salt)
+        messages = attachments.detach(conversation.messages)
+        if attachments.by_word and not self.reads_media:
+            raise HasMedia
+        return replace(conversation, messages=messages, attachments=attachments)
+
     def chat_prompt(self, conversation: Conversation, tokenizing: TokenizeParams | None = None) -> Prompt:
+        conversation = self.detached(conversation)
         limits.at_most("messages", len(conversation.messages), limits.MAX_MESSAGES)
         limits.at_most("tools", len(conversation.tools), limits.MAX_TOOLS)
         limits.check_tool_bytes(conversation.tools)
         contents = [message.get("content") for message in conversation.messages if isinstance(message, dict)]
-        self.check_text(len(msgspec.json.encode(conversation)), len(msgspec.json.encode(contents)))
+        without_media = replace(conversation, attachments=None)
+        self.check_text(len(msgspec.json.encode(without_media)), len(msgspec.json.encode(contents)))
         return self.inputs.prompts.read_chat(
             conversation.messages,
             tokenizing or TokenizeParams(),
@@ -116,11 +135,13 @@ class ServedModel:
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             chat_template_kwargs={**self.options.template_defaults, **conversation.template_variables},
+            attachments=conversation.attachments,
         )
 
     def chat_job(self, conversation: Conversation, params: SamplingParams, body: "GenerationBody") -> Job:
         self.inputs.model.task.require("generate")
         params = self.with_overrides(params, body)
+        conversation = self.detached(conversation, body.cache_salt)
         prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
         toolbox = conversation.toolbox()
         settings = self.inputs.settings(self._within_limits([prompt], params))

@@ -21,9 +21,11 @@ _MIN_CHARACTERS = 32
 def fit_conversation(served: ServedModel, conversation: Conversation, max_tokens: int | None) -> Conversation:
     """Drops the oldest turns, and then the middle of the longest messages. System messages and tools stay.
 
-    If nothing helps it is returned whole, to be refused.
+    Its media have been detached, and go only with their turns. If nothing helps it is returned whole, to be refused.
     """
     context, messages = served.inputs.prompts.max_length, conversation.messages
+    assert conversation.attachments
+    split = conversation.attachments.split
     reply_tokens = min(max_tokens or context // 16, context // 4)
 
     def fits(candidate: Messages, num_spare: int = reply_tokens) -> bool:
@@ -44,7 +46,7 @@ def fit_conversation(served: ServedModel, conversation: Conversation, max_tokens
     shorter = first_that_fits(starts, lambda start: _from(messages, start))
     if shorter is None:
         last = _from(messages, starts[-1])
-        shorter = last if fits(last, 1) else first_that_fits(_lengths(last), lambda length: _cut(last, length))
+        shorter = last if fits(last, 1) else first_that_fits(_lengths(last), lambda length: _cut(last, length, split))
     return replace(conversation, messages=shorter or messages)
 
 
@@ -82,8 +84,13 @@ def _lengths(messages: Messages) -> list[int]:
     return lengths
 
 
-def _cut(messages: Messages, length: int) -> Messages:
+def _cut(messages: Messages, length: int, split: Callable[[str], list[str]]) -> Messages:
     def cut(text: str) -> str:
         return text[: length // 2] + _GAP + text[-(length // 2) :] if len(text) > length + len(_GAP) else text
 
-    return [one if one["role"] == "system" else one | {"content": cut(one["content"])} for one in messages]
+    def cut_between_media(content: str) -> str:
+        return "\n".join(piece if index % 2 else cut(piece) for index, piece in enumerate(split(content)) if piece)
+
+    return [
+        one if one["role"] == "system" else one | {"content": cut_between_media(one["content"])} for one in messages
+    ]

@@ -69,6 +69,12 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    from headrace.text.content_parts import with_text_parts
+
+    return render_as_given(source, with_text_parts(source, messages), variables)
+
+
+def render_as_given(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     template = compile_template(source)
     try:
         return render_within_budget(template, {**variables, "messages": messages})
@@ -85,7 +91,9 @@ def render_unfinished(source: str, messages: Sequence[Message], variables: Mappi
     """The conversation up to the end of its last message's text, for the model to continue."""
     mark = uuid.uuid4().hex
     *earlier, last = messages
-    rendered = render(source, [*earlier, {**last, "content": f"{last['content']}{mark} "}], variables)
+    given, ending = last["content"], f"{mark} "
+    content = given + ending if isinstance(given, str) else [*given, {"type": "text", "text": ending}]
+    rendered = render(source, [*earlier, {**last, "content": content}], variables)
     text, found, rest = rendered.rpartition(mark)
     if not found:
         raise RequestError("The chat template leaves out the last message, so it cannot be continued. End on another.")

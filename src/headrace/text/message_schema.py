@@ -1,12 +1,13 @@
 """A message in the form of OpenAI's chat API, as both the server and the Python API accept it."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, cast
 
 import pydantic
+from pydantic_core import PydanticCustomError
 
-from headrace.core.log import log_rarely
 from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Unchecked, Verbatim
+from headrace.text.attachments import PART_MODALITIES, LocatedPart, modality_of
 from headrace.text.documents import decode_document, show_document
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
@@ -46,15 +47,22 @@ class NestedFilePart(Schema):
         return self.file.text
 
 
-class ImagePart(Schema):
-    """In a tool's result. The model asked for it, and a refusal would block every later turn of the conversation."""
+class MediaPart(Verbatim):
+    """An image, a video or a sound, in the form of any of the APIs. A URL may be a data URL."""
 
-    type: Literal["image", "image_url", "input_image"]
+    type: Unchecked[str | None] = pydantic.Field(None, examples=list(PART_MODALITIES))
+    image_url: Unchecked[str | dict[str, str] | None] = None
+    video_url: Unchecked[str | dict[str, str] | None] = None
+    audio_url: Unchecked[str | dict[str, str] | None] = None
+    input_audio: Unchecked[dict[str, str] | None] = None
+    source: Unchecked[dict[str, str] | None] = None
 
-    @property
-    def text(self) -> str:
-        log_rarely("An image in a tool's result is left out, and the model is told so.")
-        return "[An image is left out here, because this model reads only text.]"
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_medium(cls, given: Any) -> Any:
+        if not modality_of(given):
+            raise PydanticCustomError("media_type", "Input should be an image, a video or a sound")
+        return given
 
 
 class HasText(Protocol):
@@ -63,16 +71,33 @@ class HasText(Protocol):
 
 
 _Readable = TextPart | RefusalPart | FlatFilePart | NestedFilePart
-_ONLY_TEXT = FirstOf("a text part or a text file with its file_data, since only text is supported")
+_ONLY_TEXT = FirstOf("a text part or a text file with its file_data, since only text can stand here")
+_ANY_PART = FirstOf(
+    "a text part, an image, a video, a sound, or a file with its file_data, since only text and media are read"
+)
 Part = str | Annotated[_Readable, _ONLY_TEXT]
-ResultContent = str | Items[str | Annotated[_Readable | ImagePart, _ONLY_TEXT]]
 Content = str | Items[Part]
+MediaContent = str | Items[str | Annotated[_Readable | MediaPart, _ANY_PART]]
 
 
-def text_of(content: str | Sequence[str | HasText]) -> str:
+def text_of(content: str | Sequence[str | HasText | MediaPart]) -> str:
+    """Any media have been taken out."""
     if isinstance(content, str):
         return content
-    return "\n".join(part if isinstance(part, str) else part.text for part in content)
+    return "\n".join(part if isinstance(part, str) else cast(HasText, part).text for part in content)
+
+
+def content_of(content: str | Sequence[str | HasText | MediaPart | None], location: str) -> str | list[Any]:
+    """For a chat message: its text, or a list if it has media. None keeps the place of a part that is not shown."""
+    if isinstance(content, str):
+        return content
+    parts = [
+        LocatedPart(part.given, f"{location}[{index}]") if isinstance(part, MediaPart) else text_of([part])
+        for index, part in enumerate(content)
+        if part is not None
+    ]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
 class CalledFunction(Schema):
@@ -117,19 +142,19 @@ class AssistantMessage(_Message):
     """The chat template gets every key that is not null."""
 
     role: Literal["assistant"]
-    content: Content | None = None
+    content: MediaContent | None = None
 
 
 class OtherMessage(_Message):
     """The role is system, developer, user, or any that the chat template knows. It gets every key but nulls."""
 
     role: str
-    content: Content
+    content: MediaContent
 
 
 class ToolMessage(_Message):
     role: Literal["tool"]
-    content: ResultContent
+    content: MediaContent
 
 
 def _kind_of_message(given: Any) -> str:

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -224,7 +224,16 @@ class Tokenizer:
             log_rarely(
                 "The chat template has no place for tools, so they are left out. LLM.chat describes them itself."
             )
-        return self.write_chat(source, chat_data(source, conversation, variables), unfinished=unfinished)
+        from headrace.text.attachments import Attachments
+        from headrace.text.content_parts import shows_modality, with_media_shown
+
+        attachments = Attachments(partial(shows_modality, source))
+        data = chat_data(source, attachments.detach(conversation), variables)
+        for name, modality, *_ in attachments.by_word.values():
+            if not shows_modality(source, modality):
+                raise RequestError(f"{name}: The chat template takes no {modality}, only text. Leave it out.")
+        data["messages"] = with_media_shown(source, data["messages"], attachments, None)
+        return self.write_chat(source, data, unfinished=unfinished)
 
     def choose_template(self, given: str | None, *, tools: bool) -> str:
         """The source of the template that is `given`, as itself or as a file, or else of the model's."""

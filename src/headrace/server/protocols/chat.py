@@ -65,6 +65,7 @@ def prepare(served: ServedModel, body: ChatBody) -> "ChatReply":
         template_variables=variables | (as_given(body.chat_template_kwargs) or {}),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
     tools = OfferedTools(body.tools or ())
     choose_tools(conversation, body.tool_choice, tools)

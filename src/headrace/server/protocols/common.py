@@ -93,6 +93,7 @@ class GenerationBody(ScheduledBody):
         "logits_processors",
         "logprob_token_ids",
         "mm_payload",
+        "multi_modal_data",
         "prompt_embeds",
         "repetition_detection",
         "structural_tag",
@@ -129,6 +130,7 @@ class GenerationBody(ScheduledBody):
     max_tokens: fields.MaxTokens | None = None
     truncate_prompt_tokens: fields.Truncation = None
     truncation_side: Literal["left", "right"] | None = None
+    mm_processor_kwargs: Json | None = None
 
     def sets(self, parameter: str) -> bool:
         """Whether the request gives this one of `SamplingParams`, under any of its names."""

@@ -1,6 +1,6 @@
 """/classify, which with `labels` asks a generating model for the probability of each."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from headrace.core.errors import RequestError
 from headrace.core.indexed import map_indexed
@@ -15,33 +15,18 @@ from headrace.server import limits
 from headrace.server.job import Job
 from headrace.server.protocols import pooling
 from headrace.server.protocols.common import Json, Reply, as_given, finite
-from headrace.server.protocols.fields import Messages, Prompts, TemplateVariables
 from headrace.server.served_model import ServedModel
 
-_CHAT_FIELDS = ("messages", "chat_template_kwargs", "continue_final_message")
 _TOKENIZATION_FIELDS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 _Label = Annotated[str, Sized("character", MAX_LABEL_CHARACTERS, may_be_empty=False)]
 
 
 class ClassifyBody(pooling.InputBody):
-    unsupported: ClassVar[tuple[str, ...]] = (
-        *(name for name in pooling.InputBody.unsupported if name not in _CHAT_FIELDS),
-        "tools",
-    )
-
-    input: Prompts | None = None  # type: ignore[assignment]
     labels: Annotated[Items[_Label], Sized("label", MAX_LABELS, may_be_empty=False)] | None = None
-    messages: Messages | None = None
-    chat_template_kwargs: TemplateVariables | None = None
-    continue_final_message: bool = False
 
 
 def classify(served: ServedModel, body: ClassifyBody) -> Reply:
-    if (body.input is None) == (body.messages is None):
-        raise RequestError("The request must have either input or messages. Give one of them.")
     if body.labels is None:
-        if given := [name for name in _CHAT_FIELDS if getattr(body, name)]:
-            raise RequestError(f"{given[0]} is supported only with labels. Add labels, or give the text as input.")
         if served.inputs.model.task.head == "generate":
             raise RequestError("This model generates, so it can classify only with labels. Add a list of them.")
         return pooling.classify(served, body)
@@ -54,8 +39,9 @@ def classify(served: ServedModel, body: ClassifyBody) -> Reply:
             template_variables=label_variables(as_given(body.chat_template_kwargs)),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            mm_processor_kwargs=body.mm_processor_kwargs,
         )
-        return served.chat_prompt(conversation, params)
+        return served.chat_prompt(served.detached(conversation, body.cache_salt), params)
 
     prompts = [[message.given for message in body.messages]] if body.messages else body.prompts(served)
     limits.at_most("labels over all its prompts", len(prompts) * len(body.labels), limits.MAX_LISTED_TOKENS)

@@ -76,7 +76,7 @@ class CountBody(_ConversationBody):
 
     @classmethod
     def unused(cls, data: Json) -> Collection[str]:
-        return GenerationBody.model_fields.keys() - {"model"}
+        return GenerationBody.model_fields.keys() - {"model", "mm_processor_kwargs"}
 
 
 class MessagesBody(_ConversationBody):
@@ -108,8 +108,8 @@ def count_tokens(served: ServedModel, body: CountBody) -> Json:
 
 def _conversation(body: CountBody | MessagesBody) -> Conversation:
     messages = [{"role": "system", "content": text_of(body.system)}] if body.system else []
-    for turn in body.messages:
-        messages += messages_of(turn)
+    for index, turn in enumerate(body.messages):
+        messages += messages_of(turn, f"messages[{index}]")
     thinking: Json = {}
     if body.thinking and body.thinking.given:
         thinking["enable_thinking"] = body.thinking.type not in ("disabled", "between_tools")
@@ -123,6 +123,7 @@ def _conversation(body: CountBody | MessagesBody) -> Conversation:
         messages=messages,
         tools=[as_function(tool) for tool in tools if isinstance(tool, CountedTool)],
         template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
+        mm_processor_kwargs=body.mm_processor_kwargs,
         max_thought_tokens=body.thinking.budget_tokens if body.thinking else None,
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
     )

@@ -8,7 +8,7 @@ from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Truthy, Unchec
 from headrace.server.protocols.common import Json, add_reasoning
 from headrace.server.protocols.messages_tools import ToolChangeBlock
 from headrace.text.documents import decode_document, show_document
-from headrace.text.message_schema import Content, HasText, ImagePart, RefusalPart, TextPart, text_of
+from headrace.text.message_schema import Content, HasText, MediaPart, RefusalPart, TextPart, content_of, text_of
 
 
 class TextSource(Schema):
@@ -68,7 +68,7 @@ class ToolReferenceBlock(Schema):
 
 
 _Readable = TextPart | RefusalPart | DocumentBlock | SearchResultBlock | ToolReferenceBlock
-_ResultPart = str | Annotated[_Readable | ImagePart, FirstOf("a text part or a document, since only text is supported")]
+_ResultPart = str | Annotated[_Readable | MediaPart, FirstOf("a text part, a document or an image")]
 
 
 class ToolUseBlock(Schema):
@@ -84,11 +84,15 @@ class ToolResultBlock(Schema):
     content: OrEmpty[str | Items[_ResultPart]] = None
     is_error: Truthy = False
 
-    @property
-    def text(self) -> str:
+    def shown(self, location: str) -> str | list[Any]:
         """Templates have no mark for a failure, so the text has to say it."""
-        text = text_of(self.content or "")
-        return f"Error: {text}" if self.is_error and not text.lower().startswith("error") else text
+        content = content_of(self.content or "", f"{location}.content")
+        first, *rest = [content] if isinstance(content, str) else content
+        if not self.is_error or (isinstance(first, str) and first.lower().startswith("error")):
+            return content
+        if isinstance(content, str):
+            return f"Error: {content}"
+        return [f"Error: {first}", *rest] if isinstance(first, str) else ["Error:", *content]
 
 
 class ThinkingBlock(Schema):
@@ -105,8 +109,8 @@ class OpaqueBlock(Schema):
 InputBlock = (
     str
     | Annotated[
-        _Readable | ToolUseBlock | ToolResultBlock | ThinkingBlock | ToolChangeBlock | OpaqueBlock,
-        FirstOf("a text, document, thinking, tool_use or tool_result block, since only text is supported"),
+        _Readable | ToolUseBlock | ToolResultBlock | ThinkingBlock | ToolChangeBlock | OpaqueBlock | MediaPart,
+        FirstOf("a text, image, document, thinking, tool_use or tool_result block"),
     ]
 )
 
@@ -120,19 +124,22 @@ class Turn(Schema):
         return self.content if isinstance(self.content, list) else [self.content]
 
 
-def messages_of(turn: Turn) -> list[Json]:
+def messages_of(turn: Turn, location: str) -> list[Json]:
     """Tool results become messages of their own, before the rest of their turn."""
     message: Json = {"role": turn.role}
     results: list[Json] = []
-    texts: list[str | HasText] = []
-    for block in turn.blocks:
+    parts: list[str | HasText | MediaPart | None] = [None] * len(turn.blocks)
+    for index, block in enumerate(turn.blocks):
         if isinstance(block, ToolUseBlock):
             call = {"name": block.name, "arguments": block.input}
             message.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": call})
         elif isinstance(block, ToolResultBlock):
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": block.text})
+            content = block.shown(f"{location}.content[{index}]")
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif isinstance(block, ThinkingBlock):
             add_reasoning(message, text_of(block.thinking))
         elif not isinstance(block, OpaqueBlock):
-            texts.append(block)
-    return results if results and not texts else [*results, message | {"content": text_of(texts)}]
+            parts[index] = block
+    if results and all(part is None for part in parts):
+        return results
+    return [*results, message | {"content": content_of(parts, f"{location}.content")}]

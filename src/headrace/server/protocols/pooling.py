@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -14,15 +15,19 @@ from headrace.core.indexed import map_indexed
 from headrace.core.log import log_rarely
 from headrace.core.pooling import DIMENSIONS_RANGE, PoolingParams
 from headrace.core.schema import Items, Schema, Sized, Within
+from headrace.core.tokenize_params import TokenizeParams
+from headrace.frontend.conversation import Conversation
 from headrace.frontend.pooling import Pooler, PoolingBatch
 from headrace.frontend.reply import new_id
 from headrace.server import limits
+from headrace.server.errors import ApiError
 from headrace.server.job import Job
-from headrace.server.protocols.common import Json, Reply, ScheduledBody
-from headrace.server.protocols.fields import Prompts, Truncation, prompts_of
+from headrace.server.protocols.common import BodyType, Json, Reply, ScheduledBody, as_given
+from headrace.server.protocols.fields import Messages, Prompts, TemplateVariables, Truncation, prompts_of
 from headrace.server.served_model import ServedModel, num_bytes_of
 
 _TOKENIZATION_FIELDS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+_CHAT_FIELDS = ("chat_template_kwargs", "continue_final_message")
 _INPUT_TYPES = (("query", "search_query"), ("document", "passage", "corpus", "search_document"))  # that mean the same
 _SEND_TEXT = "Send text: LangChain's OpenAIEmbeddings does so with check_embedding_ctx_length=False."
 _SOME_TEXTS = Sized("text", limits.MAX_SEQUENCES, may_be_empty=False)
@@ -30,13 +35,7 @@ _Texts = str | Annotated[Items[str], _SOME_TEXTS]
 
 
 class PoolingBody(ScheduledBody):
-    unsupported: ClassVar[tuple[str, ...]] = (
-        "chat_template",
-        "chat_template_kwargs",
-        "late_chunking_params",
-        "messages",
-        "padding",
-    )
+    unsupported: ClassVar[tuple[str, ...]] = ("chat_template", "late_chunking_params", "padding")
 
     add_special_tokens: bool = True
     cache_salt: str = pydantic.Field("", max_length=limits.MAX_SALT_CHARACTERS)
@@ -67,18 +66,48 @@ class PoolingBody(ScheduledBody):
 
 
 class InputBody(PoolingBody):
-    unsupported: ClassVar[tuple[str, ...]] = (*PoolingBody.unsupported, "instruction")
+    unsupported: ClassVar[tuple[str, ...]] = (*PoolingBody.unsupported, "instruction", "tools")
 
-    input: Prompts
+    input: Prompts | None = None
+    messages: Messages | None = None  # in its place, as for an image
+    chat_template_kwargs: TemplateVariables | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    mm_processor_kwargs: Json | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
     input_type: str | None = None
 
+    @classmethod
+    def read(cls: type[BodyType], data: Json) -> BodyType:
+        has_messages = data.get("messages") is not None
+        if has_messages == (data.get("input") is not None):
+            raise ApiError(400, "The request must have either input or messages. Give one of them.", param="input")
+        if not has_messages and (given := [name for name in _CHAT_FIELDS if data.get(name)]):
+            raise ApiError(400, f"{given[0]} is supported only with messages. Leave it out.", param=given[0])
+        return super().read(data)
+
     def prompts(self, served: ServedModel) -> list[Any]:
-        prompts = prompts_of(self.input)
-        served.check_sizes(prompts)
-        return prompts
+        if self.input is not None:
+            prompts = prompts_of(self.input)
+            served.check_sizes(prompts)
+            return prompts
+        conversation = Conversation(
+            messages=[message.given for message in self.messages or ()],
+            template_variables=as_given(self.chat_template_kwargs) or {},
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+        )
+        tokenizing = TokenizeParams.of(self.model_dump(include=_TOKENIZATION_FIELDS), None, 0)
+        prompt = served.chat_prompt(served.detached(conversation, self.cache_salt), tokenizing)
+        # For messages it is off by default, since the template writes any BOS.
+        if self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            leading, trailing = served.inputs.prompts.added_ids
+            media = tuple(medium.moved(len(leading)) for medium in prompt.media)
+            prompt = replace(prompt, token_ids=[*leading, *prompt.token_ids, *trailing], media=media)
+        return [prompt]
 
     def _implied_prompt_name(self, known: Collection[str]) -> str | None:
         """Some clients send an `input_type` to any model, so one that has no such prompt passes it over."""
@@ -91,6 +120,8 @@ class TaskBody(InputBody):
 
 
 class PairsBody(PoolingBody):
+    unsupported: ClassVar[tuple[str, ...]] = (*PoolingBody.unsupported, "chat_template_kwargs", "messages")
+
     instruction: str | None = None
     max_tokens_per_doc: Annotated[int, Within(Range(int, 0))] = 0
     max_tokens_per_query: Annotated[int, Within(Range(int, 0))] = 0
@@ -173,7 +204,7 @@ def _check_token_ids(served: ServedModel, prompt: Any) -> None:
 
 def embed(served: ServedModel, body: InputBody) -> PoolingReply:
     served.inputs.model.task.require("embed")
-    if body.add_special_tokens:
+    if body.add_special_tokens and body.input is not None:
         map_indexed(partial(_check_token_ids, served), prompts_of(body.input))
     batch = body.pooler(served).embed(body.prompts(served))
     return _listing(

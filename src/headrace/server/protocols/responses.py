@@ -123,9 +123,10 @@ def _conversation(served: ServedModel, body: ResponsesBody, items: list[Item]) -
     conversation = Conversation(
         messages=messages_of(body.instructions, items),
         parallel_tool_calls=body.parallel_tool_calls,
+        mm_processor_kwargs=body.mm_processor_kwargs,
         template_variables=thinking | (as_given(body.chat_template_kwargs) or {}),
     )
     choose_tools(conversation, body.tool_choice, tools)
     if body.truncation == "auto":
-        conversation = fit_conversation(served, conversation, body.token_limit)
+        conversation = fit_conversation(served, served.detached(conversation, body.cache_salt), body.token_limit)
     return conversation, tools

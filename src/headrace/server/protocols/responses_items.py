@@ -10,7 +10,7 @@ from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Unchecked, Ver
 from headrace.server.protocols.common import Json, add_reasoning
 from headrace.server.protocols.fields import FEW_TOOLS
 from headrace.server.protocols.tool_kinds import ResponsesTool, function_name
-from headrace.text.message_schema import Content, CustomInput, ResultContent, text_of
+from headrace.text.message_schema import Content, CustomInput, MediaContent, content_of, text_of
 
 _PACKED = "headrace."  # it marks an encrypted_content as ours, and is in no base64
 
@@ -36,7 +36,7 @@ class CustomCallItem(_Call, CustomInput):
 class CallOutputItem(Verbatim):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Unchecked[str | None] = None
-    output: ResultContent
+    output: MediaContent
 
 
 class ReasoningItem(Verbatim):
@@ -70,7 +70,7 @@ class HostedCallItem(Verbatim):
 
 class MessageItem(Verbatim):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: MediaContent
 
 
 class ItemReference(Verbatim):
@@ -121,22 +121,29 @@ def messages_of(instructions: str | None, items: Iterable[Item]) -> list[Json]:
             messages.append({"role": role, "content": []})
         return messages[-1]
 
-    for item in items:
+    for index, item in enumerate(items):
         match item:
             case CallItem() | CustomCallItem():
                 function = item.as_function() | {"name": function_name(item.name, item.namespace)}
                 call = {"id": item.call_id, "type": "function", "function": function}
                 turn_of("assistant").setdefault("tool_calls", []).append(call)
             case CallOutputItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
+                output = content_of(item.output, f"input[{index}].output")
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
             case ReasoningItem():
                 add_reasoning(turn_of("assistant"), item.text)
             case MessageItem(role="user"):
-                messages.append({"role": "user", "content": text_of(item.content)})
+                messages.append({"role": "user", "content": content_of(item.content, f"input[{index}].content")})
             case MessageItem():
                 role = "assistant" if item.role == "assistant" else "system"  # some templates allow one system turn
-                turn_of(role)["content"].append(text_of(item.content))
+                turn_of(role)["content"].append(content_of(item.content, f"input[{index}].content"))
     for message in messages:
         if message["role"] in ("system", "assistant"):
-            message["content"] = "\n\n".join(filter(None, message["content"]))
+            message["content"] = _joined(list(filter(None, message["content"])))
     return messages
+
+
+def _joined(contents: list[Any]) -> str | list[Any]:
+    if all(isinstance(content, str) for content in contents):
+        return "\n\n".join(contents)
+    return [part for content in contents for part in ([content] if isinstance(content, str) else content)]

@@ -23,6 +23,7 @@ class TokenizeBody(Body):
     chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    mm_processor_kwargs: Json | None = None
     return_token_strs: bool = False
 
 
@@ -40,6 +41,7 @@ def tokenize(served: ServedModel, body: TokenizeBody) -> Json:
             template_variables=variables | (as_given(body.chat_template_kwargs) or {}),
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            mm_processor_kwargs=body.mm_processor_kwargs,
         )
         tokens = served.chat_prompt(conversation).token_ids
         # For messages it is off by default, since the template writes any BOS.
