@@ -54,7 +54,8 @@ class SmolVlm(Tower):
             rows, columns = self._grid(*medium.shape[:2])
             medium = resize(medium, rows * tile, columns * tile)
             if rows * columns > 1:
-                tiles += list(squares(medium, tile))
+                grid = squares(medium, tile)
+                tiles += list(grid)
                 for row in range(1, rows + 1):
                     labels = (f"{_BORDER}<row_{row}_col_{column}>" for column in range(1, columns + 1))
                     text += "".join(label + _SLOT * num_rows for label in labels) + "\n"
