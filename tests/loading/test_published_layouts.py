@@ -106,6 +106,12 @@ def test_a_gguf_repository_with_a_config_and_a_head(tiny, hub, tmp_path):
     assert open_origin("ours/a:Q8_0").mtp_contents().files[0].path.name == "mtp-n.gguf"
 
 
+def test_load_format_chooses_gguf_beside_safetensors(tiny, qwen_copy, tmp_path):
+    path, _ = write_gguf(tiny("llama"), tmp_path / "made")
+    shutil.copy(path, qwen_copy)
+    assert (score(qwen_copy), score(qwen_copy, load_format="gguf")) == (score(tiny("qwen2")), score(path))
+
+
 def test_an_unknown_family_is_refused_before_its_weights_download(tiny, hub, tmp_path):
     edit_json(hub.folder / "config.json", model_type="rwkv9", architectures=["Rwkv9ForCausalLM"])
     with pytest.raises(ModelError, match=r"'rwkv9'.*It runs .*llama.*qwen3"):

@@ -36,8 +36,8 @@ def write_quantized(source, folder, config, encode):
 
 def pack_words(values, bits):
     """Along the last axis, lowest bits first."""
-    runs = values.to(torch.int64).reshape(*values.shape[:-1], -1, 32 // bits)
-    return (runs << bits * torch.arange(32 // bits)).sum(-1).to(torch.int32)
+    stream = (values.to(torch.int64)[..., None] >> torch.arange(bits) & 1).reshape(*values.shape[:-1], -1, 32)
+    return (stream << torch.arange(32)).sum(-1).to(torch.int32)
 
 
 def _round_groups(weight, groups, bits, symmetric):
@@ -85,6 +85,44 @@ def awq(group_size=32):
     return {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM", "zero_point": True}, encode
 
 
+def auto_round(packing, scheme, **settings):
+    """`scheme` with the config that AutoRound writes, which has no g_idx beside it."""
+    config, encode_plainly = scheme
+
+    def encode(module, weight):
+        if result := encode_plainly(module, weight):
+            result[0].pop("g_idx", None)
+        return result
+
+    own = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int", "autoround_version": "0.16.1"}
+    return {key: config[key] for key in ("bits", "group_size", "sym") if key in config} | own | settings, encode
+
+
+def float4(kind):
+    """Random codes, decoded by compressed-tensors. ModelOpt has the same bytes, and the inverse of the factor."""
+    is_mx = kind == "mxfp4"
+    weights = {"type": "float", "num_bits": 4, "strategy": "group" if is_mx else "tensor_group"}
+    format = "mxfp4-pack-quantized" if is_mx else "nvfp4-pack-quantized"
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights | {"group_size": 32 if is_mx else 16})
+
+    def encode(module, weight):
+        generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))
+        codes = torch.randint(256, (len(weight), weight.shape[1] // 2), generator=generator, dtype=torch.uint8)
+        steps = torch.randint(3, (len(weight), weight.shape[1] // scheme.weights.group_size), generator=generator)
+        scales = (121 + steps).to(torch.uint8) if is_mx else (3 + steps).to(torch.float8_e4m3fn)
+        parts = {"weight_packed": codes, "weight_scale": scales}
+        parts |= {} if is_mx else {"weight_global_scale": torch.tensor([128.0])}
+        decoded = BaseCompressor.get_value_from_registry(format).decompress(parts, scheme)["weight"].float()
+        if kind == "modelopt":
+            parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": torch.tensor(1 / 128)}
+        return parts | {"input_scale" if kind == "modelopt" else "input_global_scale": torch.ones(1)}, decoded
+
+    if kind == "modelopt":
+        return {"quant_method": "modelopt", "quant_algo": "NVFP4"}, encode
+    groups = {"group_0": scheme.model_dump(mode="json")}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}, encode
+
+
 def fp8(block=None, *, per_channel=False):
     def encode(module, weight):
         rows, columns = block or (1 if per_channel else len(weight), weight.shape[1])
@@ -111,11 +149,14 @@ def compressed(format, scale_dtype=torch.float32, **weights):
         peaks = torch.nn.functional.max_pool2d(weight.abs()[None], size, ceil_mode=True)[0]
         top = 448 if arguments.type == "float" else 2 ** (arguments.num_bits - 1) - 1
         scales = ((peaks[0] if arguments.strategy == "tensor" else peaks) / top).to(scale_dtype)
+        is_mx = format == "mxfp8-quantized"
+        scales = scales.log2().ceil().exp2() if is_mx else scales
         state = {"weight": weight, "weight_scale": scales.float()}
         if not arguments.symmetric:
             state["weight_zero_point"] = (torch.arange(scales.numel()) % 5 - 2).reshape(scales.shape).to(torch.int8)
         stored = compressor.compress(state, scheme)
-        return stored | {"weight_scale": scales}, compressor.decompress(stored, scheme)["weight"].contiguous()
+        decoded = compressor.decompress(stored, scheme)["weight"].float().contiguous()
+        return stored | ({} if is_mx else {"weight_scale": scales}), decoded
 
     groups = {"group_0": scheme.model_dump(mode="json")}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}, encode

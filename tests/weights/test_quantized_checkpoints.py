@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, FP8 and compressed-tensors checkpoints load as they are."""
+"""GPTQ, AWQ, AutoRound, FP8, FP4 and compressed-tensors checkpoints load as they are."""
 
 import functools
 import json
@@ -8,13 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.checkpoints import copy_checkpoint, edit_json, edit_tensors, write_tiny
-from support.quantized import MOE_SIZES, SIZES, awq, compressed, fp8, gptq, write_quantized
+from support.quantized import MOE_SIZES, SIZES, auto_round, awq, compressed, float4, fp8, gptq, write_quantized
 from support.scoring import check_against_decoded, loaded_weights, our_logprobs, random_tokens
 
 from headrace import LLM, ModelError, OptionError
 from headrace.core.weight import Quantized
 
 _MIXED = [("0.self_attn.q_proj", None), ("1.mlp.up_proj", None), ("down_proj", {"bits": 8, "group_size": 64})]
+_EXCEPTIONS = {".*down_proj": {"bits": 8, "group_size": 64}}
+_WIDTHS = [(part, {"bits": bits}) for part, bits in (("q_proj", 2), ("o_proj", 5), ("up_proj", 6), ("down_proj", 7))]
 SCHEMES = {
     "gptq": gptq(),
     "gptq-asymmetric": gptq(sym=False, group_size=64),
@@ -26,6 +28,15 @@ SCHEMES = {
     "gptq-24": gptq(group_size=24),
     "gptq-mixed": gptq(exceptions=_MIXED),
     "awq": awq(),
+    "auto-round-gptq": auto_round("auto_round:auto_gptq", gptq(exceptions=_MIXED), extra_config=_EXCEPTIONS),
+    "auto-round-awq": auto_round("auto_round:auto_awq", awq(), sym=False),
+    "auto-round-own": auto_round("auto_round", gptq(sym=False, v2=True)),
+    "auto-round-early": auto_round(None, gptq(), quant_method="intel/auto-round", backend="auto_round:gptq:exllamav2"),
+    "gptq-odd-widths": gptq(3, sym=False, exceptions=_WIDTHS),
+    "gptq-odd-widths-symmetric": gptq(3, exceptions=_WIDTHS),
+    "packed-3": compressed("pack-quantized", num_bits=3, strategy="group", group_size=32, symmetric=False),
+    **{kind: float4(kind) for kind in ("nvfp4", "modelopt", "mxfp4")},
+    "mxfp8": compressed("mxfp8-quantized", type="float", num_bits=8, strategy="group", group_size=32),
     "fp8-tensor": fp8(),
     "fp8-channel": fp8(per_channel=True),
     "fp8-128": fp8((128, 128)),
@@ -52,7 +63,7 @@ def source(tmp_path_factory):
     ("name", "scheme"),
     [
         *(("qwen2", scheme) for scheme in SCHEMES),
-        *(("qwen3-moe", scheme) for scheme in ("gptq-act-order", "gptq-24", "awq", "fp8-128", "packed")),
+        *(("qwen3-moe", scheme) for scheme in ("gptq-act-order", "gptq-24", "awq", "fp8-128", "packed", "nvfp4")),
         ("neox", "awq"),
         ("qwen3.5", "gptq-act-order"),
     ],
@@ -134,6 +145,19 @@ def test_the_quantization_option(checkpoint, tiny):
         LLM(tiny("qwen2"), quantization="fp8")
 
 
+def _transforms(location):
+    return {"config_groups": {"R1": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}}}
+
+
+def test_settings_that_change_nothing_are_passed_over(source, tmp_path, caplog):
+    config, encode = SCHEMES["packed"]
+    config = config | {"transform_config": _transforms("weight_input"), "made_by": "us", "global_compression_ratio": 2}
+    quantized, decoded = write_quantized(source("qwen2"), tmp_path, config, encode)
+    ours, theirs = (our_logprobs(LLM(one, dtype="float32"), random_tokens(9)) for one in (quantized, decoded))
+    np.testing.assert_allclose(ours, theirs, atol=0.001)
+    assert "Ignoring 'made_by' in the quantization_config" in caplog.text
+
+
 def _weights(**settings):
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": settings}}}
 
@@ -142,7 +166,13 @@ def _weights(**settings):
     ("config", "message"),
     [
         ({"quant_method": "hqq"}, "'hqq'"),
-        ({"quant_method": "gptq", "bits": 3}, "bits must be 4 or 8, but is 3"),
+        ({"quant_method": "gptq", "bits": 1}, "bits must be 2 or .* 8, but is 1"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "adapter must be absent"),
+        ({"bits": 4, "group_size": 64}, "as MLX's files do"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "'auto_round:mlx'"),
+        ({"quant_method": "auto-round", "data_type": "int_asym_dq"}, "'int_asym_dq'"),
+        ({"quant_method": "auto-round", "spinquant_config": {"r1": True}}, "spinquant_config"),
+        ({"quant_method": "auto-round", "extra_config": {"a": {"rotation_config": {"b": 1}}}}, "rotation_config"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "gptq", "group_size": "x"}, "group_size.*'x'"),
         ({"quant_method": "awq", "version": "gemv"}, "'gemv'"),
@@ -150,12 +180,14 @@ def _weights(**settings):
         ({"quant_method": "awq"}, "awq module.*do not fit|awq module.*bits to a weight"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "fp8"}, "lacks the tensors"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "'W4A16_AWQ'"),
+        ({"quant_method": "compressed-tensors", "format": "lut-b"}, "'lut-b'"),
+        ({"quant_method": "compressed-tensors", "transform_config": _transforms("input")}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        (_weights(num_bits=3), "num_bits.*is 3"),
-        (_weights(num_bits=4, type="float"), "float weights must be 8, but is 4"),
+        (_weights(num_bits=1), "num_bits.*is 1"),
+        (_weights(num_bits=6, type="float"), "float weights must be 4 or 8, but is 6"),
     ],
 )
 def test_unknown_settings_are_refused_by_name(checkpoint, config, message):
@@ -172,7 +204,8 @@ def test_unknown_settings_are_refused_by_name(checkpoint, config, message):
         ("scales", lambda scales: scales[:-1], "do not fit"),
         ("qweight", lambda words: words[:-1], "do not fit"),
         ("qweight", lambda words: words.short(), "do not fit.*int16"),
-        ("qzeros", lambda words: words[:, :6], "2 bits to a weight"),
+        ("qzeros", lambda words: words[:, :6], "do not fit"),
+        ("qzeros", lambda words: words[:, :3], "1 bits to a weight"),
         ("g_idx", lambda groups: groups + 1, "do not fit"),
         ("g_idx", lambda groups: groups - 1, "do not fit"),
         ("bias", lambda bias: bias + 1, "o_proj.bias.*no place"),

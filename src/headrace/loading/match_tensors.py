@@ -81,7 +81,7 @@ def _is_spurious_bias(checkpoint: Checkpoint, name: str) -> bool:
     """Some quantisers give every projection a bias of zeros."""
     tensor = checkpoint.tensors[name]
     is_bias = name.endswith(".bias") and tensor.dtype in FLOAT_FORMATS
-    return is_bias and checkpoint.scheme.method in ("gptq", "awq") and not tensor.whole().any()
+    return is_bias and bool(checkpoint.scheme.packing) and not tensor.whole().any()
 
 
 def _equal(checkpoint: Checkpoint, a: Weight, b: Weight) -> bool:

@@ -29,6 +29,7 @@ from headrace.weights.stored import StoredFile
 from headrace.weights.tensor import Tensors
 
 _PREVIEW_BYTES = 4096
+_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "auto-round"}
 _ADAPTER_CONFIG = "adapter_config.json"
 _AS_ADAPTER = "give it as a LoRARequest, or in --lora-modules"
 
@@ -90,7 +91,7 @@ class Folder:
         )
         if self.files.find(_ADAPTER_CONFIG):
             logger.warning("%s also holds an adapter, which is not applied. To apply it, %s.", name, _AS_ADAPTER)
-        if not settings and any(part.endswith((".qweight", ".weight_scale")) for part in tensors):
+        if not settings and any(part.endswith((".qweight", ".weight_scale", ".weight_scale_inv")) for part in tensors):
             settings = self._separate_settings()
             scheme = read_scheme(settings, name)
         identify = partial(_identity, digests, self.weight_files, settings)
@@ -98,7 +99,7 @@ class Folder:
 
     def _separate_settings(self) -> Mapping[str, Any]:
         """Some quantisers write theirs to a file of their own."""
-        for filename, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        for filename, method in _SETTINGS_FILES.items():
             if settings := self.files.json(filename):
                 return {"quant_method": method, **settings}
         nested = self.files.json("hf_quant_config.json").get("quantization")

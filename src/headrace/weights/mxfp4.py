@@ -26,11 +26,13 @@ def join_mxfp4(tensors: Tensors) -> Tensors:
                 f"{show(name)} has blocks of {codes.dtype} {list(codes.shape)} and scales of {exponents.dtype} "
                 f"{list(exponents.shape)}, where MXFP4 has 16 bytes for each byte of scale. Download it again."
             )
-        put(tensors, name, _joined(name, codes, exponents))
+        put(tensors, name, mxfp4_tensor(name, codes, exponents))
     return tensors
 
 
-def _joined(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
+def mxfp4_tensor(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
+    """From codes [..., groups, 16] and exponents [..., groups]."""
+
     def read(first: int, count: int) -> Bytes:
         scales = exponents.read(first, count)
         if (scales == _NOT_A_NUMBER).any():

@@ -1,1 +1,1 @@
-"""Checkpoints that GPTQ, AWQ, FP8 or compressed-tensors have quantised."""
+"""Checkpoints that GPTQ, AWQ, AutoRound, FP8, ModelOpt or compressed-tensors have quantised."""

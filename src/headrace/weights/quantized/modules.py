@@ -11,13 +11,18 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, FloatFormat, Quantized
 from headrace.weights.experts import are_transposed, fused_scopes, stack, transposed
-from headrace.weights.quantized.scheme import Scheme
+from headrace.weights.mxfp4 import mxfp4_tensor
+from headrace.weights.quantized.scheme import INTEGER_BITS, Scheme
 from headrace.weights.records import Bytes, Parts, grouped_tensor
 from headrace.weights.tensor import Order, Tensor, Tensors, put
 
 # Activations are rounded by row and group as they arrive, which needs none of these.
-_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
+_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "input_global_scale")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold outputs 0 to 7
+_HELD_BITS = {2: 4, 3: 4, 7: 8}  # for the widths that have no kernel
+# Twice the value of each of FP4's codes, as a level of five bits.
+_FLOAT4_LEVELS = (16 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12])).astype(np.uint8).reshape(-1)
+_NVFP4 = Quantized("int5", "float32")
 
 
 def join_modules(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) -> Tensors:
@@ -29,8 +34,10 @@ def join_modules(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) 
     for stored in list(tensors):
         scope, _, part = stored.rpartition(".")
         module = _Module(f"{scope} of {name}", tensors, f"{scope}.", scheme, lambda t: whole(t.read, t.shape[0]))
-        if part == "qweight" and scheme.method in ("gptq", "awq"):
+        if part == "qweight" and scheme.packing:
             put(tensors, f"{scope}.weight", module.gptq_or_awq())
+        elif part in ("weight", "weight_packed") and tensors[stored].dtype == "uint8":
+            put(tensors, f"{scope}.weight", module.float4(part))
         elif part == "weight_packed":
             put(tensors, f"{scope}.weight", module.packed())
         elif part == "weight" and tensors[stored].dtype in ("int8", "float8_e4m3fn"):
@@ -74,8 +81,24 @@ def unpack(words: NDArray[Any], bits: int) -> Bytes:
     packed = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return packed
-    pairs = packed.astype(np.uint16)
-    return cast(Bytes, ((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
+    if bits == 4:
+        pairs = packed.astype(np.uint16)
+        return cast(Bytes, ((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
+    # A value of another width may straddle two bytes.
+    starts = np.arange(packed.shape[-1] * 8 // bits) * bits
+    low, high = (packed.take(starts // 8 + offset, axis=-1, mode="clip").astype(np.uint16) for offset in (0, 1))
+    return cast(Bytes, ((low | high << 8) >> (starts % 8).astype(np.uint16) & (1 << bits) - 1).astype(np.uint8))
+
+
+def _held(levels: Bytes, bits: int) -> Bytes:
+    """Unsigned levels or zero points, moved so that their middle is that of the width in which they are held."""
+    if bits not in _HELD_BITS:
+        return levels
+    return levels + np.uint8((1 << _HELD_BITS[bits] - 1) - (1 << bits - 1))
+
+
+def _integers(bits: int) -> str:
+    return f"int{_HELD_BITS.get(bits, bits)}"
 
 
 class _Module:
@@ -96,20 +119,20 @@ class _Module:
         words, zeros = self._matrix("qweight", ["int32"]), self._matrix("qzeros", ["int32"])
         scales = self._matrix("scales", FLOAT_FORMATS)
         num_groups, outputs = scales.shape
-        awq, scheme, whole = self._scheme.method == "awq", self._scheme, self._whole
-        bits = self._bits(zeros.shape[1], outputs, (4,) if awq else (4, 8))
+        awq, scheme, whole = self._scheme.packing == "awq", self._scheme, self._whole
+        bits = self._bits(zeros.shape[1], outputs, (4,) if awq else INTEGER_BITS)
         indices = self._group_indices("g_idx", num_groups)
-        inputs = len(indices) if indices is not None else words.shape[0] * (1 if awq else 32 // bits)
+        inputs = len(indices) if indices is not None else words.shape[0] * (bits if awq else 32) // bits
         expected = (inputs, zeros.shape[1]) if awq else (-(-inputs * bits // 32), outputs)
         self._require(words.shape == expected and zeros.shape[0] == num_groups)
 
         def by_output(tensor: Tensor, first: int, count: int) -> Bytes:
             """From words that run along the outputs."""
-            per_word = 32 // bits
-            values = unpack(whole(tensor)[:, first // per_word : -(-(first + count) // per_word)], bits)
+            runs = slice(first // 32 * bits, -(-(first + count) // 32) * bits)  # 32 values fill whole words
+            values = unpack(whole(tensor)[:, runs], bits)
             if awq:
                 values = values.reshape(len(values), -1, 8)[..., _AWQ_NIBBLES].reshape(len(values), -1)
-            return values[:, first % per_word :][:, :count].T
+            return values[:, first % 32 :][:, :count].T
 
         def zero_points(first: int, count: int) -> Bytes:
             return (by_output(zeros, first, count) + np.uint8(scheme.zero_offset)) & np.uint8((1 << bits) - 1)
@@ -117,55 +140,86 @@ class _Module:
         def read(first: int, count: int) -> Parts:
             rows = slice(first, first + count)
             levels = by_output(words, first, count) if awq else unpack(whole(words)[:, rows].T, bits)[:, :inputs]
-            return levels, whole(scales)[:, rows].T, zero_points(first, count)
+            return _held(levels, bits), whole(scales)[:, rows].T, _held(zero_points(first, count), bits)
 
         symmetric = scheme.symmetric and bool((zero_points(0, outputs) == 1 << (bits - 1)).all())
         groups = self._groups(inputs, num_groups, scheme.column_spans) if indices is None else indices
-        return grouped_tensor(_format(f"int{bits}", scales, not symmetric), outputs, groups, read)
+        return grouped_tensor(_format(_integers(bits), scales, not symmetric), outputs, groups, read)
 
     def packed(self) -> Tensor:
         words, shape = self._matrix("weight_packed", ["int32"]), self._take("weight_shape", ["int64", "int32"])
         self._require(shape.shape == (2,))
         outputs, inputs = shape.whole().tolist()
         self._require(words.shape[0] == outputs)
-        bits = self._bits(words.shape[1], inputs, (4, 8))
-        return self._scaled(f"int{bits}", outputs, inputs, lambda *rows: unpack(words.read(*rows), bits)[:, :inputs])
+        bits = self._bits(words.shape[1], inputs, INTEGER_BITS)
+
+        def levels(first: int, count: int) -> Bytes:
+            return _held(unpack(words.read(first, count), bits)[:, :inputs], bits)
+
+        return self._scaled(_integers(bits), bits, outputs, inputs, levels)
+
+    def float4(self, part: str) -> Tensor:
+        """Two to a byte. MXFP4 has an exponent for each 32. NVFP4 has a float8 for each 16, and one factor for all."""
+        codes, scales = self._matrix(part, ["uint8"]), self._matrix("weight_scale", ["uint8", "float8_e4m3fn"])
+        (outputs, num_groups), span = scales.shape, 32 if scales.dtype == "uint8" else 16
+        self._require(codes.shape == (outputs, num_groups * span // 2))
+        if scales.dtype == "uint8":
+            blocks = codes.each_row((num_groups, span // 2), lambda rows: rows.reshape(len(rows), num_groups, -1))
+            return mxfp4_tensor(self._name, blocks, scales)
+        # ModelOpt multiplies by its factor, and compressed-tensors divides by its own.
+        is_divisor = not self._has("weight_scale_2")
+        stored = self._take("weight_global_scale" if is_divisor else "weight_scale_2", FLOAT_FORMATS)
+        self._require(stored.shape in ((), (1,)))
+        factor = stored.whole().astype(np.float32).reshape(())
+
+        @np.errstate(all="ignore")
+        def read(first: int, count: int) -> Parts:
+            halved = scales.read(first, count).astype(np.float32) / 2
+            levels = _FLOAT4_LEVELS[unpack(codes.read(first, count), 4)]
+            return levels, halved / factor if is_divisor else halved * factor, None
+
+        return grouped_tensor(_NVFP4, outputs, self._groups(num_groups * span, num_groups, ()), read)
 
     def plain(self) -> Tensor:
         """A byte for each weight."""
         values = self._matrix("weight", ["int8", "float8_e4m3fn"])
         kind, sign = ("int8", np.uint8(0x80)) if values.dtype == "int8" else ("float8", np.uint8(0))
-        return self._scaled(
-            kind, values.shape[0], values.shape[1], lambda *rows: values.read(*rows).view(np.uint8) ^ sign
-        )
+        outputs, inputs = values.shape
+        return self._scaled(kind, 8, outputs, inputs, lambda *rows: values.read(*rows).view(np.uint8) ^ sign)
 
-    def _scaled(self, values: str, outputs: int, inputs: int, read_levels: Callable[[int, int], Bytes]) -> Tensor:
+    def _scaled(
+        self, values: str, bits: int, outputs: int, inputs: int, read_levels: Callable[[int, int], Bytes]
+    ) -> Tensor:
         """Under a grid of scales: one in all, or one for each row, each group or each block."""
-        scales = self._take("weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale", FLOAT_FORMATS)
+        part = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
+        scales = self._take(part, [*FLOAT_FORMATS, *["uint8"] * (values == "float8")])
+        if scales.dtype == "uint8":
+            scales = _powers_of_two(scales)
         self._require(len(scales.shape) <= 2)
         num_rows, num_groups = (*scales.shape, 1, 1)[:2]
         rows = np.int32(self._span(outputs, num_rows, self._scheme.row_spans))
         indices = self._group_indices("weight_g_idx", num_groups)
         groups = self._groups(inputs, num_groups, self._scheme.column_spans) if indices is None else indices
         self._require(len(groups) == inputs)
-        zeros = self._zero_points(values, scales, num_rows, num_groups)
+        zeros = self._zero_points(values, bits, scales, num_rows, num_groups)
         whole = self._whole if scales.shape else Tensor.whole
 
         def read(first: int, count: int) -> Parts:
             wanted = np.arange(first, first + count) // rows
             grid = whole(scales).reshape(num_rows, num_groups)
-            return read_levels(first, count), grid[wanted], zeros()[wanted] if zeros else None
+            return read_levels(first, count), grid[wanted], _held(zeros()[wanted], bits) if zeros else None
 
         return grouped_tensor(_format(values, scales, bool(zeros)), outputs, groups, read)
 
-    def _zero_points(self, values: str, scales: Tensor, num_rows: int, num_groups: int) -> Callable[[], Bytes] | None:
+    def _zero_points(
+        self, values: str, bits: int, scales: Tensor, num_rows: int, num_groups: int
+    ) -> Callable[[], Bytes] | None:
         if not self._has("weight_zero_point"):
             return None
         zeros = self._take("weight_zero_point", ["int8", "int32", "float8_e4m3fn", *FLOAT_FORMATS])
         if zeros.dtype != "int32" and not zeros.whole().view(np.uint8).any():
             return None
         self._require(values != "float8" and zeros.dtype in ("int8", "int32"))
-        bits = int(values[-1])
         if zeros.dtype == "int8":
             self._require(zeros.shape == scales.shape)
             return lambda: zeros.whole().view(np.uint8).reshape(num_rows, num_groups) + np.uint8(1 << (bits - 1))
@@ -195,7 +249,7 @@ class _Module:
         for bits in choices:
             if num_words == -(-num_values * bits // 32):
                 return bits
-        self._refuse(f"has {32 * num_words / max(1, num_values):.3g} bits to a weight, where Headrace reads 4 or 8")
+        self._refuse(f"has {32 * num_words / max(1, num_values):.3g} bits to a weight, where Headrace reads 2 to 8")
 
     def _has(self, part: str) -> bool:
         return self._prefix + part in self._tensors
@@ -222,6 +276,16 @@ class _Module:
             f"The {self._scheme.method} module {self._name} {fault} ({found}). "
             "Check its quantization_config, or use another checkpoint."
         )
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """MXFP8's scales. The largest exponent stands for no number, and becomes an infinity, which is refused later."""
+
+    @np.errstate(over="ignore")
+    def read(first: int, count: int) -> NDArray[np.float32]:
+        return np.ldexp(np.float32(1), exponents.read(first, count).astype(np.int32) - 127)
+
+    return Tensor("float32", exponents.shape, read)
 
 
 def _format(values: str, scales: Tensor, has_zero_points: bool) -> Quantized:
