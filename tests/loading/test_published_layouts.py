@@ -69,7 +69,7 @@ def test_the_model_among_its_companions(tmp_path, names, wanted, chosen):
         ("N-Q4_0.gguf N-UD-Q4_0.gguf mtp-N-Q8_0.gguf config.json", "", r"several.*one of Q4_0, UD-Q4_0\.$"),
         ("A-Q4_0.gguf B-Q4_0.gguf", ":Q4_0", "one of A-Q4_0, B-Q4_0"),
         ("a/N-Q4_0.gguf b/N-Q4_0.gguf", ":Q4_0", "FILE one of a/N-Q4_0.gguf, b/N-Q4_0.gguf"),
-        ("params.json consolidated.safetensors", "", "Mistral's or Meta's own layout"),
+        ("params.json consolidated.safetensors", "", "its maker's own layout"),
         (
             "a/config.json a/model.safetensors b/config.json b/pytorch_model.bin onnx/config.json onnx/model.onnx",
             "",

@@ -10,9 +10,13 @@ from headrace.core.adapters import AdapterRef
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, RequestError
 from headrace.core.locks import ForkSafeLock
-from headrace.loading.model_facts import ModelFacts
-from headrace.weights.adapters.folder import AdapterFiles
+from headrace.loading.adapter_base import report_other_base
+from headrace.loading.adapter_chat import AdapterChats, chat_version
+from headrace.loading.tokenization import Tokenization
+from headrace.weights.adapters.folder import AdapterFiles, open_folder
 from headrace.weights.adapters.modules import Targets
+from headrace.weights.files import ModelFiles
+from headrace.weights.unknown_keys import pass_over
 
 _MAX_REMEMBERED = 1024
 
@@ -23,6 +27,9 @@ class Adapter:
     has_deltas: bool  # and so needs a slot
     virtual_tokens: bytes  # float32 rows
     num_virtual_tokens: int
+    tokenization: Tokenization  # the base's, unless it has a chat template of its own
+    identity: str  # of all that it brings to a reply
+    chat_version: str  # of the files that the template is read from
 
 
 @contextmanager
@@ -42,8 +49,9 @@ def blaming(name: str) -> Iterator[None]:
 class AdapterCatalog:
     """For any number of threads. A folder is read again when its files change, and a hub name is looked up once."""
 
-    def __init__(self, model: ModelFacts) -> None:
-        self._model = model
+    def __init__(self, tokenization: Tokenization) -> None:
+        self._model = tokenization.model
+        self._chats = AdapterChats(tokenization)
         self._known: OrderedDict[str, Adapter] = OrderedDict()
         self._lock = ForkSafeLock()
 
@@ -58,9 +66,10 @@ class AdapterCatalog:
             adapter = self._known.get(key)
         with blaming(name):
             if not adapter or os.path.exists(path):  # one whose folder has gone may still be in its slot
-                files = AdapterFiles.find(path, self._model.options.download_dir, self._model.options.hf_token)
-                if not adapter or adapter.ref.version != files.version():
-                    adapter = self._read(name, files, targets)
+                folder = open_folder(path, self._model.options.download_dir, self._model.options.hf_token)
+                versions = AdapterFiles.of(folder).version(), chat_version(folder)
+                if not adapter or (adapter.ref.version, adapter.chat_version) != versions:
+                    adapter = self._read(name, folder, targets)
         with self._lock:
             self._known[key] = adapter
             self._known.move_to_end(key)
@@ -68,7 +77,8 @@ class AdapterCatalog:
                 self._known.popitem(last=False)
         return replace(adapter, ref=replace(adapter.ref, name=name))
 
-    def _read(self, name: str, files: AdapterFiles, targets: Targets) -> Adapter:
+    def _read(self, name: str, folder: ModelFiles, targets: Targets) -> Adapter:
+        files = AdapterFiles.of(folder)
         contents = files.read(targets)
         head = list(targets.shapes)[-1]
         if self._model.lacks_head and (head not in contents.deltas or contents.deltas[head].weight is None):
@@ -77,6 +87,15 @@ class AdapterCatalog:
             )
         virtual = contents.virtual_tokens
         ref = AdapterRef(name, os.fsencode(files.config.path.absolute().parent), files.version(), files.digest())
+        tokenization, chat_digest = self._chats.read(folder)
+        pass_over(contents.config.unknown_keys, files.config.path)
+        report_other_base(name, contents.config.base_name, self._model)
         return Adapter(
-            ref, bool(contents.deltas), *((b"", 0) if virtual is None else (virtual.tobytes(), len(virtual)))
+            ref=ref,
+            has_deltas=bool(contents.deltas),
+            virtual_tokens=b"" if virtual is None else virtual.tobytes(),
+            num_virtual_tokens=0 if virtual is None else len(virtual),
+            tokenization=tokenization,
+            identity=ref.digest + chat_digest,
+            chat_version=chat_version(folder),
         )

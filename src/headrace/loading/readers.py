@@ -162,7 +162,11 @@ class GgufFiles:
         return load_gguf_tokenizer(self._contents.metadata, str(self._contents.files[0].path))
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
-        return sampling_defaults(self._contents) | {"eos_token_id": gguf_end_ids(self._contents.metadata, tokenizer)}
+        metadata = self._contents.metadata
+        return sampling_defaults(self._contents) | {
+            "eos_token_id": gguf_end_ids(metadata, tokenizer),
+            "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
+        }
 
     def checkpoint(self, fields: Fields, shape: Shape, load_format: str, digests: Digests) -> Checkpoint:
         contents = self._contents
@@ -218,7 +222,7 @@ def _refuse_layout(files: ModelFiles) -> NoReturn:
         )
     if "params.json" in names:
         raise ModelError(
-            f"{files.name} has no config.json: its params.json is of Mistral's or Meta's own layout. "
+            f"{files.name} has no config.json: its params.json is of its maker's own layout. "
             "Name the model's copy in transformers' layout, or a GGUF file of it."
         )
     if folders := weight_files.folders_with(names, "config.json"):

@@ -12,8 +12,8 @@ from headrace.models.qwen2 import CHATML
 from headrace.models.rope import Rotary, read_rotary, stretched
 from headrace.program.builder import Builder
 from headrace.program.ops import Value, Visibility
-from headrace.text.gguf_tokenizer import QWEN_SPLIT
-from headrace.text.tokenizer_files import BareVocabulary
+from headrace.text.split_patterns import QWEN_SPLIT
+from headrace.text.vocabulary_files import BareVocabulary
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.tensorrt import Variant
 

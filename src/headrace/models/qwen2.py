@@ -3,8 +3,8 @@
 from headrace.models.config import Fields
 from headrace.models.decoder import Decoder
 from headrace.models.family import Family, PlainChat
-from headrace.text.gguf_tokenizer import QWEN_SPLIT
-from headrace.text.tokenizer_files import BareVocabulary
+from headrace.text.split_patterns import QWEN_SPLIT
+from headrace.text.vocabulary_files import BareVocabulary
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.tensorrt import Variant
 

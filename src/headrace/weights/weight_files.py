@@ -17,7 +17,7 @@ _INDEX = re.compile(r"\.(?:safetensors|bin)\.index(?:\.[\w-]+)?\.json$")  # a va
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5,6})(?=\.)")
 # Trainers and exporters leave other .bin files, such as training_args.bin and openvino_model.bin.
 _WEIGHTS = re.compile(r"(?!adapter_model)[^/]*\.safetensors|pytorch_model[^/]*\.bin")
-_OTHER_LAYOUT = "consolidated"  # how the files of Mistral's own layout begin, whose tensors have other names
+_OTHER_LAYOUT = "consolidated"  # how the files beside a params.json begin, whose tensors have other names
 
 
 def read(

@@ -93,5 +93,5 @@ class RowKeys:
         if not asked:
             return service.model_names[0] if service.options.served_model_name else None  # the row states it
         if adapter := service.adapters.by_name.get(str(asked)):
-            return adapter.ref.digest
+            return adapter.identity
         return asked in service.model_names

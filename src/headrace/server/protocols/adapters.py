@@ -9,12 +9,13 @@ import pydantic
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
 from headrace.core.schema import Sized
+from headrace.loading.adapter_chat import CHAT_FILES, VOCABULARY_FILE
 from headrace.server import limits
 from headrace.server.protocols.common import Body, Json
 from headrace.server.served_model import ServedModel
 from headrace.weights.adapters.folder import CONFIG_NAME, WEIGHT_NAMES
 
-_PARTS = ("", CONFIG_NAME, *WEIGHT_NAMES)
+_PARTS = ("", CONFIG_NAME, *WEIGHT_NAMES, *CHAT_FILES, VOCABULARY_FILE)
 
 
 class UnloadBody(Body):

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
@@ -17,31 +17,37 @@ _UNDERSTOOD = """
     peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode runtime_config
     r lora_alpha use_rslora rank_pattern alpha_pattern bias init_lora_weights lora_dropout fan_in_fan_out
     target_modules target_parameters exclude_modules layers_to_transform layers_pattern modules_to_save
-    ensure_weight_tying megatron_core qalora_group_size loftq_config eva_config corda_config lora_ga_config astra_config
+    megatron_config ensure_weight_tying megatron_core qalora_group_size
+    loftq_config eva_config corda_config lora_ga_config astra_config
     num_virtual_tokens token_dim num_transformer_submodules num_attention_heads num_layers
     prompt_tuning_init prompt_tuning_init_text tokenizer_name_or_path tokenizer_kwargs
 """
+# PEFT's settings that change the result. Its forks and later releases name their variants of LoRA in the same way.
+_UNIMPLEMENTED = re.compile(
+    r"lora_bias|layer_replication|trainable_token_indices|alora_invocation_tokens|arrow_config|kasa_config"
+    r"|use_\w*ora|\w+ora_config"
+)
 _REMEDY = "Merge the adapter into its base with PEFT, and serve that model"
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")  # the others also change the base's weights
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # the others change the base too
 _MAX_PATTERNS = 4096
 _MAX_PATTERN_COST = 1 << 18  # about a second and 300 MB
 
 
 class AdapterConfig:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._values = values = {
             key: value for key, value in read_json_object(path, ModelError).items() if value is not None
         }
         self.check = check = Checker(ModelError, f"In {path}, ")
         self.is_lora = check.choice("peft_type", values.get("peft_type"), ("LORA", "PROMPT_TUNING")) == "LORA"
-        refused = [key for key in values.keys() - set(_UNDERSTOOD.split()) if values[key]]
-        refused += ["bias"] * (values.get("bias", "none") != "none")
-        refused += ["init_lora_weights"] * (values.get("init_lora_weights", True) not in _HARMLESS_STARTS)
-        if refused:
-            key = min(refused)
-            raise ModelError(
-                f"{path} sets {show(key)} to {show(values[key])}, which Headrace does not implement. {_REMEDY}."
-            )
+        others = values.keys() - set(_UNDERSTOOD.split())
+        self.unknown_keys = [key for key in others if not _UNIMPLEMENTED.fullmatch(key)]
+        for key in sorted(others.difference(self.unknown_keys)):
+            if values[key]:
+                self._refuse(key)
+        if values.get("init_lora_weights", True) not in _HARMLESS_STARTS:
+            self._refuse("init_lora_weights")
         self.base_name = values.get("base_model_name_or_path")
         self.num_virtual_tokens = (
             0 if self.is_lora else check.integer("num_virtual_tokens", values.get("num_virtual_tokens"), 1)
@@ -63,6 +69,11 @@ class AdapterConfig:
         match = re.match(r"(\d{1,4})\.(\d{1,4})", str(self._values.get("peft_version")))
         return match is not None and (int(match[1]), int(match[2])) >= (0, 20)
 
+    def check_biases(self, tensor_names: Iterable[str]) -> None:
+        """In a model without biases, the setting trains nothing."""
+        if self._values.get("bias", "none") != "none" and any(name.endswith(".bias") for name in tensor_names):
+            self._refuse("bias")
+
     def targets(self, module: str) -> bool:
         """Whether target_modules lists this module's name, or an end of it."""
         return self._lists("target_modules", module)
@@ -77,6 +88,11 @@ class AdapterConfig:
         rank = self.check.integer(f"the rank of {show(module)}", setting("r", "rank_pattern"), 1, 1 << 20)
         alpha = self.check.number(f"the alpha of {show(module)}", setting("lora_alpha", "alpha_pattern"), -1e30, 1e30)
         return rank, alpha / (math.sqrt(rank) if self._is_stabilized else rank)
+
+    def _refuse(self, key: str) -> NoReturn:
+        raise ModelError(
+            f"{self._path} sets {show(key)} to {show(self._values[key])}, which Headrace does not implement. {_REMEDY}."
+        )
 
     def _lists(self, key: str, name: str) -> bool:
         listed = self._values.get(key)

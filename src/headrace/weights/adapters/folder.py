@@ -11,9 +11,17 @@ from headrace.weights.adapters.modules import Contents, ModuleReader, Targets
 from headrace.weights.files import ModelFiles
 from headrace.weights.identity import digest_of_fields
 from headrace.weights.stored import StoredFile
+from headrace.weights.weight_files import folders_with, offer
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def open_folder(name: str, download_dir: str | None = None, token: str | None = None) -> ModelFiles:
+    """From a folder or a hub name."""
+    if Path(name).is_file():
+        raise ModelError(f"{name} is a file. Name the folder that holds {CONFIG_NAME}.")
+    return ModelFiles(name, download_dir=download_dir, token=token)
 
 
 @dataclass(frozen=True)
@@ -22,13 +30,15 @@ class AdapterFiles:
     weights: StoredFile
 
     @classmethod
-    def find(cls, name: str, download_dir: str | None = None, token: str | None = None) -> "AdapterFiles":
-        """From a folder or a hub name."""
-        if Path(name).is_file():
-            raise ModelError(f"{name} is a file. Name the folder that holds {CONFIG_NAME}.")
-        files = ModelFiles(name, download_dir=download_dir, token=token)
+    def find(cls, name: str) -> "AdapterFiles":
+        return cls.of(open_folder(name))
+
+    @classmethod
+    def of(cls, files: ModelFiles) -> "AdapterFiles":
+        if not files.find(CONFIG_NAME) and (folders := folders_with(files.names(), CONFIG_NAME)):
+            raise ModelError(f"{files.name} has no {CONFIG_NAME}. {offer(files, folders)}")
         config = files.require(CONFIG_NAME)
-        weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.refuse_missing(WEIGHT_NAMES[0])
+        weights = next(filter(None, map(files.find, WEIGHT_NAMES)), None) or files.require(WEIGHT_NAMES[0])
         return cls(files.stored(config), files.stored(weights))
 
     def version(self) -> str:

@@ -41,6 +41,7 @@ class Targets:
 
 @dataclass
 class Contents:
+    config: AdapterConfig
     deltas: dict[str, Delta] = field(default_factory=dict)  # by module, in float32
     saved_bases: set[str] = field(default_factory=set)  # whose `weight` PEFT saved only in case it had been changed
     virtual_tokens: Floats | None = None
@@ -49,7 +50,7 @@ class Contents:
 class ModuleReader:
     def __init__(self, config: AdapterConfig, tensors: Tensors, targets: Targets) -> None:
         self._config, self._tensors, self._targets = config, tensors, targets
-        self._contents = Contents()
+        self._contents = Contents(config)
         self._experts: defaultdict[str, dict[int, Delta]] = defaultdict(dict)
         # An adapter may have been trained without the head, and so without the trunk's name.
         trunk = targets.table.partition(".")[0] + "."
@@ -58,6 +59,7 @@ class ModuleReader:
 
     def read(self) -> Contents:
         config, modules = self._config, defaultdict[str, dict[str, str]](dict)
+        config.check_biases(self._tensors)
         for key in self._tensors:
             if (match := _KEY.fullmatch(key)) and match["part"] not in modules[match["module"]]:
                 modules[match["module"]][match["part"]] = key
