@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 from support.adapters import peft_logprobs, write_adapter
-from support.checkpoints import IM_END, copy_checkpoint, edit_json
+from support.checkpoints import IM_END, copy_checkpoint, edit_json, write_tiny
 from support.scoring import our_logprobs, random_tokens
 from support.servers import Server
 
@@ -101,6 +101,19 @@ def test_a_template_with_tokens_that_the_model_lacks_is_reported(llm, tiny, fold
     assert chat(LLM(tiny("qwen2"), enable_lora=True, tokenizer=folder), folder).prompt_token_ids[0] == 263
 
 
+def test_square_experts_from_an_early_peft(tmp_path):
+    """As in gpt-oss's published sizes. PEFT 0.17 writes the same tensors for it as today's, and no version."""
+    base = write_tiny(tmp_path / "base", "gpt-oss", intermediate_size=72)
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    _, model = write_adapter(base, tmp_path / "a", target_modules=["q_proj"], target_parameters=parameters)
+    llm, config = LLM(base, enable_lora=True, dtype="float32"), tmp_path / "a" / "adapter_config.json"
+    edit_json(config, drop=["peft_version"])
+    np.testing.assert_allclose(score(llm, config.parent), peft_logprobs(model, TOKENS), atol=0.001)
+    edit_json(config, peft_version="0.19.0")
+    with pytest.raises(RequestError, match="leaves open which way round"):
+        score(llm, config.parent)
+
+
 def test_a_training_runs_folder_lists_its_checkpoints(llm, folder):
     shutil.copytree(folder, folder.with_name("b"))
     with pytest.raises(RequestError, match=r"one of its folders: \S+/a, \S+/b\."):
@@ -114,7 +127,9 @@ def test_a_server_chats_by_each_adapters_template_and_reads_none_outside_its_roo
     (linked / "chat_template.jinja").symlink_to(tmp_path / "outside.jinja")
     flags = "--enable-lora", "--lora-modules", f"a={folder}", "--lora-root", folder.parent, "--num-threads", 1
     with Server(tiny("qwen2"), *flags) as server:
-        reply = server.post("/v1/chat/completions", model="a", messages=HI, max_tokens=1).json()
+        reply = server.post("/v1/chat/completions", model="a", messages=HI, max_tokens=1)
         assert reply["usage"]["prompt_tokens"] == len("Q: Hi.A:")
-        assert server.post("/tokenize", model="a", messages=HI).json()["count"] == len("Q: Hi.A:")
-        assert server.post("/v1/load_lora_adapter", lora_name="b", lora_path="linked").status_code == 400
+        assert server.post("/tokenize", model="a", messages=HI)["count"] == len("Q: Hi.A:")
+        assert (
+            server.http.post("/v1/load_lora_adapter", json={"lora_name": "b", "lora_path": "linked"}).status_code == 400
+        )

@@ -11,7 +11,7 @@ from support.adapters import write_adapter
 from support.checkpoints import copy_checkpoint, edit_json, edit_tensors, write_tiny
 from support.gguf_files import write_gguf
 from support.hub import Hub, point_at
-from support.scoring import our_logprobs, random_tokens, their_logprobs
+from support.scoring import complete, our_logprobs, random_tokens, their_logprobs
 
 from headrace import LLM, ModelError, OptionError, SamplingParams
 from headrace.core import resources
@@ -189,6 +189,26 @@ def test_prefixes_that_trainers_leave(tiny, tmp_path, prefix):
 
     edit_tensors(copy_checkpoint(tiny("qwen3"), tmp_path), rename)
     assert score(tmp_path) == score(tiny("qwen3"))
+
+
+def test_unknown_keys_of_gguf_files_and_generation_configs(tiny, qwen_copy, tmp_path, caplog):
+    def gguf(metadata):
+        return write_gguf(tiny("qwen2"), tmp_path / f"{len(metadata)}", metadata=metadata)[0]
+
+    metadata = {"qwen2.later_invention": 1, "uploader.version": "2", "qwen2.vocab_size": 331, "general.name": "N"}
+    likeliest = list(complete(LLM(tiny("qwen2")), [1, 2], max_tokens=1).token_ids)
+    llm = LLM(gguf(metadata | {"tokenizer.ggml.suppress_tokens": likeliest}))
+    assert "Ignoring 'qwen2.later_invention', 'uploader.version' in" in caplog.text
+    assert list(complete(llm, [1, 2], max_tokens=1).token_ids) != likeliest
+    for key, value in (("qwen2.expert_group_count", 4), ("general.sampling.xtc_probability", 0.5)):
+        with pytest.raises(ModelError, match=f"{key.rpartition('.')[2]}'? is {value}"):
+            LLM(gguf({key: value}))
+    edit_json(qwen_copy / "generation_config.json", chat_format="chatml", max_length=20, use_cache=True)
+    assert len(complete(LLM(qwen_copy), "a", max_tokens=30, ignore_eos=True).token_ids) == 30
+    assert ("Ignoring 'chat_format' in" in caplog.text, "Ignoring max_length in" in caplog.text) == (True, True)
+    edit_json(qwen_copy / "generation_config.json", forced_eos_token_id=2)
+    with pytest.raises(ModelError, match="forced_eos_token_id is 2"):
+        LLM(qwen_copy)
 
 
 def test_qwen35s_output_gate(tiny):

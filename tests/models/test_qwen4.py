@@ -39,7 +39,6 @@ def test_the_table_takes_no_memory(tiny, tmp_path):
     assert LLM(larger).stats()["weight_bytes"] == LLM(tiny("qwen4-moe")).stats()["weight_bytes"]
 
 
-@pytest.mark.xfail(strict=True, reason="the shards do not get their table's scale yet")
 def test_an_fp8_table_has_one_scale(tiny, tmp_path):
     def narrow(tensors, widen):
         for name in [name for name in tensors if name.startswith(f"{TABLE}.ngram_embedding")]:

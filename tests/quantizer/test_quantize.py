@@ -11,15 +11,18 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from support.checkpoints import copy_checkpoint, edit_tensors, write_tiny
 from support.commands import command_line
+from support.encoders import write_encoder, write_modules
 from support.quantized import MOE_SIZES, SIZES
 from support.scoring import PROSE, loaded_weights, our_logprobs, their_logprobs
 
 from headrace import LLM, HeadraceError
-from headrace.quantizer import shards
+from headrace.quantizer import run, shards
 from headrace.quantizer.calibration import sample_sequences
+from headrace.quantizer.methods import Quantizer
 from headrace.quantizer.options import QuantizeOptions
 from headrace.quantizer.run import quantize
 
@@ -66,6 +69,7 @@ def drift(model, original):
         *((name, {"method": "gptq"}) for name in ("qwen2-moe", "qwen3-moe")),
         ("qwen3-moe", {"method": "rtn", "group_size": 96}),
         ("qwen3-moe", {"method": "fp8"}),
+        *((name, {"method": "rtn"}) for name in ("mixtral", "phi3", "gemma3")),
     ],
     ids=str,
 )
@@ -97,6 +101,39 @@ def test_balancing_keeps_the_model(source, tmp_path, name):
 
     edit_tensors(balanced, overwrite)
     assert drift(balanced, source(name)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "granite-hybrid", "gemma4-moe", "qwen4-moe"])
+def test_experts_of_other_kinds(source, make, monkeypatch, caplog, name):
+    """The sample must reach the last matrix as it does in transformers, whatever the experts add on the way."""
+    original, expected, seen = source(name), [], {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(original)
+    last = [module for module, _ in model.named_modules() if module.endswith("q_proj")][-1]
+    model.get_submodule(last).register_forward_pre_hook(lambda _, inputs: expected.append(inputs[0][0].numpy()))
+    their_logprobs(model, TOKENS[:60])
+
+    def visit(self, values, inputs, usual=Quantizer._visit):
+        seen.update({matrix.weight.name: inputs.copy() for matrix in values})
+        usual(self, values, inputs)
+
+    monkeypatch.setattr(Quantizer, "_visit", visit)
+    monkeypatch.setattr(run, "_sample", lambda *_: [TOKENS[:60]])
+    out = make(original, method="awq", bits=8)
+    assert name == "qwen4-moe" or "leaves the experts random" in caplog.text
+    np.testing.assert_allclose(seen[f"{last}.weight"], expected[0], atol=0.02)
+    ours, exact = (our_logprobs(LLM(one, dtype="float32"), TOKENS) for one in (out, original))
+    assert 0 < np.median(abs(ours - exact)) < 0.1  # a median, since a router's near tie may fall either way
+
+
+def test_an_encoder_keeps_its_tables_and_its_sentence_layers(make, tmp_path):
+    dense = "Dense", {"in_features": 96, "out_features": 8, "bias": False}, {"linear.weight": torch.eye(8, 96)}
+    pooling = "Pooling", {"pooling_mode_mean_tokens": True}
+    original = write_modules(write_encoder(tmp_path / "bert", "bert"), ("Transformer", {}), pooling, dense)
+    out = make(original, method="gptq", bits=8, calibration_tokens=300)
+    ours, exact = (LLM(one, dtype="float32").embed("a wheel")[0].outputs.embedding for one in (out, original))
+    assert exact != ours == pytest.approx(exact, abs=0.02)
+    packed = [name for name in load_file(out / "model.safetensors") if name.endswith("weight_packed")]
+    assert (len(packed), all(name.startswith("encoder.layer.") for name in packed)) == (12, True)
 
 
 def test_smoothquant_tames_outlying_activations(source, make, tmp_path):

@@ -73,13 +73,14 @@ class InputProcessor:
     def adapters(self) -> "AdapterCatalog":
         from headrace.loading.adapter_catalog import AdapterCatalog
 
-        return AdapterCatalog(self.model)
+        return AdapterCatalog(self.tokenization)
 
     def adapted(self, adapter: "Adapter") -> "InputProcessor":
         """One whose requests have this adapter. It shares this one's ids and seeds."""
         inputs = copy.copy(self)
         inputs._adapter = adapter
-        inputs.prompts = PromptReader(self.tokenization, self.max_length - inputs._num_virtual_tokens, self.media)
+        inputs.tokenization = adapter.tokenization
+        inputs.prompts = PromptReader(adapter.tokenization, self.max_length - inputs._num_virtual_tokens, self.media)
         return inputs
 
     def for_tenant(self, tenant: str) -> "InputProcessor":

@@ -19,7 +19,7 @@ from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
 from headrace.weights.gguf import locate
 from headrace.weights.gguf.architecture import Architecture
-from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults
+from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults, unknown_keys
 from headrace.weights.gguf.container import Contents, architecture_in, read_contents
 from headrace.weights.gguf.draft_head import head_tensors
 from headrace.weights.gguf.layout import original_tensors
@@ -27,6 +27,7 @@ from headrace.weights.identity import Digests, digest_of_fields
 from headrace.weights.quantized.scheme import Scheme, read_scheme
 from headrace.weights.stored import StoredFile
 from headrace.weights.tensor import Tensors
+from headrace.weights.unknown_keys import pass_over
 
 _PREVIEW_BYTES = 4096
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "auto-round"}
@@ -176,6 +177,7 @@ class GgufFiles:
                 *(kind.name, count, kind.format.values),
             )
         tensors = original_tensors(contents, self._architecture, self.config())
+        pass_over(unknown_keys(contents, self._architecture), contents.files[0].path)
         identify = partial(_identity, digests, contents.files, {})
         return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), identify)
 

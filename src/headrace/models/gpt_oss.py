@@ -64,4 +64,5 @@ _GGUF = Architecture(
     config=_gguf_config,
     tensor_names=DECODER_NAMES | {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"},
 )
-FAMILIES = [Family(model_types=("gpt_oss",), network=GptOss, naming=Naming(interleaves_experts=True), gguf=(_GGUF,))]
+_NAMING = Naming(interleaves_experts=True, experts_inputs_first=True)
+FAMILIES = [Family(model_types=("gpt_oss",), network=GptOss, naming=_NAMING, gguf=(_GGUF,))]

@@ -9,6 +9,8 @@ import numpy as np
 
 from headrace.core.errors import ModelError
 from headrace.core.weight import Weight, WeightSource
+from headrace.models.heads import HEAD_SCOPES
+from headrace.program import ops
 from headrace.program.patterns import junctions
 from headrace.program.program import Program
 from headrace.quantizer import gptq
@@ -106,17 +108,19 @@ class Quantizer:
 
 
 def matrices_of(program: Program) -> list[Matrix]:
+    products = [op for op in program.ops if isinstance(op, ops.Linear | ops.Experts)]
+    whole = dict.fromkeys(weight.take(()) for op in products for weight in op.modules.values() if is_quantized(weight))
     return [
         Matrix(weight, expert)
-        for weight in dict.fromkeys(weight.take(()) for weight in program.weights if is_quantized(weight))
+        for weight in whole
         for expert in (range(weight.shape[0]) if len(weight.shape) == 3 else [None])
     ]
 
 
 def is_quantized(weight: Weight) -> bool:
     """The layers' projections. Other engines expect embeddings, heads and routers as floats."""
-    is_outer = weight.axes[0].name == "vocab" or weight.name.startswith("score")
-    return weight.is_matrix and not (weight.decides or is_outer)
+    is_outer = weight.axes[0].name == "vocab" or weight.name.startswith(HEAD_SCOPES) or ".pooler." in f".{weight.name}"
+    return not (weight.decides or is_outer)
 
 
 def _finite(matrix: Matrix, values: Floats) -> Floats:

@@ -15,9 +15,9 @@ from headrace.quantizer.grid import Grid, Levels
 from headrace.quantizer.options import PER_ROW, QuantizeOptions
 from headrace.quantizer.shards import Shards
 from headrace.quantizer.walk import Matrix
-from headrace.weights.checkpoint import language_name
+from headrace.weights.checkpoint import Checkpoint, language_name
 from headrace.weights.floats import Floats
-from headrace.weights.tensor import NUMBER_TYPES, Tensors, dtype_of
+from headrace.weights.tensor import NUMBER_TYPES, dtype_of
 
 _ENTRY_BYTES = 112  # of a header's entry, without its name
 
@@ -35,18 +35,27 @@ def _stem(name: str) -> str:
 
 
 class Output:
-    def __init__(self, folder: Path, stored: Tensors, matrices: Collection[Matrix], options: QuantizeOptions) -> None:
-        self._folder, self._stored, self._options = folder, stored, options
-        self._originals = {_stem(language_name(name)): _stem(name) for name in stored}
+    def __init__(
+        self, folder: Path, source: Checkpoint, matrices: Collection[Matrix], options: QuantizeOptions
+    ) -> None:
+        stored = source.as_stored
+        self._folder, self._options = folder, options
+        self._originals = {source.naming.in_program(language_name(name)): name for name in stored}  # by our names
+        replaced = {_stem(matrix.weight.name) for matrix in matrices}
+        self._kept = {name: stored[name] for ours, name in self._originals.items() if _stem(ours) not in replaced}
         self._spans = {self._module(matrix): options.span(matrix.common_width) for matrix in matrices}
         names = [*stored, *(f"{module}.weight_zero_point" for module in self._spans for _ in range(4))]
         self._shards = Shards(folder, 64 + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names))
-        self._replaced = {self._originals[_stem(matrix.weight.name)] for matrix in matrices}
         self._format = {"fp8": "float-quantized", "smoothquant": "int-quantized"}.get(
             str(options.method), "pack-quantized"
         )
         if self._format == "int-quantized" and any(matrix.expert is not None for matrix in matrices):
             self._format = "pack-quantized"  # transformers reads integer experts in no other layout
+        if any(_stem(ours) in replaced and ours.endswith(".experts.down_proj") for ours in self._originals):
+            logger.warning(
+                "The source's experts are fused, and each now becomes a module of its own. For some families "
+                "transformers does not read those, and leaves the experts random. Headrace reads them."
+            )
         if others := Counter(span for span in self._spans.values() if span != options.group_size):
             counts = (
                 f"{n} get {'a scale for each row' if span == PER_ROW else f'groups of {span}'}"
@@ -71,8 +80,7 @@ class Output:
     def finish(self, config: Mapping[str, Any], vectors: Mapping[str, Floats], levels: Levels) -> None:
         """Copies the other tensors, with `vectors` in place of theirs. config.json comes last."""
         changed = {self._originals[name]: values for name, values in vectors.items()}
-        kept = {name: tensor for name, tensor in self._stored.items() if _stem(name) not in self._replaced}
-        for name, tensor in kept.items():
+        for name, tensor in self._kept.items():
             if tensor.dtype not in NUMBER_TYPES:
                 continue  # an attention mask: the binding has refused whatever else is not a number
             dtype = dtype_of(str(tensor.dtype))
@@ -81,7 +89,7 @@ class Output:
         self._shards.finish()
         floats = [
             name.removesuffix(".weight")
-            for name, tensor in kept.items()
+            for name, tensor in self._kept.items()
             if name.endswith(".weight") and len(tensor.shape) == 2
         ]
         settings = {
@@ -96,10 +104,15 @@ class Output:
         )
 
     def _module(self, matrix: Matrix) -> str:
-        original = self._originals[_stem(matrix.weight.name)]
+        """Fused experts become a module each, since the format has no other place for their scales."""
+        name = matrix.weight.name
         if matrix.expert is None:
-            return original.removesuffix(".weight")
-        return f"{original}.{matrix.expert}.{matrix.weight.name.split('.')[-2]}"
+            return self._originals[name].removesuffix(".weight")
+        scope, own = _stem(name), f"{matrix.expert}.{name.split('.')[-2]}"
+        if separate := self._originals.get(f"{scope}.{own}.weight"):
+            return separate.removesuffix(".weight")
+        fused = _stem(self._originals.get(f"{scope}.down_proj") or self._originals[f"{scope}.down_proj.weight"])
+        return f"{fused if fused.endswith('.experts') else scope}.{own}"
 
     @staticmethod
     def _pattern(module: str) -> str:

@@ -12,6 +12,7 @@ from headrace.core.progress import progress_bar
 from headrace.loading.from_transformers import copy_small_files
 from headrace.loading.match_tensors import bind
 from headrace.loading.model import Model
+from headrace.loading.ngram_tables import bind_ngram_tables
 from headrace.loading.readers import Folder
 from headrace.program.ops import Experts
 from headrace.quantizer.calibration import SEQUENCE_TOKENS, sample_sequences, with_random_tokens
@@ -44,9 +45,9 @@ def quantize(name: str, out: str, options: QuantizeOptions) -> None:
                 shutil.copyfile(path, folder / filename)
 
         options = options.suited_to(has_experts=any(isinstance(op, Experts) for op in model.program.ops))
-        program = bind(model.program, checkpoint, model.family.other_tensor_names)
+        program = bind_ngram_tables(bind(model.program, checkpoint, model.family.other_tensor_names), checkpoint)
         matrices = matrices_of(program)
-        output = Output(folder, checkpoint.as_stored, matrices, options)
+        output = Output(folder, checkpoint, matrices, options)
         total = sum(matrix.weight.shape[-2] * matrix.num_inputs for matrix in matrices)
         with np.errstate(all="ignore"), progress_bar("Quantising", total) as advance:
 

@@ -78,12 +78,28 @@ class Walk:
         shares = np.exp(logits - logits.max(axis=1, keepdims=True))
         chosen = np.argsort(-shares, axis=1, kind="stable")[:, : op.top_k]
         shares /= (np.take_along_axis(shares, chosen, 1) if op.normalize else shares).sum(axis=1, keepdims=True)
-        total, width = np.zeros((len(x), op.out.width), np.float32), op.down.shape[-1]
-        act = ops.Act(ops.Value("inner", width), ops.Value("gate", width), op.activation)
+        if op.scales:
+            shares *= read_floats(self._source, op.scales)
+        total = np.zeros((len(x), op.out.width), np.float32)
+        gate_bias, up_bias, down_bias = (
+            read_floats(self._source, bias) if bias else np.zeros(shares.shape[1], np.float32)
+            for bias in op.biases.values()
+        )
         for expert in range(shares.shape[1]):
             routed = x[rows := np.flatnonzero((chosen == expert).any(axis=1))]
             gate, up = self._read([Matrix(op.gate, expert), Matrix(op.up, expert)], routed).values()
-            inner = self._probe.run(act, [routed @ gate.T]) * (routed @ up.T)
+            inner = self._gated(op, routed @ gate.T + gate_bias[expert], routed @ up.T + up_bias[expert])
             (down,) = self._read([Matrix(op.down, expert)], inner).values()
-            total[rows] += shares[rows, expert, None] * (inner @ down.T)
+            total[rows] += shares[rows, expert, None] * (inner @ down.T + down_bias[expert])
         return total
+
+    def _gated(self, op: ops.Experts, gate: Floats, up: Floats) -> Floats:
+        def act(activation: ops.Activation, x: Floats) -> Floats:
+            width = x.shape[1]
+            return self._probe.run(ops.Act(ops.Value("inner", width), ops.Value("gate", width), activation), [x])
+
+        if not (clamp := op.clamp):
+            return act(op.activation, gate) * up
+        gate = np.minimum(gate, np.float32(clamp.limit))
+        opened = gate * act("sigmoid", gate * np.float32(clamp.alpha))
+        return np.asarray(opened * (up.clip(-clamp.limit, clamp.limit) + 1))

@@ -14,11 +14,11 @@ from headrace.weights.floats import as_floats
 from headrace.weights.mxfp4 import join_mxfp4
 from headrace.weights.tensor import Tensor, Tensors, concatenate, put
 
-_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+_proj\.weight)")
+_EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+_proj\.(?:weight|bias))")
 
 
 def stack_experts(tensors: Tensors) -> Tensors:
-    """experts.K.up_proj.weight for each K becomes experts.up_proj.weight."""
+    """experts.K.up_proj.weight for each K becomes experts.up_proj.weight, and so do biases."""
     result: Tensors = {}
     experts: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():

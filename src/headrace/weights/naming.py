@@ -9,6 +9,7 @@ class Naming:
 
     replacements: tuple[tuple[str, str], ...] = ()  # a piece of a stored name, and what the program has in its place
     interleaves_experts: bool = False  # whether a fused gate_up_proj has its gate's rows and its up's rows in turn
+    experts_inputs_first: bool = False  # whether fused experts are [expert, inputs, outputs] in transformers
 
     def in_program(self, name: str) -> str:
         """`name` is a tensor's or a module's."""

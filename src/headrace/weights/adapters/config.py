@@ -63,11 +63,14 @@ class AdapterConfig:
         narrowing = self._values.keys() & {"layers_to_transform", "exclude_modules", "target_parameters"}
         return is_plain and not any(self._values[key] != [] for key in narrowing)
 
-    @property
-    def orients_experts(self) -> bool:
-        """Whether a recent PEFT wrote it. Early ones took a fused expert's outputs for its inputs."""
+    def orients_experts(self, *, inputs_first: bool) -> bool:
+        """Whether A is sure to read a fused expert's inputs.
+
+        Up to 0.18, PEFT took the middle axis for the inputs in every model. 0.19 may have it either way round.
+        """
         match = re.match(r"(\d{1,4})\.(\d{1,4})", str(self._values.get("peft_version")))
-        return match is not None and (int(match[1]), int(match[2])) >= (0, 20)
+        version = (int(match[1]), int(match[2])) if match else (0, 0)
+        return version >= (0, 20) or (inputs_first and version < (0, 19))
 
     def check_biases(self, tensor_names: Iterable[str]) -> None:
         """In a model without biases, the setting trains nothing."""

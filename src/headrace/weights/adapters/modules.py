@@ -147,7 +147,8 @@ class ModuleReader:
         a, b = ((*self._tensors[key].shape, 0, 0) if key in self._tensors else (0, 0) for key in keys)
         is_down = sorted((a[1], b[0])) == sorted((hidden, inner))
         outputs, inputs = (hidden, inner) if is_down else (2 * inner, hidden)
-        if outputs == inputs and not self._config.orients_experts:
+        naming = self._targets.naming
+        if outputs == inputs and not self._config.orients_experts(inputs_first=naming.experts_inputs_first):
             raise ModelError(
                 f"{show(keys[0])} adapts a square matrix, and its version of PEFT leaves open which way round. "
                 "Merge the adapter into its base with the version that trained it."
@@ -162,7 +163,7 @@ class ModuleReader:
         if is_swapped:
             down, up = up.swapaxes(1, 2), down.swapaxes(1, 2)
         names = ["down_proj"] if is_down else ["gate_proj", "up_proj"]
-        is_interleaved = self._targets.naming.interleaves_experts and not is_down
+        is_interleaved = naming.interleaves_experts and not is_down
         pieces = [up[:, 0::2], up[:, 1::2]] if is_interleaved else np.split(up, len(names), axis=1)
         for name, rows in zip(names, pieces, strict=True):
             self._contents.deltas[scope + name] = Delta(down, rows)

@@ -1,6 +1,6 @@
 """What a family says of its GGUF files: their settings, their tensors' names, and what conversion did to them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -39,6 +39,23 @@ EXPERT_FIELDS = {
 LOCAL_EXPERT_FIELDS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 
 
+class _Noting(Mapping[str, Any]):
+    """Adds each key that is looked up to `asked`."""
+
+    def __init__(self, values: Mapping[str, Any], asked: set[str]) -> None:
+        self._values, self._asked = values, asked
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
 class Settings:
     """A file's metadata under its architecture's name."""
 
@@ -47,9 +64,8 @@ class Settings:
         self.name = name
         self.tensors = contents.tensors
         prefix = f"{name}."
-        self.values = {
-            key.removeprefix(prefix): value for key, value in contents.metadata.items() if key.startswith(prefix)
-        }
+        own = {key.removeprefix(prefix): value for key, value in contents.metadata.items() if key.startswith(prefix)}
+        self.values = _Noting(own, contents.asked)
 
     def size(self, key: str, default: int | None = None, low: int = 1) -> int:
         return self.check.integer(f"{self.name}.{key}", self.values.get(key, default), low, 1 << 24)

@@ -32,13 +32,19 @@ _NEUTRAL = {
     **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_gating_func"), (1,)),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention.temperature_scale"), (0,)),
+    **dict.fromkeys(("expert_group_count", "num_loops", "attention.output_scale", "attention.value_scale"), (0, 1)),
+    **dict.fromkeys(("router_logit_softcapping", "classifier_free_guidance", "realtime_delay_tokens"), (0,)),
+    "rope.scaling.alpha": (0,),
 }
+# The converter writes these for any model. The tensors show them too, or only an architecture that reads them has them.
+_WITHOUT_EFFECT = """
+    vocab_size attention.value_length attention.value_length_swa embedding_length_out rope.scaling.finetuned
+    expert_used_count expert_shared_count expert_group_used_count expert_feed_forward_length
+    expert_shared_feed_forward_length n_deepstack_layers deepstack_mapping
+"""
+_OTHER_SECTIONS = ("general.", "tokenizer.", "split.", "quantize.")
 _POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
-_SAMPLING = {
-    "temp": "temperature",
-    "penalty_repeat": "repetition_penalty",
-    **{n: n for n in ("top_k", "top_p", "min_p")},
-}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
 
 def architecture_of(contents: Contents, known: Mapping[str, Architecture]) -> Architecture:
@@ -79,8 +85,16 @@ def original_config(contents: Contents, architecture: Architecture) -> dict[str,
 
 
 def sampling_defaults(contents: Contents) -> dict[str, Any]:
-    keys = {f"general.sampling.{old}": new for old, new in _SAMPLING.items()}
-    return {new: contents.metadata[key] for key, new in keys.items() if key in contents.metadata}
+    """Those that transformers lacks keep their names, to be refused or passed over like its own."""
+    prefix = "general.sampling."
+    own = {key.removeprefix(prefix): value for key, value in contents.metadata.items() if key.startswith(prefix)}
+    return {_SAMPLING.get(name, name): value for name, value in own.items()}
+
+
+def unknown_keys(contents: Contents, architecture: Architecture) -> list[str]:
+    """Those that `original_config` has had no use for."""
+    known = {f"{architecture.name}.{key}" for key in (*contents.asked, *_NEUTRAL, *_WITHOUT_EFFECT.split())}
+    return [key for key in contents.metadata if key not in known and not key.startswith(_OTHER_SECTIONS)]
 
 
 def _refuse_unimplemented(contents: Contents, settings: Settings, architecture: Architecture) -> None:

@@ -34,6 +34,7 @@ class Contents:
     metadata: dict[str, Any]
     tensors: Tensors = field(default_factory=dict)
     widened: Counter[BlockType] = field(default_factory=Counter)  # tensors, by their type
+    asked: set[str] = field(default_factory=set)  # the keys under the architecture's name that have been looked up
 
 
 def read_contents(paths: Sequence[Path]) -> Contents:

@@ -1,6 +1,8 @@
 """Joins the tensors of each quantised module into one `weight`. A module's own shapes give its bits and its groups."""
 
 import functools
+import math
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn, cast
 
@@ -19,6 +21,7 @@ from headrace.weights.tensor import Order, Tensor, Tensors, put
 # Activations are rounded by row and group as they arrive, which needs none of these.
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "input_global_scale")
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold outputs 0 to 7
+_SHARD = re.compile(r"(.*)\.shard_\d+\.weight")
 _HELD_BITS = {2: 4, 3: 4, 7: 8}  # for the widths that have no kernel
 # Twice the value of each of FP4's codes, as a level of five bits.
 _FLOAT4_LEVELS = (16 + np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12])).astype(np.uint8).reshape(-1)
@@ -28,7 +31,7 @@ _NVFP4 = Quantized("int5", "float32")
 def join_modules(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) -> Tensors:
     if not scheme.method:
         return tensors
-    tensors = dict(tensors)
+    tensors = _with_shards_scales(tensors)
     # Rows of a matrix that is stored transposed come from all over it.
     whole = functools.lru_cache(maxsize=3)(lambda read, num_rows: read(0, num_rows))
     for stored in list(tensors):
@@ -46,6 +49,17 @@ def join_modules(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) 
             del tensors[stored]
     _join_fused_experts(name, tensors, scheme, hidden_size)
     return tensors
+
+
+def _with_shards_scales(tensors: Tensors) -> Tensors:
+    """A table that is stored as TABLE.shard_N.weight may have one scale for them all, which each of them gets."""
+    result = dict(tensors)
+    for name in tensors:
+        shared = f"{match[1]}.weight_scale" if (match := _SHARD.fullmatch(name)) else ""
+        if shared in tensors and math.prod(tensors[shared].shape) == 1:
+            result.pop(shared, None)
+            put(result, f"{name}_scale", tensors[shared])
+    return result
 
 
 def _join_fused_experts(name: str, tensors: Tensors, scheme: Scheme, hidden_size: int) -> None:
