@@ -99,7 +99,7 @@ def http_interface(server):
 
 
 def test_the_interface_is_the_pinned_one(qwen, tiny, tmp_path):
-    with Server(tiny("qwen2"), "--enable-lora", "--lora-root", tmp_path) as server:
+    with Server(tiny("qwen2"), "--enable-lora", "--lora-root", tmp_path, "--batch-dir", tmp_path / "b") as server:
         lines = sorted({*python_interface(qwen), *command_line(), *http_interface(server)})
     (actual := tmp_path / PINNED.name).write_text("\n".join(lines) + "\n")
     pinned = set(PINNED.read_text().splitlines())
