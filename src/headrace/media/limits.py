@@ -30,9 +30,11 @@ class MediaLimits:
                 "Send fewer, or raise max_video_frames."
             )
 
-    def check_seconds(self, seconds: float) -> None:
+    def check_seconds(self, seconds: float, *, is_whole: bool = True) -> None:
+        """`is_whole` is false for what has been decoded so far."""
         if seconds > self.max_media_seconds:
+            length = f"{seconds:.0f}" if is_whole else f"over {self.max_media_seconds:g}"
             raise RequestError(
-                f"It lasts {seconds:.0f} seconds, but the limit is {self.max_media_seconds:g}. "
+                f"It lasts {length} seconds, but the limit is {self.max_media_seconds:g}. "
                 "Cut it into parts, or raise max_media_seconds."
             )
