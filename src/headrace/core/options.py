@@ -160,6 +160,7 @@ class EngineOptions:
     language_model_only: bool = option(
         False, "Refuse images, video and audio, so that no tower is ever loaded.", opens="Media"
     )
+    mmproj: str | None = option(None, "The file with a GGUF model's tower. Default: the one that lies beside it.")
     encoder_cache_gb: float = option(0.5, "Most gigabytes of encoded images and audio to keep for later requests.")
     mm_processor_kwargs: str | None = option(None, 'A JSON object that says how to resize: {"max_pixels": 1000000}.')
     limit_mm_per_prompt: str | None = option(

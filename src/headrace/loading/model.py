@@ -16,7 +16,7 @@ from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
 from headrace.models.heads import HEAD_SCOPES
-from headrace.models.registry import build_program, family_of, language_fields
+from headrace.models.registry import build_program, family_of, language_fields, outer_type
 from headrace.program import ops
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.cache import WeightCache
@@ -57,7 +57,7 @@ class Model:
         overrides = json.loads(options.hf_overrides or "{}")
         config = apply_overrides(original, overrides)
         self.fields = language_fields(config, self.described("config.json"))
-        self.outer_type = config.get("model_type")  # which for a multimodal model is not its language model's
+        self.outer_type = outer_type(config)
         self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)
         # A language model that hf_overrides have made a classifier gets its head from each request's adapter.

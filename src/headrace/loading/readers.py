@@ -17,7 +17,7 @@ from headrace.text.tokenizer_files import load_tokenizer
 from headrace.weights import pytorch, tensorrt, weight_files
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
-from headrace.weights.gguf import locate
+from headrace.weights.gguf import locate, mmproj_files
 from headrace.weights.gguf.architecture import Architecture
 from headrace.weights.gguf.config import architecture_of, original_config, sampling_defaults, unknown_keys
 from headrace.weights.gguf.container import Contents, architecture_in, read_contents
@@ -123,6 +123,11 @@ class GgufFiles:
         """Of the multi-token prediction head that is published beside the model, if there is one."""
         head = self._located.mtp_head()
         return self._read(head) if head else None
+
+    def mmproj_contents(self, named: str | None) -> Contents | None:
+        """Of the file that holds the model's tower, if there is one. `named` is the user's choice."""
+        found = mmproj_files.find(self._located, self._contents.metadata, named)
+        return self._read(found) if found else None
 
     def head_tensors(self, names: Mapping[str, str]) -> Tensors:
         """Of that head, or of one in the model's own file. `names` are a `DraftHead`'s."""

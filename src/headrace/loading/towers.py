@@ -11,9 +11,11 @@ from headrace.core.errors import ModelError, RequestError
 from headrace.core.text_files import read_json_object
 from headrace.core.weight import WeightSource
 from headrace.loading.match_tensors import bind
+from headrace.loading.mmproj import open_mmproj
 from headrace.loading.model import Model
 from headrace.loading.precision import apply_precision
 from headrace.loading.prepare import declared_dtype
+from headrace.loading.readers import GgufFiles
 from headrace.models import towers
 from headrace.models.config import Fields
 from headrace.models.towers.tower import Tower, TowerFamily, TowerFiles
@@ -54,24 +56,39 @@ class ModelTower:
         self._model, name = model, model.options.model
         if model.options.language_model_only:
             raise RequestError(f"{name} was loaded with language_model_only. Send text, or load it without that.")
-        if not (family := tower_families().get(str(model.outer_type))):
-            raise RequestError(f"{name} takes only text. These take media: {', '.join(tower_families())}.")
+        families, self._mmproj = tower_families(), None
+        if isinstance(model.origin, GgufFiles):
+            self._mmproj = open_mmproj(model, model.origin, families.values())
+            family = self._mmproj.family if self._mmproj else None
+        elif model.options.mmproj:
+            raise RequestError(f"{name} is not a GGUF model, so it has no use for mmproj. Load it without that.")
+        else:
+            family = families.get(model.outer_type)
+        if not family:
+            raise RequestError(f"{name} takes only text. These take media: {', '.join(families)}.")
         if not model.has_weight_files and model.options.load_format != "dummy":
             raise RequestError("A tower is not kept from a model in memory. Save the model, and name its folder.")
-        self._files = self._read_files()
+        mmproj, options = self._mmproj, model.options
+        fields, settings = (
+            (mmproj.config(), mmproj.processor_settings()) if mmproj else (model.fields, self._settings())
+        )
+        is_on_cpu = options.backend in ("cpu", "reference") or options.device == "cpu"
+        self._files = TowerFiles(fields, settings, model.max_model_len, is_on_cpu)
         self.tower: Tower = family.tower(self._files)
 
     @cached_property
     def identity(self) -> str:
         """With the language model's own, all that decides the rows which come of an item's data."""
         options, settings = self._model.options, {kind: one.values for kind, one in self._files.settings.items()}
-        return digest_of_fields([settings, options.quantization, options.dtype])
+        own_files = [self._model.digests.of_files(self._mmproj.contents.files)] if self._mmproj else []
+        return digest_of_fields([settings, options.quantization, options.dtype, *own_files])
 
     def prepare(self) -> PreparedTower:
         programs, tables = self.programs(), self.tower.tables()
         source: WeightSource = DummyWeights(declared_dtype(self._model))
         if self._model.options.load_format != "dummy":
-            source = checkpoint = copy.copy(self._model.open_checkpoint())
+            opened = self._mmproj.checkpoint() if self._mmproj else self._model.open_checkpoint()
+            source = checkpoint = copy.copy(opened)
             checkpoint.tensors = self.tower.tensors(checkpoint.tensors)
             lookups = [ops.Lookup(ops.Value(name, 1), table, "position", 0) for name, table in tables.items()]
             every_op = (*(op for program in programs.values() for op in program.ops), *lookups)
@@ -93,7 +110,7 @@ class ModelTower:
             programs[name] = replace(g.finish(output), hidden=output)
         return programs
 
-    def _read_files(self) -> TowerFiles:
+    def _settings(self) -> dict[str, Fields]:
         def read(filename: str) -> dict[str, Any]:
             path = self._model.origin.find(filename)
             return read_json_object(path, ModelError) if path else {}
@@ -103,4 +120,4 @@ class ModelTower:
             kind: Fields(processor.section(key) or read(filename), self._model.described(filename))
             for kind, (filename, key) in _SETTINGS.items()
         }
-        return TowerFiles(self._model.fields, settings | {"processor": processor})
+        return settings | {"processor": processor}

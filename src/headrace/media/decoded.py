@@ -14,11 +14,15 @@ class Video:
     """Only the frames that a tower asks for are decoded."""
 
     num_frames: int
-    fps: float
+    fps: float | None  # of the source, or None if the caller has not said
     height: int
     width: int
     # Takes ascending indices, and a function that shrinks each frame as soon as it is decoded.
     frames: Callable[[Sequence[int], Callable[[Pixels], Pixels]], list[Pixels]]
+    needs_sampling: bool | None = None  # true of a file, and None if the caller has not said
+    # Where the caller has taken the frames from a longer source: the place of each in it, and its count of frames.
+    source_indices: Sequence[int] = ()
+    source_length: float = 0
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,11 @@ def language_fields(config: Mapping[str, Any], origin: str) -> Fields:
     return Fields({**config, **text, **labels, **shared}, origin)
 
 
+def outer_type(config: Mapping[str, Any]) -> str:
+    """Of the whole model, which for a multimodal one is not its language model's."""
+    return str(config.get("model_type"))
+
+
 def family_of(fields: Fields) -> Family:
     """`fields` come from `language_fields`."""
     return BY_MODEL_TYPE[fields.get("model_type")]

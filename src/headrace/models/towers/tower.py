@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.core.media import MediaItem
+from headrace.core.options import MAX_TOKENS
 from headrace.core.weight import Weight
 from headrace.models.config import Fields
 from headrace.program.builder import Builder
 from headrace.program.ops import CacheNumber, Value
 from headrace.weights.floats import Floats
+from headrace.weights.gguf.projector import Projector
 from headrace.weights.tensor import Tensors
 
 
@@ -47,6 +49,8 @@ class TowerFiles:
     fields: Fields  # the whole config, with the language model's fields at its top level
     # preprocessor_config.json and its like, by "image", "video", "audio" or "processor". Any of them may be empty.
     settings: Mapping[str, Fields] = field(default_factory=dict)
+    max_model_len: int = MAX_TOKENS
+    is_on_cpu: bool = True  # where the default budgets are low
 
 
 class Tower(ABC):
@@ -91,3 +95,4 @@ class TowerFamily:
 
     model_types: tuple[str, ...]  # of the whole config
     tower: Callable[[TowerFiles], Tower]
+    projectors: tuple[Projector, ...] = ()  # the kinds of mmproj file that hold it

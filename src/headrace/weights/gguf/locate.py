@@ -38,14 +38,14 @@ class Located:
 
         A folder may hold many models, so the names must agree. A repository's heads may have any one name.
         """
-        heads = [name for name in _first_parts(self.files) if PurePosixPath(name).name.startswith("mtp-")]
-        model, bits = _model_and_bits(self.filename)
-        names = {head: _model_and_bits(head)[0].removeprefix("mtp-") for head in heads}
+        heads = [name for name in first_parts(self.files) if PurePosixPath(name).name.startswith("mtp-")]
+        model, bits = model_and_bits(self.filename)
+        names = {head: model_and_bits(head)[0].removeprefix("mtp-") for head in heads}
         if not (self.files.is_on_hub and len(set(names.values())) == 1):
             heads = [head for head in heads if names[head] == model]
 
         def distance(head: str) -> tuple[bool, int]:
-            return _name(head) != f"mtp-{_name(self.filename)}", abs(_model_and_bits(head)[1] - bits)
+            return _name(head) != f"mtp-{_name(self.filename)}", abs(model_and_bits(head)[1] - bits)
 
         return Located(self.files, min(heads, key=distance)) if heads else None
 
@@ -76,7 +76,7 @@ def locate(
 
 def choose(files: ModelFiles, wanted: str = "") -> Located | None:
     """The one model whose file's name has the type `wanted`. Without a type, the only model, or none."""
-    models = [name for name in _first_parts(files) if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+    models = models_in(files)
     matching = _of_type(models, wanted) if wanted else models
     if not matching and files.try_again():
         return choose(files, wanted)
@@ -92,7 +92,11 @@ def choose(files: ModelFiles, wanted: str = "") -> Located | None:
     raise ModelError(f"{files.name} has {problem}. {_offer(files.name, likeliest or models)}")
 
 
-def _first_parts(files: ModelFiles) -> list[str]:
+def models_in(files: ModelFiles) -> list[str]:
+    return [name for name in first_parts(files) if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+
+
+def first_parts(files: ModelFiles) -> list[str]:
     """Whole files come before split ones."""
     names = {_first_part(name) for name in files.names() if name.lower().endswith(".gguf")}
     return sorted(names, key=lambda name: (bool(_PART.search(name)), name))
@@ -119,7 +123,7 @@ def _name(filename: str) -> str:
     return PurePosixPath(_stem(filename)).name
 
 
-def _model_and_bits(filename: str) -> tuple[str, int]:
+def model_and_bits(filename: str) -> tuple[str, int]:
     name = _name(filename).lower()
     return (name[: match.start()], int(match[1])) if (match := _TYPE.search(name)) else (name, 16)
 
