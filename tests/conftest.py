@@ -1,5 +1,6 @@
 """torch, transformers and the API clients take seconds to import, so only the fixtures that need them do."""
 
+import atexit
 import functools
 import gc
 import os
@@ -35,6 +36,7 @@ def pytest_collection():
             return (yield)
         finally:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or extension modules would report them as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -37,7 +37,7 @@ def launch_all(plugin):
     scoring = {"cap": 50.0, "sinks": weight[:7], "first_key": 1500}
     for number, size, window, extras in (
         ("float16", 128, 0, {}),
-        ("float32", 128, 4096, {}),
+        ("float32", 256, 4096, {}),
         ("float16", 256, 0, {}),
         ("float16", 512, 0, scoring),
     ):

@@ -119,7 +119,7 @@ class TorchBackend:
                 if encoded:
                     self._forward(self._prelude, encoded)
                 if not batch.chunks:
-                    return list
+                    return list  # which gives no results
             body = self._forward(self._body, batch.chunks)
             for values in body.kept if "next" in self._groups else ():
                 self._groups["next"].send(values)

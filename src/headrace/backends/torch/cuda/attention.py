@@ -117,7 +117,7 @@ def attend(q: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
             step.block_tables, step.block_tables.stride(0), to, logs, layer.scale, layer.sinks, ranges, CAP=layer.cap,
             KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=size, CAUSAL=causal, WINDOW=window,
             PAGE=BLOCK_TOKENS, TOKENS=tokens, HEADS=heads, DIMS=dims, KEYS=max(_MIN_DOT, min(64, 16384 // row_bytes)),
-            num_warps=8 if tokens * heads > 64 else 4, num_stages=2,
+            num_warps=8 if tokens * heads > 64 else 4, num_stages=2 if row_bytes < 1024 else 1,
         )  # fmt: skip
 
     if len(step.prefill_tiles):  # wide rows leave shared memory for fewer of them
