@@ -1,7 +1,7 @@
 """Gemma 3 and EmbeddingGemma: Gemma 2 with normalised queries and keys, and with a rotation for each kind of layer."""
 
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from headrace.models import gemma2
 from headrace.models.config import Fields
@@ -11,6 +11,9 @@ from headrace.models.gemma2 import Gemma2
 from headrace.models.rope import Rotary, Scores, read_rotary, rope_settings
 from headrace.program.builder import Builder
 from headrace.program.ops import Visibility
+from headrace.weights.gguf.architecture import Settings
+
+IMAGE_TOKENS = 256
 
 
 class Gemma3(Gemma2):
@@ -57,7 +60,20 @@ class Gemma3(Gemma2):
         return replace(super().scores(g), cap=0)  # transformers passes over attn_logit_softcapping in this family
 
     def visibility(self, index: int) -> Visibility:
-        return Visibility(causal=False) if self.is_bidirectional else Decoder.visibility(self, index)
+        if self.is_bidirectional:
+            return Visibility(causal=False)
+        usual = Decoder.visibility(self, index)
+        return replace(usual, longest_span=self.longest_span(index)) if usual.causal else usual
+
+    def longest_span(self, index: int) -> int:
+        """An image's tokens see each other both ways."""
+        has_images = self.fields.get("vision_config") is not None or "mm_tokens_per_image" in self.fields.values
+        return self.fields.size("mm_tokens_per_image", IMAGE_TOKENS, high=4096) if has_images else 0
+
+
+def _gguf_config(settings: Settings) -> dict[str, Any]:
+    """A file does not say whether an mmproj file goes with it."""
+    return gemma2.gguf_config(settings, period=6, layers_of_27b=62) | {"mm_tokens_per_image": IMAGE_TOKENS}
 
 
 GGUF = replace(
@@ -65,6 +81,6 @@ GGUF = replace(
     name="gemma3",
     model_type="gemma3",
     fields={**gemma2.GGUF.fields, "rope.freq_base_swa": "rope_local_base_freq"},
-    config=partial(gemma2.gguf_config, period=6, layers_of_27b=62),
+    config=_gguf_config,
 )
 FAMILIES = [Family(model_types=("gemma3",), network=Gemma3, ties_embeddings=True, gguf=(GGUF,))]

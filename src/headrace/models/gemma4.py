@@ -11,6 +11,8 @@ from headrace.models.gemma4_gguf import GGUF
 from headrace.program.builder import Builder
 from headrace.program.ops import Value
 
+MAX_IMAGE_TOKENS = 1120
+
 
 class Gemma4(Gemma3):
     norm_offset = 0.0
@@ -37,6 +39,11 @@ class Gemma4(Gemma3):
     def is_bidirectional(self) -> bool:
         name = "use_bidirectional_attention"  # "vision" is among an image's tokens only
         return self.fields.check.choice(name, self.fields.get(name, "vision"), ("all", "vision")) == "all"
+
+    def longest_span(self, index: int) -> int:
+        """The larger models let an image's tokens see each other both ways, but only in the layers with a window."""
+        has_spans = self.fields.get("use_bidirectional_attention") == "vision"
+        return MAX_IMAGE_TOKENS if has_spans and self.kinds[index] == "sliding_attention" else 0
 
     def embed(self, model: Builder, table: Weight) -> Value:
         model.skip("*embed_vision.*", "*embed_audio.*", "*vision_embedder.*")

@@ -14,8 +14,11 @@ def _gguf_config(settings: Settings) -> dict[str, Any]:
         "sliding_attention": settings.size("attention.key_length_swa"),
     }
     heads = settings.per_layer("attention.head_count_kv", settings.size("attention.head_count"))
+    side_width = settings.size("embedding_length_per_layer_input", 0, low=0)
     return {
         "layer_types": kinds,
+        # No file records this. It is true of the published models, in which the small ones have per-layer inputs.
+        "use_bidirectional_attention": None if side_width else "vision",
         "per_layer_config": {
             str(index): {"head_dim": head_dims[kind], "num_key_value_heads": count}
             for index, (kind, count) in enumerate(zip(kinds, heads, strict=False))
@@ -27,7 +30,7 @@ def _gguf_config(settings: Settings) -> dict[str, Any]:
             for name in settings.tensors
         ),
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in settings.tensors,
-        "hidden_size_per_layer_input": settings.size("embedding_length_per_layer_input", 0, low=0),
+        "hidden_size_per_layer_input": side_width,
         "vocab_size_per_layer_input": settings.tensors.get(
             "per_layer_token_embd.weight", settings.tensors["token_embd.weight"]
         ).shape[0],

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.errors import RequestError
 from headrace.core.weight import Axis
 from headrace.models.blocks import linear
 from headrace.models.config import MAX_HEADS, Fields
 from headrace.program.builder import Builder
 from headrace.program.ops import Value, Visibility
-from headrace.weights.floats import as_floats
+from headrace.weights.floats import Floats, as_floats
 from headrace.weights.tensor import NUMBER_TYPES, Tensor, Tensors, put
 
 _Number = TypeVar("_Number", bound=np.generic)
@@ -20,6 +22,13 @@ _Number = TypeVar("_Number", bound=np.generic)
 
 def section(fields: Fields, name: str, **defaults: Any) -> Fields:
     return Fields(fields.section(name), f"{name} of {fields.origin}").with_defaults(**defaults)
+
+
+def vision_section(fields: Fields, **defaults: Any) -> Fields:
+    """For a family whose text-only checkpoints may have the same model type."""
+    if fields.get("vision_config") is None:
+        raise RequestError(f"This model takes only text, since {fields.origin} has no vision_config. Leave images out.")
+    return section(fields, "vision_config", **defaults)
 
 
 def head_size(fields: Fields, width: int, name: str = "num_attention_heads") -> int:
@@ -46,6 +55,13 @@ def squares(grid: NDArray[_Number], side: int) -> NDArray[_Number]:
     num_rows, num_columns = grid.shape[0] // side, grid.shape[1] // side
     cut = grid[: num_rows * side, : num_columns * side].reshape(num_rows, side, num_columns, side, -1)
     return cut.swapaxes(1, 2).reshape(num_rows * num_columns, side, side, -1)
+
+
+def pooled(grid: Floats, side: int) -> Floats:
+    """The mean of each square. Its rows are added one by one, since NumPy's sums differ between processors."""
+    parts = squares(grid, side).reshape(-1, side * side, grid.shape[2]).swapaxes(0, 1)
+    total: Floats = reduce(np.add, parts)
+    return total / np.float32(side * side)
 
 
 def own_tensors(stored: Tensors, prefixes: Mapping[str, str]) -> Tensors:
