@@ -22,6 +22,7 @@ from headrace.core.options import EngineOptions
 from headrace.loading.prepare import _NUMERICS_REVISION
 from headrace.server.batch.journal import Journal, Length
 from headrace.server.batch.lengths import still_holds
+from headrace.server.batch.media_keys import MEDIA_OPTIONS
 from headrace.server.batch.row_keys import RESULT_OPTIONS
 
 JOURNALS = Path(__file__).with_name("journals")
@@ -297,5 +298,6 @@ def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
         context_parallel_size enable_expert_parallel distributed_executor_backend ray_address hf_token
         max_step_seconds scheduling_policy prefix_cache_dir prefix_cache_dir_bytes skip_memory_check
     """
-    known = [*RESULT_OPTIONS, *in_the_fingerprint.split(), *in_other_fields.split(), *without_effect.split()]
+    known = [*RESULT_OPTIONS, *MEDIA_OPTIONS, *in_the_fingerprint.split(), *in_other_fields.split()]
+    known += without_effect.split()
     assert sorted(field.name for field in fields(EngineOptions)) == sorted(known)

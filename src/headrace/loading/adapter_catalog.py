@@ -25,6 +25,7 @@ _MAX_REMEMBERED = 1024
 class Adapter:
     ref: AdapterRef
     has_deltas: bool  # and so needs a slot
+    changes_tower: bool  # and so serves only text
     virtual_tokens: bytes  # float32 rows
     num_virtual_tokens: int
     tokenization: Tokenization  # the base's, unless it has a chat template of its own
@@ -93,6 +94,7 @@ class AdapterCatalog:
         return Adapter(
             ref=ref,
             has_deltas=bool(contents.deltas),
+            changes_tower=contents.changes_tower,
             virtual_tokens=b"" if virtual is None else virtual.tobytes(),
             num_virtual_tokens=0 if virtual is None else len(virtual),
             tokenization=tokenization,

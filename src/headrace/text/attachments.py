@@ -76,7 +76,7 @@ class Attachments:
             # The model asked for it, and a refusal would block every later turn of the conversation.
             log_rarely("An image in a tool's result is left out, and the model is told so.")
             return _LEFT_OUT
-        return self._add(GivenMedium(location, modality, *_source_and_detail(part, modality, location)))
+        return self._add(GivenMedium(location, modality, *source_and_detail(part, modality, location)))
 
     def _add(self, medium: GivenMedium) -> str:
         word = f"{self._secret}{len(self.by_word)}x"
@@ -116,7 +116,7 @@ def _first(mapping: Mapping[str, Any], *keys: str) -> Any:
     return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
 
 
-def _source_and_detail(part: Mapping[str, Any], modality: str, location: str) -> tuple[Any, str | None]:
+def source_and_detail(part: Mapping[str, Any], modality: str, location: str) -> tuple[Any, str | None]:
     """The source is a URL, a path or a Python object. It is None for a part that only marks a place."""
     keys = [key for key, own in PART_MODALITIES.items() if own == modality]
     inner = _first(part, *keys, "source", "file")

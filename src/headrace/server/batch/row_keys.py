@@ -7,6 +7,7 @@ from collections import Counter
 from headrace.core.errors import RequestError
 from headrace.core.options import EngineOptions
 from headrace.server.batch.input_file import BatchFile, Line
+from headrace.server.batch.media_keys import media_key
 from headrace.server.protocols.common import Json
 from headrace.server.served_model import ServedModel
 
@@ -77,7 +78,7 @@ class RowKeys:
         }
 
     def _read(self, line: Line) -> list[object]:
-        """What the line's model and seed come to. Nothing if the line is bad."""
+        """What the line's model, seed and media come to. Nothing if the line is bad."""
         try:
             request = self._batch.request(line)
             body = self._batch.body(line, request)
@@ -86,7 +87,8 @@ class RowKeys:
         if request.get("custom_id") is None:
             self.unnamed.add(line.number)
         is_greedy = (self._service.inputs.tokenization.sampling_defaults | body).get("temperature") == 0
-        return [self._model_of(body.get("model")), None if is_greedy else body.get("seed")]
+        seed = None if is_greedy else body.get("seed")
+        return [self._model_of(body.get("model")), seed, *media_key(self._service.inputs, body)]
 
     def _model_of(self, asked: object) -> object:
         service = self._service

@@ -24,6 +24,7 @@ _KEY = re.compile(
     r"(?P<part>(?:base_layer\.)*lora_[AB]\.weight|lora_embedding_[AB]|(?:base_layer\.)?(?:weight|bias))"
 )
 _EXPERT = re.compile(r"(.*\.experts)\.(0|[1-9][0-9]{0,5})\.(\w+)")
+_TOWER = re.compile(r"visual|vision|image|audio|projector|connector|encoder")
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
@@ -45,6 +46,7 @@ class Contents:
     deltas: dict[str, Delta] = field(default_factory=dict)  # by module, in float32
     saved_bases: set[str] = field(default_factory=set)  # whose `weight` PEFT saved only in case it had been changed
     virtual_tokens: Floats | None = None
+    changes_tower: bool = False  # which is left as it is, so the adapter serves only text
 
 
 class ModuleReader:
@@ -95,9 +97,14 @@ class ModuleReader:
             for nesting in ("", "base_layer.") if len(shapes[name]) == 3 else ():
                 self._read_fused_experts(module, name.removesuffix("down_proj"), parts, nesting + "lora_{}.weight")
         elif any(fnmatchcase(f"{language_name(module)}.weight", pattern) for pattern in self._targets.skipped):
+            self._contents.changes_tower |= bool(_TOWER.search(module)) and self._has_effect(parts)
             return
         if parts:
             self._refuse_unclaimed(min(parts.values()))
+
+    def _has_effect(self, parts: Mapping[str, str]) -> bool:
+        """Training on text alone leaves a tower's B matrices at zero."""
+        return any(self._tensors[key].whole().any() for part, key in parts.items() if not part.endswith("_A.weight"))
 
     def _read_matrix(self, module: str, name: str, parts: dict[str, str]) -> Delta:
         outputs, inputs = self._targets.shapes[name]
