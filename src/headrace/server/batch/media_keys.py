@@ -11,7 +11,7 @@ from headrace.text.attachments import modality_of, source_and_detail
 # The engine options that can change a row with media, or make an error of it.
 MEDIA_OPTIONS = (
     *("mm_processor_kwargs", "limit_mm_per_prompt", "allowed_media_domains", "allowed_local_media_path"),
-    *("max_image_pixels", "max_video_frames", "max_media_seconds", "max_media_bytes"),
+    *("max_image_pixels", "max_video_frames", "max_media_seconds", "max_media_bytes", "mmproj"),
 )
 
 
