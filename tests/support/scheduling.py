@@ -40,12 +40,12 @@ def make_cost(row_seconds=0.0):
 
 
 def make_scheduler(
-    layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None, cost=None, **limits
+    layout=None, *, max_num_seqs=8, caching=True, speculator=None, depth=1, adapters=None, cost=None, span=0, **limits
 ):
-    """A `depth` of 2 overlaps steps, and a greater one is a pipeline."""
+    """A `depth` of 2 overlaps steps, and a greater one is a pipeline. The layout's last rows are for a `span`."""
     layout = layout or make_layout()
     limits = StepLimits(
-        max_rows=layout.max_rows, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth, **limits
+        max_rows=layout.max_rows - span, max_num_seqs=max_num_seqs, num_stages=1 if depth == 2 else depth, **limits
     )
     cache = CacheManager(layout, prefix_caching=caching, adapters=adapters)
     return Scheduler(

@@ -124,6 +124,7 @@ class EngineCore:
     def close(self) -> None:
         """Ends any other processes. Memory and threads go with the last reference."""
         self.finish_writes()
+        self._encoder.close()
         if self._remote:
             self._remote.close()
 

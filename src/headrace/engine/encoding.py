@@ -1,12 +1,14 @@
 """Holds requests back until their media are encoded. The encoding is done in slices, between the engine's steps."""
 
+import itertools
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from headrace.core.errors import HeadraceError
@@ -19,11 +21,12 @@ from headrace.scheduler.sequence import TokenSequence
 if TYPE_CHECKING:
     from headrace.engine.tower_runner import TowerRunner, Work
 
-_MAX_HELD_BYTES = 256 << 20  # of rows that wait for the language model. Beyond it no further request is begun
+_MAX_HELD_BYTES = 256 << 20  # of rows that wait for the language model
 _LOOKAHEAD = 4  # of each caller's requests, those that are considered
 _NO_MEMORY = "The engine has no memory to encode this request's media. Send fewer pixels or seconds."
 
 Key = tuple[str, bytes]  # only requests with the same cache salt share rows
+Wanted = dict[Key, list[tuple[TokenSequence, MediaItem]]]  # the most urgent first, and then the oldest
 
 
 @dataclass
@@ -50,7 +53,8 @@ class MediaEncoder:
         self._num_cached_bytes = 0
         self.waiting: dict[int, TokenSequence] = {}  # the scheduler has these as paused
         self._also_paused: set[int] = set()  # by their callers
-        self._turns: Counter[int] = Counter()  # the items encoded for each caller that still waits
+        self._turns: dict[int, int] = {}  # of the callers that wait. The lowest is next
+        self._next_turns = itertools.count(1)
         self._job: _Job | None = None
         self._deadline = math.inf
         self.num_encoded = 0
@@ -71,6 +75,8 @@ class MediaEncoder:
         if not request.media:
             return
         sequence.media = SequenceMedia(request.media, partial(self._encode_now, request.cache_salt))
+        if at_front and not self._first_missing(sequence):  # a pause would cost it that place
+            return
         self._scheduler.pause(request.id)
         self.waiting[request.id] = sequence
 
@@ -86,7 +92,6 @@ class MediaEncoder:
         self._also_paused.discard(request_id)
         if not self.waiting:
             self._job = None
-            self._turns.clear()
 
     def forget(self) -> None:
         self._cache.clear()
@@ -98,29 +103,38 @@ class MediaEncoder:
         for request_id in self.waiting:
             self._scheduler.pause(request_id)
 
+    def close(self) -> None:
+        """Drops all that refers back to it, so that the back ends need not wait for the garbage collector."""
+        self._job = None
+        for sequence in self._scheduler.sequences.values():
+            sequence.media = None
+
     def advance(self) -> None:
-        """Works for a slice of time."""
+        """Works for a slice of time. However short that is, some work gets done."""
         self._deadline = time.monotonic() + self._slice_seconds
         wanted = self._release_ready()
-        while wanted and time.monotonic() < self._deadline:
+        while wanted:
             if self._job and self._job.key not in wanted:
                 self._job = None
             try:
                 if not (self._job or self._begin(wanted)):
                     break
-                self._work()
+                self._work(wanted)
             except (HeadraceError, MemoryError) as error:
                 return self._fail(wanted, _NO_MEMORY if isinstance(error, MemoryError) else str(error))
             except Exception as error:  # a tower holds nothing of the other requests, so they can go on
                 logger.exception("The tower failed.")
                 return self._fail(wanted, f"The tower failed on this request's media: {error!r}.")
             wanted = self._release_ready()
+            if self._seconds_left() <= 0:
+                break
 
-    def _release_ready(self) -> dict[Key, list[tuple[TokenSequence, MediaItem]]]:
+    def _release_ready(self) -> Wanted:
         """Resumes the requests that lack nothing, and returns the first item that each of the others lacks."""
-        wanted: dict[Key, list[tuple[TokenSequence, MediaItem]]] = {}
+        wanted: Wanted = {}
         num_considered: Counter[int] = Counter()
-        for request_id, sequence in list(self.waiting.items()):
+        for sequence in sorted(self.waiting.values(), key=attrgetter("priority")):
+            request_id = sequence.request.id
             if request_id in self._also_paused or num_considered[sequence.caller] == _LOOKAHEAD:
                 continue
             if request_id in self._scheduler.sequences and (item := self._first_missing(sequence)):
@@ -129,6 +143,7 @@ class MediaEncoder:
             else:
                 self.remove(request_id)
                 self._scheduler.resume(request_id)
+        self._turns = {caller: self._turns.get(caller) or next(self._next_turns) for caller in num_considered}
         return wanted
 
     def _first_missing(self, sequence: TokenSequence) -> MediaItem | None:
@@ -142,30 +157,47 @@ class MediaEncoder:
                 held[item] = rows
         return None
 
-    def _begin(self, wanted: dict[Key, list[tuple[TokenSequence, MediaItem]]]) -> bool:
+    def _begin(self, wanted: Wanted) -> bool:
         """The most urgent request goes first, and callers take turns."""
         is_idle = not self._scheduler.queues.num_unpaused
         if not wait([self._tower()], max(0, self._seconds_left()) if is_idle else 0).done:
             return False
-        key, ((sequence, item), *_) = min(
-            wanted.items(), key=lambda pair: min((one.priority, self._turns[one.caller]) for one, _ in pair[1])
-        )
-        others = (
-            one for one in self._scheduler.sequences.values() if one.request.id not in self._scheduler.queues.paused
-        )
-        if sum(rows.nbytes for one in others if one.media for rows in one.media.held.values()) > _MAX_HELD_BYTES:
+        runner = self._tower().result()
+        if not (allowed := self._with_room([pair for pairs in wanted.values() for pair in pairs])):
             return False
-        self._turns[sequence.caller] += 1
-        self._job = _Job(key, self._tower().result().encode(item, self._seconds_left))
+        sequence, item = min(allowed, key=lambda pair: (pair[0].priority, self._turns[pair[0].caller]))
+        self._turns[sequence.caller] = next(self._next_turns)
+        self._job = _Job((sequence.request.cache_salt, item.digest), runner.encode(item, self._seconds_left))
         return True
 
-    def _work(self) -> None:
+    def _with_room(self, pairs: list[tuple[TokenSequence, MediaItem]]) -> list[tuple[TokenSequence, MediaItem]]:
+        """A caller that holds no rows may go to twice the bound, so that another's backlog does not shut it out.
+
+        The first request waits only for rows that steps are about to read, since no others are sure to be freed.
+        """
+        sequences, paused = self._scheduler.sequences.values(), self._scheduler.queues.paused
+        holders = [one for one in sequences if one.media and one.media.held]
+        callers, num_bytes = {one.caller for one in holders}, _held_bytes(holders)
+        allowed = [pair for pair in pairs if num_bytes <= _MAX_HELD_BYTES * (1 if pair[0].caller in callers else 2)]
+        if _held_bytes(one for one in holders if one.request.id not in paused) <= _MAX_HELD_BYTES:
+            return [pairs[0], *allowed]
+        return allowed
+
+    def _work(self, wanted: Wanted) -> None:
         assert self._job
         try:
             next(self._job.work)
         except StopIteration as end:
             key, self._job = self._job.key, None
-            self._keep(key, end.value)
+            self._hand_out(key, self._keep(key, end.value), wanted)
+
+    def _hand_out(self, key: Key, rows: Rows, wanted: Wanted) -> None:
+        """Requests that need the rows only later get them too, while there is room."""
+        has_room = _held_bytes(self.waiting.values()) <= _MAX_HELD_BYTES // 2
+        for sequence in self.waiting.values() if has_room else (sequence for sequence, _ in wanted[key]):
+            assert sequence.media
+            if sequence.request.cache_salt == key[0]:
+                sequence.media.held |= {item: rows for item in sequence.media.items if item.digest == key[1]}
 
     def _encode_now(self, salt: str, item: MediaItem) -> Rows:
         if (rows := self._cached((salt, item.digest))) is not None:
@@ -180,10 +212,6 @@ class MediaEncoder:
 
     def _keep(self, key: Key, rows: Rows) -> Rows:
         self.num_encoded += 1
-        for sequence in self.waiting.values():
-            assert sequence.media
-            if sequence.request.cache_salt == key[0]:
-                sequence.media.held |= {item: rows for item in sequence.media.items if item.digest == key[1]}
         self._cache[key] = rows
         self._num_cached_bytes += rows.nbytes
         while self._num_cached_bytes > self._max_bytes:
@@ -195,11 +223,13 @@ class MediaEncoder:
             self._cache.move_to_end(key)
         return self._cache.get(key)
 
-    def _fail(self, wanted: dict[Key, list[tuple[TokenSequence, MediaItem]]], message: str) -> None:
+    def _fail(self, wanted: Wanted, message: str) -> None:
         """Without a job it was the tower that failed to load, which a later request tries again."""
-        failed = wanted[self._job.key] if self._job else [pair for pairs in wanted.values() for pair in pairs]
-        self._loading, self._job = self._loading if self._job else None, None
-        for sequence, _ in failed:
+        if self._job:
+            failed, self._job = [sequence for sequence, _ in wanted[self._job.key]], None
+        else:
+            failed, self._loading = list(self.waiting.values()), None
+        for sequence in failed:
             self.remove(sequence.request.id)
             self._scheduler.refuse(sequence.request.id, message)
 
@@ -212,3 +242,8 @@ class MediaEncoder:
             self._loading = thread.submit(self._load)
             thread.shutdown(wait=not self._loads_beside)
         return self._loading
+
+
+def _held_bytes(sequences: Iterable[TokenSequence]) -> int:
+    """Rows that several of them share count once."""
+    return sum({id(rows): rows.nbytes for one in sequences if one.media for rows in one.media.held.values()}.values())
