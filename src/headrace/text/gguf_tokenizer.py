@@ -12,7 +12,6 @@ from headrace.core.log import logger
 from headrace.text import vocabularies
 from headrace.text.end_tokens import end_tokens
 from headrace.text.split_patterns import BEGIN_WITH_BOS, SPLITS, TAKE_WHOLE_WORDS, recognised_split
-from headrace.text.split_patterns import QWEN_SPLIT as QWEN_SPLIT
 from headrace.text.tokenizer import Tokenizer, library_errors
 from headrace.text.vocabularies import CONTROL, NORMAL, SPACE, UNKNOWN, UNUSED, USER_DEFINED, Merges, Spacing
 

@@ -15,8 +15,7 @@ from headrace.text.split_patterns import TEKKEN_SPLIT
 from headrace.text.template_files import Templates, checkpoint_templates
 from headrace.text.tokenizer import Tokenizer, library_errors
 from headrace.text.vocabularies import wrap_texts
-from headrace.text.vocabulary_files import BareVocabulary as BareVocabulary
-from headrace.text.vocabulary_files import FindFile, Vocabulary, damaged, read_vocabulary
+from headrace.text.vocabulary_files import BareVocabulary, FindFile, Vocabulary, damaged, read_vocabulary
 
 _ENDS = ("bos", "eos")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
