@@ -150,6 +150,21 @@ def test_pydantic_s_sets_paths_and_literal_keys(kept):
         kept(Model.model_json_schema(), [])
 
 
+def test_a_strict_set_of_a_few_values_has_each_at_most_once(kept, called):
+    class Model(pydantic.BaseModel):
+        tags: set[Literal["a", "b", "c", "d", "e"]]
+        sizes: set[enum.Enum("Size", {"S": 1, "L": 2})] = pydantic.Field(min_length=1)
+
+    good = [{"tags": tags, "sizes": [2, 1]} for tags in ([], ["c"], list("edcba"))]
+    bad = [{"tags": ["a", "b", "a"], "sizes": [1]}, *({"tags": [], "sizes": sizes} for sizes in ([], [1, 1]))]
+    assert kept(Model.model_json_schema(), good + bad) == good
+    unique = {"type": "array", "uniqueItems": True, "items": {"enum": list("abcdef")}}
+    assert called(one(unique | {"maxItems": 2}), each(["f", "a"], ["a", "a"]), strict=True) == each(["f", "a"])
+    assert kept(unique | {"uniqueItems": False}, [["a", "a"]]) == [["a", "a"]]
+    with pytest.raises(RequestError, match=r"uniqueItems.* Use a list"):
+        kept(unique, [])
+
+
 @pytest.mark.parametrize(
     ("pattern", "bounds", "field"),
     [

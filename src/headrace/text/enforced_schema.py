@@ -5,6 +5,7 @@ exact patterns. Unless the schema is strict, what llguidance would refuse is rel
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ _NAMING_KEYS_OTHERWISE = ("if", "dependencies", "dependentRequired", "dependentS
 _PASSED_OVER = ("uniqueItems", "contains", "not", "if", "dependentRequired", "dependentSchemas", "propertyNames")
 _MAX_TRIALS = 256
 _TRIAL_FUEL = 100_000
+_MAX_ARRANGEMENTS = 512  # of a set's values. Five have 326
 
 
 def enforced_schema(schema: Schema, *, strict: bool, trials: "Trials | None" = None) -> dict[str, Any]:
@@ -115,6 +117,8 @@ class _Rewriter:
             _close(result, parts)
         if not self._strict:
             self._relax(result)
+        elif result.pop("uniqueItems", False):
+            self._keep_unique(schema, result)
         _spell_out_format(result)
         return result
 
@@ -133,6 +137,29 @@ class _Rewriter:
         values = schema.get("additionalProperties", True)
         self._expansion.count(len(keys) * len(json.dumps(values)) // 4)
         return rest | {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+
+    def _keep_unique(self, schema: Schema, result: dict[str, Any]) -> None:
+        """A grammar cannot remember which items it has had, so each arrangement of them is listed."""
+        longest = schema["maxItems"] if type(schema.get("maxItems")) is int else None
+        if longest in (0, 1):
+            return
+        items = schema.get("items")
+        if isinstance(items, Mapping) and "$ref" in items:
+            items = self._target(items["$ref"])
+        values = items.get("enum") if isinstance(items, Mapping) else None
+        is_plain = schema.get("type") == "array" and not schema.keys() & {"enum", "prefixItems"}
+        if is_plain and isinstance(values, list) and all(type(value) in (str, int) for value in values):
+            values = list(dict.fromkeys(values))
+            lengths = range(len(values) + 1)[: None if longest is None else longest + 1]
+            every = (list(one) for length in lengths for one in itertools.permutations(values, length))
+            if len(arrangements := list(itertools.islice(every, _MAX_ARRANGEMENTS + 1))) <= _MAX_ARRANGEMENTS:
+                self._expansion.count(len(arrangements) * len(json.dumps(values)) // 16)
+                result["enum"] = arrangements
+                return
+        raise RequestError(
+            "A strict schema can have uniqueItems, as for a Python set, only on an enum of up to five values. "
+            "Use a list, or set strict to false, under which items may repeat."
+        )
 
     def _refer(self, result: dict[str, Any], *, closes: bool) -> None:
         if (target := self._target(result["$ref"])) is not None:
