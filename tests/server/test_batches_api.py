@@ -1,17 +1,20 @@
 """OpenAI's Files and Batches APIs, through OpenAI's client."""
 
 import asyncio
+import errno
 import json
+import os
 import signal
+from contextlib import closing
 from types import SimpleNamespace
 
 import openai
 import pytest
 from support.servers import HI, Server, wait_for
 
-from headrace import OptionError
+from headrace import HeadraceError, OptionError
 from headrace.server.batch import background
-from headrace.server.batch.store import BatchStore
+from headrace.server.batch.store import BatchStore, FileRecord
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "x", "max_tokens": 90_000, "ignore_eos": True}  # on the slow model, it takes many minutes
@@ -217,6 +220,18 @@ def test_uploads_have_limits(server):
         (upload(100_000), (413, "--max-stored-file-bytes")),
     ]:
         assert (status, expected[1] in text) == (expected[0], True), text
+
+
+def test_content_whose_record_finds_no_room_is_removed(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with closing(BatchStore(tmp_path)) as store:
+        size = store.write_content("file-a", [b"abc"])
+        monkeypatch.setattr(os, "fsync", fail)
+        with pytest.raises(HeadraceError, match="No space"):
+            store.save(FileRecord(id="file-a", owner="", filename="a", purpose="batch", bytes=size, created_at=0))
+    assert list((tmp_path / "files").iterdir()) == []
 
 
 def test_bad_requests(server):

@@ -13,12 +13,13 @@ import re
 import secrets
 import time
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from headrace.core.errors import OptionError
+from headrace.core.errors import HeadraceError, OptionError
 from headrace.core.log import logger
 from headrace.server.batch.output_file import replace_file
 
@@ -108,10 +109,16 @@ class BatchStore:
         return self.content_path(file_id).stat().st_size
 
     def save(self, record: FileRecord | BatchRecord) -> None:
-        replace_file(self._record_path(record), [msgspec.json.encode(record), b"\n"])
+        write = partial(replace_file, self._record_path(record), [msgspec.json.encode(record), b"\n"])
         if isinstance(record, FileRecord):
+            try:
+                write()
+            except HeadraceError:  # nobody could delete the content that has filled the disk
+                self.release_content(record.id)
+                raise
             self.files[record.id] = record
             return
+        write()
         self.batches[record.id] = record
         if record.has_ended:
             self.journal_path(record).unlink(missing_ok=True)
