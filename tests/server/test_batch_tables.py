@@ -83,3 +83,10 @@ def test_an_embedder_embeds_the_column(flags):
     status, output, _ = headrace(*flags, "--runner", "pooling", "-i", "in.csv", "-o", "-")
     row = json.loads(output)
     assert (status, row["id"], sum(value**2 for value in row["output"])) == (0, "1", pytest.approx(1, abs=1e-5))
+
+
+def test_a_workbook_is_not_overwritten_with_text(flags):
+    Path("in.txt").write_text("a")
+    Path("book.XLSX").write_bytes(b"PK")
+    status, _, errors = headrace(*flags, "-i", "in.txt", "-o", "book.XLSX")
+    assert (status != 0, "End --output-file in .csv" in errors, Path("book.XLSX").read_bytes()) == (True, True, b"PK")

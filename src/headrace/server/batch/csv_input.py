@@ -24,6 +24,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose cells may hold any of the others without quotes
 _NUM_SAMPLED = 30  # rows, among which the header must be
 _NAME = re.compile(r"[^\W\d][\w .#()/-]{0,39}")
+_MARKDOWN_RULE = re.compile(r"(?:\s*:?-{3,}:?\s*)?")
 _USUAL_NAMES = {"id", "prompt", "text"}
 
 
@@ -58,14 +59,18 @@ class CsvTable:
         self._index = names.index(choose_column(wanted, names, text.name))
         self._names = _distinct(names)
         self.columns = [name for name, given in zip(self._names, names, strict=True) if given]
+        self._folded_names = list(map(folded, names))
+        first_line = next(islice(text.lines(), self._header.line - 1, None))
+        self._skips_spaces = f"{self._separator} " in first_line or first_line.startswith(" ")
+        sampled = _sample(text, self._separator, skips_spaces=self._skips_spaces)
+        below = [row for row in sampled if row.line > self._header.line and row.num_filled]
+        self._has_trailing_separators = 2 * sum(len(row.cells) > len(names) for row in below) > len(below)
 
     def records(self) -> Iterator[Record]:
         """Numbered from 1. A column without a name joins `columns` once it has a value."""
-        header, number, short_lines = self._header, 0, []
-        first_line = next(islice(self._text.lines(), header.line - 1, None))
-        skips_spaces = f"{self._separator} " in first_line or first_line.startswith(" ")
-        for row in _rows(self._text.lines(), self._separator, skips_spaces=skips_spaces):
-            if row.line <= header.line or not row.num_filled or row.cells == header.cells:  # as joined files repeat it
+        number, short_lines, joined_lines = 0, [], []
+        for row in _rows(self._text.lines(), self._separator, skips_spaces=self._skips_spaces):
+            if not self._has_data(row):
                 continue
             number += 1
             cells = dict(zip(self._names, row.cells, strict=False))
@@ -73,6 +78,8 @@ class CsvTable:
                 self.columns = [name for name in self._names if name in self.columns or cells.get(name)]
             if len(row.cells) < len(self.columns):
                 short_lines.append(row.line)
+            if self._may_be_several(row):
+                joined_lines.append(row.line)
             prompt = cells.get(self._names[self._index], "")
             prompt = prompt if "\n" in prompt else prompt.strip(" ")  # in a text of several lines, they may indent
             carried = {name: cells.get(name, "") for name in self.columns}
@@ -83,11 +90,43 @@ class CsvTable:
                 "quotes.",
                 *(len(short_lines), self._text.name, short_lines[0]),
             )
+        if joined_lines:
+            logger.warning(
+                "In %d rows of %s, the first on line %d, quotes join lines that each look like a row. If they are "
+                "rows, put quotes around the cell that begins with one, and double those inside it.",
+                *(len(joined_lines), self._text.name, joined_lines[0]),
+            )
+
+    def _has_data(self, row: _Row) -> bool:
+        """Joined files repeat their header."""
+        if row.line <= self._header.line or not row.num_filled:
+            return False
+        if self._separator == "|" and all(map(_MARKDOWN_RULE.fullmatch, row.cells)):
+            return False
+        if self._header.num_filled == 1:
+            if row.cells == self._header.cells:  # which may be a value too
+                logger.warning("Line %d of %s repeats the header, so it is left out.", row.line, self._text.name)
+            return row.cells != self._header.cells
+        names = list(map(folded, row.cells))
+        if names != self._folded_names and sorted(names) == sorted(self._folded_names):
+            raise OptionError(
+                f"Line {row.line} of {self._text.name} repeats the header in another order. "
+                "Give the joined files the same order of columns."
+            )
+        return names != self._folded_names
+
+    def _may_be_several(self, row: _Row) -> bool:
+        """Tabs are often written without quoting, and then a text that begins with a quote swallows later rows."""
+        lines = "\t".join(row.cells).split("\n") if self._separator == "\t" else []
+        return len(lines) > 1 and all(line.count("\t") == len(self._names) - 1 for line in lines)
 
     def _problem(self, row: _Row) -> str | None:
         if row.is_misquoted:
             return f"A quote on line {row.line} is not closed at the end of its cell. Double any quote inside a cell."
-        if any(cell.strip() for cell in row.cells[len(self._names) :]):
+        # A comma in prose, which a space follows, pushes the later cells along. The last of those may be empty.
+        extra = row.cells[len(self._names) :]
+        is_pushed = bool(extra) and any(cell.startswith(" ") and cell.strip() for cell in row.cells[1:])
+        if any(map(str.strip, extra)) or (is_pushed and not self._has_trailing_separators):
             return (
                 f"Line {row.line} has {len(row.cells)} cells, but the header has {len(self._names)}. "
                 f"Put quotes around a cell that holds {self._separator!r}."
@@ -106,6 +145,9 @@ def _find_header(text: InputText, wanted: str | None) -> tuple[str, _Row]:
     advice = "If each line is a prompt, add --input-format text."
     if found:
         separator, header = min(found, key=lambda pair: (pair[1].line, -len(pair[1].cells)))
+        if header.num_filled == 1:  # a title may be the column's name
+            tables = (pair for pair in found if _heads_a_table(pair[1], samples[pair[0]]))
+            separator, header = next(tables, (separator, header))
         above = [row for row in samples[separator] if row.line < header.line]
         titles = [row for row in above if not "".join(row.cells).startswith(("#", "sep="))]
         # Otherwise the name may be a value, in a row under the real header.
@@ -119,6 +161,12 @@ def _find_header(text: InputText, wanted: str | None) -> tuple[str, _Row]:
         raise OptionError(f"{text.name} has no header. Put the columns' names on its first line.")
     header = min(firsts, key=lambda row: (-row.num_filled, row.line))
     raise missing_column(wanted, header.cells, f"{text.name}, read as CSV,", advice)
+
+
+def _heads_a_table(header: _Row, rows: list[_Row]) -> bool:
+    """Whether it has several names, and most rows below it have as many cells."""
+    below = [len(row.cells) == len(header.cells) for row in rows if row.line > header.line and row.num_filled]
+    return header.num_filled > 1 and 2 * sum(below) > len(below) and header == _likely_header(rows)
 
 
 def _likely_header(rows: list[_Row]) -> _Row | None:
@@ -153,9 +201,22 @@ def _rows(lines: Iterable[str], separator: str, *, skips_spaces: bool) -> Iterat
             (number, line), *swallowed = taken
             again.extendleft(reversed(swallowed))
             taken.clear()
+            if cells := _with_spaces_after_quotes(line, separator, skips_spaces=skips_spaces):
+                yield _Row(number, cells)
+                continue
             # Tabs and single columns are often written without any quoting, so there a quote is just text.
             is_misquoted = separator not in ("\t", _NO_SEPARATOR)
             yield _Row(number, line.removesuffix("\n").split(separator), is_misquoted)
+
+
+def _with_spaces_after_quotes(line: str, separator: str, *, skips_spaces: bool) -> list[str]:
+    """The line's cells, if spaces between a closing quote and the end of its cell were its only fault."""
+    mark = re.escape(separator)
+    trimmed = re.sub(rf'((?:^|{mark}) *"(?:[^"]|"")*") +(?={mark}|$)', r"\1", line)
+    try:
+        return next(csv.reader([trimmed], delimiter=separator, skipinitialspace=skips_spaces, strict=True), [])
+    except csv.Error:
+        return []
 
 
 def _distinct(names: list[str]) -> list[str]:

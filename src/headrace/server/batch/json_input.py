@@ -133,11 +133,29 @@ def _list_in(document: Any, wanted: str | None) -> list[Any] | None:
     if not isinstance(document, dict) or _is_request(document):
         return None
     lists = [value for value in document.values() if isinstance(value, list)]
-    is_row = any(matching_columns(name, document) for name in ([wanted] if wanted else _DEFAULT_COLUMNS))
-    if is_row or len(lists) != 1:
+    named = [key for name in ([wanted] if wanted else _DEFAULT_COLUMNS) for key in matching_columns(name, document)]
+    if named:
+        return _rows_of_columns(document, document[named[0]])
+    if len(lists) != 1:
         return None
     # Beside other keys, a list of plain values may be one cell of a table that has one row.
     return lists[0] if len(document) == 1 or all(isinstance(value, dict) for value in lists[0]) else None
+
+
+def _rows_of_columns(document: dict[str, Any], prompts: Any) -> list[Any] | None:
+    """Each column may be a list, or an object by the rows' index as pandas writes it. None if it is itself a row."""
+    if not all(isinstance(cells, list | dict) for cells in document.values()):
+        return None
+    index = _by_index(prompts)
+    columns = {name: _by_index(cells) for name, cells in document.items()}
+    has_prompts = "role" not in index and any(isinstance(prompt, str | list) for prompt in index.values())
+    if not has_prompts or any(cells.keys() != index.keys() for cells in columns.values()):
+        return None
+    return [{name: cells[key] for name, cells in columns.items()} for key in index]
+
+
+def _by_index(cells: list[Any] | dict[str, Any]) -> dict[Any, Any]:
+    return cells if isinstance(cells, dict) else dict(enumerate(cells))
 
 
 def _is_request(value: dict[str, Any]) -> bool:

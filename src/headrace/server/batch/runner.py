@@ -20,17 +20,19 @@ from headrace.server.batch.journal import Journal, journal_path
 from headrace.server.batch.output_file import OutputStream, open_output, replace_file
 from headrace.server.batch.report import Report
 from headrace.server.batch.run import Run
-from headrace.server.batch.table_output import OutputFormat
+from headrace.server.batch.table_output import OutputFormat, check_output_name
 from headrace.server.job import Job
 from headrace.server.main import start_engine
 from headrace.server.options import ServiceOptions
 from headrace.server.protocols.common import Json, Reply
 from headrace.server.served_model import ServedModel
 
-_POOLING_URLS = {"embed": "/v1/embeddings", "classify": "/classify"}  # by the model's head
+# By the model's head.
+_POOLING_URLS = {"embed": "/v1/embeddings", "classify": "/classify", "classify_pooled": "/classify"}
 
 
 def run_batch(batch: BatchFile, output_name: str, engine_options: EngineOptions, options: ServiceOptions) -> None:
+    check_output_name(output_name, batch.options)
     output = open_output(output_name, batch.path)
     # Nobody waits for any one line, so steps are as full as they can be.
     engine_options = replace(engine_options, max_step_seconds=engine_options.max_step_seconds or 0)

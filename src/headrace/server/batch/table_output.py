@@ -12,15 +12,24 @@ from typing import Any
 import msgspec
 
 from headrace.core.checks import show
+from headrace.core.errors import OptionError
 from headrace.core.log import logger
 from headrace.server.batch.input_file import BatchFile
+from headrace.server.batch.options import BatchOptions
 from headrace.server.batch.records import folded
 from headrace.server.protocols.common import Json
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
+_BINARY_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".feather", ".zip", ".gz")
 # A spreadsheet would run such a cell as a formula. Some take the full-width forms of the signs too.
 _FORMULA = re.compile("[\t\r]|\\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"\s*-[0-9.,]*[0-9](?:[eE][-+]?[0-9]+)?%?")
+
+
+def check_output_name(name: str, options: BatchOptions) -> None:
+    """Text under such a name would not open, and might take the place of the user's workbook."""
+    if (suffix := Path(name).suffix.lower()) in _BINARY_SUFFIXES and not options.output_format:
+        raise OptionError(f"A {suffix} file cannot be written. End --output-file in .csv, .tsv, .json or .jsonl.")
 
 
 class OutputFormat:
