@@ -235,7 +235,10 @@ class InputProcessor:
 
     def _media_items(self, prompt: Prompt) -> tuple[MediaItem, ...]:
         if self.tokenization.num_encoded_rows and prompt.encoded is None:
-            raise RequestError('This model writes what it hears. Add multi_modal_data={"audio": ...} to the prompt.')
+            raise RequestError(
+                "This model writes what it hears. Use transcribe or /v1/audio/transcriptions, "
+                'or add multi_modal_data={"audio": ...} to the prompt.'
+            )
         if prompt.encoded is not None:
             return (prompt.encoded,)
         return tuple(item for medium in prompt.media for item in medium.moved(self._num_virtual_tokens).items)

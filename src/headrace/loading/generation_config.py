@@ -56,6 +56,11 @@ _LEFT_TO_REQUESTS = {
     "penalty_last_n": "the repetition penalty covers the whole sequence",
     "sequence": "samplers have one order",
 }
+# A speech model's markers, and how its output begins. A plain prompt spells those, and a transcription has its rules.
+_OF_TRANSCRIPTION = """
+    forced_decoder_ids begin_suppress_tokens language task return_timestamps is_multilingual lang_to_id task_to_id
+    no_timestamps_token_id prev_sot_token_id max_initial_timestamp_index alignment_heads max_length
+"""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ def read_defaults(generation: Fields, overrides: Mapping[str, Any]) -> Generatio
     for name in overrides.keys() - {*_HONOURED, *_UNIMPLEMENTED}:
         raise OptionError(f"override_generation_config cannot set {show(name)}. It takes {', '.join(_HONOURED)}.")
     own = {name: value for name, value in generation.values.items() if name not in overrides}
+    if own.get("decoder_start_token_id") is not None:
+        own = {name: value for name, value in own.items() if name not in _OF_TRANSCRIPTION.split()}
     try:
         given = _read(overrides)
     except RequestError as error:

@@ -64,6 +64,9 @@ class Task:
 
 def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
     task, config = _models_task(options, fields, find), options.pooler
+    if family_of(fields).only_transcribes:
+        _check_transcriber(options)
+        task = Task("generate")
     if config != PoolerConfig() and task.head == "generate":
         raise OptionError(f"{options.model} generates, so pooler_config has no use. Add runner='pooling' to embed.")
     mode = sequence_mode(config)
@@ -74,6 +77,17 @@ def choose_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:
         raise OptionError("This classifier's outputs cannot be pooled by MEAN. Leave that out of pooler_config.")
     normalize = next(value for value in (config.normalize, config.use_activation, task.normalize) if value is not None)
     return replace(task, modes=(mode,) if mode else task.modes, normalize=normalize)
+
+
+def _check_transcriber(options: EngineOptions) -> None:
+    speculation = options.speculation
+    conflicts = {
+        "runner and convert": options.runner == "pooling" or options.convert in ("embed", "classify"),
+        "speculative_config, since a draft model would not hear the sound": speculation and speculation.model,
+        "enable_lora, and merge the adapter into the model, whose encoder takes none": options.enable_lora,
+    }
+    for name in (name for name, is_given in conflicts.items() if is_given):
+        raise OptionError(f"{options.model} can only transcribe. Leave out {name}.")
 
 
 def _models_task(options: EngineOptions, fields: Fields, find: FindFile) -> Task:

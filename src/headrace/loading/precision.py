@@ -47,6 +47,8 @@ def apply_precision(program: Program, source: WeightSource, options: EngineOptio
 def _matrix_format(weight: Weight, source: WeightSource, options: EngineOptions) -> Format:
     if isinstance(stored := source.stored_format(weight.name), Quantized):
         return stored
+    if weight.axes[0].name == "constants":  # such as a Fourier transform's, whose errors would drown the quiet bins
+        return stored
     if options.quantization in ROTATED_FORMATS and not weight.decides:
         # The head's error goes straight into the logprobs, so it and the embedding keep 8 bits.
         return "int8" if weight.axes[0].name == "vocab" else cast(Format, options.quantization)

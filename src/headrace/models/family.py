@@ -47,6 +47,7 @@ class Family:
     wrappers: tuple[str, ...] = ()
     cache_type: CacheNumber = "float16"  # the narrowest type of keys and values that keeps the results right
     is_encoder: bool = False  # it attends both ways and cannot generate, and a classifier reads its first token
+    only_transcribes: bool = False  # each of its sequences attends to an encoded sound, so it has no use for text alone
     ties_embeddings: bool = False  # to the head, if the config does not say
 
     other_tensor_names: Mapping[str, str] = field(default_factory=dict)  # under which a weight may be saved instead
