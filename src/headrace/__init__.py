@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from headrace.api.llm import LLM
     from headrace.api.llm_engine import LLMEngine
     from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from headrace.core.transcript import Segment, Transcript, TranscriptionParams
 else:  # these are imported on first use, so that `headrace --help` does not wait for the engine
     _MODULES = {
         "LLM": "api.llm",
@@ -27,6 +28,7 @@ else:  # these are imported on first use, so that `headrace --help` does not wai
         **dict.fromkeys(("AsyncLLM", "AsyncLLMEngine"), "api.async_llm"),
         **dict.fromkeys(("AsyncEngineArgs", "EngineArgs"), "api.engine_args"),
         **dict.fromkeys(("BeamSearchOutput", "BeamSearchParams", "BeamSearchSequence"), "core.beam_search"),
+        **dict.fromkeys(("Segment", "Transcript", "TranscriptionParams"), "core.transcript"),
     }
 
     def __getattr__(name: str) -> type:
@@ -72,8 +74,11 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "Segment",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "Transcript",
+    "TranscriptionParams",
     "Vector",
 ]

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.api.async_submission import AsyncSubmission
 from headrace.api.engine_args import EngineArgs, keywords_of
@@ -25,6 +25,9 @@ from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics
 from headrace.frontend.outputs import OutputProcessor
 from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.core.transcript import Transcript, TranscriptionParams
 
 Delivery = tuple[AsyncSubmission, Update | HeadraceError]
 
@@ -84,6 +87,13 @@ class AsyncLLM:
         if not isinstance(pooling_params, PoolingParams):
             _check.refuse("pooling_params", pooling_params, "a headrace.PoolingParams")
         return self._stream(request_id, prompt, pooling_params, lora_request, tokenization_kwargs, priority)
+
+    async def transcribe(self, audio: Any, params: "TranscriptionParams | None" = None) -> "Transcript":
+        """As `LLM.transcribe`, for one sound. Cancelling the task aborts it."""
+        from headrace.api.transcribing import transcribe_async
+
+        self.client.check_alive()
+        return await transcribe_async(self, audio, params)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each generator yields a last output with the finish reason "abort". Ids not in use are passed over."""

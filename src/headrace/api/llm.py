@@ -38,6 +38,7 @@ from headrace.text.tokenizer import Tokenizer, is_batch
 if TYPE_CHECKING:  # few programs use these, and all would wait for their import
     from headrace.api.engine_args import EngineArgs
     from headrace.core.beam_search import BeamSearchOutput, BeamSearchParams
+    from headrace.core.transcript import Transcript, TranscriptionParams
 
 T = TypeVar("T")
 Prompts = PromptType | Sequence[PromptType]
@@ -173,6 +174,14 @@ class LLM:
                         search.advance(step)
                 advance(len(group))
         return [search.result() for search in searches]
+
+    def transcribe(
+        self, audio: Any, params: "TranscriptionParams | None" = None, *, use_tqdm: bool = True
+    ) -> list["Transcript"]:
+        """One transcript for each sound, which is a path, a file's bytes or (samples, rate), of any length."""
+        from headrace.api.transcribing import transcribe
+
+        return transcribe(self._engine, audio, params, show_progress=bool(use_tqdm))
 
     def encode(
         self,

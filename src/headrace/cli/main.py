@@ -16,6 +16,7 @@ from headrace.cli.help import GroupedCommands, GroupedFlags
 from headrace.cli.plan import plan
 from headrace.cli.quantize import quality, quantize
 from headrace.cli.serve import run_batch, serve
+from headrace.cli.transcribe import transcribe
 from headrace.core.errors import HeadraceError
 
 app = typer.Typer(
@@ -31,7 +32,7 @@ app = typer.Typer(
     },
 )
 _GROUPS = {
-    "Run a model": (serve, generate, chat, run_batch),
+    "Run a model": (serve, generate, chat, transcribe, run_batch),
     "Quantise": (quantize, quality),
     "Plan, measure and check": (plan, bench, doctor, conformance),
 }

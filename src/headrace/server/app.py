@@ -16,6 +16,7 @@ from headrace import __version__
 from headrace.core.checks import Checker, show
 from headrace.core.errors import HeadraceError, RequestError
 from headrace.server import request_id
+from headrace.server.audio_routes import AudioRoutes
 from headrace.server.batch.background import Background
 from headrace.server.batch.jobs import BatchJobs
 from headrace.server.batch.routes import BatchRoutes
@@ -62,6 +63,8 @@ def create_app(service: ServedModel, options: ServerOptions, jobs: BatchJobs | N
     routes = ROUTES | (ADAPTER_ROUTES if options.lora_root else {})
     for path, route in routes.items():
         app.post(path, name=path.strip("/"))(post(route))
+
+    AudioRoutes(service, options, background, max_sequences=max_sequences).add_to(app)
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:

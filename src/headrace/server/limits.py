@@ -16,6 +16,7 @@ KEEP_ALIVE_SECONDS = 75  # above the clients' own, or they would reuse a connect
 MAX_UNSENT_BYTES = 256 << 20  # over all connections
 
 MAX_LARGE_UPLOADS = 4  # files of the largest size, whose bytes may be on their way at once
+MAX_LONG_SOUNDS = 4  # of the greatest length, whose samples may be held at once for transcriptions
 MAX_BATCH_REQUESTS = 100_000
 MAX_FILES, MAX_UNFINISHED_BATCHES, MAX_ENDED_BATCHES = 10_000, 1000, 10_000  # of one key
 

@@ -10,11 +10,13 @@ from headrace.core.schema import building
 from headrace.server.batch.routes import BatchBody
 from headrace.server.errors import refusal_type
 from headrace.server.options import ServerOptions
+from headrace.server.protocols.audio import AUDIO_PATHS, TranscriptionBody
 from headrace.server.protocols.common import Json
 from headrace.server.protocols.routes import Route
 from headrace.server.served_model import ServedModel
 
 _JSON = "application/json"
+_AUDIO_REPLIES = ("text/plain", "text/vtt", "text/event-stream")
 _NULL = {"type": "null"}
 _REFERENCE = "#/components/schemas/{model}"
 
@@ -35,6 +37,10 @@ def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, op
         for path, item in outline["paths"].items()
     }
     bodies = dict.fromkeys(route.body_type for route in routes.values())
+    bodies[TranscriptionBody] = None
+    for path in AUDIO_PATHS:
+        paths[path]["post"]["requestBody"] = _audio_form()
+        paths[path]["post"]["responses"]["200"]["content"] |= {kind: {} for kind in _AUDIO_REPLIES}
     if options.batch_dir:
         bodies[BatchBody] = None
         paths["/v1/batches"]["post"]["requestBody"] = {"required": True, "content": _content(BatchBody)}
@@ -67,6 +73,12 @@ def _operation(path: str, outline: Json, route: Route | None) -> Json:
     if route is None:
         return {"responses": responses}
     return {"requestBody": {"required": True, "content": _content(route.body_type)}, "responses": responses}
+
+
+def _audio_form() -> Json:
+    file = {"type": "object", "properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
+    schema = {"allOf": [file, _content(TranscriptionBody)[_JSON]["schema"]]}
+    return {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
 
 
 def _schemas(types: list[type]) -> Json:

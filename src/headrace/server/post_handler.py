@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 from collections import Counter
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ from headrace.server.request_body import BodyReader
 from headrace.server.served_model import HasMedia, ServedModel
 
 _MIN_KEEP_ALIVE_SECONDS = 0.01
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -61,19 +62,14 @@ class PostHandler(Response):
         self._bodies = bodies
         self._background = background
         self._max_sequences = max_sequences
-        self._keep_alive_seconds = max(keep_alive_seconds, _MIN_KEEP_ALIVE_SECONDS) if keep_alive_seconds else math.inf
+        self._keep_alive_seconds = keep_alive_period(keep_alive_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             data = await self._bodies.read(Request(scope, receive))
-            answering = asyncio.create_task(self._answer(data, scope, send))
-            leaving = asyncio.create_task(_disconnect(receive))
             try:
-                await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-                response = answering.result() if answering.done() else None
+                response = await unless_disconnected(self._answer(data, scope, send), receive)
             finally:
-                answering.cancel()
-                leaving.cancel()
                 self._bodies.release(data)
         except ClientDisconnect:
             return
@@ -104,7 +100,7 @@ class PostHandler(Response):
         service = self._service.for_tenant(scope.get("tenant", 0))
         service.reads_media = reads_media
         try:
-            body = parse_object(data) | _header_fields(scope)
+            body = parse_object(data) | header_fields(scope)
             reply = self._route.prepare(service, body)
         except HasMedia:
             return None
@@ -113,22 +109,15 @@ class PostHandler(Response):
         return reply if isinstance(reply, Reply) else json_response(reply)
 
     def _check_room(self, num_sequences: int) -> None:
-        """No other request counts for more sequences than this one has, so a large one shuts out no small one."""
-        llm = self._service.llm
         if self._route.uses_engine:
-            llm.client.check_health()
-            sizes = (
-                interactive_sizes(self._service, self._background) if llm.num_sequences >= self._max_sequences else []
-            )
-            if sum(min(size, num_sequences) for size in sizes) >= self._max_sequences:
-                raise overloaded(f"{llm.num_sequences} sequences are running or waiting.")
+            check_room(self._service, self._background, num_sequences, self._max_sequences)
 
     async def _stream(self, reply: StreamableReply, submission: AsyncSubmission, send: Send) -> None:
         loop, interval = asyncio.get_running_loop(), self._keep_alive_seconds
         events = bytearray()  # that have not been sent, and must come before any error
         try:
             with submission:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
                 if opening := b"".join(reply.opening_events()):
                     await send({"type": "http.response.body", "body": opening, "more_body": True})
                 due = loop.time() + interval
@@ -150,13 +139,38 @@ class PostHandler(Response):
         await send({"type": "http.response.body", "body": bytes(events) + ending})
 
 
+async def unless_disconnected(answer: Coroutine[Any, Any, Response | None], receive: Receive) -> Response | None:
+    """Once the body has been read. It cancels `answer` if the client leaves."""
+    answering, leaving = asyncio.create_task(answer), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return answering.result() if answering.done() else None
+    finally:
+        answering.cancel()
+        leaving.cancel()
+
+
+def check_room(service: ServedModel, background: Background | None, num_sequences: int, max_sequences: int) -> None:
+    """No other request counts for more sequences than this one has, so a large one shuts out no small one."""
+    llm = service.llm
+    llm.client.check_health()
+    sizes = interactive_sizes(service, background) if llm.num_sequences >= max_sequences else []
+    if sum(min(size, num_sequences) for size in sizes) >= max_sequences:
+        raise overloaded(f"{llm.num_sequences} sequences are running or waiting.")
+
+
+def keep_alive_period(seconds: float) -> float:
+    """Of the option, whose 0 is never."""
+    return max(seconds, _MIN_KEEP_ALIVE_SECONDS) if seconds else math.inf
+
+
 def interactive_sizes(service: ServedModel, background: Background | None) -> list[int]:
     """The unfinished sequences of each request. The rows of batches make way, so they are no load."""
     rows = Counter(background.submission_sizes() if background else ())
     return list((Counter(service.llm.submission_sizes()) - rows).elements())
 
 
-def _header_fields(scope: Scope) -> dict[str, int]:
+def header_fields(scope: Scope) -> dict[str, int]:
     """A gateway can set a request's priority without reading its body. As in vLLM, any other text is passed over."""
     priority = Headers(scope=scope).get("x-vllm-priority", "")
     return {"priority": int(priority)} if re.fullmatch(r"[+-]?[0-9]{1,30}", priority) else {}

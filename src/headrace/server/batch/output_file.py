@@ -1,12 +1,11 @@
 """Where the rows of `run-batch` go: a file that appears whole, or a stream."""
 
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.core.access import copy_access
 from headrace.core.errors import HeadraceError, OptionError
+from headrace.core.whole_files import write_whole
 from headrace.server.batch.full_disk import no_room
 
 _MAX_LINKS = 40  # as in Linux
@@ -61,18 +60,7 @@ def _descriptor_named(path: Path) -> int | None:
 
 
 def replace_file(path: Path, rows: Iterable[bytes]) -> None:
-    """The new file is at no time more readable than the old."""
-    unfinished = path.with_name(f".headrace-{secrets.token_hex(8)}")
-    is_new = not path.exists()
     try:
-        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if is_new else 0o600), "wb") as file:
-            if not is_new:
-                copy_access(path, unfinished)
-            file.writelines(rows)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        write_whole(path, rows)
     except OSError as error:
         raise no_room(path.parent, error) from None
-    finally:
-        unfinished.unlink(missing_ok=True)

@@ -10,7 +10,6 @@ from typing import Annotated, BinaryIO, Literal
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import UploadFile
 from starlette.responses import StreamingResponse
 
 from headrace.core.checks import Range, show
@@ -20,7 +19,6 @@ from headrace.core.schema import Schema, Sized, Within
 from headrace.server import limits
 from headrace.server.batch.jobs import BatchJobs, served_names
 from headrace.server.batch.store import BatchRecord, FileRecord, Record, new_record_id
-from headrace.server.batch.upload import FORM_BODY, Uploads
 from headrace.server.errors import ApiError
 from headrace.server.json_body import parse_object
 from headrace.server.options import ServerOptions
@@ -29,6 +27,7 @@ from headrace.server.protocols.common import Body, Json, check
 from headrace.server.protocols.routes import ROUTES
 from headrace.server.request_body import BodyReader
 from headrace.server.served_model import ServedModel
+from headrace.server.upload import Uploads, file_of
 
 _CHUNK_BYTES = 256 << 10
 _TIMED_STATUSES = ("created", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
@@ -36,6 +35,14 @@ _Metadata = Annotated[
     dict[Annotated[str, Sized("character", 64)], Annotated[str, Sized("character", 512)]], Sized("entry", 16)
 ]
 _LIFETIMES = Range(int, 1, 10 * 365 * 86400)
+_FIELDS = {
+    "file": {"type": "string", "format": "binary"},
+    "purpose": {"const": "batch"},
+    "expires_after[anchor]": {"const": "created_at"},
+    "expires_after[seconds]": {"type": "integer", "minimum": 1},
+}
+_FORM_SCHEMA = {"type": "object", "properties": _FIELDS, "required": ["file", "purpose"]}
+_FORM_BODY = {"required": True, "content": {"multipart/form-data": {"schema": _FORM_SCHEMA}}}  # for /openapi.json
 
 
 class Expiry(Schema):
@@ -57,12 +64,12 @@ class BatchRoutes:
         self._store = jobs.store
         self._service = service
         self._bodies = bodies
-        self._uploads = Uploads(options.max_file_bytes)
+        self._uploads = Uploads(options.max_file_bytes, max_fields=8, needed="the fields file and purpose")
         self._max_stored_bytes = options.max_stored_file_bytes
         self._num_arriving_bytes = dict.fromkeys(jobs.owners, 0)  # by owner, of the files that are being written
 
     def add_to(self, app: FastAPI) -> None:
-        app.post("/v1/files", openapi_extra={"requestBody": FORM_BODY})(self.upload_file)
+        app.post("/v1/files", openapi_extra={"requestBody": _FORM_BODY})(self.upload_file)
         app.get("/v1/files")(self.list_files)
         app.get("/v1/files/{file_id}")(self.get_file)
         app.delete("/v1/files/{file_id}")(self.delete_file)
@@ -77,8 +84,7 @@ class BatchRoutes:
         self._check_room(owner, 1)
         with _writing():
             async with self._uploads.form(request) as form:
-                if not isinstance(given := form.get("file"), UploadFile):
-                    raise ApiError(400, "The form has no file. Send it as the part named file.", param="file")
+                given = file_of(form)
                 check.choice("purpose", form.get("purpose"), ["batch"])
                 check.choice("expires_after[anchor]", form.get("expires_after[anchor]", "created_at"), ["created_at"])
                 seconds = _integer(form, "expires_after[seconds]", _LIFETIMES, default=0)

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
@@ -13,15 +13,6 @@ from headrace.server.errors import ApiError, overloaded
 from headrace.server.request_body import next_chunk
 
 _FORM_BYTES = 64 << 10  # for all of a form but its file
-_MAX_FIELDS = 8
-_FIELDS = {
-    "file": {"type": "string", "format": "binary"},
-    "purpose": {"const": "batch"},
-    "expires_after[anchor]": {"const": "created_at"},
-    "expires_after[seconds]": {"type": "integer", "minimum": 1},
-}
-_FORM_SCHEMA = {"type": "object", "properties": _FIELDS, "required": ["file", "purpose"]}
-FORM_BODY = {"required": True, "content": {"multipart/form-data": {"schema": _FORM_SCHEMA}}}  # for /openapi.json
 
 
 class _Parser(MultiPartParser):
@@ -34,8 +25,9 @@ class _Parser(MultiPartParser):
 class Uploads:
     """A file waits in a nameless temporary one until all of its form has come."""
 
-    def __init__(self, max_file_bytes: int) -> None:
-        self._max_file_bytes = max_file_bytes
+    def __init__(self, max_file_bytes: int, *, max_fields: int, needed: str) -> None:
+        """`needed` names the fields that a form must have."""
+        self._max_file_bytes, self._max_fields, self._needed = max_file_bytes, max_fields, needed
         self._num_held_bytes = 0
 
     def check_size(self, num_bytes: int) -> None:
@@ -45,7 +37,7 @@ class Uploads:
     @contextlib.asynccontextmanager
     async def form(self, request: Request) -> AsyncIterator[FormData]:
         if not re.match(r"multipart/form-data\b", request.headers.get("content-type", ""), re.I):
-            raise ApiError(400, "An upload must be multipart/form-data, with the fields file and purpose.")
+            raise ApiError(400, f"An upload must be multipart/form-data, with {self._needed}.")
         declared, num_bytes = request.headers.get("content-length", ""), 0
         self.check_size(int(declared) - _FORM_BYTES if declared.isdecimal() else 0)
 
@@ -60,7 +52,7 @@ class Uploads:
                     raise overloaded(f"{self._num_held_bytes} bytes are being uploaded.")
                 yield chunk
 
-        parser = _Parser(request.headers, chunks(), max_files=1, max_fields=_MAX_FIELDS)
+        parser = _Parser(request.headers, chunks(), max_files=1, max_fields=self._max_fields)
         try:
             form = await parser.parse()
             try:
@@ -73,3 +65,9 @@ class Uploads:
             raise ApiError(400, f"The upload's form cannot be read. {error.message}") from None
         finally:
             self._num_held_bytes -= num_bytes
+
+
+def file_of(form: FormData) -> UploadFile:
+    if not isinstance(given := form.get("file"), UploadFile):
+        raise ApiError(400, "The form has no file. Send it as the part named file.", param="file")
+    return given
