@@ -15,6 +15,7 @@ from support.qwen_vl import (
     logprobs_of,
     picture,
     their_logprobs,
+    tower_of,
     write_model,
 )
 
@@ -33,14 +34,6 @@ def qwen3_vl(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tower(qwen3_vl):
     return tower_of(qwen3_vl)
-
-
-def tower_of(folder, **options):
-    from headrace.core.options import EngineOptions
-    from headrace.loading.model import Model
-    from headrace.loading.towers import ModelTower
-
-    return ModelTower(Model(EngineOptions(model=str(folder), **options))).tower
 
 
 def answer(folder, **options):

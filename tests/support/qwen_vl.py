@@ -10,6 +10,9 @@ import transformers
 from PIL import Image
 
 from headrace import SamplingParams
+from headrace.core.options import EngineOptions
+from headrace.loading.model import Model
+from headrace.loading.towers import ModelTower
 from support.checkpoints import COMMON, CONFIGS, randomize, write_byte_tokenizer
 
 TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -79,6 +82,14 @@ def write_model(folder, name, **saving):
     write_byte_tokenizer(folder)
     add_processor(folder, name)
     return model
+
+
+def model_tower(model, **options):
+    return ModelTower(Model(EngineOptions(model=str(model), **options)))
+
+
+def tower_of(model, **options):
+    return model_tower(model, **options).tower
 
 
 def picture(height, width, seed=0):

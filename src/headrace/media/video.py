@@ -21,7 +21,7 @@ def read_video(given: Any, limits: MediaLimits) -> Video:
         given, metadata = given[0], given[1] or {}
     if isinstance(given, bytes | bytearray | memoryview):
         if not find_spec("av"):
-            raise RequestError("It is a video file, which needs PyAV. Install headrace[video], or send its frames.")
+            raise RequestError("It is a video file, which needs PyAV: pip install 'headrace[video]'. Or send frames.")
         from headrace.media.video_file import read_video_file
 
         return read_video_file(bytes(given), limits)
@@ -32,7 +32,8 @@ def read_video(given: Any, limits: MediaLimits) -> Video:
     if not len(given):
         raise RequestError("It has no frames. Send at least one.")
     limits.check_frames(len(given))
-    video = _with_metadata(_of_frames(given, limits), metadata if isinstance(metadata, Mapping) else vars(metadata))
+    fields = dict(metadata) if isinstance(metadata, Mapping) else vars(metadata)
+    video = _with_metadata(_of_frames(given, limits), fields)
     if video.fps:
         limits.check_seconds(max(video.source_length, video.num_frames) / video.fps)
     return video
