@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from describe_image import embedded_prompt
 from support.checkpoints import COMMON, HYBRID, edit_tensors, randomize
 from support.scoring import bits, complete, our_logprobs, random_tokens, their_logprobs
 
@@ -73,9 +72,20 @@ def test_fused_experts_may_be_transposed(tmp_path):
     assert our_logprobs(LLM(tmp_path), TOKENS).tolist() == plain.tolist()
 
 
+def embedded_prompt(model, inputs):
+    """Image tokens get the rows of transformers' encoder, and positions on three axes."""
+    token_ids, grids = inputs["input_ids"], inputs["image_grid_thw"]
+    is_image = token_ids == IMAGE
+    with torch.no_grad():
+        embeddings = model.get_input_embeddings()(token_ids)
+        embeddings[is_image] = torch.cat(model.model.get_image_features(inputs["pixel_values"], grids).pooler_output)
+    positions, _ = model.model.get_rope_index(token_ids, mm_token_type_ids=is_image.int(), image_grid_thw=grids)
+    return {"prompt_token_ids": token_ids[0], "prompt_embeds": embeddings[0], "position_ids": positions}
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
-def test_an_image_through_the_example(tmp_path, name, backend):
+def test_an_image_as_embeddings(tmp_path, name, backend):
     model = write_model(name, tmp_path)
     llm = LLM(tmp_path, dtype="float32", max_num_batched_tokens=13, backend=backend)
     token_ids = [*TOKENS[:9], VISION_START, *[IMAGE] * 24, *TOKENS[9:20]]

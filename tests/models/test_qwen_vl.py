@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import quantized
+from support import pinned, quantized
 from support.checkpoints import copy_checkpoint, edit_json
 from support.qwen_vl import (
     IMAGE,
@@ -20,6 +20,8 @@ from support.qwen_vl import (
 )
 
 from headrace import LLM, RequestError
+from headrace.backends.cpu import _native
+from headrace.loading.prepare import _NUMERICS_REVISION
 
 PICTURES = [picture(150, 270), picture(330, 100, 1)]
 PROMPT = {"prompt": f"Is {IMAGE} like {IMAGE}?", "multi_modal_data": {"image": PICTURES}}
@@ -53,6 +55,12 @@ def test_two_images_match_transformers(tmp_path, name):
 @pytest.mark.parametrize("split", ["pipeline_parallel_size", "tensor_parallel_size"])
 def test_a_split_gives_the_same_bits(qwen3_vl, split):
     assert logprobs_of(answer(qwen3_vl, **{split: 2})) == logprobs_of(answer(qwen3_vl))
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas()[1:])
+def test_each_instruction_set_gives_the_pinned_bits(tmp_path, monkeypatch, isa):
+    monkeypatch.setenv("HEADRACE_ISA", isa)
+    assert pinned.digests_of("qwen2_5_vl-media", tmp_path) == pinned.recorded(_NUMERICS_REVISION)["qwen2_5_vl-media"]
 
 
 @pytest.mark.parametrize("scheme", [quantized.gptq(desc_act=True), quantized.awq(), quantized.fp8(block=(32, 32))])

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace import LLM, LoRARequest, PoolingParams, SamplingParams
-from support import seeded, seeded_encoders, seeded_qwen4
+from support import seeded, seeded_encoders, seeded_qwen4, seeded_qwen_vl
 
 LONG = seeded.token_ids("long", 150)  # more than one span of attention, which is 128 keys
 SHORT = seeded.token_ids("short", 37)
@@ -92,6 +92,13 @@ def multimodal(folder, model_type, text_config, prefix="model.language_model."):
     tensors = {name.replace("model.", prefix): values for name, values in seeded.tensors_of(text_config).items()}
     with load(seeded.write_checkpoint(folder, {"model_type": model_type, "text_config": text_config}, tensors)) as llm:
         return generating(llm)
+
+
+def qwen_media(folder, model_type, text_config, **options):
+    prompt = seeded_qwen_vl.write_model(folder, model_type, text_config)
+    with load(folder, **options) as llm:
+        params = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True, detokenize=False)
+        return [_digest(_numbers_of(result)) for result in llm.generate(prompt, params, use_tqdm=False)]
 
 
 def quantized(folder, scheme, module, *, config=None, cache_scale=None, **options):
@@ -300,6 +307,9 @@ CASES = {
         encoder, "xlm-roberta", ("classifier.dense", "classifier.out_proj"), quantization="int4"
     ),
     "distilbert-pairs": case(encoder, "distilbert", ("pre_classifier", "classifier")),
+    # Qwen's towers.
+    "qwen2_5_vl-media": case(qwen_media, "qwen2_5_vl", family("qwen2_5_vl_text", THREE_AXES)),
+    "qwen3_vl-media-int8": case(qwen_media, "qwen3_vl", family("qwen3_vl_text", THREE_AXES), quantization="int8"),
     # Adapters.
     "lora": case(lora),
     "lora-int8": case(lora, quantization="int8"),
