@@ -77,6 +77,12 @@ def test_pixels_that_are_not_square_are_stretched():
     assert (video.height, video.width) == (48, 96)
 
 
+def test_a_dark_frame_among_float_levels_stays_dark():
+    levels = np.stack([np.ones_like(FRAMES[0]), FRAMES[5]]).astype(np.float32)
+    dark, other = read_video(levels, LIMITS).frames([0, 1], lambda frame: frame)
+    assert (dark.max(), number_of(other)) == (1, 5)
+
+
 @pytest.mark.parametrize("limit", [{"max_image_pixels": 3000}, {"max_video_frames": 3}, {"max_media_seconds": 1.5}])
 def test_limits(clip, limit):
     for given in (clip, (FRAMES[:20], {"fps": 10})):

@@ -109,7 +109,9 @@ def test_a_long_video_is_held_to_a_budget_that_a_request_may_raise(written, name
     tower, asked = tower_of(written[name][0], hf_overrides='{"text_config": {"max_position_embeddings": 9000}}'), []
 
     def count_tokens(**options):
-        return sum(item.num_rows for item in tower.expand("video", blank_video(9000, 30, asked, 720, 1280), options).items)
+        return sum(
+            item.num_rows for item in tower.expand("video", blank_video(9000, 30, asked, 720, 1280), options).items
+        )
 
     assert 1500 < count_tokens() <= 2048
     assert (len(asked), asked[0]) == (64, 0)
@@ -126,7 +128,11 @@ def test_a_long_video_is_held_to_a_budget_that_a_request_may_raise(written, name
         (None, {"fps": [1.0], "do_sample_frames": False}, ["0.5", "2.5", "4.5", "6.5"]),
         ({"fps": 4}, {}, ["0.2", "1.5"]),
         ({"fps": 4, "do_sample_frames": False}, {}, ["0.1", "0.6", "1.1", "1.6"]),
-        ({"fps": 1, "frames_indices": range(10, 90, 10), "total_num_frames": 99.0}, {}, ["15.0", "35.0", "55.0", "75.0"]),
+        (
+            {"fps": 1, "frames_indices": range(10, 90, 10), "total_num_frames": 99.0},
+            {},
+            ["15.0", "35.0", "55.0", "75.0"],
+        ),
     ],
 )
 def test_the_times_of_given_frames(written, metadata, options, expected):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.media.decoded import Pixels, Video
@@ -33,7 +35,7 @@ def read_video(given: Any, limits: MediaLimits) -> Video:
         raise RequestError("It has no frames. Send at least one.")
     limits.check_frames(len(given))
     fields = dict(metadata) if isinstance(metadata, Mapping) else vars(metadata)
-    video = _with_metadata(_of_frames(given, limits), fields)
+    video = _with_metadata(_of_frames(_as_levels(given), limits), fields)
     if video.fps:
         limits.check_seconds(max(video.source_length, video.num_frames) / video.fps)
     return video
@@ -41,6 +43,15 @@ def read_video(given: Any, limits: MediaLimits) -> Video:
 
 def _is_metadata(given: object) -> bool:
     return given is None or isinstance(given, Mapping) or hasattr(given, "fps")
+
+
+def _as_levels(frames: Any) -> Any:
+    """Qwen's own utilities give levels as floats. By itself, a dark frame of them would pass for fractions of 1."""
+    if not hasattr(frames, "ndim"):
+        return frames
+    values = np.asarray(frames.numpy(force=True) if hasattr(frames, "detach") else frames)
+    are_levels = values.dtype.kind == "f" and values.size and values.min() >= 0 and 1 < values.max() <= 255
+    return np.rint(values).astype(np.uint8) if are_levels else values
 
 
 def _of_frames(frames: Sequence[Any], limits: MediaLimits) -> Video:
