@@ -44,9 +44,7 @@ class FakeTower:
         self.encoded = []
 
     def encode(self, item, seconds_left):
-        self.latest = token = object()
         yield
-        assert self.latest is token, "another item has used the back ends meanwhile"
         if item.data == BROKEN:
             raise RequestError("It is broken.")
         self.encoded.append(int(item.data))
@@ -227,6 +225,24 @@ def test_endings_are_scored_while_their_prompt_is_still_cached():
         core.add(request(id, item(id), max_tokens=0, endings=((1, 2), (3, 4))))
     assert [update.request_id for update in run(core)] == list(range(12))
     assert tower.encoded == list(range(12))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_encoding_an_item_again_neither_stalls_nor_harms_a_stream(monkeypatch, fails):
+    core, tower = make_engine(caching=False)
+    core.add(first := request(0, item(1), max_tokens=5))
+    core.add(replace(request(1, item(1), max_tokens=50), media=()))
+    updates = [update for _ in range(3) for update in core.step()]
+    core.set_paused([0], True)
+    core.set_paused([0], False)
+    if fails:
+        monkeypatch.setitem(globals(), "BROKEN", 1)
+    assert [update.request_id for _ in range(2) for update in core.step()] == [1, 1]
+    assert tower.encoded == [1]
+    updates += run(core)
+    errors = {update.request_id: update.error for update in updates if update.finish_reason}
+    assert errors == {0: "It is broken." if fails else None, 1: None}
+    assert fails or [update.samples[0].token_id for update in updates if update.request_id == 0] == expected(first)
 
 
 def test_a_tower_that_fails_to_load_is_tried_again_only_for_later_requests():

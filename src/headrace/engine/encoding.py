@@ -7,8 +7,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from headrace.core.errors import HeadraceError
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 
 _MAX_HELD_BYTES = 256 << 20  # of rows that wait for the language model
 _LOOKAHEAD = 4  # of each caller's requests, those that are considered
+_IDLE_SECONDS = 0.02  # for which an engine with nothing else to do waits for the tower, and so ignores new requests
 _NO_MEMORY = "The engine has no memory to encode this request's media. Send fewer pixels or seconds."
 
 Key = tuple[str, bytes]  # only requests with the same cache salt share rows
@@ -74,11 +73,10 @@ class MediaEncoder:
         self._scheduler.add(sequence, at_front=at_front)
         if not request.media:
             return
-        sequence.media = SequenceMedia(request.media, partial(self._encode_now, request.cache_salt))
-        if at_front and not self._first_missing(sequence):  # a pause would cost it that place
-            return
-        self._scheduler.pause(request.id)
-        self.waiting[request.id] = sequence
+        sequence.media = SequenceMedia(request.media, self._holds_back)
+        # A pause would cost it a place at the front, and what the disk has of a prompt shows only at its admission.
+        if not (at_front or self._scheduler.cache.disk):
+            self._hold_back(sequence)
 
     def set_paused(self, request_id: int, is_paused: bool) -> None:
         """In place of the scheduler's `pause` and `resume`."""
@@ -129,11 +127,20 @@ class MediaEncoder:
             if self._seconds_left() <= 0:
                 break
 
+    def _holds_back(self, sequence: TokenSequence) -> bool:
+        if is_missing := self._first_missing(sequence) is not None:
+            self._hold_back(sequence)
+        return is_missing
+
+    def _hold_back(self, sequence: TokenSequence) -> None:
+        self._scheduler.pause(sequence.request.id)
+        self.waiting[sequence.request.id] = sequence
+
     def _release_ready(self) -> Wanted:
         """Resumes the requests that lack nothing, and returns the first item that each of the others lacks."""
         wanted: Wanted = {}
         num_considered: Counter[int] = Counter()
-        for sequence in sorted(self.waiting.values(), key=attrgetter("priority")):
+        for sequence in sorted(self.waiting.values(), key=lambda one: (one.priority, not _has_begun(one))):
             request_id = sequence.request.id
             if request_id in self._also_paused or num_considered[sequence.caller] == _LOOKAHEAD:
                 continue
@@ -142,7 +149,7 @@ class MediaEncoder:
                 wanted.setdefault((sequence.request.cache_salt, item.digest), []).append((sequence, item))
             else:
                 self.remove(request_id)
-                self._scheduler.resume(request_id)
+                self._scheduler.resume(request_id, at_front=_has_begun(sequence))
         self._turns = {caller: self._turns.get(caller) or next(self._next_turns) for caller in num_considered}
         return wanted
 
@@ -160,7 +167,7 @@ class MediaEncoder:
     def _begin(self, wanted: Wanted) -> bool:
         """The most urgent request goes first, and callers take turns."""
         is_idle = not self._scheduler.queues.num_unpaused
-        if not wait([self._tower()], max(0, self._seconds_left()) if is_idle else 0).done:
+        if not wait([self._tower()], _IDLE_SECONDS if is_idle else 0).done:
             return False
         runner = self._tower().result()
         if not (allowed := self._with_room([pair for pairs in wanted.values() for pair in pairs])):
@@ -189,7 +196,8 @@ class MediaEncoder:
             next(self._job.work)
         except StopIteration as end:
             key, self._job = self._job.key, None
-            self._hand_out(key, self._keep(key, end.value), wanted)
+            self._keep(key, end.value)
+            self._hand_out(key, end.value, wanted)
 
     def _hand_out(self, key: Key, rows: Rows, wanted: Wanted) -> None:
         """Requests that need the rows only later get them too, while there is room."""
@@ -199,24 +207,12 @@ class MediaEncoder:
             if sequence.request.cache_salt == key[0]:
                 sequence.media.held |= {item: rows for item in sequence.media.items if item.digest == key[1]}
 
-    def _encode_now(self, salt: str, item: MediaItem) -> Rows:
-        if (rows := self._cached((salt, item.digest))) is not None:
-            return rows
-        self._job = None  # whose back ends this one takes
-        work = self._tower().result().encode(item, lambda: math.inf)
-        try:
-            while True:
-                next(work)
-        except StopIteration as end:
-            return self._keep((salt, item.digest), end.value)
-
-    def _keep(self, key: Key, rows: Rows) -> Rows:
+    def _keep(self, key: Key, rows: Rows) -> None:
         self.num_encoded += 1
         self._cache[key] = rows
         self._num_cached_bytes += rows.nbytes
         while self._num_cached_bytes > self._max_bytes:
             self._num_cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return rows
 
     def _cached(self, key: Key) -> Rows | None:
         if key in self._cache:
@@ -242,6 +238,10 @@ class MediaEncoder:
             self._loading = thread.submit(self._load)
             thread.shutdown(wait=not self._loads_beside)
         return self._loading
+
+
+def _has_begun(sequence: TokenSequence) -> bool:
+    return sequence.num_cached_tokens is not None
 
 
 def _held_bytes(sequences: Iterable[TokenSequence]) -> int:

@@ -59,7 +59,7 @@ class Admission:
             if leaves_half and len(unfinished) >= _MAX_PROMPTS and num_fitting < length:
                 continue
             if not self._admit(sequence):
-                if sequence in self.refused or self._cache.is_computing_prefix(sequence):
+                if self._has_left(sequence) or self._cache.is_computing_prefix(sequence):
                     continue
                 break
             (num_wanted,) = self._cache.cut([sequence], [sequence.num_unread])
@@ -90,7 +90,7 @@ class Admission:
             if step.num_chunks and room.rows_for(sequence, num_needed) < num_needed:
                 return
             if not self._admit(sequence):
-                if sequence in self.refused:
+                if self._has_left(sequence):
                     continue
                 return
             (num_rows,) = self._cache.cut([sequence], [sequence.num_unread])
@@ -101,7 +101,9 @@ class Admission:
                 unfinished.append(sequence)
 
     def _admit(self, sequence: TokenSequence) -> bool:
-        """After True, it must be added to the step at once. After False, it either waits or has been refused."""
+        """After True, it must be added to the step at once. After False, it either waits or has left the line."""
+        if sequence.media and sequence.media.holds_back(sequence):
+            return False
         try:
             is_admitted = self._cache.admit(sequence)
         except RequestError as error:
@@ -115,6 +117,9 @@ class Admission:
         elif not self._cache.is_computing_prefix(sequence):
             self._make_way_for(sequence)
         return is_admitted
+
+    def _has_left(self, sequence: TokenSequence) -> bool:
+        return sequence in self.refused or sequence.request.id in self._queues.paused
 
     def _add(self, prompt: TokenSequence, num_rows: int) -> None:
         """A span may take the step beyond its room, once. The back end has rows to spare for that."""

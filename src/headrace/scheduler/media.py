@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +10,21 @@ from numpy.typing import NDArray
 from headrace.core.batch import Chunk
 from headrace.core.media import MediaItem
 
+if TYPE_CHECKING:
+    from headrace.scheduler.sequence import TokenSequence
+
 Rows = NDArray[np.float32]
 
 
 class SequenceMedia:
-    def __init__(self, items: Sequence[MediaItem], encode: Callable[[MediaItem], Rows]) -> None:
-        """`encode` serves an item that is not held, as after a preemption. It may stall the step."""
+    def __init__(self, items: Sequence[MediaItem], holds_back: Callable[["TokenSequence"], bool]) -> None:
+        """`holds_back` is asked before each admission, since a preemption or an eviction makes items needed again.
+
+        It either fills `held` with all that the prefix cache lacks, or pauses the sequence and returns True.
+        """
         self.items = items
         self.held: dict[MediaItem, Rows] = {}
-        self._encode = encode
+        self.holds_back = holds_back
 
     def name(self, start: int, end: int) -> bytes:
         """What the media add to the hash of those tokens."""
@@ -31,8 +38,6 @@ class SequenceMedia:
         end, parts = chunk.start + len(chunk.token_ids), []
         indices: list[int] = []
         for item in (items := list(self._within(chunk.start, end))):
-            if item not in self.held:
-                self.held[item] = self._encode(item)
             first, last = max(item.start, chunk.start), min(item.end, end)
             parts.append(self.held[item][first - item.start : last - item.start].data)
             indices += range(first - chunk.start, last - chunk.start)

@@ -75,7 +75,7 @@ class Scheduler:
                 self.speculator.drafter.remember(sequence)
 
     def refuse(self, request_id: int, error: str) -> None:
-        """Ends a request that has not begun. `take_refusals` has its update."""
+        """Ends a request that is not running. `take_refusals` has its update."""
         self.remove(request_id)
         self._refusals.append(Update(request_id, [], 0, time.monotonic(), None, "error", error))
 
@@ -85,9 +85,9 @@ class Scheduler:
             self._set_aside(sequence)
             self.queues.paused[request_id] = sequence
 
-    def resume(self, request_id: int) -> None:
+    def resume(self, request_id: int, *, at_front: bool = False) -> None:
         if sequence := self.queues.paused.pop(request_id, None):
-            self.queues.enqueue(sequence)
+            self.queues.enqueue(sequence, at_front=at_front)
 
     def schedule(self) -> Batch:
         """A batch without chunks is no step, and needs no update."""
