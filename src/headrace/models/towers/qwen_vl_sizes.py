@@ -152,7 +152,7 @@ def _asked_fps(options: Options) -> float | None:
     """Qwen's own utilities give a list, with a rate for each of the prompt's videos."""
     given = options.get("fps", [])
     listed = given if isinstance(given, list | tuple) else [given]
-    rates = {check_option.number("fps", rate, 1e-6, 1e6) for rate in listed}
+    rates = {check_option.number("fps", rate, 1e-3, 1e6) for rate in listed}
     if len(rates) > 1:
         raise RequestError(
             f"In mm_processor_kwargs, fps is {show(given)}, but all the videos share one. "
