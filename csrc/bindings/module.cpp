@@ -72,7 +72,10 @@ nb::tuple read_out(Executor& executor, const nb::list& readout_objects) {
 }
 
 nb::object body_rows(Executor& executor, int buffer) {
-  auto [values, width] = executor.body_rows(buffer);
+  auto [values, width] = [&] {
+    const nb::gil_scoped_release unlocked;
+    return executor.body_rows(buffer);
+  }();
   return to_array(std::move(values), width);
 }
 
