@@ -1,9 +1,10 @@
 """The time from a photo's JPEG file to the first token with SmolVLM-256M, against transformers and llama.cpp.
 
-python benchmarks/images.py [--precisions float32 bfloat16 int8] [--edge 512] [--rounds 2] [--llama-cpp SOURCE]
+python benchmarks/images.py float32|bfloat16|int8 [--edge 1024] [--photo 1600 1200] [--rounds 2] [--llama-cpp SOURCE]
 
-All get the same tiles: one for an edge of 512, and five for 1024, which is Headrace's default. Times include decoding
-and resizing, and no cache is hit. llama.cpp needs llama-cpp-python with libmtmd, and its source for the converter.
+All get the same tiles: five for an edge of 1024, which is Headrace's default. Times include decoding and resizing, and
+no cache is hit. llama.cpp needs llama-cpp-python with libmtmd, and its source for the converter. It runs with flash
+attention, which is faster. It needs an edge over 512, or else it encodes two tiles where the others encode one.
 """
 
 import argparse
@@ -35,9 +36,9 @@ NUM_THREADS = len(os.sched_getaffinity(0))
 Run = Callable[[bytes], int]  # it returns the count of the prompt's tokens
 
 
-def photo(seed: int, width: int) -> bytes:
+def photo(seed: int, size: tuple[int, int]) -> bytes:
     coarse = np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((width, width * 3 // 4), Image.Resampling.BICUBIC)
+    image = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
     image.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
@@ -86,11 +87,12 @@ def converted(folder: str, precision: str, edge: int, source: Path) -> tuple[Pat
     return model, mmproj
 
 
-def llama_run(model: Path, mmproj: Path, *, flash: bool) -> Run:
+def llama_run(model: Path, mmproj: Path) -> Run:
+    import_module("llama_cpp.mtmd_cpp").mtmd_helper_log_set(import_module("llama_peer").SILENCE, None)
     handler = import_module("llama_cpp.llama_chat_format").MTMDChatHandler(str(mmproj), verbose=False, use_gpu=False)
     threads = {"n_threads": NUM_THREADS, "n_threads_batch": NUM_THREADS}
     llama = import_module("llama_cpp").Llama(
-        str(model), chat_handler=handler, n_ctx=2048, flash_attn=flash, verbose=False, **threads
+        str(model), chat_handler=handler, n_ctx=2048, flash_attn=True, verbose=False, **threads
     )
 
     def run(file: bytes) -> int:
@@ -101,12 +103,12 @@ def llama_run(model: Path, mmproj: Path, *, flash: bool) -> Run:
     return run
 
 
-def compare(runs: dict[str, Run], width: int, num_rounds: int) -> None:
+def compare(runs: dict[str, Run], size: tuple[int, int], num_rounds: int) -> None:
     """The first round loads the towers, and is not counted."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     num_tokens = {}
     for seed in range(num_rounds + 1):
-        file = photo(seed, width)
+        file = photo(seed, size)
         for name, run in runs.items():
             time.sleep(0.05)  # for the last engine's threads to stop spinning
             started = time.perf_counter()
@@ -114,31 +116,25 @@ def compare(runs: dict[str, Run], width: int, num_rounds: int) -> None:
             seconds[name].append(time.perf_counter() - started)
     for name, (_, *times) in seconds.items():
         ratio = min(times) / min(seconds["Headrace"][1:])
-        print(f"  {name}: {min(times):.2f} s for {num_tokens[name]} tokens, {ratio:.2f} times Headrace's", flush=True)
+        print(f"{name}: {min(times):.2f} s for {num_tokens[name]} tokens, {ratio:.2f} times Headrace's", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precisions", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
-    parser.add_argument("--edge", type=int, default=512)
-    parser.add_argument("--width", type=int, default=1600, help="of the photo")
+    parser.add_argument("precision", choices=GGUF_TYPES)
+    parser.add_argument("--edge", type=int, default=1024)
+    parser.add_argument("--photo", type=int, nargs=2, default=(1600, 1200), metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--llama-cpp", type=Path)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    for precision in arguments.precisions:
-        print(precision)
-        runs = {
-            "Headrace": headrace_run(folder, precision, arguments.edge),
-            "transformers": transformers_run(folder, precision, arguments.edge),
-        }
-        if arguments.llama_cpp:
-            files = converted(folder, precision, arguments.edge, arguments.llama_cpp)
-            runs["llama.cpp"] = llama_run(*files, flash=False)
-            runs["llama.cpp with flash attention"] = llama_run(*files, flash=True)
-        compare(runs, arguments.width, arguments.rounds)
+    setting = folder, arguments.precision, arguments.edge
+    runs = {"Headrace": headrace_run(*setting), "transformers": transformers_run(*setting)}
+    if arguments.llama_cpp:
+        runs["llama.cpp"] = llama_run(*converted(*setting, arguments.llama_cpp))
+    compare(runs, tuple(arguments.photo), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 _BATCH_ROWS = 512
 
 # Kept at module level: llama.cpp holds the pointer for the life of the process.
-_SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
-llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())
+SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
+llama_cpp.llama_log_set(SILENCE, ctypes.c_void_p())
 llama_cpp.llama_backend_init()
 
 
