@@ -11,6 +11,7 @@ from headrace.models.gemma3 import IMAGE_TOKENS
 from headrace.models.towers.blocks import constant, pooled, vision_section
 from headrace.models.towers.pixels import BILINEAR, Preprocessor, check_option
 from headrace.models.towers.siglip import Siglip
+from headrace.models.towers.siglip_gguf import GEMMA3
 from headrace.models.towers.tower import Encoding, Expansion, Pass, Tower, TowerFamily, TowerFiles
 from headrace.program.builder import Builder
 from headrace.program.ops import Value
@@ -92,4 +93,4 @@ def _crops(pixels: Pixels, options: Mapping[str, Any]) -> list[Pixels]:
     return [pixels[:, at : at + step] if is_wide else pixels[at : at + step] for at in range(0, longer, step)]
 
 
-TOWERS = [TowerFamily(model_types=("gemma3",), tower=Gemma3Tower)]
+TOWERS = [TowerFamily(model_types=("gemma3",), tower=Gemma3Tower, projectors=(GEMMA3,))]

@@ -13,6 +13,7 @@ from headrace.models.config import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS
 from headrace.models.gemma4 import MAX_IMAGE_TOKENS
 from headrace.models.rope import frequencies_of, rope_settings
 from headrace.models.towers.blocks import constant, own_tensors, pooled, squares, vision_section
+from headrace.models.towers.gemma4_gguf import GEMMA4
 from headrace.models.towers.pixels import BICUBIC, Preprocessor, check_option
 from headrace.models.towers.tower import Encoding, Expansion, Pass, Tower, TowerFamily, TowerFiles
 from headrace.program.builder import Builder
@@ -164,4 +165,4 @@ class Gemma4Tower(Tower):
         return g.linear(normed, g.weight("embed_vision.embedding_projection.weight", self._width, self._hidden))
 
 
-TOWERS = [TowerFamily(model_types=("gemma4",), tower=Gemma4Tower)]
+TOWERS = [TowerFamily(model_types=("gemma4",), tower=Gemma4Tower, projectors=(GEMMA4,))]

@@ -47,8 +47,10 @@ class Llava(Tower):
         self.fields = fields = files.fields.with_defaults(**self.defaults)
         vision = section(fields, "vision_config", model_type=self.defaults["vision_config"]["model_type"])
         self.vit = vit = _VITS[vision.check.choice("model_type", vision.get("model_type"), _VITS)](vision)
-        self.slot = fields.check.text("image_token", files.settings["processor"].get("image_token", "<image>"))
-        self.placeholders, self.max_rows = {"image": self.slot}, vit.num_rows
+        token = fields.check.text("image_token", files.settings["processor"].get("image_token", "<image>"))
+        # A GGUF file has Llama's own vocabulary, without that token. No slot's embedding is read, so any will do.
+        self.slot = "<unk>" if fields.get("vocab_size") == fields.get("image_token_index", 32000) else token
+        self.placeholders, self.max_rows = {"image": token}, vit.num_rows
         self.width = Axis("hidden", fields.size("hidden_size"))
         name = "vision_feature_select_strategy"
         self.num_dropped = int(fields.check.choice(name, fields.get(name), ("default", "full")) == "default")

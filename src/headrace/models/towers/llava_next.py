@@ -15,10 +15,13 @@ from headrace.models.config import Fields
 from headrace.models.towers.blocks import squares
 from headrace.models.towers.llava import Llava
 from headrace.models.towers.pixels import padded, pixel_budget
-from headrace.models.towers.tower import Encoding, Expansion, TowerFamily, TowerFiles
+from headrace.models.towers.siglip_gguf import LLAVA
+from headrace.models.towers.tower import Encoding, Expansion, Tower, TowerFamily, TowerFiles
 from headrace.weights.floats import Floats
 
 Size = tuple[int, int]  # height, width
+
+_CPU_PIXELS = 768 * 768  # of the grid. That is 4 tiles, where OneVision's publisher has up to 36
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,13 +34,14 @@ class GridItem(MediaItem):
 
 class LlavaNext(Llava):
     defaults = Llava.defaults | {"image_grid_pinpoints": [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]}
-    max_pixels = 768 * 768  # of the grid. That is 4 tiles, where OneVision's publisher has up to 36
 
     def __init__(self, files: TowerFiles) -> None:
         super().__init__(files)
         if self.num_dropped != self.vit.num_class_rows:
             self.fields.unsupported("vision_feature_select_strategy", "tiles whose rows do not form a square")
         self._canvases = _pinpoints(self.fields, self.vit.tile_size)
+        published = max(map(math.prod, self._canvases))
+        self.max_pixels = min(published, _CPU_PIXELS) if files.is_on_cpu else published
 
     def option_names(self) -> Sequence[str]:
         return ("max_pixels", "detail")
@@ -140,7 +144,12 @@ def _resampled(grid: Floats, count: int) -> Floats:
     return mixed
 
 
+def _with_any_grid(files: TowerFiles) -> Tower:
+    """The mmproj files of LLaVA 1.5 have the same projector type as NeXT's, and no grid."""
+    return Llava(files) if files.fields.get("image_grid_pinpoints") == [] else LlavaNext(files)
+
+
 TOWERS = [
-    TowerFamily(model_types=("llava_next",), tower=LlavaNext),
+    TowerFamily(model_types=("llava_next",), tower=_with_any_grid, projectors=(LLAVA,)),
     TowerFamily(model_types=("llava_onevision",), tower=LlavaOneVision),
 ]

@@ -12,6 +12,7 @@ from headrace.models.blocks import linear
 from headrace.models.towers.blocks import section, squares
 from headrace.models.towers.pixels import LANCZOS, Preprocessor, check_option, pixel_budget
 from headrace.models.towers.siglip import Siglip
+from headrace.models.towers.siglip_gguf import SMOLVLM
 from headrace.models.towers.tower import Encoding, Expansion, Pass, Tower, TowerFamily, TowerFiles
 from headrace.program.builder import Builder
 from headrace.program.ops import Value
@@ -20,12 +21,11 @@ from headrace.weights.tensor import Tensors
 
 _SLOT, _BORDER = "<image>", "<fake_token_around_image>"
 _MAX_EDGE = 4096  # to which the publisher's processor shrinks whatever `size` says
+_CPU_PIXELS = 1024 * 1024  # of the grid. For a photo that is 4 tiles, where the publisher has 12 or 16
 _VISION = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 
 
 class SmolVlm(Tower):
-    max_pixels = 1024 * 1024  # of the grid. For a photo that is 4 tiles, where the publisher has 12 or 16
-
     def __init__(self, files: TowerFiles) -> None:
         fields, settings = files.fields, files.settings["image"]
         self.placeholders = {"image": _SLOT}
@@ -40,6 +40,8 @@ class SmolVlm(Tower):
         self._edge = _longest_edge(settings.check, settings.get("size", {"longest_edge": 4 * vit.tile_size}))
         self._resizes, self._splits = settings.flag("do_resize", True), settings.flag("do_image_splitting", True)
         self.max_rows = vit.num_rows
+        published = (math.ceil(self._edge / vit.tile_size) * vit.tile_size if self._resizes else _MAX_EDGE) ** 2
+        self.max_pixels = min(published, _CPU_PIXELS) if files.is_on_cpu else published
 
     def option_names(self) -> Sequence[str]:
         return ("max_pixels", "size", "do_image_splitting", "do_resize", "detail")
@@ -85,7 +87,7 @@ class SmolVlm(Tower):
         tile = self._vit.tile_size
         # A request that has chosen its own size is not held to the default budget.
         is_chosen = "size" in options or "do_resize" in options
-        max_tiles = max(1, pixel_budget(options, _MAX_EDGE**2 if is_chosen else self.max_pixels) // tile**2)
+        max_tiles = max(1, pixel_budget(options, 4 * _MAX_EDGE**2 if is_chosen else self.max_pixels) // tile**2)
         edge = _longest_edge(check_option, options["size"]) if "size" in options else self._edge
         resizes = check_option.flag("do_resize", options.get("do_resize", self._resizes))
         size = _with_longest_edge(height, width, edge) if resizes else (height, width)
@@ -115,4 +117,4 @@ def _with_longest_edge(height: int, width: int, edge: int) -> tuple[int, int]:
     return (shorter, edge) if width >= height else (edge, shorter)
 
 
-TOWERS = [TowerFamily(model_types=("idefics3", "smolvlm"), tower=SmolVlm)]
+TOWERS = [TowerFamily(model_types=("idefics3", "smolvlm"), tower=SmolVlm, projectors=(SMOLVLM,))]
