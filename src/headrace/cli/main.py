@@ -53,7 +53,7 @@ def _top(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Run and serve Qwen, Llama and GPT-NeoX models straight from their published checkpoints."""
+    """Run and serve models straight from their published checkpoints."""
 
 
 def main() -> None:
