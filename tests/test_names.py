@@ -52,7 +52,8 @@ def test_nothing_outside_models_names_a_family(sources):
 
 def test_nothing_outside_models_asks_for_the_model_type(sources):
     asking = {name for name, code in sources.items() if re.search(r"(get\(|\[)'model_type'[,)\]]", code)}
-    assert asking == {"models/registry.py", "loading/sentence_files.py"}  # whose files have a model_type too
+    # LLaVA's vision_config and sentence-transformers' files have a model_type too.
+    assert asking == {"models/registry.py", "models/towers/llava.py", "loading/sentence_files.py"}
 
 
 @pytest.mark.parametrize("marker", sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers}))

@@ -15,6 +15,9 @@ from headrace import LLM, HeadraceError, RequestError, SamplingParams
 from headrace.core.options import EngineOptions
 from headrace.loading.model import Model
 from headrace.loading.towers import ModelTower
+from headrace.models.config import Fields
+from headrace.models.towers.llava_next import LlavaOneVision
+from headrace.models.towers.tower import TowerFiles
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -86,6 +89,28 @@ def test_quantization_covers_the_tower(written, name):
             assert largest_error(ask(llm, f"See {placeholder(name)}.", images), model, processor, images) < 0.25
             sizes.append(llm.stats()["tower_weight_bytes"])
     assert sizes[1] < 0.7 * sizes[0]
+
+
+@pytest.mark.parametrize(("name", "vocab_size", "slot"), [("gemma3", 262144, "<pad>"), ("llava", 32000, "<unk>")])
+def test_a_vocabulary_that_ends_before_the_slot_s_token(written, name, vocab_size, slot):
+    overrides = {"text_config": {"vocab_size": vocab_size}, "image_token_index": vocab_size}
+    tower = ModelTower(Model(EngineOptions(model=str(written(name)[0]), hf_overrides=overrides))).tower
+    expansion = tower.expand("image", np.asarray(picture(9, 9)), {})
+    assert (expansion.slot, expansion.text.count(slot)) == (slot, expansion.items[0].num_rows)
+    assert tower.placeholders["image"] == placeholder(name)
+
+
+def test_the_budget_chooses_among_llava_s_grids_and_is_the_publisher_s_off_the_cpu(written):
+    model = Model(EngineOptions(model=str(written("llava_onevision")[0])))
+    tower, image = ModelTower(model).tower, np.asarray(picture(200, 200))
+    grids = [tower.expand("image", image, {"max_pixels": count}).items[1].data.shape[0] for count in (1, 52**2, 78**2)]
+    assert grids == [26, 52, 78]
+    settings = {"image": Fields({}, ""), "processor": Fields({}, "")}
+    budgets = [
+        LlavaOneVision(TowerFiles(Fields({"hidden_size": 8}, ""), settings, is_on_cpu=flag)).max_pixels
+        for flag in (True, False)
+    ]
+    assert budgets == [768**2, 2304**2]
 
 
 def test_pan_and_scan(written):

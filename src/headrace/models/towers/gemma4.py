@@ -54,6 +54,8 @@ class Gemma4Tower(Tower):
         self._max_tokens = settings.size("max_soft_tokens", 280, high=MAX_IMAGE_TOKENS)
         self._has_spans = fields.get("use_bidirectional_attention") == "vision"
         self._stand_in = fields.check.integer("pad_token_id", fields.get("pad_token_id", 0), 0)
+        if not settings.flag("do_resize", True):
+            settings.unsupported("do_resize", "images that keep their size in this family")
         rope = rope_settings(vision)
         if rope.get("rope_type", "axial") not in ("axial", "default"):
             rope.unsupported("rope_type", "it for images")

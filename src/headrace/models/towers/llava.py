@@ -62,7 +62,7 @@ class Llava(Tower):
         size = size if isinstance(size, Mapping) else {"height" if is_siglip else "shortest_edge": size}
         self._keeps_aspect = bool(size.get("shortest_edge"))
         edge = size.get("shortest_edge") or size.get("height")
-        self._edge = settings.check.integer("size", edge, vit.tile_size, 2 * vit.tile_size)
+        self.edge = settings.check.integer("size", edge, vit.tile_size, 2 * vit.tile_size)
 
     def option_names(self) -> Sequence[str]:
         return ()
@@ -73,11 +73,11 @@ class Llava(Tower):
             side = min(max(medium.shape[:2]), _MAX_PADDED_EDGE)
             medium = resize(medium, *(max(1, length * side // max(medium.shape[:2])) for length in medium.shape[:2]))
             medium = padded(medium, side, side, [int(255 * mean) for mean in self.preprocessor.mean])
-        height = width = self._edge
+        height = width = self.edge
         if self._keeps_aspect:
             shorter = min(medium.shape[:2])
             medium = _middle(medium, _MAX_ASPECT * shorter)
-            height, width = (int(self._edge * length / shorter) for length in medium.shape[:2])
+            height, width = (int(self.edge * length / shorter) for length in medium.shape[:2])
         item = self.tile_item(_middle(resize(medium, height, width), tile))
         return Expansion(self.slot * item.num_rows, self.slot, [item])
 

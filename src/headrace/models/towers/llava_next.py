@@ -39,6 +39,8 @@ class LlavaNext(Llava):
         super().__init__(files)
         if self.num_dropped != self.vit.num_class_rows:
             self.fields.unsupported("vision_feature_select_strategy", "tiles whose rows do not form a square")
+        if self.edge != self.vit.tile_size:
+            files.settings["image"].unsupported("size", f"tiles of another size than the tower's {self.vit.tile_size}")
         self._canvases = _pinpoints(self.fields, self.vit.tile_size)
         published = max(map(math.prod, self._canvases))
         self.max_pixels = min(published, _CPU_PIXELS) if files.is_on_cpu else published
