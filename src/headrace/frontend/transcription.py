@@ -80,7 +80,7 @@ class Transcription:
         self._salt = "" if inputs.model.options.enable_prefix_caching else f"|{inputs.new_id()}"
         self.duration = len(samples) / rate
         windows = loudness.windows(samples, rate, transcriber.tower.window_samples)
-        self._windows = [window for window in windows if not loudness.is_silent(self._sound(window), rate)]
+        self._windows = [window for window in windows if not loudness.cannot_be_speech(self._sound(window), rate)]
         self._waiting = deque(self._transcribe(window) for window in self._windows)
         self._detecting = self._detect_language() if self._params.language is None and self._windows else None
         self._running: dict[Generation, Listening[None]] = {}

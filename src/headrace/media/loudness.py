@@ -9,19 +9,22 @@ _FRAMES_PER_SECOND = 50
 _FULL_SCALE = 1 << 17  # at which the energy of an hour still fits in 63 bits
 _PAUSE_FRAMES = 12  # longer than the stop before a consonant
 _SYLLABLE_FRAMES = 5
+_VOWEL_HERTZ = 1000
 _LAST_BIT = _FULL_SCALE >> 15  # of a file with 16
 
 
-def is_silent(samples: Samples, rate: int) -> bool:
-    """Whether it is shorter than a syllable, or has no more than dither."""
-    levels = _levels(samples, rate, _SYLLABLE_FRAMES)
-    return not len(levels) or int(levels.max()) <= _LAST_BIT**2
+def cannot_be_speech(samples: Samples, rate: int) -> bool:
+    """Whether it is shorter than a syllable, no louder than dither, or as steady as hiss, hum and tones are.
 
-
-def is_steady(samples: Samples, rate: int) -> bool:
-    """Whether it keeps within 1.8 dB, as hiss, hum and tones do. Speech does not, even under noise of its own power."""
-    levels = np.sort(_levels(samples, rate, _SYLLABLE_FRAMES))
-    return not len(levels) or 2 * int(levels[-1]) <= 3 * int(levels[len(levels) // 10])
+    Speech swings by more than 3 dB in the band of its vowels, even under noise that has thrice its power.
+    """
+    treble, vowels = (
+        np.sort(_levels(samples, rate, _SYLLABLE_FRAMES, span)) for span in (1, rate // _VOWEL_HERTZ // 2)
+    )
+    if not len(treble) or max(int(treble[-1]), int(vowels[-1])) <= _LAST_BIT**2:
+        return True
+    is_long = len(samples) >= rate  # a shorter one may be a single vowel
+    return is_long and all(int(levels[-1]) <= 2 * int(levels[len(levels) // 10]) for levels in (treble, vowels))
 
 
 def loud_seconds(samples: Samples, rate: int, first: int) -> float:
@@ -54,11 +57,15 @@ def _last_pause(samples: Samples, rate: int) -> int:
     return (last + _PAUSE_FRAMES // 2) * (rate // _FRAMES_PER_SECOND)
 
 
-def _levels(samples: Samples, rate: int, num_frames: int) -> NDArray[np.int64]:
-    """The mean square in each run of so many frames. It is of the samples' differences, which lack hum and rumble."""
+def _levels(samples: Samples, rate: int, num_frames: int, span: int = 1) -> NDArray[np.int64]:
+    """The mean square in each run of so many frames.
+
+    It is of the changes from the mean of `span` samples to that of the next, which leaves out hum and rumble.
+    """
     size = rate // _FRAMES_PER_SECOND
-    whole = np.rint(np.clip(samples[: len(samples) // size * size], -1, 1) * np.float32(_FULL_SCALE)).astype(np.int64)
-    changes = np.diff(whole, prepend=whole[:1]).reshape(-1, size)
+    sums = np.cumsum(np.rint(np.clip(samples, -1, 1) * np.float32(_FULL_SCALE)).astype(np.int64))
+    changes = (sums[2 * span :] - 2 * sums[span:-span] + sums[: -2 * span]) // span if len(sums) > size else sums[:0]
+    changes = changes[: len(changes) // size * size].reshape(-1, size)
     totals = np.concatenate([[0], np.cumsum((changes * changes).sum(axis=1))])
     levels: NDArray[np.int64] = (totals[num_frames:] - totals[:-num_frames]) // (num_frames * size)
     return levels

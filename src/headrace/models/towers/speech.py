@@ -33,7 +33,7 @@ Listening = Generator[Decoding, CompletionOutput, T]
 
 
 class Recognizer(ABC):
-    """It holds nothing of any one sound, and is given only windows that are not silent."""
+    """It holds nothing of any one sound, and is given no window of silence or steady noise."""
 
     languages: Collection[str]  # their codes, as in text/languages.py
     translates: bool

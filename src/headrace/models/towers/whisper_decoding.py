@@ -14,7 +14,7 @@ from headrace.models.towers.whisper_rules import WhisperRules
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.floats import Floats
 
-_MULTILINGUAL_TOKENS = 51865  # English models have one fewer, though their tokenizers list the languages too
+_ENGLISH_VOCAB_SIZE = 51864  # of the models that know only English, though their tokenizers list the languages too
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 # These three are the thresholds of Whisper's paper.
 _MAX_COMPRESSION_RATIO, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6
@@ -50,15 +50,14 @@ class WhisperRecognizer(Recognizer):
         self._end, self._start = self._marker("endoftext"), self._marker("startoftranscript")
         self._first_timestamp = self._marker("notimestamps") + 1
         self._no_speech = self._first_timestamp - 2  # which has had two spellings
-        self.translates = vocab_size >= _MULTILINGUAL_TOKENS
+        self.translates = vocab_size != _ENGLISH_VOCAB_SIZE
         listed = range(self._start + 1, self._marker("translate")) if self.translates else ()
         self._language_ids = {tokenizer.convert_ids_to_tokens(token).strip("<|>"): token for token in listed}
         self.languages = list(self._language_ids) or ["en"]
 
     def detect_language(self, samples: Floats) -> Listening[str | None]:
         impression = yield from self._impression(samples)
-        is_speech = impression.no_speech_prob <= _MAX_NO_SPEECH and not loudness.is_steady(samples, self._rate)
-        return impression.language if is_speech else None
+        return impression.language if impression.no_speech_prob <= _MAX_NO_SPEECH else None
 
     def transcribe(self, samples: Floats, params: TranscriptionParams) -> Listening[list[Segment]]:
         segments: list[Segment] = []
@@ -86,9 +85,6 @@ class WhisperRecognizer(Recognizer):
     def _best_attempt(self, samples: Floats, params: TranscriptionParams) -> Listening[_Attempt | None]:
         """None if nobody speaks."""
         impression = yield from self._impression(samples)
-        seems_empty = impression.no_speech_prob > _MAX_NO_SPEECH
-        if seems_empty and loudness.is_steady(samples, self._rate):
-            return None
         rules = WhisperRules(
             end=self._end,
             first_timestamp=self._first_timestamp,
@@ -100,7 +96,7 @@ class WhisperRecognizer(Recognizer):
         attempts = []
         for temperature in (params.temperature,) if params.temperature else _TEMPERATURES:
             attempt = yield from self._attempt(replace(decoding, temperature=temperature), impression)
-            if seems_empty and attempt.is_unsure:
+            if impression.no_speech_prob > _MAX_NO_SPEECH and attempt.is_unsure:
                 return None
             if not (attempt.repeats or attempt.is_unsure):
                 return attempt
