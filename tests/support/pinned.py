@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace import LLM, LoRARequest, PoolingParams, SamplingParams
-from support import seeded, seeded_encoders, seeded_qwen4, seeded_qwen_vl
+from support import seeded, seeded_encoders, seeded_qwen4, seeded_qwen_vl, seeded_whisper
 
 LONG = seeded.token_ids("long", 150)  # more than one span of attention, which is 128 keys
 SHORT = seeded.token_ids("short", 37)
@@ -99,6 +99,15 @@ def qwen_media(folder, model_type, text_config, **options):
     with load(folder, **options) as llm:
         params = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True, detokenize=False)
         return [_digest(_numbers_of(result)) for result in llm.generate(prompt, params, use_tqdm=False)]
+
+
+def whisper(folder, **options):
+    with load(seeded_whisper.write_whisper(folder), **options) as llm:
+        params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
+        (result,) = llm.generate(seeded_whisper.heard(seeded_whisper.babble("short", 1.5)), params, use_tqdm=False)
+        (transcript,) = llm.transcribe(seeded_whisper.babble("long", 5), use_tqdm=False)
+    segments = [[one.start, one.end, one.avg_logprob, one.no_speech_prob, *one.tokens] for one in transcript.segments]
+    return [_digest(_numbers_of(result)), _digest(np.concatenate(segments))]
 
 
 def quantized(folder, scheme, module, *, config=None, cache_scale=None, **options):
@@ -271,6 +280,8 @@ CASES = {
     "gemma4": case(floats, GEMMA4),
     "gpt_oss": case(floats, GPT_OSS),
     "gpt_oss-mxfp4": case(mxfp4, GPT_OSS),
+    "whisper": case(whisper),
+    "whisper-int8": case(whisper, quantization="int8"),
     # Positions.
     "rope-linear": case(floats, QWEN2 | rope("linear", factor=3.0)),
     "rope-dynamic": case(floats, QWEN3 | rope("dynamic", factor=4.0) | {"max_position_embeddings": 64}),
