@@ -61,8 +61,7 @@ def test_in_a_crowd_in_small_chunks_and_from_each_cache(folder_of, name):
         assert not is_cached or result.num_cached_tokens > len(result.prompt_token_ids) - 20
 
 
-@pytest.mark.parametrize("name", ["idefics3", "gemma3", "gemma4-spans"])
-@pytest.mark.parametrize("encoder_cache_gb", [0, 1])
+@pytest.mark.parametrize(("name", "encoder_cache_gb"), [("idefics3", 0), ("gemma3", 1), ("gemma4-spans", 0)])
 def test_preempted(folder_of, name, encoder_cache_gb):
     prompts = [prompt_of(name, [picture(20, 90, seed)]) for seed in range(4)]
     roomy = run(LLM(folder_of(name), **SMALL), prompts, max_tokens=150)

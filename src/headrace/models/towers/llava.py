@@ -25,7 +25,7 @@ from headrace.weights.tensor import Tensors
 _VITS: dict[str, type[Siglip]] = {"clip_vision_model": Clip, "siglip_vision_model": Siglip}
 _FIRST = "multi_modal_projector.linear_1"
 # An image that is thinner or longer than this is cut or shrunk first, or else its copy would take gigabytes.
-_MAX_ASPECT, _MAX_PADDED_EDGE = 200, 8192
+_MAX_ASPECT, _MAX_PADDED_EDGE = 200, 4096
 
 
 class Llava(Tower):
