@@ -14,12 +14,14 @@ from pathlib import Path
 import httpx
 import pytest
 import typer
+from PIL import Image
 from support.adapters import write_adapter
 from support.checkpoints import write_tiny
 from support.commands import command_line
 from support.gguf_files import write_gguf
 from support.scoring import PROSE
 from support.servers import wait_for
+from support.vision import write_vision_model
 
 from headrace import SamplingParams
 from headrace.cli.main import app
@@ -51,6 +53,9 @@ def folder(tmp_path_factory):
     adapter = write_adapter(model, folder / "adapter")[0].lora_path
     links = dict.fromkeys(re.findall(r"\b(?:HuggingFaceTB|EleutherAI|Qwen)/[\w.-]+", text), model)
     links |= dict.fromkeys(("model-Q4_K_M.gguf", "path/to/model-Q4_K_M.gguf"), gguf) | {"owner/name": adapter}
+    write_vision_model(vision := tmp_path_factory.mktemp("vision"), "idefics3")
+    Image.new("RGB", (40, 30), "teal").save(folder / "photo.jpg")
+    links["HuggingFaceTB/SmolVLM-256M-Instruct"] = vision
     for name, target in links.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(target)

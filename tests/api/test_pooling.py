@@ -163,6 +163,7 @@ def test_embeddings_over_http(tiny):
 def test_scores_over_http(reranker):
     llm = LLM(reranker)
     scores = [result.outputs.score for result in llm.score("q", TEXTS)]
+    assert [result.outputs.score for result in llm.score("q", np.array(TEXTS))] == scores
     with Server(reranker) as server:
         assert [one["score"] for one in server.post("/score", text_1="q", text_2=TEXTS)["data"]] == scores
         best = server.post("/v1/rerank", query="q", documents=TEXTS, top_n=2)["results"]

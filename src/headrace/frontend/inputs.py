@@ -234,6 +234,11 @@ class InputProcessor:
         return self.tokenization.num_encoded_rows + (self._adapter.num_virtual_tokens if self._adapter else 0)
 
     def _media_items(self, prompt: Prompt) -> tuple[MediaItem, ...]:
+        if self._adapter and self._adapter.changes_tower and (prompt.media or prompt.encoded):
+            raise RequestError(
+                f"The adapter {show(self._adapter.ref.name)} also changes the tower, which cannot be adapted. "
+                "Send it only text, or merge it into its base."
+            )
         if self.tokenization.num_encoded_rows and prompt.encoded is None:
             raise RequestError(
                 "This model writes what it hears. Use transcribe or /v1/audio/transcriptions, "

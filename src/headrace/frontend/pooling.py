@@ -311,7 +311,7 @@ def _floats(row: Vector) -> list[float]:
 
 
 def _texts(name: str, given: Any) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
+    texts = [given] if isinstance(given, str) else given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(texts, list | tuple) or not texts:
         _check.refuse(name, given, "a string or a list of strings")
     return [_check.text(f"each of {name}", text) for text in texts]

@@ -47,22 +47,22 @@ class Attachments:
         """The messages with words in place of their media. Whatever is malformed is left for their own check."""
         if not isinstance(messages, list | tuple):
             return messages
-        detached = list(messages)
-        for index, message in enumerate(messages):
-            if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
-                is_result = message.get("role") == "tool"
-                content = [
-                    self._word(part, f"messages[{index}].content[{at}]", is_result) for at, part in enumerate(parts)
-                ]
-                detached[index] = {**message, "content": content}
-        return detached
+        return [self._detached(message, f"messages[{index}].content") for index, message in enumerate(messages)]
 
     def split(self, text: str) -> list[str]:
         """Texts at the even places, and words at the odd ones. The line breaks that joined them are dropped."""
         return re.split(rf"\n?({self._secret}[0-9]+x)\n?", text) if self.by_word else [text]
 
     def words_in(self, messages: list[dict[str, Any]]) -> list[str]:
-        return [word for message in messages for word in self.split(message["content"])[1::2]]
+        return [word for message in messages for word in self.split(message.get("content", ""))[1::2]]
+
+    def _detached(self, message: Any, location: str) -> Any:
+        if not (isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple)):
+            return message
+        is_result = message.get("role") == "tool"
+        content = [self._word(part, f"{location}[{index}]", is_result) for index, part in enumerate(parts)]
+        is_text = content and all(isinstance(part, str) for part in content)
+        return {**message, "content": "\n".join(content) if is_text else content}
 
     def _word(self, part: Any, location: str, is_result: bool) -> Any:
         if isinstance(part, LocatedPart):

@@ -32,7 +32,7 @@ def with_media_shown(
     """Where the template would not write a medium's placeholder once for its part, that stands in the text."""
     shown = []
     for message in messages:
-        pieces = attachments.split(message["content"])
+        pieces = attachments.split(message.get("content", ""))
         if len(pieces) == 1:
             shown.append(message)
             continue

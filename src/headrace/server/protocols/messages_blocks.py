@@ -68,7 +68,12 @@ class ToolReferenceBlock(Schema):
 
 
 _Readable = TextPart | RefusalPart | DocumentBlock | SearchResultBlock | ToolReferenceBlock
-_ResultPart = str | Annotated[_Readable | MediaPart, FirstOf("a text part, a document or an image")]
+_ResultPart = (
+    str
+    | Annotated[
+        _Readable | MediaPart, FirstOf("a text part, a document or an image, since only text and media are read")
+    ]
+)
 
 
 class ToolUseBlock(Schema):
@@ -110,7 +115,7 @@ InputBlock = (
     str
     | Annotated[
         _Readable | ToolUseBlock | ToolResultBlock | ThinkingBlock | ToolChangeBlock | OpaqueBlock | MediaPart,
-        FirstOf("a text, image, document, thinking, tool_use or tool_result block"),
+        FirstOf("a text, image, document, thinking, tool_use or tool_result block, since only text and media are read"),
     ]
 )
 
