@@ -15,6 +15,7 @@ from headrace.loading.hf_overrides import apply_overrides, check_override_names
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
 from headrace.loading.readers import Folder, open_origin
+from headrace.models.config import Fields
 from headrace.models.heads import HEAD_SCOPES
 from headrace.models.registry import build_program, family_of, language_fields, outer_type
 from headrace.program import ops
@@ -53,10 +54,11 @@ class Model:
         else:
             self.origin = Folder(ModelFiles(options.model), module)
         self._tokenizer_origin = self.origin
-        original = self.origin.config()
+        outer = Fields(self.origin.config(), self.described("config.json"))
+        original = {**outer.section("thinker_config"), **outer.values}  # Some nest the whole model one level down.
         overrides = json.loads(options.hf_overrides or "{}")
         config = apply_overrides(original, overrides)
-        self.fields = language_fields(config, self.described("config.json"))
+        self.fields = language_fields(config, outer.origin)
         self.outer_type = outer_type(config)
         self.family = family_of(self.fields)
         self.task = choose_task(options, self.fields, self.origin.find)

@@ -1,5 +1,6 @@
 """Whisper's encoder. The towers of other models that hear are made of its parts."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ class WhisperEncoder:
     def tensors(self, own: Tensors) -> Tensors:
         """`own` with the convolutions as matrices, and with the spectrogram's constants."""
         kernels = [name for name in ("encoder.conv1.weight", "encoder.conv2.weight") if name in own]
-        return own | {name: _tap_by_tap(own[name]) for name in kernels} | self.mel.tensors()
+        return own | {name: tap_by_tap(own[name]) for name in kernels} | self.mel.tensors()
 
     def encode(self, samples: Floats, num_rows: int | None = None) -> Encoding:
         """The samples are padded with silence. With `num_rows`, the later rows are left out, as if they were masked."""
@@ -86,12 +87,12 @@ def _convolution(g: Builder, num_channels: int, outputs: Axis) -> Value:
     return g.act(linear(g, g.input(taps.size), outputs, taps, bias=True), "gelu")
 
 
-def _tap_by_tap(kernel: Tensor) -> Tensor:
-    """From [outputs, channels, taps] to a matrix over the rows that `_with_neighbours` makes."""
-    if len(kernel.shape) != 3:
+def tap_by_tap(kernel: Tensor) -> Tensor:
+    """From [outputs, channels, taps on one or two axes] to a matrix over rows that hold all channels of each tap."""
+    if len(kernel.shape) < 3:
         return kernel
-    width = kernel.shape[1] * kernel.shape[2]
-    return kernel.each_row((width,), lambda rows: rows.swapaxes(1, 2).reshape(len(rows), width))
+    width = math.prod(kernel.shape[1:])
+    return kernel.each_row((width,), lambda rows: np.moveaxis(rows, 1, -1).reshape(len(rows), width))
 
 
 def _with_neighbours(rows: Floats) -> Floats:
