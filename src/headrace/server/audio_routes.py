@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, BinaryIO
 
 from fastapi import FastAPI
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -18,8 +18,8 @@ from headrace.server.errors import ApiError, overloaded
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import (
     STREAM_HEADERS,
+    Handler,
     check_room,
-    error_response,
     header_fields,
     keep_alive_period,
     unless_disconnected,
@@ -114,20 +114,13 @@ class AudioRoutes:
         await write(ending, more=False)
 
 
-class _Handler(Response):
+class _Handler(Handler):
     def __init__(self, routes: AudioRoutes, translates: bool) -> None:
         super().__init__()
         self._routes, self._translates = routes, translates
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self._routes.handle(scope, receive, send, translates=self._translates)
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            response = error_response(ApiError.of(error), scope["path"])
-        if response:
-            await response(scope, receive, send)
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        return await self._routes.handle(scope, receive, send, translates=self._translates)
 
 
 def _open(service: ServedModel, body: TranscriptionBody, file: BinaryIO, translates: bool) -> "Transcription":

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Coroutine
 from functools import partial
@@ -43,7 +44,25 @@ def error_response(error: ApiError, path: str) -> Response:
     return json_response(error.body_for(path), error.status, error.headers)
 
 
-class PostHandler(Response):
+class Handler(Response, ABC):
+    """A response that reads its own request, and turns any error into a refusal."""
+
+    @abstractmethod
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        """None if it has sent the reply itself, or if the client has left."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self.respond(scope, receive, send)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            response = error_response(ApiError.of(error), scope["path"])
+        if response:
+            await response(scope, receive, send)
+
+
+class PostHandler(Handler):
     """Everything is checked before the status is sent, and a client that leaves takes its work with it."""
 
     def __init__(
@@ -64,19 +83,12 @@ class PostHandler(Response):
         self._max_sequences = max_sequences
         self._keep_alive_seconds = keep_alive_period(keep_alive_seconds)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        data = await self._bodies.read(Request(scope, receive))
         try:
-            data = await self._bodies.read(Request(scope, receive))
-            try:
-                response = await unless_disconnected(self._answer(data, scope, send), receive)
-            finally:
-                self._bodies.release(data)
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            response = error_response(ApiError.of(error), scope["path"])
-        if response:
-            await response(scope, receive, send)
+            return await unless_disconnected(self._answer(data, scope, send), receive)
+        finally:
+            self._bodies.release(data)
 
     async def _answer(self, data: bytearray, scope: Scope, send: Send) -> Response | None:
         self._check_room(1)
