@@ -36,6 +36,7 @@ def features(samples, seconds):
     [
         ({"dtype": "float32"}, 0.002),
         ({"dtype": "float32", "backend": "torch"}, 0.002),
+        ({"dtype": "float32", "max_model_len": 24}, 0.002),  # as in vLLM, that need not count the encoder's rows
         ({"dtype": "bfloat16"}, 0.03),
         ({"quantization": "int8"}, 0.1),
     ],

@@ -73,6 +73,8 @@ class Model:
         self.task.pooled_width(self.program.output.width)  # which checks that any layers after the pooling fit
         usual_length = min(self.rotary.context_length, self.task.files.max_length or MAX_TOKENS)
         self.max_model_len = options.max_model_len or usual_length
+        if self.max_model_len <= self.program.num_encoded_rows:  # vLLM's users count only the decoder's own tokens
+            self.max_model_len += self.program.num_encoded_rows
         if self.max_model_len > (MAX_TOKENS if self.rotary.extends else self.rotary.context_length):
             remedy = "" if self.family.is_encoder else ", or add a rope scaling with hf_overrides"
             raise OptionError(
