@@ -24,7 +24,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*quantization='int4'"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
-        ({"model_type": "qwen4", "architectures": ["Qwen4ForCausalLM"]}, "qwen4.*qwen3_5.*qwen3_moe"),
+        ({"model_type": "qwen9", "architectures": ["Qwen9ForCausalLM"]}, "qwen9.*qwen3_5.*qwen3_moe"),
         ({"layer_types": ["full_attention", "indexed_attention"]}, "layer_types.*indexed"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"num_key_value_heads": 4}, "num_key_value_heads.*divisor"),

@@ -113,6 +113,11 @@ def test_the_budget_chooses_among_llava_s_grids_and_is_the_publisher_s_off_the_c
     assert budgets == [768**2, 2304**2]
 
 
+def test_language_model_only_keeps_no_room_for_spans(written):
+    options = (EngineOptions(model=str(written("gemma3")[0]), language_model_only=flag) for flag in (False, True))
+    assert [Model(one).program.longest_span for one in options] == [49, 0]
+
+
 def test_pan_and_scan(written):
     folder, model, processor = written("gemma3")
     options = {

@@ -19,6 +19,7 @@ from headrace.models.config import Fields
 from headrace.models.heads import HEAD_SCOPES
 from headrace.models.registry import build_program, family_of, language_fields, outer_type
 from headrace.program import ops
+from headrace.program.passes import without_spans
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.cache import WeightCache
 from headrace.weights.checkpoint import Checkpoint
@@ -68,6 +69,8 @@ class Model:
         self.program, trunk = build_program(
             self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
         )
+        if options.language_model_only:
+            self.program = without_spans(self.program)
         check_override_names(overrides, original, self.fields.asked)
         self.shape, self.rotary = trunk.shape, trunk.rotary
         self.task.pooled_width(self.program.output.width)  # which checks that any layers after the pooling fit

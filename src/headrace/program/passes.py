@@ -4,12 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headrace.core.weight import Weight
-from headrace.program.ops import POSITIONAL_OPS, TakeRows, Value
+from headrace.program.ops import POSITIONAL_OPS, Attention, Op, TakeRows, Value
 from headrace.program.program import Program
 
 
 def map_weights(program: Program, function: Callable[[Weight], Weight]) -> Program:
     return replace(program, ops=tuple(op.map(Weight, function) for op in program.ops))
+
+
+def without_spans(program: Program) -> Program:
+    """For a model that will get no media, and so needs no room for an image's rows in a step."""
+
+    def plain(op: Op) -> Op:
+        return replace(op, visibility=replace(op.visibility, longest_span=0)) if isinstance(op, Attention) else op
+
+    return replace(program, ops=tuple(map(plain, program.ops)))
 
 
 def take_rows_early(program: Program) -> Program:
