@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from headrace import LLM, LoRARequest, PoolingParams, SamplingParams
-from support import seeded, seeded_encoders, seeded_qwen4, seeded_qwen_vl, seeded_whisper
+from support import seeded, seeded_encoders, seeded_qwen4, seeded_qwen_audio, seeded_qwen_vl, seeded_whisper
 
 LONG = seeded.token_ids("long", 150)  # more than one span of attention, which is 128 keys
 SHORT = seeded.token_ids("short", 37)
@@ -108,6 +108,14 @@ def whisper(folder, **options):
         (transcript,) = llm.transcribe(seeded_whisper.babble("long", 5), use_tqdm=False)
     segments = [[one.start, one.end, one.avg_logprob, one.no_speech_prob, *one.tokens] for one in transcript.segments]
     return [_digest(_numbers_of(result)), _digest(np.concatenate(segments))]
+
+
+def hearing(folder, name, text_config):
+    sound = seeded_whisper.babble("question", 8.7)
+    prompt = {"prompt": seeded_qwen_audio.PLACEHOLDERS[name], "multi_modal_data": {"audio": sound}}
+    with load(seeded_qwen_audio.write_model(folder, name, text_config)) as llm:
+        params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
+        return [_digest(_numbers_of(result)) for result in llm.generate(prompt, params, use_tqdm=False)]
 
 
 def quantized(folder, scheme, module, *, config=None, cache_scale=None, **options):
@@ -282,6 +290,8 @@ CASES = {
     "gpt_oss-mxfp4": case(mxfp4, GPT_OSS),
     "whisper": case(whisper),
     "whisper-int8": case(whisper, quantization="int8"),
+    "qwen2_audio-sound": case(hearing, "qwen2_audio", family("qwen2")),
+    "qwen3_asr-sound": case(hearing, "qwen3_asr", QWEN3 | {"tie_word_embeddings": True}),
     # Positions.
     "rope-linear": case(floats, QWEN2 | rope("linear", factor=3.0)),
     "rope-dynamic": case(floats, QWEN3 | rope("dynamic", factor=4.0) | {"max_position_embeddings": 64}),

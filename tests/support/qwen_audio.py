@@ -8,16 +8,10 @@ import torch
 import transformers
 
 from support.checkpoints import COMMON, edit_tensors, randomize, write_byte_tokenizer
+from support.seeded_qwen_audio import ENCODER, PLACEHOLDERS, TOKENS
 
 SLOT_ID = 263
-# The slot, and what opens and closes a clip.
-TOKENS = {
-    "qwen2_audio": ("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"),
-    "qwen3_asr": ("<|audio_pad|>", "<|audio_start|>", "<|audio_end|>"),
-}
-PLACEHOLDERS = {name: opening + slot + closing for name, (slot, opening, closing) in TOKENS.items()}
 _TEXT = COMMON | {"num_key_value_heads": 2, "head_dim": 12}
-_ENCODER = {"d_model": 40, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 56}
 # It has what is odd in the publisher's: a system turn in any case, and nothing of a user's turn but its sounds.
 _ASR_TEMPLATE = (
     "<|im_start|>system\n{% for m in messages if m.role == 'system' %}"
@@ -32,7 +26,7 @@ _ASR_TEMPLATE = (
 def write_model(folder, name):
     """Returns transformers' model and processor."""
     is_asr = name == "qwen3_asr"
-    encoder = _ENCODER | ({"downsample_hidden_size": 6, "output_dim": 72} if is_asr else {})
+    encoder = ENCODER | ({"downsample_hidden_size": 6, "output_dim": 72} if is_asr else {})
     config = transformers.AutoConfig.for_model(name, text_config=dict(_TEXT), audio_config=encoder)
     config.audio_token_id, config.pad_token_id = SLOT_ID, 0
     model = getattr(transformers, type(config).__name__.replace("Config", "ForConditionalGeneration"))(config).eval()

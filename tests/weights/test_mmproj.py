@@ -7,8 +7,8 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
-from support import qwen_vl
+from safetensors.numpy import load_file, save_file
+from support import qwen_audio, qwen_vl
 from support.gguf_files import write_gguf
 from support.hub import Hub, point_at
 from support.qwen_vl import IMAGE, PARAMS, VIDEO, logprobs_of, picture
@@ -35,6 +35,22 @@ RENAMINGS = {
     r"deepstack_merger_list\.(\d)\.(linear_)?": lambda match: f"deepstack.{int(match[1]) + 1}.",
     r"patch_embed\.proj": "patch_embd",
     "pos_embed": "position_embd",
+}
+
+AUDIO_RENAMINGS = {
+    r".*audio_tower\.": "a.",
+    r".*multi_modal_projector\.linear_": "mm.a.mlp.",
+    r".*multi_modal_projector\.linear": "mm.a.fc",
+    "layers": "blk",
+    r"self_attn\.(\w+)_proj": r"attn_\1",
+    "self_attn_layer_norm": "ln1",
+    "final_layer_norm": "ln2",
+    "layer_norm|ln_post": "post_ln",
+    "fc1": "ffn_up",
+    "fc2": "ffn_down",
+    r"conv(\d)\.": r"conv1d.\1.",
+    r"conv2d(\d)": r"conv2d.\1",
+    "embed_positions": "position_embd",
 }
 
 
@@ -89,9 +105,9 @@ def write_pair(folder, name, **options):
     return source, path
 
 
-def answer(model, source, **options):
+def answer(model, source, prompt=PROMPT, **options):
     with LLM(model, tokenizer=str(source), **options) as llm:
-        return logprobs_of(llm.generate(PROMPT, PARAMS)[0])
+        return logprobs_of(llm.generate(prompt, PARAMS)[0])
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +121,38 @@ def pair(tmp_path_factory):
 def test_the_bits_are_those_of_the_checkpoint(tmp_path, name, swapped):
     source, path = write_pair(tmp_path, name, swapped=swapped)
     assert answer(path, source) == answer(source, source)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "kind"),
+    [
+        ("qwen2_audio", "qwen2", {"projector_type": "qwen2a"}),
+        ("qwen3_asr", "qwen3vl", {"audio.projector_type": "qwen3a"}),
+    ],
+)
+def test_sound_has_the_bits_of_the_checkpoint(tmp_path, name, architecture, kind):
+    source, text = tmp_path / "source", tmp_path / "text"
+    model, _ = qwen_audio.write_model(source, name)
+    state, tensors = {}, {"a.position_embd.weight": np.ones((1500, 40), np.float32)}  # which Qwen3-ASR's has too
+    for key, tensor in model.state_dict().items():
+        values = tensor.numpy()
+        if not re.search("audio_tower|projector", key):
+            state[key.replace("language_model.", "")] = values
+            continue
+        for pattern, replacement in AUDIO_RENAMINGS.items():
+            key = re.sub(pattern, replacement, key)
+        convolution = re.search(r"conv(\d)d.*bias", key)
+        tensors[key] = values.reshape(-1, *[1] * int(convolution[1])) if convolution else values
+    save_file(state, shutil.copytree(source, text) / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())["text_config"] | {"model_type": architecture}
+    (text / "config.json").write_text(json.dumps(config))
+    sections = {"qwen3vl.rope.dimension_sections": [2, 2, 2, 0]}
+    path, _ = write_gguf(text, tmp_path / "gguf", metadata=sections, stem="Tiny-F32")
+    sizes = {"embedding_length": 40, "feed_forward_length": 56, "block_count": 2, "attention.head_count": 2}
+    metadata = kind | {f"audio.{key}": value for key, value in sizes.items()}
+    write_file(path.with_name("mmproj-F32.gguf"), {f"clip.{key}": value for key, value in metadata.items()}, tensors)
+    prompt = {"prompt": qwen_audio.PLACEHOLDERS[name], "multi_modal_data": {"audio": qwen_audio.sound(20_001)}}
+    assert answer(path, source, prompt) == answer(source, source, prompt)
 
 
 def test_the_hub_s_file_is_downloaded_at_the_first_medium(pair, tmp_path, monkeypatch):
