@@ -132,4 +132,8 @@ def test_real_weights_give_the_tokens_of_transformers(real):
             (theirs,) = model.generate(heard_features, return_timestamps=timestamps, task="transcribe").tolist()
             assert [token for segment in ours.segments for token in segment.tokens] == theirs
             assert (ours.language, "station" in ours.text) == ("en", True)
+        text, sound = "<|startoftranscript|><|en|>", {"multi_modal_data": {"audio": (samples, RATE)}}
+        prompts = [{"prompt": text, **sound}, {"encoder_prompt": {"prompt": "", **sound}, "decoder_prompt": text}]
+        results = llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+        assert [result.prompt_token_ids for result in results] == [[50258, 50259]] * 2
         assert llm.stats()["num_encoded_items"] == 1

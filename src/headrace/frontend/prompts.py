@@ -183,6 +183,8 @@ class PromptReader:
             )
 
     def _read_mapping(self, given: Mapping[str, Any], params: TokenizeParams) -> Prompt:
+        if self._tokenization.num_encoded_rows and "encoder_prompt" in given:
+            given = _joined_prompts(given)
         known = (*_PROMPT_KEYS, *_MEDIA_KEYS)
         if unknown := [key for key in given if key not in known and given[key] is not None]:
             raise RequestError(f"A prompt cannot have {show(unknown[0])}. Its keys may be {', '.join(known)}.")
@@ -254,7 +256,8 @@ class PromptReader:
             items = [item for medium in media for item in medium.items]
             if [item.num_rows for item in items] != [num_rows]:
                 raise RequestError("This model hears one short sound in a prompt. Use transcribe for longer ones.")
-            token_ids = self._encode(_check.text("prompt", text), params) if token_ids is None else token_ids
+            if token_ids is None:  # the tokenizer's own markers are for training, and close the text with an end token
+                token_ids = self._encode(_check.text("prompt", text), replace(params, add_special_tokens=False))
             return Prompt(token_ids, text, encoded=items[0])
         tokenizer = self._tokenization.require_tokenizer()
         if token_ids is None:
@@ -351,3 +354,14 @@ class PromptReader:
             coordinates=prompt.coordinates[: 3 * start] + prompt.coordinates[3 * end :],
             media=after_cut(prompt.media, start, end),
         )
+
+
+def _joined_prompts(given: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's other form, which parts an encoder's prompt from its decoder's."""
+    others = dict(given)
+    heard, written = others.pop("encoder_prompt"), others.pop("decoder_prompt", None)
+    if not isinstance(heard, Mapping) or heard.get("prompt") or heard.get("prompt_token_ids"):
+        _check.refuse("encoder_prompt", heard, "a mapping with multi_modal_data, and no text")
+    if not isinstance(written, Mapping):
+        written = {"prompt" if isinstance(written, str) else "prompt_token_ids": written}
+    return {**others, **heard, "prompt": None, "prompt_token_ids": None, **written}
