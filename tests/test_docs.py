@@ -20,6 +20,7 @@ from support.checkpoints import write_tiny
 from support.commands import command_line
 from support.gguf_files import write_gguf
 from support.scoring import PROSE
+from support.seeded_whisper import babble, wav, write_whisper
 from support.servers import wait_for
 from support.vision import write_vision_model
 
@@ -56,6 +57,9 @@ def folder(tmp_path_factory):
     write_vision_model(vision := tmp_path_factory.mktemp("vision"), "idefics3")
     Image.new("RGB", (40, 30), "teal").save(folder / "photo.jpg")
     links["HuggingFaceTB/SmolVLM-256M-Instruct"] = vision
+    links["openai/whisper-small"] = write_whisper(folder / "whisper")
+    for name in ("talk.wav", "call.wav"):
+        (folder / name).write_bytes(wav(babble(name, 3)))
     for name, target in links.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(target)
