@@ -130,7 +130,7 @@ class GenerationBody(ScheduledBody):
     max_tokens: fields.MaxTokens | None = None
     truncate_prompt_tokens: fields.Truncation = None
     truncation_side: Literal["left", "right"] | None = None
-    mm_processor_kwargs: Json | None = None
+    mm_processor_kwargs: fields.MediaSettings | None = None
 
     def sets(self, parameter: str) -> bool:
         """Whether the request gives this one of `SamplingParams`, under any of its names."""

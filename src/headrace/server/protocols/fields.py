@@ -66,6 +66,9 @@ class TemplateVariables(Verbatim):
     enable_thinking: Unchecked[bool | None] = None
 
 
+# The model's tower checks their names and values.
+MediaSettings = dict[str, Unchecked[bool | float | str | dict[str, int] | None]]
+
 _JsonType = Literal["object", "array", "string", "integer", "number", "boolean", "null"]
 
 

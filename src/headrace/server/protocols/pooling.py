@@ -23,7 +23,7 @@ from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.job import Job
 from headrace.server.protocols.common import BodyType, Json, Reply, ScheduledBody, as_given
-from headrace.server.protocols.fields import Messages, Prompts, TemplateVariables, Truncation, prompts_of
+from headrace.server.protocols.fields import MediaSettings, Messages, Prompts, TemplateVariables, Truncation, prompts_of
 from headrace.server.served_model import ServedModel, num_bytes_of
 
 _TOKENIZATION_FIELDS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
@@ -73,7 +73,7 @@ class InputBody(PoolingBody):
     chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool = False
     continue_final_message: bool = False
-    mm_processor_kwargs: Json | None = None
+    mm_processor_kwargs: MediaSettings | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"

@@ -7,7 +7,7 @@ from headrace.core.schema import Items, Unchecked
 from headrace.frontend.conversation import Conversation
 from headrace.server import limits
 from headrace.server.protocols.common import Body, Json, as_given, thinking_variables
-from headrace.server.protocols.fields import Messages, TemplateVariables, TokenId, Tool
+from headrace.server.protocols.fields import MediaSettings, Messages, TemplateVariables, TokenId, Tool
 from headrace.server.served_model import ServedModel
 
 
@@ -23,7 +23,7 @@ class TokenizeBody(Body):
     chat_template_kwargs: TemplateVariables | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    mm_processor_kwargs: Json | None = None
+    mm_processor_kwargs: MediaSettings | None = None
     return_token_strs: bool = False
 
 
