@@ -126,6 +126,21 @@ def test_files_joined_end_to_end(format, between):
     np.testing.assert_allclose(heard(tag + first + between + tag + second), np.tile(CLEAN, 2), atol=0.03)
 
 
+@pytest.mark.parametrize("between", [b"\n", bytes(300), b"APETAGEX" + b"\xff\xfb\x90\0 art" * 9 + b"TAG" + bytes(125)])
+@pytest.mark.parametrize("tag", [b"", b"ID3\4\0\0\0\0\1\2" + bytes(130)])
+def test_no_sound_is_lost_after_what_lies_between_mp3_files(between, tag):
+    file = tag + written(tones(44100), 44100, "MP3") + between
+    np.testing.assert_allclose(heard(2 * file), np.tile(CLEAN, 2), atol=0.03)
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+def test_an_ogg_file_with_a_damaged_page_is_refused(offset):
+    data = bytearray(written(np.random.default_rng(0).uniform(-0.5, 0.5, 80000), 16000, "OGG"))
+    data[data.index(b"OggS", len(data) // 2) + offset] ^= 1
+    with pytest.raises(RequestError, match="wrong checksum"):
+        heard(data)
+
+
 def test_python_forms():
     stereo, pcm = on_last_channel(CLEAN, 2), np.round(CLEAN * 32768).astype(np.int16)
     tensor = torch.tensor(stereo.T, requires_grad=True)

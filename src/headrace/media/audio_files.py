@@ -7,6 +7,7 @@ streams, or joined end to end, are therefore mended or cut into parts first.
 import io
 import itertools
 import re
+import zlib
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -24,6 +25,9 @@ _BLOCK_VALUES = 1 << 18
 _UNKNOWN_LENGTH = 2**63 - 1
 _MAX_MP3_PARTS = 1000  # Each costs a copy of the rest of the file.
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]..", re.DOTALL)
+# An ID3 tag, or the frame with a file's length. Chance does not put these in another kind of tag, as it does a frame.
+_MP3_OPENING = re.compile(rb"ID3[\2-\4]\0.[\0-\x7f]{4}|" + _MP3_FRAME.pattern + rb"\0{9,32}(?:Xing|Info)", re.DOTALL)
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
@@ -101,7 +105,9 @@ def _mp3_blocks(data: bytes, limits: MediaLimits) -> Iterator[Block]:
             frame, num_added = _smallest_mp3_frame(data[:4])
             data = frame + data
         num_read = yield from _blocks(data, limits, num_added)
-        data = _without_tags(data[num_read:])
+        data = _without_tags(data[num_read:].lstrip(b"\0"))
+        if not _MP3_FRAME.match(data) and (opening := _MP3_OPENING.search(data)):
+            data = _without_tags(data[opening.start() :])
         if not _MP3_FRAME.match(data):
             return
     raise RequestError(f"It is more than {_MAX_MP3_PARTS} MP3 files joined together. Encode it again as one.")
@@ -120,11 +126,21 @@ def _smallest_mp3_frame(header: bytes) -> tuple[bytes, int]:
 
 def _ogg_parts(data: bytes) -> Iterator[bytes]:
     """Each link of a chain opens with a run of pages that are marked as the first of their streams."""
-    start, was_first = 0, True
+    start, previous, was_first = 0, 0, True
     for page in re.finditer(rb"OggS\0([\0-\7])", data):
         is_first = page[1] == b"\2"
+        # The decoder passes over a damaged page, and the seconds in it. Only a link's last may be cut short.
+        if page.start() and not is_first and not _is_whole_page(data[previous : page.start()]):
+            raise RequestError(f"It is damaged (its page at byte {previous} has a wrong checksum). {_REMEDY}")
         if is_first and not was_first:
             yield data[start : page.start()]
             start = page.start()
-        was_first = is_first
+        previous, was_first = page.start(), is_first
     yield data[start:]
+
+
+def _is_whole_page(page: bytes) -> bool:
+    """Ogg's checksum is zlib's with the bits of each byte in the other order, and without its inversions."""
+    mirrored = page.translate(_MIRRORED)
+    checksum = zlib.crc32(mirrored[:22] + bytes(4) + mirrored[26:], 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4, "big") == mirrored[22:26]
