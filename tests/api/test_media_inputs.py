@@ -15,6 +15,9 @@ from headrace.core.media import MediaItem
 from headrace.core.options import EngineOptions
 from headrace.frontend.media import listed_media
 from headrace.frontend.media_slots import Medium, after_cut, coordinates_of
+from headrace.media.images import read_image
+from headrace.media.limits import MediaLimits
+from headrace.media.video import read_video
 from headrace.models.towers.tower import Expansion
 from headrace.server.batch.media_keys import media_key
 
@@ -73,6 +76,16 @@ def test_every_form_of_an_image_gives_the_same_bits(llm, tmp_path):
     assert tokenizer.apply_chat_template(marked, tokenize=False, add_generation_prompt=True) == PROMPT
 
 
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_a_little_above_white_are_white(white):
+    levels = pixels(1)
+    levels[0, 0] = 255
+    floats = levels / 255 * white
+    floats[0, 0] *= 1.05
+    assert (read_image(floats, MediaLimits()) == levels).all()
+    assert (read_video(floats[None], MediaLimits()).frames([0], lambda frame: frame)[0] == levels).all()
+
+
 def test_a_template_gets_the_form_that_it_shows(llm):
     image = {"image": pixels(1)}
     assert llm.chat([{"role": "user", "content": "Why?"}], PARAMS)[0].prompt == PROMPT.replace("<image>", "")
@@ -98,6 +111,8 @@ def test_text_never_becomes_a_slot(llm):
         (with_image(pixels(1), "<image> " * NUM_ROWS), "in a row"),
         (with_image([pixels(1)] * 4, "<image>" * 4), "limit_mm_per_prompt"),
         (with_image([png(1), png(2)[:60]], "<image>" * 2), r'multi_modal_data\["image"\]\[1\]: '),
+        (with_image([[png(1), png(2)]]), "a list of files or texts"),
+        (with_image("data:video/jpeg;base64" + "," * 2000), "2000 frames, but the limit"),
         (with_image("missing.png"), "'missing.png' cannot be read"),
         (with_image(pixels(1), mm_processor_kwargs={"fps": 1}), "no 'fps' among"),
         (with_image(pixels(1), suffix="a"), "Media cannot go with"),

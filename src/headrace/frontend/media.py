@@ -24,7 +24,7 @@ from headrace.core.media_options import media_counts
 from headrace.frontend.media_cache import ExpansionCache, num_bytes_of
 from headrace.frontend.media_slots import Medium
 from headrace.loading.model_facts import ModelFacts
-from headrace.media.fetch import MediaSources, check_bytes, read_file
+from headrace.media.fetch import MediaSources, check_bytes, has_frames, read_file
 from headrace.media.limits import MediaLimits
 
 if TYPE_CHECKING:
@@ -150,6 +150,8 @@ class MediaReader:
         if isinstance(source, os.PathLike):
             return read_file(Path(source).expanduser())
         if isinstance(source, str):
+            if has_frames(source):
+                self.limits.check_frames(source.count(","))
             return self.sources.read(source)
         if not isinstance(source, list | tuple) or not source or isinstance(source[0], numbers.Real):
             return source

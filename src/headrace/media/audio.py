@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from headrace.core.checks import show
 from headrace.core.errors import RequestError
+from headrace.media.arrays import as_array
 from headrace.media.decoded import Audio
 from headrace.media.limits import MediaLimits
 
@@ -65,10 +66,10 @@ def _from_samples(given: Any, limits: MediaLimits) -> Audio:
     has_rate = is_pair and not isinstance(given[1], list | tuple) and not getattr(given[1], "ndim", 0)
     values, rate = given if has_rate else (given, None)
     rate = SPEECH_RATE if rate is None else _checked_rate(rate)
-    if hasattr(values, "detach"):  # a tensor of PyTorch, whose bfloat16 NumPy lacks
-        values = (values.float() if values.is_floating_point() else values).detach().cpu()
     try:
-        samples = np.asarray(values)
+        samples = as_array(values)
+    except RequestError:
+        raise
     except ValueError:
         raise RequestError("Its channels differ in length. Give each the same number of samples.") from None
     if samples.dtype.kind not in "fiu" or samples.ndim not in (1, 2):

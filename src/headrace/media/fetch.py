@@ -83,15 +83,20 @@ def check_bytes(num_bytes: int, max_bytes: int) -> None:
         raise RequestError(f"It has more than {max_bytes} bytes. Send a smaller file, or raise max_media_bytes.")
 
 
+def has_frames(url: str) -> bool:
+    """Whether it is vLLM's data URL of a video, in which each frame follows a comma."""
+    return url[:15].lower() == "data:video/jpeg"
+
+
 def _decode_data_url(url: str) -> bytes | list[bytes]:
-    """The content decides what it is, since clients label it by guesswork. vLLM's video/jpeg has a list of frames."""
+    """The content decides what it is, since clients label it by guesswork."""
     header, comma, payload = url.partition(",")
     if not comma or not payload:
         raise RequestError("Its data is empty. Write a data URL as data:image/png;base64, and then the file.")
     try:
         if not header.lower().endswith(";base64"):
             return unquote_to_bytes(payload)
-        if header.lower().startswith("data:video/jpeg"):
+        if has_frames(url):
             return list(map(_decode_base64, payload.split(",")))
         return _decode_base64(payload)
     except ValueError:

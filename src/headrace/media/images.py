@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from headrace.core.errors import RequestError
+from headrace.media.arrays import as_array
 from headrace.media.decoded import Pixels
 from headrace.media.limits import MediaLimits
 
@@ -66,7 +67,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _from_array(given: Any, limits: MediaLimits) -> Image.Image:
-    values = np.asarray(given.numpy(force=True) if hasattr(given, "detach") else given)
+    values = as_array(given)
     if values.ndim == 3 and values.shape[2] > 4 >= values.shape[0]:
         values = np.moveaxis(values, 0, 2)
     if values.dtype.kind not in "buif" or values.ndim not in (2, 3) or values.shape[2:] not in ((), (1,), (3,), (4,)):
@@ -87,10 +88,11 @@ def _as_bytes(values: NDArray[Any]) -> Pixels:
     lowest, highest = values.min(), values.max()
     if not 0 <= lowest <= highest <= 65535:
         raise RequestError(f"Its values run from {lowest} to {highest}. Give levels from 0 to 255, not normalised.")
-    if highest > 255:
+    # Filters leave floats a little above white. On the next scale up, such an image would be black.
+    if highest >= (512 if values.dtype.kind == "f" else 256):
         return _as_bytes(values.astype(np.uint16))
-    is_fraction = values.dtype.kind in "bf" and highest <= 1
-    levels: Pixels = np.rint(values * np.float32(255 if is_fraction else 1)).astype(np.uint8)
+    is_fraction = values.dtype.kind in "bf" and highest < 2
+    levels: Pixels = np.rint(values * np.float32(255 if is_fraction else 1)).clip(max=255).astype(np.uint8)
     return levels
 
 

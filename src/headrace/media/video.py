@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
+from headrace.media.arrays import as_array
 from headrace.media.decoded import Pixels, Video
 from headrace.media.images import read_image
 from headrace.media.limits import MediaLimits
@@ -49,9 +50,9 @@ def _as_levels(frames: Any) -> Any:
     """Qwen's own utilities give levels as floats. By itself, a dark frame of them would pass for fractions of 1."""
     if not hasattr(frames, "ndim"):
         return frames
-    values = np.asarray(frames.numpy(force=True) if hasattr(frames, "detach") else frames)
-    are_levels = values.dtype.kind == "f" and values.size and values.min() >= 0 and 1 < values.max() <= 255
-    return np.rint(values).astype(np.uint8) if are_levels else values
+    values = as_array(frames)
+    are_levels = values.dtype.kind == "f" and values.size and values.min() >= 0 and 2 <= values.max() < 512
+    return np.rint(values).clip(max=255).astype(np.uint8) if are_levels else values
 
 
 def _of_frames(frames: Sequence[Any], limits: MediaLimits) -> Video:
