@@ -34,6 +34,18 @@ class Medium:
     def num_rows(self) -> int:
         return sum(item.num_rows for item in self.items)
 
+    @property
+    def spellings(self) -> set[str]:
+        """What may stand for it in a prompt: the placeholder, or the slot in that without the markers round it."""
+        slot = self.expansion.slot
+        return {self.placeholder, slot} if slot in self.placeholder else {self.placeholder}
+
+    def text_for(self, spelling: str) -> str:
+        """A bare slot is only repeated, as in vLLM and transformers, unless markers must part the medium's items."""
+        slot, text = self.expansion.slot, self.expansion.text
+        run = slot * self.num_rows
+        return run if spelling != self.placeholder and text == self.placeholder.replace(slot, run) else text
+
     def at(self, starts: Sequence[int]) -> "Medium":
         items = [replace(item, start=start) for item, start in zip(self.items, starts, strict=True)]
         return replace(self, expansion=self.expansion._replace(items=items))
@@ -47,29 +59,31 @@ def expand_text(prompt: TaggedText, media: Sequence[Medium]) -> TaggedText:
     if not media:
         return prompt
     tagged = prompt.tagged
-    matches = any_of({medium.placeholder for medium in media}).finditer(tagged)
+    matches = any_of({one for medium in media for one in medium.spellings}).finditer(tagged)
     found = [
         (match.start(), match.end(), match[0]) for match in matches if not tagged.startswith(prompt.tag, match.end())
     ]
     slots = Counter({slot: tagged.count(slot) for slot in {medium.expansion.slot for medium in media}})
     pieces, done = [], 0
-    for start, end, medium in _replacements(found, slots, media):
-        pieces += [tagged[done:start], medium.expansion.text]
+    for start, end, text in _replacements(found, slots, media):
+        pieces += [tagged[done:start], text]
         done = end
     return replace(prompt, tagged="".join([*pieces, tagged[done:]]))
 
 
 def expand_ids(token_ids: list[int], media: Sequence[Medium], tokenizer: Tokenizer) -> list[int]:
-    found = []
-    for placeholder in {medium.placeholder for medium in media}:
-        run = tokenizer.encode(placeholder, False)
-        starts = (at for at, token in enumerate(token_ids) if token == run[0] and token_ids[at : at + len(run)] == run)
-        found += [(start, start + len(run), placeholder) for start in starts]
+    found, taken = [], set[int]()
+    for spelling in sorted({one for medium in media for one in medium.spellings}, key=len, reverse=True):
+        run = tokenizer.encode(spelling, False)
+        for start, token in enumerate(token_ids):
+            if token == run[0] and start not in taken and token_ids[start : start + len(run)] == run:
+                found.append((start, start + len(run), spelling))
+                taken.update(range(start, start + len(run)))
     names = {medium.expansion.slot for medium in media}
     slots = Counter({slot: token_ids.count(_slot_id(slot, tokenizer)) for slot in names})
     expanded, done = [], 0
-    for start, end, medium in _replacements(sorted(found), slots, media):
-        expanded += [*token_ids[done:start], *tokenizer.encode(medium.expansion.text, False)]
+    for start, end, text in _replacements(sorted(found), slots, media):
+        expanded += [*token_ids[done:start], *tokenizer.encode(text, False)]
         done = end
     return expanded + token_ids[done:]
 
@@ -141,8 +155,8 @@ def _slot_id(slot: str, tokenizer: Tokenizer) -> int:
 
 def _replacements(
     found: Sequence[tuple[int, int, str]], slots: Counter[str], media: Sequence[Medium]
-) -> Iterator[tuple[int, int, Medium]]:
-    """The medium for each placeholder that was found. Slots that already have the right count are left alone."""
+) -> Iterator[tuple[int, int, str]]:
+    """The text for each spelling that was found. Slots that already have the right count are left alone."""
     num_rows: Counter[str] = Counter()
     num_written: Counter[str] = Counter()  # by the placeholders themselves
     for medium in media:
@@ -154,7 +168,8 @@ def _replacements(
         slot = medium.expansion.slot
         if not slots[slot] == num_rows[slot] != num_written[slot]:
             waiting.setdefault(medium.placeholder, []).append(medium)
-    counts = Counter(placeholder for _, _, placeholder in found)
+    placeholders = {spelling: medium.placeholder for medium in media for spelling in medium.spellings}
+    counts = Counter(placeholders[spelling] for _, _, spelling in found)
     for placeholder, own in waiting.items():
         if counts[placeholder] != len(own):
             raise RequestError(
@@ -162,4 +177,6 @@ def _replacements(
                 f"{len(own)} of the modality {own[0].modality}. Write it once for each."
             )
     queues = {placeholder: iter(own) for placeholder, own in waiting.items()}
-    return ((start, end, next(queues[placeholder])) for start, end, placeholder in found if placeholder in queues)
+    for start, end, spelling in found:
+        if queue := queues.get(placeholders[spelling]):
+            yield start, end, next(queue).text_for(spelling)
