@@ -20,6 +20,8 @@ from headrace import (
     Transcript,
     TranscriptionParams,
 )
+from headrace.api import transcribing
+from headrace.frontend.transcription import Transcriber
 from headrace.media import loudness
 from headrace.models.towers.whisper_decoding import WhisperRecognizer
 from headrace.text.languages import NAMES, language_code
@@ -192,3 +194,17 @@ def test_real_weights_lose_no_word_of_a_long_sound(real):
     assert len(re.findall("remember", long.text)) == len(things)
     assert (long.language, long.segments[0].start >= 20, empty.text) == ("en", True, "")
     assert (foreign.language, "Morgen" in foreign.text, "Germany" in translated.text) == ("de", True, True)
+
+
+def test_a_sound_is_opened_only_when_those_before_it_leave_room(llm, monkeypatch):
+    monkeypatch.setattr(transcribing, "_MAX_WINDOWS", 2)
+    transcriber, opened = Transcriber(llm._inputs, None), []
+
+    def sounds():
+        for name in "ab":
+            assert sum(one.num_windows_left for one in opened) < 2
+            opened.append(transcriber.open(name, babble(name, 5)))
+            assert opened[-1].num_windows_left >= 2
+            yield opened[-1]
+
+    assert list(transcribing.run_local(llm._engine, sounds(), lambda *_: None)) == opened

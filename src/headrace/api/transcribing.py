@@ -60,7 +60,8 @@ def run_local(
                 if transcription.finished:
                     del shares[transcription]
                     yield transcription
-            if len(running) < _MAX_WINDOWS and (following := next(waiting, None)):
+            # Windows that wait for their language count too, or sixteen long sounds would be decoded at once.
+            if sum(one.num_windows_left for one in shares) < _MAX_WINDOWS and (following := next(waiting, None)):
                 shares[following] = 0.0
                 continue
             if not running:

@@ -99,6 +99,10 @@ class Transcription:
     def num_windows_done(self) -> int:
         return len(self._done)
 
+    @property
+    def num_windows_left(self) -> int:
+        return len(self._windows) - len(self._done)
+
     def begin(self, room: int) -> list[Generation]:
         """The first requests of up to so many further windows. They all wait for the language."""
         begun: list[Generation] = []
