@@ -33,6 +33,12 @@ def test_minus_one_leaves_room_for_the_output(tiny):
     assert refusal.value.code == "context_length_exceeded"
 
 
+def test_a_limit_above_an_embedders_context_is_named(qwen_copy):
+    llm = LLM(qwen_copy, runner="pooling", max_model_len=16)
+    with pytest.raises(RequestError, match="truncate_prompt_tokens is 32, which keeps more than fits"):
+        llm.embed("a" * 40, truncate_prompt_tokens=32)
+
+
 def test_pooling_keeps_the_beginning_and_added_tokens_stay(qwen_copy):
     tokenizer = tokenizers.Tokenizer.from_file(str(qwen_copy / "tokenizer.json"))
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(

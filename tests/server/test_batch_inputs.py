@@ -187,9 +187,14 @@ def test_a_schema_is_found_in_what_holds_it(tmp_path, given):
     assert BatchOptions(schema=str(path)).json_schema == BatchOptions(schema=json.dumps(given)).json_schema == SCHEMA
 
 
-@pytest.mark.parametrize("given", [["a b", "c"], ["a b, c"], ['["a b", "c"]'], ["a b,", "c"]])
+@pytest.mark.parametrize("given", [["a b", "c"], ["a b, c"], ['["a b", "c"]'], ["a b,", "c"], ["a b", ",", "c"]])
 def test_labels_as_people_type_them(given):
     assert BatchOptions(labels=given).labels == ["a b", "c"]
+
+
+def test_a_comma_parts_labels_only_in_a_list_of_commas():
+    assert BatchOptions(labels=["a,", "b,c"]).labels == ["a", "b", "c"]
+    assert BatchOptions(labels=["yes, gladly", "no"]).labels == ["yes, gladly", "no"]
 
 
 def test_a_space_goes_between_a_raw_prompt_and_its_labels(opened):

@@ -199,7 +199,10 @@ class Pooler:
         try:
             yield
         except PromptTooLong as error:
-            error.args = (f"{error} To have it cut, set truncate_prompt_tokens=-1 in the request or in pooler_config.",)
+            remedy = "To have it cut, set truncate_prompt_tokens=-1 in the request or in pooler_config."
+            if (limit := self._tokenize_params.truncate_prompt_tokens) and limit > 0:
+                remedy = f"truncate_prompt_tokens is {limit}, which keeps more than fits. Set it to -1, or lower it."
+            error.args = (f"{error} {remedy}",)
             raise
 
     def _check_dimensions(self, width: int) -> None:

@@ -1,6 +1,7 @@
 """The flags of `run-batch` that say how to read its input, and what to ask about each prompt."""
 
 import io
+import itertools
 import json
 import os
 from dataclasses import dataclass
@@ -74,10 +75,9 @@ def _listed_labels(given: list[str]) -> list[str]:
     labels: Any = given
     if len(given) == 1 and given[0].lstrip().startswith("["):
         labels = parse_json(given[0], "--labels", OptionError)
-    elif len(given) == 1:
-        labels = [label.strip() for label in given[0].split(",")]
-    elif all(label.endswith(",") for label in given[:-1]):  # the shell has split `--labels a, b, c`
-        labels = [label.removesuffix(",") for label in given]
+    elif all(left.endswith(",") or right.startswith(",") for left, right in itertools.pairwise(given)):
+        # It is one value, or the shell has split `--labels a, b,c` at the spaces beside its commas.
+        labels = [label.strip() for label in "".join(given).split(",")]
     if len(labels) < 2:
         raise OptionError(f"--labels has only {show(labels)}. Give at least two, as in --labels yes,no.")
     try:
