@@ -132,6 +132,7 @@ def test_data_urls_as_clients_write_them():
         "data:;base64,": "empty",
         "data:;base64,b'AA'": "not valid base64",
         "AAAA": "data URL",
+        "data:," + "%41" * 5_000_000: "percent escapes",
     }.items():
         with pytest.raises(RequestError, match=message):
             sources().read(name)

@@ -12,6 +12,7 @@ from headrace.core.checks import show
 from headrace.core.errors import RequestError
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_MAX_ESCAPES = 1 << 22  # each takes about 50 bytes while it is decoded
 _SEND_DATA = "Send it as a data URL"
 
 
@@ -93,6 +94,8 @@ def _decode_data_url(url: str) -> bytes | list[bytes]:
     header, comma, payload = url.partition(",")
     if not comma or not payload:
         raise RequestError("Its data is empty. Write a data URL as data:image/png;base64, and then the file.")
+    if payload.count("%") > _MAX_ESCAPES:
+        raise RequestError(f"Its data has more than {_MAX_ESCAPES} percent escapes. Send it as plain base64.")
     try:
         if not header.lower().endswith(";base64"):
             return unquote_to_bytes(payload)
