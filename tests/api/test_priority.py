@@ -8,7 +8,7 @@ from headrace import LLM, EngineArgs, LLMEngine, OptionError, RequestError, Samp
 from headrace.api.async_llm import AsyncLLM
 from headrace.engine.core import EngineCore
 from headrace.server.options import ServiceOptions
-from headrace.server.post_handler import _header_fields
+from headrace.server.post_handler import header_fields
 from headrace.server.protocols.common import ScheduledBody
 from headrace.server.protocols.routes import ROUTES
 from headrace.server.served_model import ServedModel
@@ -65,7 +65,7 @@ def test_async_llm_and_every_route_pass_it_on(tiny, monkeypatch):
     ("text", "fields"), [(b"-2", {"priority": -2}), (b"high", {}), (b"9" * 5000, {})], ids=["int", "word", "huge"]
 )
 def test_a_header_can_give_it(text, fields):
-    assert _header_fields({"headers": [(b"x-vllm-priority", text)]}) == fields
+    assert header_fields({"headers": [(b"x-vllm-priority", text)]}) == fields
 
 
 @pytest.mark.parametrize("option", [{"scheduling_policy": "lifo"}, {"max_step_seconds": -1}], ids=str)

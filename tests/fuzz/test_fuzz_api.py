@@ -83,6 +83,9 @@ def cases(draw, operation, required):
         body = {key: value for key, value in case.body.items() if key in required or rng.random() < share}
         for name in [name for name in CONSTRAINTS if name in body][1:] if share < 1 else ():
             del body[name]
+        if share < 1 and operation.path in ("/v1/embeddings", "/pooling", "/classify"):  # which take one of the two
+            body = {key: value for key, value in body.items() if key != "messages"}
+            body["input"] = case.body.get("input") or "a"
         case.body = made_acceptable(body) if rng.random() < 0.8 else body
         for name in (
             "max_tokens",
@@ -121,7 +124,8 @@ def test_generated_requests(servers, kind, path):
         assert response.status_code in (200, 400, 404), response.text
         case.validate_response(response, checks=[content_type_conformance, response_schema_conformance])
         if not response.headers["content-type"].startswith("text/event-stream"):
-            assert bool(strict_json(response.text).get("error")) == response.is_error
+            answer = strict_json(response.text)  # /infill gives a list for n above 1, as llama.cpp does
+            assert (isinstance(answer, dict) and bool(answer.get("error"))) == response.is_error
             return
         *events, rest = (event.partition("data: ")[2] for event in response.text.split("\n\n"))
         errors = [strict_json(event).get("error") for event in events if event not in ("", "[DONE]")]

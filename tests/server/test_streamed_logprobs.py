@@ -10,7 +10,7 @@ from headrace.server.protocols.common import StreamableReply
 
 @pytest.mark.parametrize(("stream", "num_kept"), [(True, 0), (False, 3)])
 def test_a_stream_does_not_keep_the_logprobs_that_it_has_sent(monkeypatch, stream, num_kept):
-    request = Request(id=0, prompt_token_ids=[1], max_tokens=9)
+    request = Request(id=0, prompt_token_ids=[1], max_tokens=9, num_logprobs=1)
     job = Job([Generation([request], None, SamplingParams(logprobs=1), None)])
     monkeypatch.setattr(StreamableReply, "__abstractmethods__", frozenset())
     StreamableReply(job, "m", stream=stream)

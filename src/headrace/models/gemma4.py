@@ -113,6 +113,10 @@ class Gemma4Unified(Gemma4):
         "hidden_size_per_layer_input": 0,
     }
 
+    def longest_span(self, index: int) -> int:
+        """It takes only text."""
+        return 0
+
 
 def _layer_shape(fields: Fields, shape: Shape, index: int, kind: str) -> Shape:
     """A config gives the heads of any layer in per_layer_config, or else those of the global layers in two fields."""

@@ -28,6 +28,9 @@ def stack_experts(tensors: Tensors) -> Tensors:
             result[name] = tensor
     for name, parts in experts.items():
         if missing := set(range(len(parts))) - parts.keys():
+            if name.endswith(".bias"):  # some quantisers give zeros to just the experts that they quantised
+                result |= {name.replace(".experts.", f".experts.{index}."): part for index, part in parts.items()}
+                continue
             raise ModelError(f"Expert {min(missing)} of {name} is missing. Check that the download is complete.")
         put(result, name, stack(name, [parts[index] for index in range(len(parts))]))
     return result

@@ -33,7 +33,7 @@ class ScoreCache:
         used = []
         while (key := _next_key(sequence)) and (entry := self._entries.get(key)) and entry[0] >= count:
             scores = pickle.loads(entry[1])[sequence.next_scoring - _next_end(sequence) :]
-            sequence.add_scores([Sample(token, logprob, rank, top[:count]) for token, logprob, rank, top in scores])
+            sequence.add_scores([Sample(token, logprob, rank, top[:count], []) for token, logprob, rank, top in scores])
             used.append(key)
         for key in reversed(used):  # so that a prefix is evicted from its end
             self._entries.move_to_end(key)

@@ -59,7 +59,7 @@ def digest_of(case: Case, isa: str, num_threads: int) -> str:
         last = num_rows - 1
         readouts = [Readout(last, None, returns_row=True), Readout(last, 3, sampling=_SAMPLING, position=start)]
         for result in backend.step(Batch([Chunk(tokens, start, [blocks])], readouts)):
-            digest.update(repr(tuple(result) if isinstance(result, Sample) else result.tolist()).encode())
+            digest.update(repr(result[:4] if isinstance(result, Sample) else result.tolist()).encode())
         start += num_rows
     return digest.hexdigest()[:12]
 
