@@ -43,8 +43,15 @@ class AnthropicRefusal:
     error: AnthropicError
 
 
-def refusal_type(path: str) -> type[OpenAiRefusal | AnthropicRefusal]:
-    """It goes by the path, since a request may be refused before it has a route."""
+@dataclass
+class OllamaRefusal:
+    error: str
+
+
+def refusal_type(path: str) -> type[OpenAiRefusal | AnthropicRefusal | OllamaRefusal]:
+    """It goes by the path without any root path, since a request may be refused before it has a route."""
+    if f"{path}/".startswith("/api/"):
+        return OllamaRefusal
     return AnthropicRefusal if "/v1/messages" in path else OpenAiRefusal
 
 
@@ -79,7 +86,12 @@ class ApiError(HeadraceError):
     def anthropic(self) -> dict[str, Any]:
         return asdict(AnthropicRefusal("error", AnthropicError(self.kind, str(self))))
 
+    def ollama(self) -> dict[str, Any]:
+        return asdict(OllamaRefusal(str(self)))
+
     def body_for(self, path: str) -> dict[str, Any]:
+        if refusal_type(path) is OllamaRefusal:
+            return self.ollama()
         return self.anthropic() if refusal_type(path) is AnthropicRefusal else self.openai()
 
 

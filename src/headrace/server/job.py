@@ -13,6 +13,8 @@ class Job(OutputProcessor):
         super().__init__(generations)
         self.created = int(time.time())
         self.request_id = new_id("")  # the HTTP request's takes its place
+        self.received_at = self.arrived  # when the HTTP request came, by time.monotonic
+        self.load_seconds = 0.0  # that it then waited for its model
 
 
 def check_progress(progress: Progress) -> Progress:

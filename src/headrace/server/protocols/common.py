@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 import pydantic
@@ -38,6 +38,14 @@ _LABELS = frozenset(
 )
 
 
+class Lending(NamedTuple):
+    """What the server must know of a request before it loads a model for it."""
+
+    name: str | None
+    keep_alive_seconds: float | None = None  # None is the server's default, and infinity is for ever
+    only_unloads: bool = False  # then no model is loaded, and `Body.unloaded` gives the answer
+
+
 class Body(Schema):
     """Null means omitted. Unknown fields are ignored, but known ones that cannot be honoured are refused."""
 
@@ -63,6 +71,16 @@ class Body(Schema):
             return super().read({name: value for name, value in given.items() if name not in unused})
         except FieldError as error:
             raise ApiError(400, str(error), param=error.field if error.is_wrong_type else None) from None
+
+    @classmethod
+    def lending(cls, data: Json) -> Lending:
+        """It reads only a few fields, so it is quick whatever the body's size."""
+        return Lending(Body.read({"model": data.get("model")}).model)
+
+    @classmethod
+    def unloaded(cls, data: Json) -> Json:
+        """The answer to a request that only unloads its model."""
+        return {}
 
     @classmethod
     def unused(cls, data: Json) -> Collection[str]:
@@ -206,6 +224,8 @@ class Reply(ABC):
 class StreamableReply(Reply):
     """With `stream`, the events of these methods take the place of `whole`."""
 
+    media_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+
     def __init__(self, job: Job, model: str, *, stream: bool) -> None:
         super().__init__(job, model)
         self.stream = stream
@@ -218,6 +238,7 @@ class StreamableReply(Reply):
         return ()
 
     def keep_alive(self) -> bytes:
+        """What breaks a silence. It is empty if the API has nothing that its clients would pass over."""
         return b": ping\n\n"
 
     @abstractmethod

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.server.protocols import adapters, chat, completions, infill, labels, messages, pooling, responses, tokens
-from headrace.server.protocols.common import Body, Json, Reply, ScheduledBody
+from headrace.server.protocols.common import Body, Json, Lending, Reply, ScheduledBody
 from headrace.server.served_model import ServedModel
 
 
@@ -17,6 +17,12 @@ class Route:
     handler: Callable[[ServedModel, Any], Reply | Json]
     uses_engine: bool = True
     may_answer_with_list: bool = False
+
+    def lending(self, data: Json) -> Lending:
+        return self.body_type.lending(data)
+
+    def unloaded(self, data: Json) -> Json:
+        return self.body_type.unloaded(data)
 
     def prepare(self, served: ServedModel, data: Json) -> Reply | Json:
         """The answer, or the reply whose job must run first. It tokenises, so keep it off the event loop."""
