@@ -69,10 +69,18 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
     sample_index: int = 0
+    repeat_last_n: int | None = None  # back ends need not know it, since it only shapes a readout's history
 
     @property
     def penalizes(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        has_penalty = self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        return has_penalty and self.repeat_last_n != 0
+
+    def penalized(self, token_ids: list[int], num_prompt_tokens: int) -> tuple[list[int], int]:
+        """A readout's `history` and `num_prompt_tokens`. Within a window, the prompt's tokens count as output."""
+        if self.repeat_last_n is None:
+            return token_ids, num_prompt_tokens
+        return token_ids[-self.repeat_last_n :] if self.repeat_last_n > 0 else token_ids, 0
 
 
 @dataclass(slots=True)

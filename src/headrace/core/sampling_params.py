@@ -28,6 +28,7 @@ RANGES = {
     "repetition_penalty": Range(float, 0, above=True),
     "presence_penalty": Range(float, -2, 2),
     "frequency_penalty": Range(float, -2, 2),
+    "repeat_last_n": Range(int, -1, _MAX_ID),
     "seed": Range(int, -(1 << 63), (1 << 64) - 1),
     "max_tokens": Range(int, 0),
     "min_tokens": Range(int, 0),
@@ -63,6 +64,7 @@ class SamplingParams:
     repetition_penalty: float | None = option(None, "Above 1, discourages tokens of the prompt and the output.")
     presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the output.")
     frequency_penalty: float = option(0.0, "Subtracted once for each time that a token is in the output.")
+    repeat_last_n: int | None = option(None, "Make the three penalties cover this many latest tokens; -1 is all.")
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None

@@ -111,5 +111,5 @@ class DraftModel:
             sampling = replace(
                 sampling, logit_bias=tuple(one for one in sampling.logit_bias if one[0] < self._vocab_size)
             )
-        history = self._known(sequence.token_ids + drafts) if sampling.penalizes else ()
-        return Readout(row, None, 0, sampling, position, history, sequence.num_prompt_tokens)
+        history = self._known(sequence.token_ids + drafts) if sampling.penalizes else []
+        return Readout(row, None, 0, sampling, position, *sampling.penalized(history, sequence.num_prompt_tokens))

@@ -154,5 +154,5 @@ class HeadDrafter(Cache):
 def _readout(sequence: TokenSequence, drafts: list[int], row: int) -> Readout:
     """With the model's noise, so that the two agree wherever their distributions nearly do."""
     sampling, position = sequence.request.sampling, len(sequence.token_ids) + len(drafts)
-    history = sequence.token_ids + drafts if sampling.penalizes else ()
-    return Readout(row, None, 0, sampling, position, history, sequence.num_prompt_tokens)
+    history = sequence.token_ids + drafts if sampling.penalizes else []
+    return Readout(row, None, 0, sampling, position, *sampling.penalized(history, sequence.num_prompt_tokens))

@@ -59,7 +59,7 @@ class SamplingSettings:
         return vocab_size if count is not None and not 0 <= count < vocab_size else count
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        def inherited(name: str, neutral: float) -> Any:
+        def inherited(name: str, neutral: float | None) -> Any:
             value = getattr(params, name)
             return self._tokenization.sampling_defaults.get(name, neutral) if value is None else value
 
@@ -77,5 +77,6 @@ class SamplingSettings:
             repetition_penalty=in_float32(inherited("repetition_penalty", 1.0)),
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
+            repeat_last_n=inherited("repeat_last_n", None),
             logit_bias=tuple(logit_bias.items()),
         )

@@ -11,7 +11,7 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.models.config import Fields
 from headrace.weights.unknown_keys import pass_over
 
-INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+INHERITED_PARAMETERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "repeat_last_n")
 # transformers' names for the other parameters, and those that `SamplingParams` has for them.
 _OTHER_PARAMETERS = {
     **{name: name for name in ("presence_penalty", "frequency_penalty", "skip_special_tokens")},
@@ -53,7 +53,7 @@ _LEFT_TO_REQUESTS = {
     "max_length": "max_tokens and max_model_len bound a reply",
     "max_time": "max_tokens bounds a reply",
     "num_return_sequences": "a request's n counts its replies",
-    "penalty_last_n": "the repetition penalty covers the whole sequence",
+    "penalty_last_n": "the repetition penalty covers the whole sequence unless repeat_last_n is set",
     "sequence": "samplers have one order",
 }
 # A speech model's markers, and how its output begins. A plain prompt spells those, and a transcription has its rules.

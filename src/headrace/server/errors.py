@@ -69,7 +69,7 @@ class ApiError(HeadraceError):
             return _Overflow(error)
         if isinstance(error, RequestError):
             return cls(400, str(error), code=error.code)
-        if isinstance(error, HeadraceError) and error.code in ("engine_stopped", "engine_stalled"):
+        if isinstance(error, HeadraceError) and error.code in ("engine_stopped", "engine_stalled", "engine_sleeping"):
             return cls(503, str(error), code=error.code)
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed on this request. Its log has the cause; please report it.")

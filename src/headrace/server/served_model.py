@@ -143,6 +143,10 @@ class ServedModel:
         params = self.with_overrides(params, body)
         conversation = self.detached(conversation, body.cache_salt)
         prompt = replace(self.chat_prompt(conversation, body.tokenize_params(params)), cache_salt=body.cache_salt)
+        return self.reply_job(prompt, params, conversation)
+
+    def reply_job(self, prompt: Prompt, params: SamplingParams, conversation: Conversation) -> Job:
+        """For a prompt that has been made of `conversation`. Its reply is parsed into thoughts, content and calls."""
         toolbox = conversation.toolbox()
         settings = self.inputs.settings(self._within_limits([prompt], params))
         generation = self.inputs.generation(

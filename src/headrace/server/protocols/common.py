@@ -127,6 +127,7 @@ class GenerationBody(ScheduledBody):
     repetition_penalty: Annotated[float, Within(RANGES["repetition_penalty"])] | None = None
     presence_penalty: Annotated[float, Within(RANGES["presence_penalty"])] = 0.0
     frequency_penalty: Annotated[float, Within(RANGES["frequency_penalty"])] = 0.0
+    repeat_last_n: Annotated[int, Within(RANGES["repeat_last_n"])] | None = None
     logit_bias: fields.LogitBias | None = None
     allowed_token_ids: _AllowedIds | None = None
     bad_words: Annotated[Items[_BadWord], Sized("word", MAX_BAD_WORDS)] | None = None
