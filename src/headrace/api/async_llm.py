@@ -20,7 +20,8 @@ from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOu
 from headrace.core.prompts import PromptType
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams, split_processors
-from headrace.engine.process_client import ProcessClient
+from headrace.engine.client import RemoteClient
+from headrace.engine.clients import start_client
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics
 from headrace.frontend.outputs import OutputProcessor
@@ -41,7 +42,7 @@ class AsyncLLM:
     which are not public.
     """
 
-    def __init__(self, engine_args: EngineArgs | ProcessClient) -> None:
+    def __init__(self, engine_args: EngineArgs | RemoteClient) -> None:
         """It returns when the model has loaded. The server gives it an engine that has already begun to load."""
         self.client, processors = _start_engine(engine_args)
         tokenization = self.client.wait_until_loaded()
@@ -216,13 +217,13 @@ class _Ticket:
             _deliver([(submission, update) for update in submission.abort()])
 
 
-def _start_engine(engine_args: EngineArgs | ProcessClient) -> tuple[ProcessClient, Sequence[Any]]:
+def _start_engine(engine_args: EngineArgs | RemoteClient) -> tuple[RemoteClient, Sequence[Any]]:
     """It also returns the logits processors for all requests."""
-    if isinstance(engine_args, ProcessClient):
+    if isinstance(engine_args, RemoteClient):
         return engine_args, ()
     keywords, processors = split_processors(keywords_of(engine_args))
     _check_importable(Checker(OptionError), processors)
-    return ProcessClient(EngineOptions.from_keywords(keywords)), processors
+    return start_client(EngineOptions.from_keywords(keywords)), processors
 
 
 def _check_importable(check: Checker, processors: Iterable[object]) -> None:
@@ -232,7 +233,7 @@ def _check_importable(check: Checker, processors: Iterable[object]) -> None:
             check.refuse("each of logits_processors", processor, expected)
 
 
-def _deliver_updates(client: ProcessClient, routes: dict[int, AsyncSubmission]) -> None:
+def _deliver_updates(client: RemoteClient, routes: dict[int, AsyncSubmission]) -> None:
     """A thread's whole life. It has no reference to the `AsyncLLM`, which may therefore be dropped."""
     try:
         while True:

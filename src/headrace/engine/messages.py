@@ -44,7 +44,7 @@ class Report(NamedTuple):
 
     updates: list[Update]
     stats: dict[str, Any]
-    results: list[Any]  # of calls, in their order
+    results: list[Any]  # of calls, in their order. One that was refused has its HeadraceError
 
 
 class Heartbeat(NamedTuple):

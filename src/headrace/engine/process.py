@@ -121,7 +121,13 @@ class EngineProcess:
             case messages.Stop():
                 self._client.defer(_stop)
             case messages.Call(name, arguments):
-                self._client.defer(lambda core: self._results.append(getattr(core, name)(*arguments)))
+                self._client.defer(partial(self._call, name, arguments))
+
+    def _call(self, name: str, arguments: tuple[Any, ...], core: EngineCore) -> None:
+        try:
+            self._results.append(getattr(core, name)(*arguments))
+        except HeadraceError as error:
+            self._results.append(error)
 
     def _set_paused(self, request_ids: list[int], is_paused: bool, core: EngineCore) -> None:
         if is_paused:

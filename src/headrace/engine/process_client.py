@@ -32,7 +32,7 @@ _STALLED = (
 
 
 class ProcessClient:
-    """An `EngineClient`. After `wait_until_loaded`, one thread must call `updates` until that raises."""
+    """A `RemoteClient`."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.stats: dict[str, Any] = {}  # as of the latest step
@@ -58,8 +58,11 @@ class ProcessClient:
         )
         self._send(messages.Load(options))
 
+    @property
+    def process_ids(self) -> list[int]:
+        return [self._process.pid]
+
     def wait_until_loaded(self) -> "Tokenization":
-        """It raises what the load raised."""
         try:
             tokenization: Tokenization = pickle.loads(self._receive().tokenization)
             self.stats, self._owes_report = self._receive().stats, False
@@ -103,7 +106,11 @@ class ProcessClient:
         self.stats = report.stats
         self._owes_report = bool(report.stats["num_running"] or report.stats["num_waiting"])
         for result in report.results:
-            self._calls.popleft().set_result(result)
+            call = self._calls.popleft()
+            if isinstance(result, HeadraceError):
+                call.set_exception(result)
+            else:
+                call.set_result(result)
         return report.updates
 
     def check_alive(self) -> None:
