@@ -7,6 +7,7 @@ import os
 import signal
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -120,12 +121,13 @@ def test_a_batch_makes_way_and_waits_for_its_model(slow_model, tmp_path):
 
 def test_paused_rows_get_a_turn_on_a_server_that_is_never_idle(monkeypatch):
     monkeypatch.setattr(background, "_MAX_PAUSE_SECONDS", 0.01)
-    options = SimpleNamespace(max_num_seqs=1, backend="cpu")
+    llm = Mock()
+    llm.inputs.model.options = SimpleNamespace(max_num_seqs=1, backend="cpu")
 
     async def run():
-        work = background.Background(SimpleNamespace(inputs=SimpleNamespace(model=SimpleNamespace(options=options))))
+        work = background.Background()
         with work.making_way():
-            return await asyncio.wait_for(work.answer(lambda: {"a": 1}), 60)
+            return await asyncio.wait_for(work.answer(llm, lambda: {"a": 1}), 60)
 
     assert asyncio.run(run()) == ({"a": 1}, None)
 

@@ -94,7 +94,7 @@ class Connections:
                 try:
                     begin_serving()
                 except ApiError as error:
-                    return await error_response(error, scope["path"])(scope, receive, send)
+                    return await error_response(error, scope)(scope, receive, send)
             await self._app(scope, receive_noting, send_noting)
         finally:
             self._num_served -= is_counted

@@ -11,13 +11,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.core.checks import show
 from headrace.server.errors import ApiError
-from headrace.server.post_handler import error_response
+from headrace.server.post_handler import error_response, path_of
 
 _HEALTH_PATHS = ("/health", "/ping")
 
 
 def is_health_check(scope: Scope) -> bool:
-    return _path(scope) in _HEALTH_PATHS
+    return path_of(scope) in _HEALTH_PATHS
 
 
 class KeyGuard:
@@ -29,11 +29,11 @@ class KeyGuard:
         self._open_paths = {*_HEALTH_PATHS, *open_paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (tenant := self._tenant(scope)) is not None or _path(scope) in self._open_paths:
+        if (tenant := self._tenant(scope)) is not None or path_of(scope) in self._open_paths:
             await self._app({**scope, "tenant": tenant or 0}, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
-            await error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])(scope, receive, send)
+            await error_response(ApiError(401, message, code="invalid_api_key"), scope)(scope, receive, send)
 
     def _tenant(self, scope: Scope) -> int | None:
         headers = Headers(scope=scope)
@@ -64,7 +64,7 @@ class OriginGuard:
                 f"The web page at {show(origin)} may not use this server. "
                 "Start the server with that origin in --allowed-origins, or with an --api-key."
             )
-            await error_response(ApiError(403, message, code="foreign_origin"), scope["path"])(scope, receive, send)
+            await error_response(ApiError(403, message, code="foreign_origin"), scope)(scope, receive, send)
 
 
 def _is_foreign(origin: str) -> bool:
@@ -79,7 +79,3 @@ def _is_foreign(origin: str) -> bool:
     except ValueError:
         return True
     return not (address.is_loopback or address.is_unspecified)
-
-
-def _path(scope: Scope) -> str:
-    return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -19,9 +19,9 @@ from headrace.server.batch.store import BatchStore
 from headrace.server.connections import Connections, NewProtocol
 from headrace.server.errors import ApiError
 from headrace.server.heap import keep_trimmed
+from headrace.server.hosting.collection import ModelCollection
 from headrace.server.listener import is_local
 from headrace.server.options import ServerOptions
-from headrace.server.served_model import ServedModel
 
 _UNHEALTHY_SECONDS = 5.0  # for which /health says 503 after the engine's death, so that a monitor can see why
 _FAREWELL_SECONDS = 2.0  # for the last error events to be sent
@@ -63,10 +63,10 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    service: ServedModel, options: ServerOptions, listener: socket.socket, store: BatchStore | None
+    models: ModelCollection, options: ServerOptions, listener: socket.socket, store: BatchStore | None
 ) -> None:
-    jobs = BatchJobs(store, service, options) if store else None
-    connections = Connections(create_app(service, options, jobs, is_local=is_local(listener)))
+    jobs = BatchJobs(store, models, options) if store else None
+    connections = Connections(create_app(models, options, jobs, is_local=is_local(listener)))
     config = uvicorn.Config(
         connections,
         log_level=options.uvicorn_log_level,
@@ -89,25 +89,25 @@ async def serve_http(
         listener.listen(config.backlog)
     except OSError as error:  # two servers can bind one port while they load, and the first to listen has it
         raise OptionError(f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --port.") from None
-    _announce(service, options, listener)
-    stopping = _stop_when_due(server, service, signals, options.shutdown_timeout, jobs)
+    _announce(models.summary, options, listener)
+    stopping = _stop_when_due(server, models, signals, options.shutdown_timeout, jobs)
     chores = list(map(asyncio.create_task, (stopping, keep_trimmed(), connections.sweep())))
     if jobs:
         chores.append(asyncio.create_task(jobs.keep_running()))
     await server.serve([])
     for chore in chores:
         chore.cancel()
-    service.llm.client.check_alive()
+    await models.close()
 
 
 async def _stop_when_due(
-    server: _Server, service: ServedModel, signals: asyncio.Queue[int], timeout: float, jobs: BatchJobs | None
+    server: _Server, models: ModelCollection, signals: asyncio.Queue[int], timeout: float, jobs: BatchJobs | None
 ) -> None:
     async def next_signal(seconds: float) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(signals.get(), seconds)
 
-    signalled, death = asyncio.create_task(signals.get()), asyncio.wrap_future(service.llm.client.ended)
+    signalled, death = asyncio.create_task(signals.get()), asyncio.create_task(models.failure())
     causes: list[asyncio.Future[Any]] = [signalled, death]
     try:
         await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
@@ -116,15 +116,16 @@ async def _stop_when_due(
         death.cancel()  # or the engine's end would call into a closed loop
     if jobs:
         jobs.stop()
-    if not death.cancelled():
+    if death.done():
         logger.error("%s", death.result())
         await next_signal(_UNHEALTHY_SECONDS)
         server.should_exit = True
     else:
-        logger.info("Finishing %d sequences. Another signal stops them.", service.llm.num_sequences)
+        num_sequences = sum(served.llm.num_sequences for served in models.loaded())
+        logger.info("Finishing %d sequences. Another signal stops them.", num_sequences)
         server.should_exit = True
         await next_signal(timeout)
-        service.llm.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
+        models.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
     await asyncio.sleep(_FAREWELL_SECONDS)
     server.force_exit = True
     server.connections.drop_all()
@@ -137,12 +138,12 @@ def _without_repeats(record: logging.LogRecord) -> bool:
     return record.levelno != logging.WARNING
 
 
-def _announce(service: ServedModel, options: ServerOptions, listener: socket.socket) -> None:
+def _announce(what: str, options: ServerOptions, listener: socket.socket) -> None:
     if options.uds:
-        logger.info("Serving %s on the Unix socket %s, with the API under /v1.", service.model_names[0], options.uds)
+        logger.info("Serving %s on the Unix socket %s, with the API under /v1.", what, options.uds)
         return
     host, port = listener.getsockname()[:2]
     url = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    logger.info("Serving %s at %s, with a chat page there and the API under /v1.", service.model_names[0], url)
+    logger.info("Serving %s at %s, with a chat page there and the API under /v1.", what, url)
     if not options.api_key and not is_local(listener):
         logger.warning("Anyone who can reach %s may use this server. --api-key guards it.", url)

@@ -21,12 +21,13 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
             import asyncio
 
             from headrace.api.async_llm import AsyncLLM
+            from headrace.server.hosting.single import SingleModel
             from headrace.server.http_server import serve_http
             from headrace.server.served_model import ServedModel
 
         served = ServedModel(AsyncLLM(client), options)  # outside the event loop, so that Ctrl-C stops the load
         gc.freeze()  # so that a full collection, which stops the event loop, passes over all that was imported
-        asyncio.run(serve_http(served, options, listener, store))
+        asyncio.run(serve_http(SingleModel(served), options, listener, store))
 
 
 def _open_store(options: ServerOptions) -> contextlib.AbstractContextManager[BatchStore | None]:

@@ -30,7 +30,9 @@ class _Generator(GenerateJsonSchema):
         return {"anyOf": [self.generate_inner(member) for member in schema["choices"].values()]}
 
 
-def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, options: ServerOptions) -> Json:
+def describe(
+    outline: Json, routes: Mapping[str, Route], names: list[str], only: ServedModel | None, options: ServerOptions
+) -> Json:
     """`outline` is FastAPI's own document. It has the paths and each one's `response_class`, but none of the bodies."""
     paths = {
         path: {method: operation | _operation(path, operation, routes.get(path)) for method, operation in item.items()}
@@ -48,8 +50,9 @@ def describe(outline: Json, routes: Mapping[str, Route], served: ServedModel, op
     for body_type in bodies:
         _allow_nulls(schemas[body_type.__name__])
     most = options.max_logprobs
-    schemas["Model"]["enum"] = [*served.model_names, *served.adapters.by_name]
-    schemas["TokenId"] |= {"minimum": 0, "maximum": served.inputs.tokenization.vocab_size - 1}
+    if names:
+        schemas["Model"]["enum"] = names
+    schemas["TokenId"] |= {"minimum": 0} | ({"maximum": only.inputs.tokenization.vocab_size - 1} if only else {})
     schemas["NumAlternatives"] |= {"minimum": 0, "maximum": most} if most >= 0 else {"minimum": -1}
     document = outline | {"paths": paths, "components": {"schemas": schemas}}
     if options.root_path:

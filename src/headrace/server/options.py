@@ -56,6 +56,8 @@ class ServerOptions(ServiceOptions):
     uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
+    allow_pull: bool = option(False, "Let clients download models, with Ollama's /api/pull.")
+    allow_delete: bool = option(False, "Let clients delete downloaded models, with Ollama's /api/delete.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")
     max_num_queued_reqs: int | None = option(
         None, "Sequences that may run or wait before requests get a 429. Default: 512 more than --max-num-seqs."

@@ -42,10 +42,14 @@ class BodyReader:
         self._num_held_bytes -= len(data)
         data.clear()
 
+    async def peek(self, data: bytearray, function: Callable[[bytes], T], *, has_media: bool = False) -> T:
+        """It keeps the body."""
+        lane = self._media_lane if has_media else self._large_lane if len(data) > limits.LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(lane, lambda: function(bytes(data)))
+
     async def prepare(self, data: bytearray, function: Callable[[bytes], T], *, has_media: bool = False) -> T:
         """A function that returns None leaves the body to be prepared again."""
-        lane = self._media_lane if has_media else self._large_lane if len(data) > limits.LARGE_BODY_BYTES else None
-        result = await asyncio.get_running_loop().run_in_executor(lane, lambda: function(bytes(data)))
+        result = await self.peek(data, function, has_media=has_media)
         if result is not None:
             self.release(data)
         return result

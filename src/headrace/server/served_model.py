@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from headrace.api.async_llm import AsyncLLM
-from headrace.core.checks import Checker, show
+from headrace.core.checks import Checker
 from headrace.core.errors import RequestError
 from headrace.core.indexed import map_indexed
 from headrace.core.metrics import Metric
@@ -19,7 +19,7 @@ from headrace.frontend.outputs import Generation
 from headrace.frontend.prompts import Prompt, PromptTooLong
 from headrace.server import limits
 from headrace.server.adapters import ServedAdapters
-from headrace.server.errors import ApiError
+from headrace.server.hosting.names import match_name, unknown_model
 from headrace.server.job import Job, check_progress
 from headrace.server.options import ServiceOptions
 from headrace.server.response_store import ResponseStore
@@ -49,11 +49,14 @@ class ServedModel:
         self.responses = ResponseStore(getattr(options, "max_stored_response_bytes", 0))
         self.model_names = options.served_model_name or [llm.inputs.model.options.model]
         self.adapters = ServedAdapters(llm.inputs.adapters, self.model_names, getattr(options, "lora_root", None))
-        self.fingerprint = f"fp_{llm.client.stats['fingerprint']}"
         is_stored = bool(llm.inputs.model.options.prefix_cache_dir)
         self._tenant_names = tenant_names(getattr(options, "api_key", None) or [], is_stored=is_stored)
         for name, path in options.adapter_paths:
             self.adapters.load(name, path)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"fp_{self.llm.client.stats['fingerprint']}"
 
     def for_tenant(self, tenant: int) -> "ServedModel":
         """As the holder of one API key sees it."""
@@ -69,19 +72,20 @@ class ServedModel:
 
     def for_model(self, asked: str | None) -> "ServedModel":
         """If that is an adapter, a service whose only model it is."""
-        if (adapter := self.adapters.by_name.get(asked or "")) is None:
-            self.model_name(asked)
+        adapters = self.adapters.by_name
+        name = match_name(asked, names := [*self.model_names, *adapters]) if asked else self.model_names[0]
+        if name is None:
+            raise unknown_model(asked or "", names)
+        if (adapter := adapters.get(name)) is None:
             return self
         service = copy.copy(self)
         service.inputs, service.model_names = self.inputs.adapted(adapter), [adapter.ref.name]
         return service
 
     def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.model_names:
-            message = (
-                f"The model {show(asked)} is not served here. Use {self.model_names[0]!r} or another in /v1/models."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
+        """A reply repeats the request's spelling."""
+        if asked and not match_name(asked, self.model_names):
+            raise unknown_model(asked, self.model_names)
         return asked or self.model_names[0]
 
     def check_text(self, num_bytes: int, num_longest_bytes: int = 0) -> None:

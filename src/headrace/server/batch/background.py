@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from headrace.api.async_llm import AsyncLLM
 from headrace.api.async_submission import AsyncSubmission
@@ -21,24 +22,29 @@ _QUIET_SECONDS = 0.2  # after the last interactive request, since a client often
 _MAX_PAUSE_SECONDS, _TURN_SECONDS = 20.0, 2.0  # so that batches still end on a server that is never idle
 
 
-class Background:
-    """Paused rows give up their memory, and later go on from the prefix cache with the same output."""
+def max_rows(llm: AsyncLLM) -> int:
+    options = llm.inputs.model.options
+    return min(options.max_num_seqs, _MAX_CPU_ROWS) if options.backend == "cpu" else options.max_num_seqs
 
-    def __init__(self, llm: AsyncLLM) -> None:
-        options = llm.inputs.model.options
-        self.max_rows = min(options.max_num_seqs, _MAX_CPU_ROWS) if options.backend == "cpu" else options.max_num_seqs
-        self._llm = llm
-        self._places = asyncio.Semaphore(self.max_rows)
+
+class Background:
+    """Paused rows give up their memory, and later go on from the prefix cache with the same output.
+
+    A request for any model pauses the rows of all, since they share the cores.
+    """
+
+    def __init__(self) -> None:
+        self._places: WeakKeyDictionary[AsyncLLM, asyncio.Semaphore] = WeakKeyDictionary()
         self._reader = ThreadPoolExecutor(1)
-        self._submissions: set[AsyncSubmission] = set()
+        self._submissions: dict[AsyncSubmission, AsyncLLM] = {}
         self._num_interactive = 0
         self._may_run = asyncio.Event()
         self._may_run.set()
         self._timer: asyncio.TimerHandle | None = None
         self._turn_due = 0.0  # by the loop's clock, while the rows are paused
 
-    def submission_sizes(self) -> list[int]:
-        return [submission.num_unfinished for submission in self._submissions if not submission.finished]
+    def submission_sizes(self, llm: AsyncLLM) -> list[int]:
+        return [one.num_unfinished for one, owner in self._submissions.items() if owner is llm and not one.finished]
 
     @contextlib.contextmanager
     def making_way(self) -> Iterator[None]:
@@ -55,9 +61,9 @@ class Background:
             if not self._num_interactive and not self._may_run.is_set():
                 self._call_at(min(self._turn_due, _now() + _QUIET_SECONDS), self._resume)
 
-    async def answer(self, prepare: Callable[[], Reply | Json]) -> tuple[Json, Job | None]:
+    async def answer(self, llm: AsyncLLM, prepare: Callable[[], Reply | Json]) -> tuple[Json, Job | None]:
         loop = asyncio.get_running_loop()
-        async with self._places:
+        async with self._places.setdefault(llm, asyncio.Semaphore(max_rows(llm))):
             await self._may_run.wait()
             if not isinstance(reply := await loop.run_in_executor(self._reader, prepare), Reply):
                 return reply, None
@@ -65,14 +71,14 @@ class Background:
             job.requests = [replace(request, priority=_LAST_PRIORITY) for request in job.requests]
             while not self._may_run.is_set():
                 await self._may_run.wait()
-            with self._llm.submit(job) as submission:
-                self._submissions.add(submission)
+            with llm.submit(job) as submission:
+                self._submissions[submission] = llm
                 try:
                     while not submission.finished:
                         async for progress in submission.progress():
                             check_progress(progress)
                 finally:
-                    self._submissions.remove(submission)
+                    del self._submissions[submission]
             return await loop.run_in_executor(self._reader, reply.whole), job
 
     def _pause(self) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import random
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -98,6 +99,17 @@ class BatchFile:
             except UnicodeDecodeError as error:
                 raise RequestError(f"Byte {error.start + 1} is not UTF-8. {NOT_UTF8}") from None
         return request_for(prompt, self.options, self.defaults, self.pooling_url)
+
+    def lines_by_model(self) -> dict[str | None, set[int]]:
+        """Their numbers, by the name that they give. A bad line is counted with the first name in the file."""
+        numbers: defaultdict[str | None, set[int]] = defaultdict(set)
+        for line in self.lines():
+            try:
+                named = self.body(line, self.request(line)).get("model") or self.named_model
+            except RequestError:
+                named = self.named_model
+            numbers[named if isinstance(named, str) else self.named_model].add(line.number)
+        return numbers
 
     def prepare(self, service: ServedModel, line: Line, request: Json) -> Reply | Json:
         if first := self.repeats.get(line.number):

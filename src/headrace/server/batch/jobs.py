@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from itertools import filterfalse
 
 import msgspec
@@ -12,13 +13,16 @@ import msgspec
 from headrace.core.checks import show
 from headrace.core.errors import EngineDeadError, HeadraceError, OptionError
 from headrace.core.log import logger
-from headrace.server.batch.background import Background
+from headrace.server.batch.background import Background, max_rows
 from headrace.server.batch.input_file import BatchFile
 from headrace.server.batch.journal import Journal, is_error
 from headrace.server.batch.options import BatchOptions
-from headrace.server.batch.run import Run
+from headrace.server.batch.run import Run, rows_of
 from headrace.server.batch.store import BatchRecord, BatchStore, FileRecord, new_record_id
 from headrace.server.batch.tally import Tally
+from headrace.server.errors import ApiError
+from headrace.server.hosting.capabilities import needed_by
+from headrace.server.hosting.collection import ModelCollection
 from headrace.server.options import ServerOptions
 from headrace.server.served_model import ServedModel
 from headrace.server.tenants import tenant_names
@@ -29,11 +33,11 @@ _SWEEP_SECONDS = 60
 
 
 class BatchJobs:
-    def __init__(self, store: BatchStore, service: ServedModel, options: ServerOptions) -> None:
+    def __init__(self, store: BatchStore, models: ModelCollection, options: ServerOptions) -> None:
         self.store = store
-        self.background = Background(service.llm)
+        self.background = Background()
         self.owners = tenant_names(options.api_key or [], is_stored=True)  # by the index of the key
-        self._service = service
+        self._models = models
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_MAX_RUNNING))
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._waits: dict[str, asyncio.Future[object]] = {}  # by batch, what a cancellation interrupts
@@ -89,9 +93,9 @@ class BatchJobs:
                 async with contextlib.AsyncExitStack() as stack:
                     await self._unless_cancelled(record, lambda: stack.enter_async_context(self._turns[record.owner]))
                     await self._work_on(record, stack)
-            except EngineDeadError:
-                return
             except Exception as error:  # its finished rows are safe, and the cause may pass
+                if isinstance(error, EngineDeadError) and self._models.only:  # then the server ends too
+                    return
                 is_expected = isinstance(error, HeadraceError | OSError)
                 logger.error("%s goes on in %d s. %s", record.id, _RETRY_SECONDS, error, exc_info=not is_expected)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -100,7 +104,6 @@ class BatchJobs:
         del self._tasks[record.id]
 
     async def _work_on(self, record: BatchRecord, stack: contextlib.AsyncExitStack) -> None:
-        service = self._service.for_tenant(self.owners.index(record.owner))
         if record.status == "cancelling" and "in_progress" not in record.times:
             return self._set_status(record, "cancelled")
         try:
@@ -108,20 +111,61 @@ class BatchJobs:
         except OptionError as error:
             return self._set_status(record, "failed", error=str(error))
         journal = stack.enter_context(await asyncio.to_thread(Journal, self.store.journal_path(record)))
-        model = batch.named_model or record.default_model
-        if model in record.served_names and model not in served_names(service):
+        names, model = await self._models.names(), batch.named_model or record.default_model
+        if model in record.served_names and model not in names:
             # Every row would fail, and the finished ones would be lost.
             logger.warning("%s waits for a server that has %s.", record.id, show(model))
             await self._unless_cancelled(record, asyncio.Event().wait)
             return await self._publish(record, journal.rows)
-        record.model = model if model and model in served_names(service) else service.model_names[0]
-        run = await asyncio.to_thread(Run, batch, journal, service, self.background.answer)
-        await asyncio.to_thread(run.take_over)
-        self._tallies[record.id] = run.tally
-        if record.status == "validating":
-            self._set_status(record, "in_progress", num_requests=batch.num_lines)
-        await self._unless_cancelled(record, lambda: run.finish(self.background.max_rows))
-        await self._publish(record, run.rows)
+        try:
+            shares = await self._lines_by_model(batch, record.endpoint)
+        except ApiError as error:
+            return self._set_status(record, "failed", error=str(error))
+        record.model = model if model and model in names else next(iter(shares))
+        runs: list[Run] = []
+        tally = Tally()
+        for name, numbers in shares.items():
+            async with self._models.lend(name, is_background=True) as lent:
+                served = lent.for_tenant(self.owners.index(record.owner))
+                answer = partial(self.background.answer, served.llm)
+                runs.append(await asyncio.to_thread(Run, batch, journal, served, answer, numbers, tally))
+                await asyncio.to_thread(runs[-1].take_over)
+                self._tallies[record.id] = tally
+                if record.status == "validating":
+                    self._set_status(record, "in_progress", num_requests=batch.num_lines)
+                await self._unless_cancelled(record, partial(self._finish, runs[-1], lent))
+        await self._publish(record, partial(rows_of, runs))
+
+    async def _lines_by_model(self, batch: BatchFile, endpoint: str) -> dict[str, set[int] | None]:
+        """Their numbers, or None for all. A line with an unknown model goes to the first, which refuses it."""
+        if only := self._models.only:
+            return {only.model_names[0]: None}
+        shares: defaultdict[str, set[int]] = defaultdict(set)
+        refused: set[int] = set()
+        refusals = []
+        for asked, numbers in (await asyncio.to_thread(batch.lines_by_model)).items():
+            try:
+                shares[(await self._models.card(asked, needed_by(endpoint))).name] |= numbers
+            except ApiError as error:
+                refused |= numbers
+                refusals.append(error)
+        if not shares:
+            raise refusals[0]
+        shares[next(iter(shares))] |= refused
+        return dict(shares)
+
+    async def _finish(self, run: Run, served: ServedModel) -> None:
+        """A batch can take hours, so it gives its model up to a request that needs the memory."""
+        finishing = asyncio.create_task(run.finish(max_rows(served.llm)))
+        giving_way = asyncio.create_task(self._models.wanted_back(served))
+        try:
+            await asyncio.wait([finishing, giving_way], return_when=asyncio.FIRST_COMPLETED)
+            if not finishing.done():
+                raise HeadraceError("Another model needs its memory.")
+            finishing.result()
+        finally:
+            finishing.cancel()
+            giving_way.cancel()
 
     async def _unless_cancelled(self, record: BatchRecord, begin: Callable[[], Awaitable[object]]) -> None:
         """Awaits what `begin` returns, but only until the batch is cancelled."""
@@ -184,10 +228,6 @@ class BatchJobs:
         except HeadraceError:
             _assign(record, before)
             raise
-
-
-def served_names(service: ServedModel) -> list[str]:
-    return [*service.model_names, *service.adapters.by_name]
 
 
 def _assign(record: BatchRecord, values: dict[str, object]) -> None:

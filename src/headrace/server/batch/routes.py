@@ -17,16 +17,16 @@ from headrace.core.errors import HeadraceError, RequestError
 from headrace.core.log import logger
 from headrace.core.schema import Schema, Sized, Within
 from headrace.server import limits
-from headrace.server.batch.jobs import BatchJobs, served_names
+from headrace.server.batch.jobs import BatchJobs
 from headrace.server.batch.store import BatchRecord, FileRecord, Record, new_record_id
 from headrace.server.errors import ApiError
+from headrace.server.hosting.collection import ModelCollection
 from headrace.server.json_body import parse_object
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import json_response
 from headrace.server.protocols.common import Body, Json, check
 from headrace.server.protocols.routes import ROUTES
 from headrace.server.request_body import BodyReader
-from headrace.server.served_model import ServedModel
 from headrace.server.upload import Uploads, file_of
 
 _CHUNK_BYTES = 256 << 10
@@ -59,10 +59,10 @@ class BatchBody(Body):
 
 
 class BatchRoutes:
-    def __init__(self, jobs: BatchJobs, service: ServedModel, options: ServerOptions, bodies: BodyReader) -> None:
+    def __init__(self, jobs: BatchJobs, models: ModelCollection, options: ServerOptions, bodies: BodyReader) -> None:
         self._jobs = jobs
         self._store = jobs.store
-        self._service = service
+        self._models = models
         self._bodies = bodies
         self._uploads = Uploads(options.max_file_bytes, max_fields=8, needed="the fields file and purpose")
         self._max_stored_bytes = options.max_stored_file_bytes
@@ -135,7 +135,9 @@ class BatchRoutes:
         finally:
             self._bodies.release(data)
         check.choice("endpoint", body.endpoint, ROUTES)
-        self._service.for_model(body.model)
+        if body.model:
+            await self._models.card(body.model)
+        names = await self._models.names()
         file = self._file(request, body.input_file_id)
         if file.purpose != "batch":
             raise ApiError(400, f"{file.id} is a batch's output. Name an uploaded file.", param="input_file_id")
@@ -154,9 +156,9 @@ class BatchRoutes:
             completion_window=body.completion_window,
             metadata=body.metadata,
             output_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
-            model=body.model or self._service.model_names[0],
+            model=body.model or next(iter(names), ""),
             default_model=body.model,
-            served_names=served_names(self._service),
+            served_names=names,
             times={"created": int(time.time())},
         )
         with _writing():

@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Container
 
 from headrace.core.errors import RequestError
 from headrace.core.options import EngineOptions
 from headrace.server.batch.input_file import BatchFile, Line
 from headrace.server.batch.media_keys import media_key
+from headrace.server.hosting.names import match_name
 from headrace.server.protocols.common import Json
 from headrace.server.served_model import ServedModel
 
@@ -35,7 +37,7 @@ class RowKeys:
     The length of the context is judged for each row, in lengths.py.
     """
 
-    def __init__(self, batch: BatchFile, service: ServedModel) -> None:
+    def __init__(self, batch: BatchFile, service: ServedModel, numbers: Container[int] | None = None) -> None:
         self._batch = batch
         self._service = service
         self.by_number: dict[int, bytes] = {}  # in the order of the lines
@@ -43,6 +45,8 @@ class RowKeys:
         setting = hashlib.blake2b(json.dumps(self._setting(), sort_keys=True).encode()).digest()
         num_seen: Counter[bytes] = Counter()  # equal lines are each sampled for themselves
         for line in batch.lines():
+            if numbers is not None and line.number not in numbers:
+                continue
             content = hashlib.blake2b(setting + line.data, digest_size=16).digest()
             num_seen[content] += 1
             context = json.dumps([num_seen[content], line.number in batch.repeats, *self._read(line)]).encode()
@@ -94,6 +98,7 @@ class RowKeys:
         service = self._service
         if not asked:
             return service.model_names[0] if service.options.served_model_name else None  # the row states it
-        if adapter := service.adapters.by_name.get(str(asked)):
+        name = match_name(str(asked), [*service.model_names, *service.adapters.by_name])
+        if adapter := service.adapters.by_name.get(name or ""):
             return adapter.identity
-        return asked in service.model_names
+        return name is not None

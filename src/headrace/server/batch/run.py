@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 
 from headrace.core.log import logger
 from headrace.frontend.reply import new_id
@@ -24,14 +24,24 @@ _LINE_LABEL = re.compile(rb'(?<="custom_id":"line-)[0-9]+')
 
 
 class Run:
-    def __init__(self, batch: BatchFile, journal: Journal, service: ServedModel, answer: Answer) -> None:
+    """Where a batch has several models, each has a run for the lines in `numbers`, and they share one `tally`."""
+
+    def __init__(
+        self,
+        batch: BatchFile,
+        journal: Journal,
+        service: ServedModel,
+        answer: Answer,
+        numbers: Container[int] | None = None,
+        tally: Tally | None = None,
+    ) -> None:
         self._batch = batch
         self._journal = journal
         self._service = service
         self._answer = answer
-        self._keys = RowKeys(batch, service)
+        self._keys = RowKeys(batch, service, numbers)
         self.finished: set[int] = set()  # line numbers
-        self.tally = Tally()
+        self.tally = tally or Tally()
 
     @property
     def numbers(self) -> list[int]:
@@ -44,14 +54,14 @@ class Run:
 
     def take_over(self) -> None:
         """Keeps the journal's results that still hold. Errors always run again, since their cause may have gone."""
-        journal, service, num_lines = self._journal, self._service, self._batch.num_lines
+        journal, service, num_lines = self._journal, self._service, len(self._keys.by_number)
         num_longer = 0
         for number, key in self._keys.by_number.items():
             if (length := journal.length_of_result(key)) and still_holds(service, length):
                 self.finished.add(number)
                 self.tally.add(number, journal.read(key))
                 num_longer += length.num_tokens > service.inputs.max_length
-        if not journal.num_results:
+        if not journal.num_results or num_lines < self._batch.num_lines:
             return
         num_kept = len(self.finished)
         logger.info(
@@ -70,7 +80,7 @@ class Run:
 
         async def work() -> None:
             for line in lines:
-                if line.number not in self.finished:
+                if line.number in self._keys.by_number and line.number not in self.finished:
                     row, length = await self._run_line(line)
                     self._journal.append(self._keys.by_number[line.number], row, length)
                     self.finished.add(line.number)
@@ -83,10 +93,6 @@ class Run:
         finally:
             for worker in workers:
                 worker.cancel()
-
-    def rows(self) -> Iterator[bytes]:
-        """Those that are finished, in the order of their lines."""
-        return (self.row_of(number) for number in self._keys.by_number if number in self.finished)
 
     def row_of(self, number: int) -> bytes:
         """A line that has moved keeps its row. If it is named by its number, that is the new one."""
@@ -117,3 +123,9 @@ class Run:
             job = None
         response = {"status_code": 200, "request_id": new_id("req_"), "body": reply}
         return row | {"response": response, "error": None}, length_needed(service, job, is_truncated=is_truncated)
+
+
+def rows_of(runs: Sequence[Run]) -> Iterator[bytes]:
+    """Those that are finished, in the order of their lines."""
+    owners = {number: run for run in runs for number in run.finished}
+    return (owners[number].row_of(number) for number in sorted(owners))

@@ -19,7 +19,7 @@ from headrace.server.batch.input_file import BatchFile
 from headrace.server.batch.journal import Journal, journal_path
 from headrace.server.batch.output_file import OutputStream, open_output, replace_file
 from headrace.server.batch.report import Report
-from headrace.server.batch.run import Run
+from headrace.server.batch.run import Run, rows_of
 from headrace.server.batch.table_output import OutputFormat, check_output_name
 from headrace.server.job import Job
 from headrace.server.main import start_engine
@@ -57,7 +57,7 @@ def run_batch(batch: BatchFile, output_name: str, engine_options: EngineOptions,
             output.write(form.ending())
             outcome = "no row has a result"
         elif has_results or not output.exists():
-            replace_file(output, form.whole(run.rows()))
+            replace_file(output, form.whole(rows_of([run])))
             outcome = f"{output_name} has the errors"
         else:  # a wrong flag is the likely cause, so an earlier run's work stays
             outcome = f"{output_name} is left as it was"

@@ -11,15 +11,15 @@ from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.protocols.common import Json
 from headrace.server.protocols.responses_items import Item, ItemReference
-from headrace.server.response_store import StoredResponse
+from headrace.server.response_store import ResponseStore, StoredResponse
 from headrace.server.served_model import ServedModel
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9]+")  # it holds the id of its response
 
 
-def find(served: ServedModel, response_id: str, param: str | None = None) -> StoredResponse:
+def find(store: ResponseStore, tenant: int, response_id: str, param: str | None = None) -> StoredResponse:
     """Another key's response looks like one that never was."""
-    if stored := served.responses.get(served.tenant, response_id):
+    if stored := store.get(tenant, response_id):
         return stored
     raise ApiError(
         404,
@@ -30,9 +30,9 @@ def find(served: ServedModel, response_id: str, param: str | None = None) -> Sto
     )
 
 
-def delete(served: ServedModel, response_id: str) -> Json:
-    find(served, response_id)
-    served.responses.delete(served.tenant, response_id)
+def delete(store: ResponseStore, tenant: int, response_id: str) -> Json:
+    find(store, tenant, response_id)
+    store.delete(tenant, response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 
 
@@ -40,7 +40,7 @@ def whole_history(served: ServedModel, previous_id: str | None, items: Sequence[
     """The previous response's items and then these, with references followed. They are JSON, joined by commas."""
     pieces = []
     if previous_id:
-        previous = find(served, previous_id, "previous_response_id")
+        previous = find(served.responses, served.tenant, previous_id, "previous_response_id")
         pieces = [previous.history, *previous.output.values()]
     for item in items:
         pieces.append(
