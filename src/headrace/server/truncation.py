@@ -1,4 +1,4 @@
-"""Shortens a conversation that has outgrown the context, for `truncation: "auto"`."""
+"""Shortens a conversation that has outgrown the context, for `truncation: "auto"` and Ollama's `truncate`."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -18,21 +18,35 @@ _GAP = "\n[...]\n"
 _MIN_CHARACTERS = 32
 
 
-def fit_conversation(served: ServedModel, conversation: Conversation, max_tokens: int | None) -> Conversation:
-    """Drops the oldest turns, and then the middle of the longest messages. System messages and tools stay.
+def prompt_room(served: ServedModel, max_tokens: int | None, max_prompt_tokens: int) -> int:
+    """The most tokens of a prompt that is to leave some of the context for its reply."""
+    context = served.inputs.prompts.max_length
+    return min(max_prompt_tokens, context - min(max_tokens or context // 16, context // 4))
+
+
+def fit_conversation(
+    served: ServedModel,
+    conversation: Conversation,
+    max_tokens: int | None,
+    max_prompt_tokens: int | None = None,
+    *,
+    may_cut: bool = True,
+) -> Conversation:
+    """Drops the oldest turns, and then, if it may cut, the middle of the longest messages. System turns and tools stay.
 
     Its media have been detached, and go only with their turns. If nothing helps it is returned whole, to be refused.
     """
     context, messages = served.inputs.prompts.max_length, conversation.messages
     assert conversation.attachments
     split = conversation.attachments.split
-    reply_tokens = min(max_tokens or context // 16, context // 4)
+    most = max_prompt_tokens or context
+    usual_room = prompt_room(served, max_tokens, most)
 
-    def fits(candidate: Messages, num_spare: int = reply_tokens) -> bool:
+    def fits(candidate: Messages, room: int = usual_room) -> bool:
         if len(candidate) > limits.MAX_MESSAGES:
             return False
         try:
-            return len(served.chat_prompt(replace(conversation, messages=candidate)).token_ids) + num_spare <= context
+            return len(served.chat_prompt(replace(conversation, messages=candidate)).token_ids) <= room
         except PromptTooLong:
             return False
 
@@ -42,11 +56,12 @@ def fit_conversation(served: ServedModel, conversation: Conversation, max_tokens
 
     if not messages or fits(messages):
         return conversation
-    starts = _starts(messages, context // 3)
+    starts = _starts(messages, most // 3)
     shorter = first_that_fits(starts, lambda start: _from(messages, start))
     if shorter is None:
         last = _from(messages, starts[-1])
-        shorter = last if fits(last, 1) else first_that_fits(_lengths(last), lambda length: _cut(last, length, split))
+        stays_whole = not may_cut or fits(last, min(most, context - 1))
+        shorter = last if stays_whole else first_that_fits(_lengths(last), lambda length: _cut(last, length, split))
     return replace(conversation, messages=shorter or messages)
 
 

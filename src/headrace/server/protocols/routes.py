@@ -6,6 +6,8 @@ from typing import Any
 
 from headrace.server.protocols import adapters, chat, completions, infill, labels, messages, pooling, responses, tokens
 from headrace.server.protocols.common import Body, Json, Lending, Reply, ScheduledBody
+from headrace.server.protocols.ollama import chat as ollama_chat
+from headrace.server.protocols.ollama import embed, generate
 from headrace.server.served_model import ServedModel
 
 
@@ -47,6 +49,13 @@ ROUTES = {
     "/pooling": Route(pooling.TaskBody, pooling.pool),
     **dict.fromkeys(("/score", "/v1/score"), Route(pooling.ScoreBody, pooling.score)),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route(pooling.RerankBody, pooling.rerank)),
+}
+# Batch files cannot use these.
+OLLAMA_ROUTES = {
+    "/api/chat": Route(ollama_chat.OllamaChatBody, ollama_chat.prepare),
+    "/api/generate": Route(generate.OllamaGenerateBody, generate.prepare),
+    "/api/embed": Route(embed.OllamaEmbedBody, embed.embed),
+    "/api/embeddings": Route(embed.OllamaEmbeddingsBody, embed.embed_one),
 }
 ADAPTER_ROUTES = {
     "/v1/load_lora_adapter": Route(adapters.LoadBody, adapters.load, uses_engine=False),

@@ -49,22 +49,19 @@ class TextLogprobs:
                 start -= 1
                 length += self._lengths[start]
             steps = zip(output.token_ids[start:end], (output.logprobs or [])[start:end], strict=True)
-            self._by_block[block.index] += [self._entry(token, step) for token, step in steps]
+            count = self._generation.params.logprobs or 0
+            self._by_block[block.index] += [token_entry(self._tokenizer, *step, count) for step in steps]
             self._num_placed = end
         if edits:
             self._num_placed = end
 
-    def _entry(self, token: int, step: dict[int, Logprob]) -> Json:
-        def shown(one: int) -> Json:
-            spelled = self._tokenizer.token_bytes(one)
-            return {
-                "token": spelled.decode(errors="replace"),
-                "logprob": finite(step[one].logprob),
-                "bytes": [*spelled],
-            }
 
-        best = sorted(step, key=lambda other: (-step[other].logprob, other))
-        num_alternatives = self._generation.params.logprobs or 0
-        return shown(token) | {
-            "top_logprobs": list(map(shown, best if num_alternatives < 0 else best[:num_alternatives]))
-        }
+def token_entry(tokenizer: Tokenizer, token: int, step: dict[int, Logprob], num_alternatives: int) -> Json:
+    """A negative number of alternatives is all of them."""
+
+    def shown(one: int) -> Json:
+        spelled = tokenizer.token_bytes(one)
+        return {"token": spelled.decode(errors="replace"), "logprob": finite(step[one].logprob), "bytes": [*spelled]}
+
+    best = sorted(step, key=lambda other: (-step[other].logprob, other))
+    return shown(token) | {"top_logprobs": list(map(shown, best if num_alternatives < 0 else best[:num_alternatives]))}
