@@ -211,8 +211,9 @@ class TokenSequence:
         readout.returns_row = self.processed is not None
         if self._penalizes:
             num_unknown = request.num_virtual_tokens if request.has_token_ids else self.num_prompt_tokens
-            readout.history = self.token_ids[num_unknown:] + drafts
-            readout.num_prompt_tokens = self.num_prompt_tokens - num_unknown
+            readout.history, readout.num_prompt_tokens = request.sampling.penalized(
+                self.token_ids[num_unknown:] + drafts, self.num_prompt_tokens - num_unknown
+            )
         if (bans := self._bans).has_any:
             latest = self.token_ids[-bans.reach :] + drafts if bans.reach else ()
             readout.banned_ids = bans.token_ids(latest, position - self.num_prompt_tokens)

@@ -1,6 +1,5 @@
 """/api/generate"""
 
-import os
 import re
 from dataclasses import replace
 from typing import Annotated, ClassVar
@@ -104,7 +103,8 @@ def _next_turn(served: ServedModel, conversation: Conversation, context: list[in
         return served.chat_prompt(replace(conversation, messages=[*earlier, *conversation.messages]), _WHOLE)
 
     prompt, other = after("a"), after("b")
-    num_shared = len(os.path.commonprefix([prompt.token_ids[::-1], other.token_ids[::-1]]))
+    pairs = zip(reversed(prompt.token_ids), reversed(other.token_ids), strict=False)
+    num_shared = next((count for count, (one, another) in enumerate(pairs) if one != another), len(prompt.token_ids))
     return _after_context(served, context, prompt, len(prompt.token_ids) - num_shared)
 
 
