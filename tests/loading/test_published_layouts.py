@@ -59,7 +59,7 @@ def hub(qwen_copy, monkeypatch, tmp_path):
     ],
 )
 def test_the_model_among_its_companions(tmp_path, names, wanted, chosen):
-    assert open_origin(f"{touch(tmp_path, names)}{wanted}")._located.filename == chosen
+    assert open_origin(f"{touch(tmp_path, names)}{wanted}").located.filename == chosen
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,31 @@ def available_memory(root: Path = ROOT) -> int:
         statistics = dict(line.partition(" ")[::2] for line in read_text(folder / "memory.stat").splitlines())
         for kind in ("active_file", "inactive_file"):  # the page cache gives way
             used -= int(statistics.get(f"total_{kind}", statistics.get(kind, 0)))
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            amounts += [limit - max(0, used) for limit in read_numbers(folder / name)]
-    if hasattr(psutil, "RLIMIT_AS"):
-        process = psutil.Process()
-        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            amounts.append(limit - process.memory_info().vms)
+        amounts += [limit - max(0, used) for limit in _memory_limits(folder)]
+    amounts += [limit - psutil.Process().memory_info().vms for limit in _address_space_limits()]
     return max(0, int(min(amounts)))
+
+
+def total_memory(root: Path = ROOT) -> int:
+    """What `available_memory` would give if nothing were running."""
+    import psutil
+
+    limits = [limit for folder in _cgroup_folders(root, "memory") for limit in _memory_limits(folder)]
+    return int(min([psutil.virtual_memory().total, *limits, *_address_space_limits()]))
+
+
+def _memory_limits(cgroup: Path) -> list[int]:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    return [limit for name in names for limit in read_numbers(cgroup / name)]
+
+
+def _address_space_limits() -> list[int]:
+    import psutil
+
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+    return [] if limit == psutil.RLIM_INFINITY else [limit]
 
 
 def format_bytes(num_bytes: float) -> str:

@@ -1,5 +1,7 @@
 """Where a model's config, tokenizer and tensors come from: a transformers checkpoint or GGUF files."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,12 +11,13 @@ from headrace.core.checks import Checker, show
 from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object
+from headrace.loading import modelfile
 from headrace.models.config import Fields, Shape
 from headrace.models.registry import BARE_VOCABULARIES, GGUF_ARCHITECTURES, TENSORRT_VARIANTS, family_of
 from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.text.tokenizer_files import load_tokenizer
-from headrace.weights import pytorch, tensorrt, weight_files
+from headrace.weights import ollama, pytorch, tensorrt, weight_files
 from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.files import ModelFiles
 from headrace.weights.gguf import locate, mmproj_files
@@ -23,6 +26,7 @@ from headrace.weights.gguf.config import architecture_of, original_config, sampl
 from headrace.weights.gguf.container import Contents, architecture_in, read_contents
 from headrace.weights.gguf.draft_head import head_tensors
 from headrace.weights.gguf.layout import original_tensors
+from headrace.weights.hub import hub_name, repository_folder
 from headrace.weights.identity import Digests, digest_of_fields
 from headrace.weights.quantized.scheme import Scheme, read_scheme
 from headrace.weights.stored import StoredFile
@@ -30,6 +34,7 @@ from headrace.weights.tensor import Tensors
 from headrace.weights.unknown_keys import pass_over
 
 _PREVIEW_BYTES = 4096
+_USUAL_TYPE = "Q4_K_M"  # which Ollama takes from a repository if its name has no tag
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "auto-round"}
 _ADAPTER_CONFIG = "adapter_config.json"
 _AS_ADAPTER = "give it as a LoRARequest, or in --lora-modules"
@@ -112,27 +117,27 @@ class GgufFiles:
 
     def __init__(self, name: str, located: locate.Located) -> None:
         self._name = name
-        self._located = located
+        self.located = located
         self._files_read: list[StoredFile] = []
 
     @cached_property
-    def _contents(self) -> Contents:
-        return self._read(self._located)
+    def contents(self) -> Contents:
+        return self._read(self.located)
 
     def mtp_contents(self) -> Contents | None:
         """Of the multi-token prediction head that is published beside the model, if there is one."""
-        head = self._located.mtp_head()
+        head = self.located.mtp_head()
         return self._read(head) if head else None
 
     def mmproj_contents(self, named: str | None) -> Contents | None:
         """Of the file that holds the model's tower, if there is one. `named` is the user's choice."""
-        found = mmproj_files.find(self._located, self._contents.metadata, named)
+        found = mmproj_files.find(self.located, self.contents.metadata, named)
         return self._read(found) if found else None
 
     def head_tensors(self, names: Mapping[str, str]) -> Tensors:
         """Of that head, or of one in the model's own file. `names` are a `DraftHead`'s."""
         read = partial(head_tensors, architecture=self._architecture, config=self.config(), names=names)
-        return read(self._contents) or (read(beside) if (beside := self.mtp_contents()) else {})
+        return read(self.contents) or (read(beside) if (beside := self.mtp_contents()) else {})
 
     def _read(self, located: locate.Located) -> Contents:
         contents = read_contents(located.paths())
@@ -141,7 +146,7 @@ class GgufFiles:
 
     @property
     def tokenizer_files(self) -> dict[str, StoredFile]:
-        return {"metadata": self._contents.files[0]}
+        return {"metadata": self.contents.files[0]}
 
     def check_unchanged(self) -> None:
         for file in self._files_read:
@@ -154,28 +159,28 @@ class GgufFiles:
     @cached_property
     def _architecture(self) -> Architecture:
         """Asked for late, since a file of any architecture can lend its tokenizer."""
-        files, filename = self._located.files, self._located.filename
+        files, filename = self.located.files, self.located.filename
         if (named := architecture_in(files.preview(filename, _PREVIEW_BYTES))) is not None:  # before it downloads
             check = Checker(ModelError, f"In {filename} of {files.name}, ")
             check.choice("general.architecture", named, GGUF_ARCHITECTURES)
-        return architecture_of(self._contents, GGUF_ARCHITECTURES)
+        return architecture_of(self.contents, GGUF_ARCHITECTURES)
 
     def config(self) -> dict[str, Any]:
         architecture = self._architecture
-        return original_config(self._contents, architecture)
+        return original_config(self.contents, architecture)
 
     def tokenizer(self) -> Tokenizer | None:
-        return load_gguf_tokenizer(self._contents.metadata, str(self._contents.files[0].path))
+        return load_gguf_tokenizer(self.contents.metadata, str(self.contents.files[0].path))
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
-        metadata = self._contents.metadata
-        return sampling_defaults(self._contents) | {
+        metadata = self.contents.metadata
+        return sampling_defaults(self.contents) | {
             "eos_token_id": gguf_end_ids(metadata, tokenizer),
             "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
         }
 
     def checkpoint(self, fields: Fields, shape: Shape, load_format: str, digests: Digests) -> Checkpoint:
-        contents = self._contents
+        contents = self.contents
         for kind, count in contents.widened.items():
             logger.info(
                 "%s has no kernel, so its %d tensors are widened to %s. No value changes, but they take more memory.",
@@ -185,6 +190,44 @@ class GgufFiles:
         pass_over(unknown_keys(contents, self._architecture), contents.files[0].path)
         identify = partial(_identity, digests, contents.files, {})
         return Checkpoint(self._name, tensors, shape.hidden.size, Scheme("gguf"), identify)
+
+
+class OllamaFiles(GgufFiles):
+    """A model in Ollama's store, with what its Modelfile adds."""
+
+    def __init__(self, manifest: ollama.Manifest) -> None:
+        super().__init__(manifest.name, _located_blob(modelfile.weights_blob(manifest)))
+        self.manifest = manifest
+
+    def mmproj_contents(self, named: str | None) -> Contents | None:
+        if not named and (blobs := self.manifest.blobs("projector")):
+            return self._read(_located_blob(blobs[0]))
+        return super().mmproj_contents(named)
+
+    def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+        return modelfile.generation_config(self.manifest, super().generation_config(tokenizer), tokenizer)
+
+
+def _located_blob(path: Path) -> locate.Located:
+    return locate.Located(ModelFiles(str(path.parent)), path.name)
+
+
+def ollama_manifest(name: str, download_dir: str | None) -> ollama.Manifest | None:
+    """Of the model that `name` stands for, if that is Ollama's. A path comes first, and so does a cached repository."""
+    stem, colon, _ = name.partition(":")
+    if os.path.exists(os.path.expanduser(name)):
+        return None
+    if manifest := ollama.find_manifest(name):
+        return manifest if colon or not os.path.exists(repository_folder(name, download_dir)) else None
+    if colon and re.fullmatch(r"\w[\w.-]*", stem) and "/" not in name and not os.path.exists(stem):
+        known = ", ".join(manifest.name for manifest in ollama.manifests())
+        raise ModelError(
+            f"{show(name)} is an Ollama name, but Ollama has {f'only {known}' if known else 'no models'} in "
+            f"{' or '.join(map(str, ollama.stores()))}. Download it with `ollama pull`, set OLLAMA_MODELS if it lies "
+            "elsewhere, or name a hub model, such as Qwen/Qwen3-8B-GGUF:Q4_K_M.",
+            code="model_not_found",
+        )
+    return None
 
 
 def _identity(digests: Digests, files: Sequence[StoredFile], settings: Mapping[str, Any]) -> str:
@@ -205,6 +248,11 @@ def open_origin(
 
     A caller that wants something else than weights gives the files that would show it as `markers`.
     """
+    if not revision and (manifest := ollama_manifest(name, download_dir)):
+        return OllamaFiles(manifest)
+    is_ollamas_spelling = not os.path.exists(os.path.expanduser(name)) and name != hub_name(name)
+    if is_ollamas_spelling:
+        name = hub_name(name)
     if located := locate.locate(name, revision=revision, download_dir=download_dir, token=token):
         return GgufFiles(name, located)
     files = ModelFiles(name, revision=revision, download_dir=download_dir, token=token)
@@ -214,7 +262,8 @@ def open_origin(
         is_folder = False
     else:  # many repositories of GGUF files keep the original's config.json
         is_folder = load_format != "auto" or weight_files.are_beside(config, files)
-    located = None if is_folder else locate.choose(files)
+    takes_usual_type = is_ollamas_spelling and not is_folder and locate.of_type(locate.models_in(files), _USUAL_TYPE)
+    located = None if is_folder else locate.choose(files, _USUAL_TYPE if takes_usual_type else "")
     return GgufFiles(name, located) if located else Folder(files)
 
 

@@ -33,7 +33,11 @@ _COPIED_FILES = (
 
 def quantize(name: str, out: str, options: QuantizeOptions) -> None:
     with new_folder(out) as folder:
-        model = Model(EngineOptions(model=name, revision=options.revision, download_dir=options.download_dir))
+        model = Model(
+            EngineOptions(
+                model=name, revision=options.revision, download_dir=options.download_dir, skip_memory_check=True
+            )
+        )
         if not isinstance(origin := model.origin, Folder) or origin.is_tensorrt:
             raise ModelError(f"{name} is not in transformers' layout. Quantise the checkpoint that it was made from.")
         sequences, checkpoint = _sample(model, options), model.open_checkpoint()

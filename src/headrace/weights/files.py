@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -64,6 +65,20 @@ class ModelFiles:
     def preview(self, filename: str, num_bytes: int) -> bytes:
         """The opening of a file that has yet to be downloaded. Empty for any other."""
         return self._hub.preview(self._checked(filename), num_bytes) if self._hub else b""
+
+    def is_missing(self, filename: str) -> bool:
+        """Whether `find` would have to download it."""
+        return self._hub is not None and not self._hub.is_cached(self._checked(filename))
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file that the hub offers."""
+        inside = self._hub.sizes().items() if self._hub else ()
+        return {name.removeprefix(self._subfolder): size for name, size in inside if name.startswith(self._subfolder)}
+
+    def check_disk(self, filenames: Collection[str]) -> None:
+        """Raises if there is no room to download these."""
+        if self._hub:
+            self._hub.check_disk(list(map(self._checked, filenames)))
 
     def _checked(self, filename: str) -> str:
         """The name may come from the checkpoint."""

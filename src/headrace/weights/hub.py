@@ -3,12 +3,16 @@
 import contextlib
 import os
 import re
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.log import logger
+from headrace.core.resources import format_bytes
+from headrace.weights import download
 
 _PATIENCE_SECONDS = 3  # for the hub's answer, when the cache has the model
 
@@ -16,17 +20,32 @@ _PATIENCE_SECONDS = 3  # for the hub's answer, when the cache has the model
 _State = Literal["reachable", "unchanged", "slow", "unreachable", "refusing"]
 
 
+def cache_folder(download_dir: str | None) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # which the client reads as it is imported
+    from huggingface_hub import constants
+
+    return Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
+
+
+def repository_folder(name: str, download_dir: str | None) -> Path:
+    return cache_folder(download_dir) / "--".join(["models", *name.split("/")])
+
+
+def hub_name(name: str) -> str:
+    """Without what Ollama's users and a browser's address add to it."""
+    return re.sub(r"(?i)^(?:https?://)?(?:hf|huggingface)\.co/|:latest$", "", name)
+
+
 class Repository:
     """Asks the hub once whether it is there. Its client would wait for each file, and for minutes for a missing one."""
 
     def __init__(self, name: str, revision: str | None, download_dir: str | None, token: str | None) -> None:
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import constants
-
         self._name, self._revision, self._token = name, revision, token
-        self._cache = Path(os.path.expanduser(download_dir or constants.HF_HUB_CACHE))
+        self._cache = cache_folder(download_dir)
+        self._folder = repository_folder(name, download_dir)
         self._state: _State | None = None
         self._commit: str | None = None
+        self._sizes: dict[str, int] | None = None
 
     @property
     def is_offline(self) -> bool:
@@ -48,7 +67,7 @@ class Repository:
         return path
 
     def _fetch(self, filename: str, revision: str | None) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
         try:
             self._state = self._state or self._ask(filename)
@@ -56,10 +75,19 @@ class Repository:
                 cached = try_to_load_from_cache(self._name, filename, self._cache, revision)
                 if cached is not None or self.is_offline:  # the cache also knows what the hub lacks
                     return Path(cached) if isinstance(cached, str) else None
+            # The client's own transfer is the quicker, so it is kept for a load that has nothing to resume.
+            if download.watcher.get() or filename in download.partial_files(self._folder).values():
+                with contextlib.suppress(errors.EntryNotFoundError):  # which the client has to see and note
+                    url = hf_hub_url(self._name, filename, revision=revision)
+                    download.fetch_blob(url, self._token, self._folder, filename)
             path = hf_hub_download(self._name, filename, revision=revision, cache_dir=self._cache, token=self._token)
             return Path(path)
+        except ModelError:
+            raise
         except errors.HFValidationError:
-            raise ModelError(f"{show(self._name)} is neither a folder nor a hub name of the form owner/name.") from None
+            raise ModelError(
+                f"{show(self._name)} is neither a folder nor a hub name of the form owner/name.", code="model_not_found"
+            ) from None
         except errors.RevisionNotFoundError:
             raise ModelError(
                 f"{self._name} has no revision {show(self._revision)}. Name a branch, tag or commit."
@@ -74,26 +102,65 @@ class Repository:
             if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403):
                 raise ModelError(
                     f"{self._name} is not a folder, and the hub does not offer it: it is unknown, private or gated. "
-                    "Check the name; for a private or gated model, set HF_TOKEN or run `hf auth login`."
+                    "Check the name; for a private or gated model, set HF_TOKEN or run `hf auth login`.",
+                    code="model_not_found",
                 ) from None
             if status == 404:
+                self._keep_scannable()
                 return None
             reason = str(cause or error).strip().partition("\n")[0]
             raise ModelError(
                 f"Cannot download {filename} of {self._name} to {self._cache}: {reason}. "
-                "Try again, or set another download_dir."
+                "Try again, or set another download_dir.",
+                code="download_failed",
             ) from None
+
+    def _keep_scannable(self) -> None:
+        """The client notes the commit of a missing file. Its scan skips a repository that lacks that snapshot."""
+        with contextlib.suppress(OSError):
+            commit = (self._folder / "refs" / (self._revision or "main")).read_text()
+            if re.fullmatch("[0-9a-f]{40}", commit):
+                (self._folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
 
     def names(self) -> list[str]:
         """All the files, or without the hub those that are cached."""
-        from huggingface_hub import list_repo_files
+        if sizes := self.sizes():
+            return list(sizes)
+        snapshot = self._cached_snapshot(self._revision)
+        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file. Empty without the hub."""
+        from huggingface_hub import list_repo_tree
 
         self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
         with contextlib.suppress(Exception):  # as in `_fetch`
-            if not self.is_offline:
-                return list_repo_files(self._name, revision=self._commit or self._revision, token=self._token)
-        snapshot = self._cached_snapshot(self._revision)
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if snapshot else []
+            if self._sizes is None and not self.is_offline:
+                revision = self._commit or self._revision
+                entries = list_repo_tree(self._name, recursive=True, revision=revision, token=self._token)
+                self._sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+        return self._sizes or {}
+
+    def is_cached(self, filename: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        with contextlib.suppress(ValueError):  # a bad name, which `find` explains
+            found = try_to_load_from_cache(self._name, filename, self._cache, self._commit or self._revision)
+            return isinstance(found, str)
+        return False
+
+    def check_disk(self, filenames: Collection[str]) -> None:
+        """Raises if the disk has no room for what is missing of these files."""
+        begun = [path for path, name in download.partial_files(self._folder).items() if name in filenames]
+        needed = sum(self.sizes().get(name, 0) for name in filenames if not self.is_cached(name))
+        needed -= download.count_bytes(begun)
+        free = shutil.disk_usage(next(filter(os.path.exists, (self._folder, *self._folder.parents)))).free
+        if needed > free:
+            raise ModelError(
+                f"{self._name} needs {format_bytes(needed)} in {self._cache}, whose disk has {format_bytes(free)} "
+                "free. Make room, as with `headrace list` and `headrace rm`, or set another download_dir.",
+                code="disk_full",
+            )
 
     def preview(self, filename: str, num_bytes: int) -> bytes:
         """The opening of a file that `find` would download. Empty for any other, or on an error, which it explains."""
@@ -126,7 +193,10 @@ class Repository:
                 code="hub_unreachable",
             )
         at = f" at revision {self._revision}" if self._revision else ""
-        raise ModelError(f"The hub has no {what} for {self._name}{at}. Check the name, or name a folder that exists.")
+        raise ModelError(
+            f"The hub has no {what} for {self._name}{at}. Check the name, or name a folder that exists.",
+            code="model_not_found",
+        )
 
     def _cached_snapshot(self, revision: str | None) -> Path | None:
         from huggingface_hub import snapshot_download

@@ -40,8 +40,19 @@ def read(
 
 def are_beside(config: Path, files: ModelFiles) -> bool:
     """The hub is asked only if its cache has none."""
-    cached = (path.name for path in config.parent.glob("*"))
-    return any(map(_WEIGHTS.fullmatch, cached)) or any(map(_WEIGHTS.fullmatch, files.names()))
+    return bool(present_beside(config)) or any(map(_WEIGHTS.fullmatch, files.names()))
+
+
+def present_beside(config: Path) -> list[str]:
+    return [path.name for path in config.parent.glob("*") if _WEIGHTS.fullmatch(path.name)]
+
+
+def likeliest(names: Collection[str], load_format: str) -> list[str]:
+    """The files that `read` will want, as far as their names tell. Empty if they have none of the usual names."""
+    for usual in ["model.safetensors"] * (load_format != "pt") + ["pytorch_model.bin"] * (load_format != "safetensors"):
+        if found := [usual] * (usual in names) or [name for name in names if _SHARD.sub("", name) == usual]:
+            return found
+    return []
 
 
 def folders_with(names: Collection[str], filename: str) -> list[str]:

@@ -26,12 +26,16 @@ class Located:
     files: ModelFiles
     filename: str  # of the whole, or of the first part
 
+    @property
+    def parts(self) -> list[str]:
+        if not (match := _PART.search(self.filename)):
+            return [self.filename]
+        numbers = range(1, max(1, int(match[1])) + 1)
+        return [_PART.sub(f"-{number:05}-of-{match[1]}", self.filename) for number in numbers]
+
     def paths(self) -> list[Path]:
         """Of all the parts, which it downloads."""
-        if not (match := _PART.search(self.filename)):
-            return [self.files.require(self.filename)]
-        numbers = range(1, max(1, int(match[1])) + 1)
-        return [self.files.require(_PART.sub(f"-{number:05}-of-{match[1]}", self.filename)) for number in numbers]
+        return list(map(self.files.require, self.parts))
 
     def mtp_head(self) -> "Located | None":
         """The `mtp-` file of this model whose type is nearest to its own.
@@ -60,7 +64,7 @@ def locate(
     if os.path.isfile(path):
         if not (name.lower().endswith(".gguf") or StoredFile(path).read_opening(len(MAGIC)) == MAGIC):
             return None
-        return Located(ModelFiles(os.path.abspath(path.parent)), _first_part(path.name))
+        return Located(ModelFiles(os.path.abspath(path.parent)), first_part(path.name))
     source, colon, wanted = name.rpartition(":")
     if colon and source and "/" not in wanted:
         return choose(ModelFiles(source, revision=revision, download_dir=download_dir, token=token), wanted)
@@ -71,13 +75,13 @@ def locate(
     if not filename or name.startswith((".", "/", "~")) or os.path.isdir(path.parent):
         raise ModelError(f"There is no file {name}. Check the path, or name a hub model as owner/name:Q4_K_M.")
     files = ModelFiles(f"{owner}/{repository}", revision=revision, download_dir=download_dir, token=token)
-    return Located(files, _first_part(filename))
+    return Located(files, first_part(filename))
 
 
 def choose(files: ModelFiles, wanted: str = "") -> Located | None:
     """The one model whose file's name has the type `wanted`. Without a type, the only model, or none."""
     models = models_in(files)
-    matching = _of_type(models, wanted) if wanted else models
+    matching = of_type(models, wanted) if wanted else models
     if not matching and files.try_again():
         return choose(files, wanted)
     if not matching and (files.is_offline or not models):
@@ -93,20 +97,35 @@ def choose(files: ModelFiles, wanted: str = "") -> Located | None:
 
 
 def models_in(files: ModelFiles) -> list[str]:
-    return [name for name in first_parts(files) if not _NOT_A_MODEL.search(PurePosixPath(name).name)]
+    return list(filter(is_model, first_parts(files)))
+
+
+def is_model(filename: str) -> bool:
+    return filename.lower().endswith(".gguf") and not _NOT_A_MODEL.search(PurePosixPath(filename).name)
+
+
+def type_in(filename: str) -> str:
+    """As the file's name spells it, such as Q4_K_M. Empty if it has none."""
+    return match[0].lstrip("-._") if (match := _TYPE.search(_name(filename))) else ""
+
+
+def short_name(repository: str, filename: str, models: Sequence[str]) -> str:
+    """The name that tells a file from the repository's other `models`."""
+    kind = type_in(filename)
+    return f"{repository}:{kind}" if kind and of_type(models, kind) == [filename] else f"{repository}/{filename}"
 
 
 def first_parts(files: ModelFiles) -> list[str]:
     """Whole files come before split ones."""
-    names = {_first_part(name) for name in files.names() if name.lower().endswith(".gguf")}
+    names = {first_part(name) for name in files.names() if name.lower().endswith(".gguf")}
     return sorted(names, key=lambda name: (bool(_PART.search(name)), name))
 
 
-def _first_part(filename: str) -> str:
+def first_part(filename: str) -> str:
     return _PART.sub(r"-00001-of-\1", filename)
 
 
-def _of_type(models: Sequence[str], wanted: str) -> list[str]:
+def of_type(models: Sequence[str], wanted: str) -> list[str]:
     """Those that fit best. `UD-` marks Unsloth's own mix of a type, which may lie beside the plain one."""
     word = re.escape(_PART.sub("", wanted).removesuffix(".gguf"))
     for pattern in (rf"(?<!UD-){word}{_SUFFIX}", rf"{word}{_SUFFIX}", rf"{word}[-./]"):

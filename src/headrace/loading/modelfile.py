@@ -1,0 +1,46 @@
+"""What the layers of an Ollama model add to its GGUF file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.core.errors import ModelError
+from headrace.text.tokenizer import Tokenizer
+from headrace.weights.ollama import Manifest
+
+_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # Ollama's
+_NEW_NAMES = {"repeat_penalty": "repetition_penalty", "repeat_last_n": "penalty_last_n"}
+# These say how Ollama's runner uses the machine, or what it does with a full context.
+_WITHOUT_EFFECT = """
+    num_ctx num_keep num_batch num_gpu num_gqa main_gpu num_thread numa low_vram f16_kv use_mmap use_mlock
+    draft_num_predict penalize_newline
+"""
+
+
+def weights_blob(manifest: Manifest) -> Path:
+    """It raises for a model whose results Headrace cannot give."""
+    blobs, problem = manifest.blobs("model"), None
+    if manifest.config.get("remote_host"):
+        problem = "runs on another host, so its weights are not here. Name a model that has been downloaded"
+    elif len(blobs) != 1:
+        problem = "is not stored as one GGUF file. Name its original on the hub"
+    elif manifest.blobs("adapter"):
+        problem = "has an ADAPTER layer, which Headrace cannot apply. Load its base, with the PEFT adapter as a LoRA"
+    if problem:
+        raise ModelError(f"Ollama's {manifest.name} {problem}.")
+    return blobs[0]
+
+
+def generation_config(manifest: Manifest, own: Mapping[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The GGUF file's `own`, with the Modelfile's parameters over it."""
+    given = {name: value for name, value in manifest.parameters.items() if name not in _WITHOUT_EFFECT.split()}
+    config = {**own, **_USUAL_SAMPLING} | {_NEW_NAMES.get(name, name): value for name, value in given.items()}
+    if not isinstance(limit := config.pop("num_predict", 0), int) or limit > 0:
+        config["max_new_tokens"] = limit
+    stops = config.pop("stop", None) or []
+    stops = stops if isinstance(stops, list) else [stops]
+    # A special token leaves no text in which to find it, so it has to end the reply as a token.
+    markers = [stop for stop in stops if tokenizer is not None and tokenizer.has_added_token(str(stop))]
+    if tokenizer is not None:
+        config["eos_token_id"] = [*own["eos_token_id"], *tokenizer.convert_tokens_to_ids(markers)]
+    return config | {"stop_strings": [stop for stop in stops if stop not in markers] or None}
