@@ -5,11 +5,14 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.api.async_submission import AsyncSubmission
+from headrace.api.controls import BackgroundDriver, Controls
 from headrace.api.engine_args import EngineArgs, keywords_of
 from headrace.api.named_request import NamedRequest, check_new_id, listed_ids
+from headrace.api.training import AsyncTrainingMethods
 from headrace.core.checks import Checker
 from headrace.core.errors import EngineDeadError, GenerationError, HeadraceError, OptionError, RequestError
 from headrace.core.lora_request import LoRARequest
@@ -20,7 +23,7 @@ from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOu
 from headrace.core.prompts import PromptType
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams, split_processors
-from headrace.engine.client import RemoteClient
+from headrace.engine.client import EngineClient, RemoteClient
 from headrace.engine.clients import start_client
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics
@@ -35,10 +38,10 @@ Delivery = tuple[AsyncSubmission, Update | HeadraceError]
 _check = Checker(RequestError)
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncTrainingMethods):
     """A loaded model. It is made outside an event loop or inside one, and any number of loops may use it.
 
-    The server also uses `inputs`, `client`, `submit`, `fail_all`, `num_sequences` and `submission_sizes`,
+    The server also uses `inputs`, `client`, `controls`, `submit`, `fail_all`, `num_sequences` and `submission_sizes`,
     which are not public.
     """
 
@@ -52,7 +55,9 @@ class AsyncLLM:
         self._routes: dict[int, AsyncSubmission] = {}
         self._named: dict[str, _Ticket] = {}
         self._reader = ThreadPoolExecutor(1)  # one, so that prompts get their seeds in the order of their calls
-        threading.Thread(target=_deliver_updates, args=(self.client, self._routes), daemon=True).start()
+        driver = BackgroundDriver(self.client, self.client.check_alive, partial(_route, self._routes))
+        self.controls = Controls(self.client, driver, tokenization.model)
+        threading.Thread(target=_deliver_updates, args=(self.controls.gate, self._routes), daemon=True).start()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "AsyncLLM":
@@ -144,7 +149,7 @@ class AsyncLLM:
 
     def submit(self, outputs: OutputProcessor) -> AsyncSubmission:
         """Starts requests that `inputs` has made."""
-        submission = AsyncSubmission(outputs, self.client, self._routes, self._metrics)
+        submission = AsyncSubmission(outputs, self.controls.gate, self._routes, self._metrics)
         submission.begin()
         return submission
 
@@ -233,14 +238,17 @@ def _check_importable(check: Checker, processors: Iterable[object]) -> None:
             check.refuse("each of logits_processors", processor, expected)
 
 
-def _deliver_updates(client: RemoteClient, routes: dict[int, AsyncSubmission]) -> None:
+def _deliver_updates(client: EngineClient, routes: dict[int, AsyncSubmission]) -> None:
     """A thread's whole life. It has no reference to the `AsyncLLM`, which may therefore be dropped."""
     try:
         while True:
-            updates = client.updates()
-            _deliver([(owner, update) for update in updates if (owner := routes.get(update.request_id))])
+            _route(routes, client.updates())
     except EngineDeadError as error:
         _fail_all(routes, error)
+
+
+def _route(routes: dict[int, AsyncSubmission], updates: list[Update]) -> None:
+    _deliver([(owner, update) for update in updates if (owner := routes.get(update.request_id))])
 
 
 def _fail_all(routes: dict[int, AsyncSubmission], error: HeadraceError) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.api.local_engine import LocalEngine
 from headrace.api.stream import Stream
+from headrace.api.training import TrainingMethods
 from headrace.core.checks import Checker
 from headrace.core.errors import GenerationError, RequestError
 from headrace.core.indexed import map_indexed
@@ -52,7 +53,7 @@ Reading = Callable[[PromptReader, Any, TokenizeParams], Prompt]
 _check = Checker(RequestError)
 
 
-class LLM:
+class LLM(TrainingMethods):
     """A loaded model. Its methods may be called from several threads, whose requests are then batched together.
 
     `model` is a hub name, a folder or a transformers model. The keywords are the engine options of docs/options.md.
@@ -165,7 +166,10 @@ class LLM:
         searches = map_indexed(
             lambda i: BeamSearch(adapted[i], adapted[i].prompts.read(listed[i]), params), range(len(listed))
         )
-        with progress_bar("Searching", len(searches), enabled=bool(use_tqdm and searches)) as advance:
+        with (
+            self._engine.controls.same_weights(),
+            progress_bar("Searching", len(searches), enabled=bool(use_tqdm and searches)) as advance,
+        ):
             for first in range(0, len(searches), concurrency_limit):
                 group = searches[first : first + concurrency_limit]
                 while steps := [(search, step) for search in group if (step := search.generations())]:

@@ -7,6 +7,7 @@ from typing import Any
 from headrace.api.engine_args import EngineArgs, keywords_of
 from headrace.api.local_engine import LocalEngine, LocalSubmission
 from headrace.api.named_request import NamedRequest, check_new_id, listed_ids
+from headrace.api.training import TrainingMethods
 from headrace.core.log import logger
 from headrace.core.lora_request import LoRARequest
 from headrace.core.metrics import Metric
@@ -18,7 +19,7 @@ from headrace.frontend.outputs import Progress
 from headrace.text.tokenizer import Tokenizer
 
 
-class LLMEngine:
+class LLMEngine(TrainingMethods):
     """For one thread at a time. Add requests, and call `step` while there are unfinished ones."""
 
     def __init__(self, engine_args: EngineArgs) -> None:

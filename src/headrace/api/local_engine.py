@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from headrace.api.controls import Controls
 from headrace.api.submission import Submission
 from headrace.core.errors import HeadraceError
 from headrace.core.metrics import Metric
+from headrace.core.request import Update
 from headrace.core.sampling_params import split_processors
 from headrace.engine.build import load_engine
 from headrace.engine.local_client import LocalClient
@@ -43,6 +45,7 @@ class LocalEngine:
         self.client = LocalClient(core, tokenization.constraint)
         media = MediaReader(tokenization.model, described)
         self.inputs = InputProcessor(tokenization, core.stats()["max_sequence_len"], processors, media)
+        self.controls = Controls(self.client, weakref.proxy(self), tokenization.model)
         self._metrics = Metrics()
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()
@@ -55,7 +58,7 @@ class LocalEngine:
     def submission(self, generations: Sequence[Generation]) -> LocalSubmission:
         """It has not begun."""
         self._check_usable()
-        return LocalSubmission(OutputProcessor(generations), self.client, self._routes, self._metrics)
+        return LocalSubmission(OutputProcessor(generations), self.controls.gate, self._routes, self._metrics)
 
     def next_progress(self, submission: LocalSubmission) -> Progress | None:
         """Steps until there is some. None once the submission has ended or been cancelled."""
@@ -75,6 +78,10 @@ class LocalEngine:
 
     def call(self, name: str, *arguments: Any) -> Any:
         return self.take_turn(lambda: self.client.call(name, *arguments))
+
+    def deliver(self, updates: list[Update]) -> None:
+        """Those that no step has made."""
+        self.take_turn(lambda: self._route(updates))
 
     def metrics(self) -> list[Metric]:
         return self._metrics.snapshot(self.inputs.model.options.model, self.call("stats"), len(self._routes))
@@ -105,7 +112,10 @@ class LocalEngine:
             )
 
     def _step(self) -> None:
-        for update in self.client.updates():
+        self._route(self.controls.gate.updates())
+
+    def _route(self, updates: list[Update]) -> None:
+        for update in updates:
             submission = self._routes.get(update.request_id)
             if submission and (progress := submission.process(update)):
                 submission.inbox.append(progress)

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.cache_groups import CacheGroup
+from headrace.core.topology import Threads
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
 from headrace.weights.cache import WeightCache
+
+T = TypeVar("T")
 
 EXCHANGE_TIMEOUT = datetime.timedelta(hours=6)  # a stage waits for whole steps; a dead peer is noticed by the pings
 
@@ -27,12 +30,20 @@ class Group:
     file: int = -1
     carry: Callable[[list[NDArray[np.uint8]]], None] | None = None  # sends its own array, and fills the others'
     store: Callable[[], Any] | None = None  # beside `carry`: a torch.distributed store that only they share
+    _connections: list[Any] = field(default_factory=list, init=False, compare=False, repr=False)
+
+    def connection(self, connect: Callable[[], T]) -> T:
+        """It is made once. The ranks cannot meet anew, so the back end that a rank loads next takes it over."""
+        if not self._connections:
+            self._connections.append(connect())
+        return cast(T, self._connections[0])
 
 
 @dataclass(frozen=True)
 class Links:
     tensor: Group | None = None
     context: Group | None = None
+    sequence: Group | None = None  # the tensor ranks that hold a cache's blocks in turn, unless that is all of them
     # Pairs of pipeline stages, the earlier one first.
     previous: Group | None = None
     next: Group | None = None
@@ -127,6 +138,20 @@ class Remote(Protocol):
         """About once a second while it is idle. It raises if it could not run a step."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Threaded(Protocol):
+    """A back end whose steps can leave some of its threads idle."""
+
+    def set_threads(self, threads: Threads) -> None: ...
+
+
+class Releasable(Protocol):
+    """A back end that can give back its cache's memory, and keep its weights."""
+
+    def release_cache(self) -> None:
+        """The blocks and states then hold arbitrary values."""
 
 
 @runtime_checkable

@@ -1,16 +1,16 @@
 """From a model's files to an engine that fits this machine, or the ranks' machines."""
 
+import logging
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from headrace.backends.choice import choose_backend
 from headrace.backends.protocol import Backend, Capacity, Factory, Remote
-from headrace.core import resources
+from headrace.core import heartbeat, resources
 from headrace.core.batch import BLOCK_TOKENS
 from headrace.core.cache_groups import CacheAccess
 from headrace.core.errors import ModelError, OptionError
@@ -21,15 +21,16 @@ from headrace.core.resources import format_bytes
 from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
-from headrace.engine.drafting import MAX_DRAFT_COST, new_speculator, open_draft_model, step_share
+from headrace.engine.drafting import MAX_DRAFT_COST, new_speculator, step_share
 from headrace.engine.encoding import MediaEncoder
 from headrace.engine.head_drafter import HeadDrafter
 from headrace.engine.head_plan import plan_head
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
+from headrace.engine.reloading import Loaded, Reloader
+from headrace.engine.site import FirstFit, Site
 from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
 from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
-from headrace.parallel.layout import Layout
 from headrace.program.ops import Ngrams
 from headrace.program.program import Program
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
@@ -41,7 +42,6 @@ from headrace.scheduler.scheduler import Scheduler
 if TYPE_CHECKING:
     from headrace.engine.draft_model import DraftModel
     from headrace.engine.tower_runner import TowerRunner
-    from headrace.parallel.worker_pool import WorkerPool
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
 _CPU_STEP_SECONDS = 0.25  # other back ends have no default, since their results would then depend on the clock
@@ -58,22 +58,26 @@ def load_engine(
 
     An engine `expects_arrivals` if requests can reach it from elsewhere in the middle of a step.
     """
-    layout = Layout.of(model.options, model.program)
-    draft = open_draft_model(model)
-    factory = choose_backend(model.options)
+    site = Site(model)
     with ExitStack() as on_failure:
-        if workers := _start_workers(model.options, layout, factory):
-            on_failure.callback(workers.close)
-        try:
-            engine = _Loader(model, draft, factory, layout, workers, show_progress).load(meanwhile, expects_arrivals)
-        except MemoryError:
-            raise ModelError(
-                f"The system refused the memory for {model.options.model}. "
-                f"Lower {'gpu_memory_utilization, ' * (model.options.backend != 'cpu')}kv_cache_tokens or "
-                "max_num_batched_tokens, or use quantization='int4'."
-            ) from None
+        on_failure.callback(site.close)
+        loaded = _Loader(site, model, expects_arrivals=expects_arrivals, show_progress=show_progress).load(meanwhile)
         on_failure.pop_all()
-    return engine
+    reloader = Reloader(model, site, partial(_Loader, site, expects_arrivals=expects_arrivals, show_progress=False))
+    backend, scheduler, encoder, facts = loaded
+    return EngineCore(backend, site.factory, scheduler, encoder, facts, model.options.logprobs_mode, reloader=reloader)
+
+
+@contextmanager
+def _explaining_memory(options: EngineOptions) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ModelError(
+            f"The system refused the memory for {options.model}. "
+            f"Lower {'gpu_memory_utilization, ' * (options.backend != 'cpu')}kv_cache_tokens or "
+            "max_num_batched_tokens, or use quantization='int4'."
+        ) from None
 
 
 def _disk_path(model: Model) -> Path | None:
@@ -82,18 +86,6 @@ def _disk_path(model: Model) -> Path | None:
     from headrace.engine.disk_cache import make_folder
 
     return make_folder(model.options.prefix_cache_dir, model)
-
-
-def _start_workers(options: EngineOptions, layout: Layout, factory: Factory) -> "WorkerPool | None":
-    if options.distributed_executor_backend == "ray":
-        from headrace.parallel.ray_pool import RayPool
-
-        return RayPool(layout, options.num_threads, options.ray_address, uses_gpus=factory.uses_gpus)
-    if layout.num_ranks > 1:
-        from headrace.parallel.local_pool import LocalPool
-
-        return LocalPool(layout, options.num_threads)
-    return None
 
 
 def _load_tower(model: Model, factory: Factory, capacity: Capacity) -> "TowerRunner":
@@ -105,20 +97,20 @@ def _load_tower(model: Model, factory: Factory, capacity: Capacity) -> "TowerRun
 class _Loader:
     """A draft model or head is never split: it runs in this process."""
 
-    def __init__(
-        self,
-        model: Model,
-        draft: Model | None,
-        factory: Factory,
-        layout: Layout,
-        workers: "WorkerPool | None",
-        show_progress: bool,
-    ) -> None:
-        self._model, self._draft, self._layout, self._workers = model, draft, layout, workers
-        self._show_progress = show_progress
-        self._factory = factory
+    def __init__(self, site: Site, model: Model, *, expects_arrivals: bool, show_progress: bool) -> None:
+        self._site, self._model, self._draft, self._layout = site, model, site.draft, site.layout
+        self._expects_arrivals, self._show_progress = expects_arrivals, show_progress
+        self._factory = site.factory
+        self._log_level = logging.DEBUG if site.first_fit else logging.INFO  # a trainer loads again at every step
+        with _explaining_memory(model.options):
+            self._workers = site.workers()
+            self._plan()
+
+    def _plan(self) -> None:
+        model, draft, layout, workers, factory = self._model, self._draft, self._layout, self._workers, self._factory
+        first, show_progress = self._site.first_fit, self._show_progress
         self._disk_path = _disk_path(model)
-        self._limits = workers.limits(factory) if workers else [factory.limits(0)]
+        self._limits = first.limits if first else workers.limits(factory) if workers else [factory.limits(0)]
         self._program, self._source = prepare(model, show_progress=show_progress)
         self._drafting = prepare(draft, show_progress=show_progress) if draft else None
         self._head = plan_head(model, self._program, self._source, factory, self._limits[0], is_split=bool(workers))
@@ -138,8 +130,19 @@ class _Loader:
                 self._program = self._head.head.target
         self._num_threads = workers.num_threads if workers else [self._capacity.num_threads]
 
-    def load(self, meanwhile: Callable[[], object] | None, expects_arrivals: bool) -> EngineCore:
-        options, weight_bytes, chores = self._model.options, self._factory.weight_bytes, [meanwhile]
+    def load(self, meanwhile: Callable[[], object] | None = None) -> Loaded:
+        with _explaining_memory(self._model.options):
+            return self._load(meanwhile)
+
+    def fingerprint(self, isa: str) -> str:
+        options = self._model.options
+        numerics = options.backend if options.backend in ("cpu", "reference") else isa
+        if options.logprobs_mode != "raw_logprobs":
+            numerics += f", {options.logprobs_mode}"
+        return fingerprint(self._model, self._program, self._source, numerics)
+
+    def _load(self, meanwhile: Callable[[], object] | None) -> Loaded:
+        weight_bytes, chores = self._factory.weight_bytes, [meanwhile]
         own = [
             *([] if self._workers else self._program.weights),
             *(self._drafting[0].weights if self._drafting else []),
@@ -153,6 +156,7 @@ class _Loader:
                 if chores and (chore := chores.pop()):
                     chore()
                 advance(weight_bytes(weight) if weight else 0)
+                heartbeat.beat()
 
             backend = self._load_backend(on_loaded)
             drafter = (
@@ -160,12 +164,10 @@ class _Loader:
                 if self._head
                 else self._load_drafter(backend, on_loaded)
             )
-        scheduler, facts = self._scheduler(backend, drafter, expects_arrivals), self._facts(backend)
+        scheduler, facts = self._scheduler(backend, drafter, self._expects_arrivals), self._facts(backend)
         for model in filter(None, (self._model, self._draft)):
             model.check_unchanged()
-        return EngineCore(
-            backend, self._factory, scheduler, self._encoder(backend, scheduler), facts, options.logprobs_mode
-        )
+        return Loaded(backend, scheduler, self._encoder(backend, scheduler), facts)
 
     def _encoder(self, backend: Backend, scheduler: Scheduler) -> MediaEncoder:
         options = self._model.options
@@ -222,13 +224,14 @@ class _Loader:
     def _fit(self) -> None:
         """Decides the cache's layout and the back end's capacity."""
         model, options, weight_bytes = self._model, self._model.options, self._factory.weight_bytes
-        draft = self._drafting[0] if self._drafting else None
+        draft, first = self._drafting[0] if self._drafting else None, self._site.first_fit
+        host_bytes = first.host_bytes if first else resources.available_memory()
         tenancies = [
             Tenancy(
                 host.available_memory, [self._shares[rank] for rank in host.ranks], weight_bytes, host_name=host.name
             )
             for host in (self._workers.hosts if self._workers else ())
-        ] or [Tenancy(resources.available_memory(), self._shares, weight_bytes)]
+        ] or [Tenancy(host_bytes, self._shares, weight_bytes)]
         tenancies = [
             Tenancy(limits.device_bytes, [share], weight_bytes, host_name=f"device {index}", is_device=True)
             for index, (limits, share) in enumerate(zip(self._limits, self._shares, strict=True))
@@ -239,6 +242,8 @@ class _Loader:
             tenancies[0], draft=draft, runs_tower=True, available_bytes=tenancies[0].available_bytes - head_bytes
         )
         num_blocks, num_states = map(min, zip(*(one.size_caches(model) for one in tenancies), strict=True))
+        if first and not tenancies[0].is_device:  # a host's cache leaves as much again free, for larger weights
+            num_blocks, num_states = first.cache_sizes
         context, limits = min(model.max_model_len, num_blocks * BLOCK_TOKENS), self._limits[0]
         for most in (limits.max_context, None if self._program.is_causal else limits.max_rows):
             if most and context > most:
@@ -255,6 +260,13 @@ class _Loader:
         max_rows = min(min(rows, num_blocks * BLOCK_TOKENS) + span, limits.max_rows or rows + span)
         self._num_blocks = num_blocks  # that every group can have at once
         self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
+        if first and self._cache_layout.max_length < first.max_length:
+            raise ModelError(
+                f"These weights leave a cache for {self._cache_layout.max_length} tokens of a sequence, where the "
+                f"earlier ones left {first.max_length}. Give them the earlier ones' type, or set max_model_len."
+            )
+        fit = FirstFit(self._limits, host_bytes, (num_blocks, num_states), self._cache_layout.max_length)
+        self._site.first_fit = first or fit
         cache_bytes = self._cache_layout.budget_bytes + num_states * self._program.state_bytes
         self._spare_bytes = tenancies[0].available_bytes - tenancies[0].num_weight_bytes - cache_bytes
         threads = self._choose_threads()
@@ -284,9 +296,11 @@ class _Loader:
         from headrace.parallel.backend import SplitBackend
 
         backend = SplitBackend(self._workers, self._layout, self._program)
-        opener = source_opener(self._model, self._source)
-        finish = backend.begin_loading(self._factory, self._shares, self._source, opener, self._capacity)
-        logger.info("Loading on %d ranks.", len(self._shares))
+        snapshot = self._model.snapshot
+        copies = backend.share(snapshot) if snapshot else [None] * len(self._shares)
+        openers = [source_opener(self._model, self._source, copy) for copy in copies]
+        finish = backend.begin_loading(self._factory, self._shares, self._source, openers, self._capacity)
+        logger.log(self._log_level, "Loading on %d ranks.", len(self._shares))
         on_loaded(None)
         finish()
         return backend
@@ -330,7 +344,8 @@ class _Loader:
         rank_bytes = [sum(map(self._factory.weight_bytes, share.weights)) for share in self._shares]
         cache_tokens = self._cache_layout.num_tokens
         token_bytes = sum(share.cache_bytes_per_token for share in self._shares)
-        logger.info(
+        logger.log(
+            self._log_level,
             "%s of weights, %s%d thread%s (%s), a KV cache of %d tokens (up to %s%s).",
             format_bytes(sum(rank_bytes)),
             f"{len(rank_bytes)} ranks of " if self._workers else "",
@@ -341,16 +356,13 @@ class _Loader:
             format_bytes(cache_tokens * token_bytes),
             ", committed as it is used" * (self._limits[0].device_bytes is None),
         )
-        numerics = name if name in ("cpu", "reference") else backend.isa
-        if (mode := self._model.options.logprobs_mode) != "raw_logprobs":
-            numerics += f", {mode}"
         return {
             "backend": name,
             "isa": backend.isa,
             "num_threads": num_threads,
             "num_decode_threads": num_threads if self._workers else self._capacity.num_decode_threads,
             "num_ranks": len(self._shares),
-            "fingerprint": fingerprint(self._model, self._program, self._source, numerics),
+            "fingerprint": self.fingerprint(backend.isa),
             "max_model_len": self._model.max_model_len,
             "max_sequence_len": self._cache_layout.max_length,
             "vocab_size": self._model.shape.vocab.size,

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.core.batch import Sampling
 from headrace.core.checks import Checker
-from headrace.core.errors import GenerationError, RequestError
+from headrace.core.errors import GenerationError, HeadraceError, RequestError
 from headrace.core.outputs import CompletionOutput
 from headrace.core.sampling_params import SamplingParams
 from headrace.core.transcript import Segment, Transcript, TranscriptionParams
@@ -116,6 +116,8 @@ class Transcription:
         """That window's next request, if it has one."""
         if generation.error:
             raise GenerationError(generation.error, [generation.result])
+        if generation.result.outputs[0].finish_reason == "abort":
+            raise HeadraceError("The transcription was aborted. Send the sound again.", code="engine_sleeping")
         return self._resume(self._running.pop(generation), generation.result.outputs[0])
 
     def take_segments(self) -> list[Segment]:

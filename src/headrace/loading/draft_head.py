@@ -61,7 +61,10 @@ def prepare_head(model: Model, target: Program, source: WeightSource) -> Prepare
 
 def _with_head(model: Model, head: DraftHead, checkpoint: Checkpoint) -> Checkpoint | None:
     origin = model.origin
-    tensors = origin.head_tensors(head.gguf_names) if isinstance(origin, GgufFiles) else checkpoint.head_tensors()
+    if isinstance(origin, GgufFiles) and not model.snapshot:
+        tensors = origin.head_tensors(head.gguf_names)
+    else:
+        tensors = checkpoint.head_tensors()
     if not tensors:
         return None
     head.rearrange(tensors)

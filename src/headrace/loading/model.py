@@ -1,7 +1,9 @@
 """All that is known of a model without reading its weights."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from tokenizers import normalizers
 from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
+from headrace.core.weight import Weight
 from headrace.loading.hf_overrides import apply_overrides, check_override_names
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
@@ -29,6 +32,7 @@ from headrace.weights.tensor import Tensor
 
 if TYPE_CHECKING:
     from headrace.weights.adapters.modules import Targets
+    from headrace.weights.snapshot import Snapshot
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
@@ -40,6 +44,8 @@ class Model:
         self.options = options
         self.digests = digests or Digests(WeightCache.of(options))
         self.has_weight_files = module is None and options.load_format != "dummy"
+        self.snapshot: Snapshot | None = None  # whose weights take the place of its own
+        self._original: Model | None = None  # if it has a snapshot
         if module is None:
             self.origin = open_origin(
                 options.model,
@@ -66,13 +72,8 @@ class Model:
         # A language model that hf_overrides have made a classifier gets its head from each request's adapter.
         was_classifier = "SequenceClassification" in str(original.get("architectures"))
         self.lacks_head = options.enable_lora and self.task.head == "classify" and not was_classifier
-        self.program, trunk = build_program(
-            self.fields, self.task.head, list(map(self.token_id, self.task.label_tokens))
-        )
-        if options.language_model_only:
-            self.program = without_spans(self.program)
+        self._build()
         check_override_names(overrides, original, self.fields.asked)
-        self.shape, self.rotary = trunk.shape, trunk.rotary
         self.task.pooled_width(self.program.output.width)  # which checks that any layers after the pooling fit
         usual_length = min(self.rotary.context_length, self.task.files.max_length or MAX_TOKENS)
         self.max_model_len = options.max_model_len or usual_length
@@ -84,6 +85,42 @@ class Model:
                 f"max_model_len is {self.max_model_len}, but the context of {options.model} is "
                 f"{self.rotary.context_length} tokens. Lower it{remedy}."
             )
+
+    def _build(self) -> None:
+        label_ids = list(map(self.token_id, self.task.label_tokens))
+        program, trunk = build_program(self.fields, self.task.head, label_ids)
+        self.program = without_spans(program) if self.options.language_model_only else program
+        self.shape, self.rotary = trunk.shape, trunk.rotary
+
+    def with_weights(self, snapshot: "Snapshot | None") -> "Model":
+        """The same model, tokenizer and task. A snapshot's config may differ in what the front end does not know of."""
+        if self._original:
+            return self._original.with_weights(snapshot)
+        if snapshot is None:
+            return self
+        other = copy.copy(self)
+        other.snapshot, other._original, other.has_weight_files = snapshot, self, True
+        other.options = replace(self.options, load_format="auto")
+        if (config := snapshot.description.config) is not None:
+            other.fields = Fields(config, f"the config of {snapshot.description.name}")
+            other._build()
+            ours, theirs = self._outline(), other._outline()
+            if differing := [name for name in ours if ours[name] != theirs[name]]:
+                raise ModelError(
+                    f"{snapshot.description.name} differs from {self.options.model} in its {differing[0]}. "
+                    "Give weights of the same architecture, or load that model anew."
+                )
+        return other
+
+    def _outline(self) -> dict[str, object]:
+        length = self.max_model_len
+        return {
+            "family": self.family.model_types,
+            "tensors' names or shapes": {weight.name: weight.stored_shape for weight in self.program.weights},
+            "kinds of attention": (self.program.block_groups, self.program.is_causal),
+            "context length": min(length, self.rotary.context_length),
+            "rope scaling": self.rotary.for_prompt(length),
+        }
 
     @property
     def facts(self) -> ModelFacts:
@@ -150,8 +187,26 @@ class Model:
         files = {} if self.tokenizer is None else self._tokenizer_origin.tokenizer_files
         return {name: self.digests.of_files([file]) for name, file in files.items()}
 
+    @cached_property
+    def text_fields(self) -> dict[str, object]:
+        """What the fingerprint has of its text. They are kept, since a trainer may later write over the files.
+
+        Empty if the files are damaged. Only tools that measure a model on token ids get this far with such files.
+        """
+        try:
+            generation_config = self.origin.generation_config(self.tokenizer)
+        except ModelError:
+            return {}
+        overrides = json.loads(self.options.override_generation_config or "{}")
+        return {
+            "tokenizer": self.tokenizer_identity,
+            "end_tokens": [config.get("eos_token_id") for config in (generation_config, overrides)],
+        }
+
     def check_unchanged(self) -> None:
         """Call it after the last read. It raises unless all that was read is of one version of the model."""
+        if self.snapshot:
+            return
         self.origin.check_unchanged()
         self._tokenizer_origin.check_unchanged()
 
@@ -172,13 +227,17 @@ class Model:
                 "Use the model's own tokenizer."
             )
 
+    @property
+    def absent_weights(self) -> list[Weight]:
+        """Those that its checkpoint need not have, since each request's adapter brings them."""
+        return [weight for weight in self.program.weights if weight.name.startswith(HEAD_SCOPES)] * self.lacks_head
+
     def open_checkpoint(self) -> Checkpoint:
         options = self.options
+        if self.snapshot:
+            return with_zeros(self.snapshot.open(), self.absent_weights)
         checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format, self.digests)
-        if self.lacks_head:
-            for weight in self.program.weights:
-                if weight.name.startswith(HEAD_SCOPES):
-                    checkpoint.tensors.setdefault(weight.name, _zeros(weight.stored_shape))
+        checkpoint = with_zeros(checkpoint, self.absent_weights)
         found = checkpoint.scheme.method
         if QUANTIZATION_METHODS.get(options.quantization or "", found) != found:
             remedy = (
@@ -189,6 +248,13 @@ class Model:
                 f"{f'a {found} checkpoint' if found else 'not quantised'}. {remedy}."
             )
         return checkpoint
+
+
+def with_zeros(checkpoint: Checkpoint, weights: Iterable[Weight]) -> Checkpoint:
+    """For those of them that it lacks."""
+    for weight in weights:
+        checkpoint.tensors.setdefault(weight.name, _zeros(weight.stored_shape))
+    return checkpoint
 
 
 def _zeros(shape: tuple[int, ...]) -> Tensor:

@@ -1,18 +1,17 @@
 """From a model's files to the program that a back end gets, and the source of its weights."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from headrace.core import resources
-from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
-from headrace.core.weight import FloatFormat, Format, Quantized, WeightSource
+from headrace.core.weight import FloatFormat, Format, Quantized, Weight, WeightSource
 from headrace.loading.int4_rescale import Balanced, balance
 from headrace.loading.match_tensors import bind, bind_ties
-from headrace.loading.model import Model
+from headrace.loading.model import Model, with_zeros
 from headrace.loading.ngram_tables import bind_ngram_tables
 from headrace.loading.precision import apply_precision
 from headrace.program import ops
@@ -23,6 +22,9 @@ from headrace.weights.cache import WeightCache
 from headrace.weights.dummy import DummyWeights
 from headrace.weights.floats import Floats
 from headrace.weights.identity import Digests, digest_of_fields
+
+if TYPE_CHECKING:
+    from headrace.weights.snapshot import Snapshot
 
 _NUMERICS_REVISION = 2  # raise it with any change to the results of a family, a kernel, a quantiser or the sampler
 _PROVENANCE_FIELDS = ("_name_or_path", "transformers_version")  # of a config
@@ -44,17 +46,28 @@ def prepare(model: Model, *, show_progress: bool = False) -> tuple[Program, Weig
     return take_rows_early(program), source
 
 
-def source_opener(model: Model, source: WeightSource) -> Callable[[], WeightSource]:
-    """Gives another process the `source` that `prepare` made, without its work. It can be pickled."""
+def source_opener(model: Model, source: WeightSource, copy: "Snapshot | None" = None) -> Callable[[], WeightSource]:
+    """Gives another process the `source` that `prepare` made, without its work. It can be pickled.
+
+    `copy` is the model's snapshot, as that process can read it.
+    """
     if isinstance(source, DummyWeights):
         return partial(DummyWeights, declared_dtype(model))
+    factors = source.scaling.factors if isinstance(source, Balanced) else {}
+    if snapshot := copy or model.snapshot:
+        return partial(_open_snapshot, snapshot, model.absent_weights, factors)
     name = os.path.expanduser(model.options.model)
     options = replace(model.options, model=os.path.abspath(name)) if os.path.exists(name) else model.options
-    return partial(_open_source, options, model.digests, source.scaling.factors if isinstance(source, Balanced) else {})
+    return partial(_open_source, options, model.digests, factors)
 
 
 def _open_source(options: EngineOptions, digests: Digests, factors: Mapping[Junction, Floats]) -> WeightSource:
     checkpoint = Model(options, digests=digests).open_checkpoint()
+    return Balanced(checkpoint, factors) if factors else checkpoint
+
+
+def _open_snapshot(snapshot: "Snapshot", absent: list[Weight], factors: Mapping[Junction, Floats]) -> WeightSource:
+    checkpoint = with_zeros(snapshot.open(), absent)
     return Balanced(checkpoint, factors) if factors else checkpoint
 
 
@@ -73,7 +86,8 @@ def own_threads(options: EngineOptions) -> int:
 
 def weight_cache(model: Model) -> WeightCache | None:
     """Weights that are not on disk already are not put there."""
-    return WeightCache.of(model.options, _NUMERICS_REVISION) if model.has_weight_files else None
+    is_on_disk = model.snapshot.description.files_identity if model.snapshot else model.has_weight_files
+    return WeightCache.of(model.options, _NUMERICS_REVISION) if is_on_disk else None
 
 
 def fingerprint(model: Model, program: Program, source: WeightSource, backend: str) -> str:
@@ -82,7 +96,7 @@ def fingerprint(model: Model, program: Program, source: WeightSource, backend: s
     Stored work is keyed by it, so it describes what the program was made from and not the ops, whose form may change.
     Leave a new entry out where it has its usual value, so that existing fingerprints stay as they are.
     """
-    return digest_of_fields(computation_fields(model, program, source, backend) | _text_fields(model))[:12]
+    return digest_of_fields(computation_fields(model, program, source, backend) | model.text_fields)[:12]
 
 
 def computation_fields(model: Model, program: Program, source: WeightSource, backend: str) -> dict[str, object]:
@@ -97,19 +111,6 @@ def computation_fields(model: Model, program: Program, source: WeightSource, bac
         "caches": [[cache.number, cache.scale] for op in attentions for cache in (op.keys, op.values)],
         "formats": sorted({(weight.name, _spelled(weight.format)) for weight in program.weights}),
         "weights": source.identity,
-    }
-
-
-def _text_fields(model: Model) -> dict[str, object]:
-    """Empty if the files are damaged. Only tools that measure a model on token ids get this far with such files."""
-    try:
-        generation_config = model.origin.generation_config(model.tokenizer)
-    except ModelError:
-        return {}
-    overrides = json.loads(model.options.override_generation_config or "{}")
-    return {
-        "tokenizer": model.tokenizer_identity,
-        "end_tokens": [config.get("eos_token_id") for config in (generation_config, overrides)],
     }
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from headrace.backends.protocol import Capacity, Factory
+from headrace.core import heartbeat
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.cache_groups import CacheGroup, Planes
@@ -19,6 +20,9 @@ from headrace.parallel.rank import Assignment, call
 from headrace.parallel.shares import cached_parts
 from headrace.parallel.worker_pool import WorkerPool
 from headrace.program.program import Program
+
+if TYPE_CHECKING:
+    from headrace.weights.snapshot import Snapshot
 
 _ADAPTER_COPIES = 3  # that a rank holds before it packs one: the message, its buffer, and the arrays
 
@@ -33,15 +37,27 @@ class SplitBackend:
         self.isa = ""
         self._modules: list[frozenset[str]] = []  # by rank
 
+    def share(self, snapshot: "Snapshot") -> list["Snapshot"]:
+        """Sends its file to the hosts that cannot read it. Returns it as each rank can read it."""
+        workers, ranks = self._workers, range(self._layout.num_ranks)
+        can_read = workers.ask([call("can_read", snapshot)] * len(ranks))
+        receivers = {rank: host.ranks[0] for host in workers.hosts for rank in host.ranks if not can_read[rank]}
+        paths = []
+        for piece in snapshot.pieces() if receivers else ():
+            calls = call("receive", b""), call("receive", piece)
+            paths = workers.ask([calls[rank in receivers.values()] for rank in ranks])
+            heartbeat.beat()
+        return [replace(snapshot, path=paths[receivers[rank]]) if rank in receivers else snapshot for rank in ranks]
+
     def begin_loading(
         self,
         factory: Factory,
         shares: Sequence[Program],
         source: WeightSource,
-        open_source: Callable[[], WeightSource],
+        openers: Sequence[Callable[[], WeightSource]],
         capacity: Capacity,
     ) -> Callable[[], None]:
-        """Each rank reads from its own `open_source()`, which must be like `source`."""
+        """Each rank reads from what its own opener gives, which must be like `source`."""
         self._modules = [frozenset(module for op in share.ops for module in op.modules) for share in shares]
         assignments = (
             Assignment(
@@ -51,7 +67,9 @@ class SplitBackend:
                 source.identity,
                 replace(capacity, num_threads=num_threads, num_decode_threads=0, device_index=device),
             )
-            for share, num_threads, device in zip(shares, self._workers.num_threads, self._workers.devices, strict=True)
+            for share, open_source, num_threads, device in zip(
+                shares, openers, self._workers.num_threads, self._workers.devices, strict=True
+            )
         )
         ticket = self._workers.submit([call("load", assignment) for assignment in assignments])
 
@@ -120,6 +138,9 @@ class SplitBackend:
     ) -> None:
         shares = ([planes[number][:, parts] for number, parts in own.items()] for own in self._cached_parts(group))
         self._begin([call("write_cache", group, indices, share, discards) for share in shares])()
+
+    def release_cache(self) -> None:
+        self._begin([call("release_cache")] * self._layout.num_ranks)()
 
     def check(self) -> None:
         self._workers.check()

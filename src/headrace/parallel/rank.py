@@ -1,21 +1,27 @@
 """What a worker does, wherever it runs. Its messages are pickles, from and to the process that started it."""
 
+import gc
 import mmap
 import os
 import pickle
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, cast
 
-from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links
+from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links, Releasable
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.cache_groups import CacheAccess, CacheGroup, Planes
 from headrace.core.errors import HeadraceError, ModelError
+from headrace.core.heap import give_back_freed
 from headrace.core.weight import WeightSource
 from headrace.program.program import Program
+
+if TYPE_CHECKING:
+    from headrace.weights.snapshot import Snapshot
 
 PROGRESS = b"!"  # a local rank's answer to a ping, if it has made any
 
@@ -57,6 +63,7 @@ class Rank:
     def __init__(self, links: Links) -> None:
         self._links = links
         self._backend: Backend
+        self._received: tuple[IO[bytes], Path] | None = None  # a snapshot's file, for all the ranks of this host
 
     def answer(self, message: bytes) -> bytes:
         result: Any
@@ -111,6 +118,30 @@ class Rank:
         capacity = replace(assignment.capacity, links=self._links)
         self._backend = assignment.factory(assignment.program, source, capacity, lambda _: None)
         return self._backend.isa
+
+    def unload(self) -> None:
+        del self._backend
+        if self._received:
+            self._received[0].close()
+            self._received = None
+        gc.collect()
+        give_back_freed()
+
+    def release_cache(self) -> None:
+        cast(Releasable, self._backend).release_cache()
+        give_back_freed()
+
+    def can_read(self, snapshot: "Snapshot") -> bool:
+        return snapshot.is_in_reach
+
+    def receive(self, piece: bytes) -> Path | None:
+        """The next part of a snapshot's file. Returns where that file is on this host."""
+        from headrace.weights.snapshot import append, new_file
+
+        if piece:
+            self._received = self._received or new_file()
+            append(self._received[0], piece)
+        return self._received[1] if self._received else None
 
 
 def bind_to(cpus: Sequence[int]) -> None:

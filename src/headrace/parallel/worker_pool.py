@@ -89,6 +89,11 @@ class WorkerPool(ABC):
     def limits(self, factory: Factory) -> list[Limits]:
         return self.ask([call("limits", factory, device) for device in self.devices])
 
+    def unload(self) -> None:
+        """The ranks free their back ends, and can then load others."""
+        self.collect(self.submit([call("unload")] * len(self.devices)))
+        self.is_loaded = False
+
     def check(self) -> None:
         """For an idle pool, about once a tick. It raises if a rank has been lost."""
         with self._talking():

@@ -20,6 +20,7 @@ from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Chunk, Readout, Result, Sample
 from headrace.core.cache_groups import CacheGroup, Planes
 from headrace.core.errors import OptionError
+from headrace.core.heap import discard_pages
 from headrace.core.topology import Threads, Topology
 from headrace.core.weight import Weight, WeightSource
 from headrace.program.program import Program
@@ -136,6 +137,10 @@ class CpuBackend:
             self._executor.discard_block(table, block)
         for plane, given in zip(self._executor.cache_planes(self._tables.get(group)), planes, strict=True):
             plane[list(indices)] = given
+
+    def release_cache(self) -> None:
+        for table in (*self._tables.values(), None):
+            discard_pages(self._executor.cache_planes(table))
 
     def _forward(self, chunks: list[Chunk]) -> range | None:
         """The rows that this rank can read out, if not all."""

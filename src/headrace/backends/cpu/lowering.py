@@ -75,9 +75,13 @@ def _last_reads(section: list[Op]) -> defaultdict[Value, list[Value]]:
 
 
 def _exchange(group: Group | None) -> _native.Exchange | None:
-    if group and group.carry:
-        return _native.CarriedExchange(group.size, group.index, group.carry)
-    return _native.SharedExchange(group.size, group.index, group.file) if group else None
+    def connect() -> _native.Exchange:
+        assert group
+        if group.carry:
+            return _native.CarriedExchange(group.size, group.index, group.carry)
+        return _native.SharedExchange(group.size, group.index, group.file)
+
+    return group.connection(connect) if group else None
 
 
 class Lowering:

@@ -99,7 +99,9 @@ class TorchBackend:
         self._ngrams, self._num_encoded_rows = NgramReader(program, source), program.num_encoded_rows
         with self._on_device():
             self._groups = {
-                role: Collective(group, plugin.device) for role, group in vars(capacity.links).items() if group
+                role: group.connection(partial(Collective, group, plugin.device))
+                for role, group in vars(capacity.links).items()
+                if group
             }
             self._build(program, WeightLoader(plugin, program, source, capacity, on_loaded))
             if plugin.device.type != "cpu" and capacity.warms_up:
