@@ -13,22 +13,26 @@ from headrace.core.sampling_params import SamplingParams
 from headrace.server.batch.options import BatchOptions
 from headrace.server.options import IGNORED_SERVER_OPTIONS, ServerOptions, ServiceOptions
 
-ModelOption = Annotated[str | None, typer.Option("--model", help="The model, as vLLM also takes it.")]
+_MODELS_HELP = "Hub names such as Qwen/Qwen3-0.6B, folders or GGUF files. Default: all the models on this machine."
+_MODEL_OPTION_HELP = "The model, as vLLM also takes it."
+ModelOption = Annotated[str | None, typer.Option("--model", help=_MODEL_OPTION_HELP)]
 
 
 @engine_flags
 @dataclass_flags(ServerOptions, "server", "Server", ignored=IGNORED_SERVER_OPTIONS)
 def serve(
-    model: OptionalModelArgument = None,
-    model_option: ModelOption = None,
+    context: typer.Context,
+    models: Annotated[list[str] | None, typer.Argument(help=_MODELS_HELP, show_default=False)] = None,
+    model_option: Annotated[list[str] | None, typer.Option("--model", help=_MODEL_OPTION_HELP)] = None,
     *,
     server: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs, with a chat page."""
+    """Serve models over OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
+    from headrace.cli.served_models import plan_serving
     from headrace.server.main import serve as run_server
 
-    run_server(_engine_options(model or model_option, engine), ServerOptions(**server))
+    run_server(plan_serving(context, models or model_option or [], engine, server))
 
 
 @engine_flags

@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import threading
-from collections.abc import Collection
+from collections.abc import Container
 
 from headrace.core.checks import Checker, show
 from headrace.core.errors import RequestError
@@ -19,8 +19,12 @@ _check = Checker(RequestError)
 class ServedAdapters:
     """A name keeps the content that it was loaded with. Requests that have begun keep theirs when it is unloaded."""
 
-    def __init__(self, catalog: AdapterCatalog, base_names: Collection[str], root: str | None) -> None:
+    def __init__(
+        self, catalog: AdapterCatalog, base_names: Container[str], root: str | None, paths: dict[str, str] | None = None
+    ) -> None:
+        """It keeps each adapter's path in `paths`, for a later load of the model."""
         self._catalog, self._base_names = catalog, base_names
+        self._paths = {} if paths is None else paths
         self.root = root or ""
         self.by_name: dict[str, Adapter] = {}  # replaced whole, so that readers need no lock
         self._copies = AdapterCopies()
@@ -38,6 +42,7 @@ class ServedAdapters:
             if len(self.by_name.keys() | {name}) > limits.MAX_ADAPTERS:
                 raise RequestError(f"{limits.MAX_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
             self.by_name = {**self.by_name, name: self._copied(adapter)}
+            self._paths[name] = path
 
     def _copied(self, adapter: Adapter) -> Adapter:
         if not adapter.has_deltas:  # then all of it is in memory
@@ -57,3 +62,4 @@ class ServedAdapters:
             if name not in self.by_name:
                 raise ApiError(404, f"There is no adapter {show(name)}. /v1/models lists them.", param="lora_name")
             self.by_name = {other: adapter for other, adapter in self.by_name.items() if other != name}
+            del self._paths[name]

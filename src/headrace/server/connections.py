@@ -62,6 +62,7 @@ class Connections:
         self._max_served = self._limit - max(2, self._limit // 8)
         self._open: set[_Connection] = set()
         self._num_served = 0
+        self._in_use = asyncio.Event()  # from a new connection to the first sweep that finds none
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The ASGI application, which notes what each connection is doing."""
@@ -128,13 +129,21 @@ class Connections:
                     accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
             connection = _Connection()
             self._open.add(connection)
+            self._in_use.set()
             connection.opening = asyncio.create_task(self._connect(connection, accepted, new_protocol, tls))
             if count % batch == 0:
                 await asyncio.sleep(0)
 
+    async def until_in_use(self) -> None:
+        """Chores wait for this, so that an idle server never wakes."""
+        await self._in_use.wait()
+
     async def sweep(self) -> None:
         """Until it is cancelled."""
         while True:
+            if not self._open:
+                self._in_use.clear()
+                await self.until_in_use()
             await asyncio.sleep(_SWEEP_SECONDS)
             now = time.monotonic()
             for connection in list(self._open):

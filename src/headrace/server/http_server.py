@@ -5,7 +5,9 @@ import contextlib
 import logging
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
+from email.utils import formatdate
 from typing import Any
 
 import uvicorn
@@ -34,6 +36,19 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self.connections = connections
         self._listener = listener
+        self._is_stopping = asyncio.Event()
+        self._dated_at = 0
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._is_stopping.set()
+
+    def renew_date(self) -> None:
+        """uvicorn's own loop does this, but wakes ten times a second for it."""
+        if (now := int(time.time())) != self._dated_at:
+            self._dated_at = now
+            date = formatdate(now, usegmt=True).encode()
+            self.server_state.default_headers = [(b"date", date), *self.config.encoded_headers]
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -42,7 +57,7 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         accepting = asyncio.create_task(self.connections.accept(self._listener, self._protocols(), self.config.ssl))
-        await super().main_loop()
+        await self._is_stopping.wait()
         accepting.cancel()
         await asyncio.wait([accepting])
         self._listener.close()
@@ -54,6 +69,10 @@ class _Server(uvicorn.Server):
             def __init__(self, state: dict[str, Any], on_lost: Callable[[], None]) -> None:
                 super().__init__(config=server.config, server_state=server.server_state, app_state=state)
                 self._on_lost = on_lost
+
+            def data_received(self, data: bytes) -> None:
+                server.renew_date()
+                super().data_received(data)
 
             def connection_lost(self, exc: Exception | None) -> None:
                 self._on_lost()
@@ -91,7 +110,7 @@ async def serve_http(
         raise OptionError(f"Cannot listen on {options.host}:{options.port} ({error}). Choose another --port.") from None
     _announce(models.summary, options, listener)
     stopping = _stop_when_due(server, models, signals, options.shutdown_timeout, jobs)
-    chores = list(map(asyncio.create_task, (stopping, keep_trimmed(), connections.sweep())))
+    chores = list(map(asyncio.create_task, (stopping, keep_trimmed(connections.until_in_use), connections.sweep())))
     if jobs:
         chores.append(asyncio.create_task(jobs.keep_running()))
     await server.serve([])
@@ -119,11 +138,11 @@ async def _stop_when_due(
     if death.done():
         logger.error("%s", death.result())
         await next_signal(_UNHEALTHY_SECONDS)
-        server.should_exit = True
+        server.stop()
     else:
         num_sequences = sum(served.llm.num_sequences for served in models.loaded())
         logger.info("Finishing %d sequences. Another signal stops them.", num_sequences)
-        server.should_exit = True
+        server.stop()
         await next_signal(timeout)
         models.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
     await asyncio.sleep(_FAREWELL_SECONDS)

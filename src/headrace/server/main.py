@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import socket
 from pathlib import Path
 
 from headrace.core.collector import collector_paused
@@ -9,14 +10,25 @@ from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
 from headrace.engine.process_client import ProcessClient
 from headrace.server.batch.store import BatchStore
+from headrace.server.hosting.specs import ServingPlan
 from headrace.server.listener import check_tls, listening
 from headrace.server.options import ServerOptions, ServiceOptions
 
 
-def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
-    check_tls(options)
+def serve(plan: ServingPlan) -> None:
+    check_tls(plan.options)
     # The address is bound before the load, so that a port in use is known at once.
-    with listening(options) as listener, _open_store(options) as store, start_engine(engine_options, options) as client:
+    with listening(plan.options) as listener, _open_store(plan.options) as store:
+        if only := plan.only:
+            _serve_one(only.engine, only.server, listener, store)
+        else:
+            _serve_several(plan, listener, store)
+
+
+def _serve_one(
+    engine_options: EngineOptions, options: ServerOptions, listener: socket.socket, store: BatchStore | None
+) -> None:
+    with start_engine(engine_options, options) as client:
         with collector_paused():  # these take half a second to import, in which the engine loads the model
             import asyncio
 
@@ -28,6 +40,21 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         served = ServedModel(AsyncLLM(client), options)  # outside the event loop, so that Ctrl-C stops the load
         gc.freeze()  # so that a full collection, which stops the event loop, passes over all that was imported
         asyncio.run(serve_http(SingleModel(served), options, listener, store))
+
+
+def _serve_several(plan: ServingPlan, listener: socket.socket, store: BatchStore | None) -> None:
+    plan.check_adapters()
+    with collector_paused():
+        import asyncio
+
+        from headrace.server.hosting.catalog import Catalog
+        from headrace.server.hosting.pool import ModelPool
+        from headrace.server.http_server import serve_http
+
+    catalog = Catalog(plan)
+    catalog.download_named()
+    gc.freeze()
+    asyncio.run(serve_http(ModelPool(catalog, plan), plan.options, listener, store))
 
 
 def _open_store(options: ServerOptions) -> contextlib.AbstractContextManager[BatchStore | None]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.core.checks import Checker
+from headrace.core.durations import EXPECTED_DURATION, duration_seconds
 from headrace.core.errors import OptionError
 from headrace.core.options import option
 from headrace.server import limits
 
 _check = Checker(OptionError)
 
+_KEEP_ALIVE = "5m"  # as in Ollama
 _KEY_VARIABLES = ("HEADRACE_API_KEY", "VLLM_API_KEY")  # a deployment that moves here must not lose its guard
 
 # The flags of `vllm serve` that change nothing here, and why.
@@ -56,6 +58,12 @@ class ServerOptions(ServiceOptions):
     uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
+    keep_alive: str | None = option(
+        None,
+        "How long an idle model stays loaded, such as 30s or 1h; -1 is for ever. Default: 5m, or -1 for one model.",
+    )
+    max_loaded_models: int | None = option(None, "Most models in memory at once. Default: as many as fit.")
+    max_memory_bytes: int | None = option(None, "Memory for the server and its models, such as 8G. Default: all free.")
     allow_pull: bool = option(False, "Let clients download models, with Ollama's /api/pull.")
     allow_delete: bool = option(False, "Let clients delete downloaded models, with Ollama's /api/delete.")
     root_path: str = option("", "The prefix under which a proxy shows this server.")
@@ -84,6 +92,12 @@ class ServerOptions(ServiceOptions):
         super().__post_init__()
         _check.integer("port", self.port, 0, 65535)
         _check.integer("max_num_queued_reqs", self.max_num_queued_reqs or 0, 0)
+        for name in ("max_loaded_models", "max_memory_bytes"):
+            if (value := getattr(self, name)) is not None:
+                _check.integer(name, value, 1)
+        if (seconds := duration_seconds(self.keep_alive or _KEEP_ALIVE)) is None:
+            _check.refuse("keep_alive", self.keep_alive, EXPECTED_DURATION)
+        self.keep_alive_seconds: float = seconds
         _check.integer("max_body_bytes", self.max_body_bytes, 1)
         _check.integer("max_stored_response_bytes", self.max_stored_response_bytes, 0)
         _check.integer("max_file_bytes", self.max_file_bytes, 1)
