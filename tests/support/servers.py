@@ -36,10 +36,12 @@ def force(text):
 
 class Server:
     def __init__(self, model, *flags, key=None, env=None, max_files=None):
+        """One model is served as "m". Those of a list, which may be empty, keep their names."""
         self.backend = flags[flags.index("--backend") + 1] if "--backend" in flags else "cpu"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [sys.executable, "-m", "headrace", "serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        models = model if isinstance(model, list) else [model, "--served-model-name", "m"]
+        command = [sys.executable, "-m", "headrace", "serve", *models, "--port", 0, *flags]
         if max_files:
             command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
         with self._log.open("wb") as log:
