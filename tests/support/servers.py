@@ -68,6 +68,12 @@ class Server:
 
         return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
 
+    @cached_property
+    def ollama(self):
+        import ollama
+
+        return ollama.Client(self.url, headers={"authorization": f"Bearer {self.key}"}, trust_env=False)
+
     def __enter__(self):
         return self
 

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from headrace import __version__
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError
-from headrace.server import page_routes, request_id, status_routes
+from headrace.server import ollama_routes, page_routes, request_id, status_routes
 from headrace.server.admission import Admission
 from headrace.server.audio_routes import AudioRoutes
 from headrace.server.batch.jobs import BatchJobs
@@ -23,7 +23,7 @@ from headrace.server.hosting.collection import ModelCollection
 from headrace.server.options import ServerOptions
 from headrace.server.post_handler import PostHandler, error_response, json_response
 from headrace.server.protocols import responses_state
-from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES, Route
+from headrace.server.protocols.routes import ADAPTER_ROUTES, OLLAMA_ROUTES, ROUTES, Route
 from headrace.server.request_body import BodyReader
 from headrace.server.response_store import ResponseStore
 
@@ -41,7 +41,7 @@ def create_app(models: ModelCollection, options: ServerOptions, jobs: BatchJobs 
 
         return endpoint
 
-    routes = ROUTES | (ADAPTER_ROUTES if options.lora_root else {})
+    routes = ROUTES | OLLAMA_ROUTES | (ADAPTER_ROUTES if options.lora_root else {})
     for path, route in routes.items():
         app.post(path, name=path.strip("/"))(post(route))
 
@@ -59,6 +59,7 @@ def create_app(models: ModelCollection, options: ServerOptions, jobs: BatchJobs 
         return await asyncio.to_thread(document)
 
     page_routes.add_to(app, bodies)
+    ollama_routes.add_to(app, models, options, bodies)
     status_routes.add_to(app, models, admission)
     _add_stored_response_routes(app, models.responses)
     if jobs:

@@ -87,7 +87,8 @@ class ApiError(HeadraceError):
         return asdict(AnthropicRefusal("error", AnthropicError(self.kind, str(self))))
 
     def ollama(self) -> dict[str, Any]:
-        return asdict(OllamaRefusal(str(self)))
+        """Its clients tell a missing model by these words."""
+        return asdict(OllamaRefusal("model not found. " * (self.code == "model_not_found") + str(self)))
 
     def body_for(self, path: str) -> dict[str, Any]:
         if refusal_type(path) is OllamaRefusal:

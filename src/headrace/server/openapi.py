@@ -7,11 +7,13 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import TaggedUnionSchema
 
 from headrace.core.schema import building
+from headrace.server import ollama_routes
 from headrace.server.batch.routes import BatchBody
-from headrace.server.errors import refusal_type
+from headrace.server.errors import OllamaRefusal, refusal_type
 from headrace.server.options import ServerOptions
 from headrace.server.protocols.audio import AUDIO_PATHS, TranscriptionBody
 from headrace.server.protocols.common import Json
+from headrace.server.protocols.ollama.lines import LINES_MEDIA_TYPE
 from headrace.server.protocols.routes import Route
 from headrace.server.served_model import ServedModel
 
@@ -43,6 +45,11 @@ def describe(
     for path in AUDIO_PATHS:
         paths[path]["post"]["requestBody"] = _audio_form()
         paths[path]["post"]["responses"]["200"]["content"] |= {kind: {} for kind in _AUDIO_REPLIES}
+    for path, body_type in ollama_routes.BODIES.items():
+        bodies[body_type] = None
+        (operation,) = paths[path].values()
+        operation["requestBody"] = {"required": True, "content": _content(body_type)}
+    paths["/api/pull"]["post"]["responses"]["200"]["content"][LINES_MEDIA_TYPE] = {}
     if options.batch_dir:
         bodies[BatchBody] = None
         paths["/v1/batches"]["post"]["requestBody"] = {"required": True, "content": _content(BatchBody)}
@@ -68,7 +75,7 @@ def _operation(path: str, outline: Json, route: Route | None) -> Json:
     schema = {"type": ["object", "array"] if route and route.may_answer_with_list else "object"}
     reply: Json = {kind: {"schema": schema} if kind == _JSON else {} for kind in media_types}
     if route and route.uses_engine and "stream" in route.body_type.model_fields:
-        reply["text/event-stream"] = {}
+        reply[LINES_MEDIA_TYPE if refusal_type(path) is OllamaRefusal else "text/event-stream"] = {}
     responses = {
         "200": {"description": "The reply.", "content": reply},
         "default": {"description": "A refusal, with its cause and a remedy.", "content": _content(refusal_type(path))},

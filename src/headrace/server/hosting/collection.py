@@ -41,6 +41,7 @@ class ModelCollection(ABC):
 
     responses: ResponseStore
     summary: str  # what is served, for the log
+    common_options: EngineOptions  # for a model that has none of its own, such as one that is being downloaded
     num_waiting = 0  # requests, for their model to load
     only: ServedModel | None = None  # of a server whose one model is always loaded
 

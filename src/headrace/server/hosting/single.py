@@ -16,6 +16,7 @@ class SingleModel(ModelCollection):
     def __init__(self, served: ServedModel) -> None:
         self.only = self._served = served
         self.responses = served.responses
+        self.common_options = served.inputs.model.options
         self.summary = served.model_names[0]
 
     async def cards(self) -> list[ModelCard]:

@@ -12,7 +12,7 @@ from headrace.frontend.reply import Block
 from headrace.server import limits
 from headrace.server.protocols.common import BodyType, Json
 from headrace.server.protocols.fields import FEW_TOOLS, Tool
-from headrace.server.protocols.ollama.bodies import AnswerBody
+from headrace.server.protocols.ollama.bodies import AnswerBody, lowercased
 from headrace.server.protocols.ollama.context import fitted_chat, within_context
 from headrace.server.protocols.ollama.images import content_with_images
 from headrace.server.protocols.ollama.lines import LinesReply, envelope, rendering
@@ -39,14 +39,27 @@ class OllamaMessage(Schema):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        return lowercased(given) if isinstance(given, dict) else given
+
+
+def _with_usual_type(tool: Any) -> Any:
+    """Go's client writes an empty type where its caller gave none."""
+    return tool | {"type": "function"} if isinstance(tool, dict) and not tool.get("type") else tool
+
+
+OllamaTool = Annotated[Tool, pydantic.BeforeValidator(_with_usual_type)]
+
 
 class OllamaChatBody(AnswerBody):
     messages: Annotated[Items[OllamaMessage], Sized("message", limits.MAX_MESSAGES)] | None = None
-    tools: Annotated[Items[Tool], FEW_TOOLS] | None = None
+    tools: Annotated[Items[OllamaTool], FEW_TOOLS] | None = None
 
     @classmethod
     def read(cls: type[BodyType], data: Json) -> BodyType:
-        limits.check_tool_bytes(data.get("tools"))  # like every size, before what is inside
+        limits.check_tool_bytes(lowercased(data).get("tools"))  # like every size, before what is inside
         return super().read(data)
 
     @classmethod
@@ -54,13 +67,13 @@ class OllamaChatBody(AnswerBody):
         return data.get("messages") in (None, [])
 
     @classmethod
-    def unloaded(cls, data: Json) -> Json:
-        return envelope(data.get("model") or "", "unload") | _assistant("")
+    def empty_reply(cls, model: str, done_reason: str) -> Json:
+        return envelope(model, done_reason) | _assistant("")
 
 
 def prepare(served: ServedModel, body: OllamaChatBody) -> "OllamaChatReply | Json":
     if not body.messages:
-        return envelope(body.reply_name(served), "load") | _assistant("")
+        return body.empty_reply(body.reply_name(served), "load")
     params, messages = body.params(served), messages_of(body.messages)
     has_begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     if has_begun and not messages[-1]["content"] and len(messages) > 1:  # a place that a client holds for the answer

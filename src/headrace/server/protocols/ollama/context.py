@@ -41,6 +41,7 @@ def fitted_text(served: ServedModel, prompt: Prompt, params: SamplingParams, bod
         num_kept = room if body.options.num_keep < 0 else body.options.num_keep
         num_leading = min(room - 1, num_kept + len(served.inputs.prompts.added_ids[0]))
         prompt = served.inputs.prompts.truncate(prompt, TokenizeParams(truncate_prompt_tokens=room), num_leading)
+        prompt = replace(prompt, text=served.inputs.tokenizer.decode(prompt.token_ids))
     return _checked(prompt, context, body)
 
 

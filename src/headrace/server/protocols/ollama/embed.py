@@ -53,8 +53,8 @@ class OllamaEmbedBody(_VectorsBody):
         return data.get("input") in (None, "", [])
 
     @classmethod
-    def unloaded(cls, data: Json) -> Json:
-        return {"model": data.get("model") or "", "embeddings": []}
+    def empty_reply(cls, model: str, done_reason: str) -> Json:
+        return {"model": model, "embeddings": []}
 
 
 class OllamaEmbeddingsBody(_VectorsBody):
@@ -65,7 +65,7 @@ class OllamaEmbeddingsBody(_VectorsBody):
         return data.get("prompt") in (None, "")
 
     @classmethod
-    def unloaded(cls, data: Json) -> Json:
+    def empty_reply(cls, model: str, done_reason: str) -> Json:
         return {"embedding": []}
 
 
@@ -87,7 +87,7 @@ def embed(served: ServedModel, body: OllamaEmbedBody) -> VectorsReply | Json:
     """Every vector has length 1, whatever the model's files say."""
     name = body.reply_name(served)
     if not body.input:
-        return {"model": name, "embeddings": []}
+        return body.empty_reply(name, "load")
     texts = [body.input] if isinstance(body.input, str) else body.input
     batch = body.batch(served, texts, dimensions=body.dimensions, normalize=True)
     return VectorsReply(batch, name, lambda job, vectors: {"model": name, "embeddings": vectors, **totals(job)})
@@ -95,6 +95,6 @@ def embed(served: ServedModel, body: OllamaEmbedBody) -> VectorsReply | Json:
 
 def embed_one(served: ServedModel, body: OllamaEmbeddingsBody) -> VectorsReply | Json:
     if not body.prompt:
-        return {"embedding": []}
+        return body.empty_reply(body.reply_name(served), "load")
     batch = body.batch(served, [body.prompt])
     return VectorsReply(batch, body.reply_name(served), lambda _, vectors: {"embedding": vectors[0]})

@@ -49,13 +49,13 @@ class OllamaGenerateBody(AnswerBody):
         return all(data.get(name) in (None, "", []) for name in _CONTENTS)
 
     @classmethod
-    def unloaded(cls, data: Json) -> Json:
-        return envelope(data.get("model") or "", "unload") | {"response": ""}
+    def empty_reply(cls, model: str, done_reason: str) -> Json:
+        return envelope(model, done_reason) | {"response": ""}
 
 
 def prepare(served: ServedModel, body: OllamaGenerateBody) -> "OllamaGenerateReply | Json":
     if not any(getattr(body, name) for name in _CONTENTS):
-        return envelope(body.reply_name(served), "load") | {"response": ""}
+        return body.empty_reply(body.reply_name(served), "load")
     for name, others in _CONFLICTS.items():
         for other in (other for other in others if getattr(body, name) and getattr(body, other)):
             raise ApiError(400, f"{name} cannot go with {other}. Leave one out.", param=other)
