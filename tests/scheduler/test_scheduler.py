@@ -69,14 +69,18 @@ def expected_output(request, max_length):
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3], ids=["plain", "overlapped", "pipelined"])
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(224))
 def test_random_workloads(seed, depth):
+    """The seeds from 200 on have a swap space, and so little cache that they use it."""
+    swaps = seed >= 200
     rng = random.Random(seed)
-    budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([1, 3, 20])
-    num_states = rng.choice([0, 0, 1, 4, 30])
-    speculator = Speculator(FakeDrafter(rng), make_cost()) if seed >= 120 and depth != 2 else None
+    budget, max_num_seqs = rng.choice([1, 5, 16, 50, 500]), rng.choice([3, 20] if swaps else [1, 3, 20])
+    num_states = rng.choice([0, 4, 30] if swaps else [0, 0, 1, 4, 30])
+    speculator = (
+        Speculator(FakeDrafter(rng), make_cost()) if seed % 200 >= (12 if swaps else 120) and depth != 2 else None
+    )
     windows = rng.choice([(0,), (0,), (2,), (40,), (0, 17), (0, 33), (16, 50)])
-    layout = make_layout(rng.choice([6, 9, 40]), budget, num_states, windows)
+    layout = make_layout(rng.choice([6, 9] if swaps else [6, 9, 40]), budget, num_states, windows)
     scheduler = make_scheduler(
         layout,
         max_num_seqs=max_num_seqs,
@@ -89,6 +93,8 @@ def test_random_workloads(seed, depth):
     )
     results = deque()
     backend = FakeBackend(layout)
+    if swaps:
+        scheduler.cache.add_swap(rng.choice([50, 10_000]), backend)
     stems = [rng.choices(range(50), k=96) for _ in range(3)]
     requests = [
         Request(

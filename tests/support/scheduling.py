@@ -2,6 +2,9 @@
 
 import zlib
 from collections import Counter
+from copy import copy
+
+import numpy as np
 
 from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, Sample, count_blocks
 from headrace.core.cache_groups import FULL_ATTENTION, RECURRENT, CacheGroup, CacheLayout
@@ -100,6 +103,21 @@ class FakeBackend:
         ]
         return list(self.samples)
 
+    def begin_read(self, group, indices):
+        """A block or state is one object, which counts as 8 bytes."""
+        plane = np.empty((len(indices), 1), object)
+        for row, index in zip(plane, indices, strict=True):
+            row[0] = copy(self._places(group)[index])
+        return lambda: [plane]
+
+    def write_cache(self, group, indices, planes, discards):
+        for table, block in discards:
+            self.caches[table].pop(block, None)
+        self._places(group).update(zip(indices, planes[0][:, 0], strict=True))
+
+    def _places(self, group):
+        return self.caches[list(self.layout.block_bytes).index(group)] if group.has_blocks else self.states
+
     def _store(self, chunk):
         tokens = self._read(0, chunk, chunk.start - 1) if chunk.start else b""
         for position, token in enumerate(chunk.token_ids, chunk.start):
@@ -128,7 +146,11 @@ def audit(scheduler, layout):
     """Every block and state is in exactly one place, and no sequence holds more than its groups need."""
     queues, budget = scheduler.queues, scheduler.cache.budget
     running, idle = queues.running.values(), [*queues.waiting(), *queues.paused.values()]
-    if not any(one.caller or one.epoch or one.priority for one in scheduler.sequences.values()):
+    if swap := scheduler.cache.swap:
+        assert set(swap._copies) <= set(queues.waiting())
+        assert swap.num_bytes == sum(one.num_bytes for one in swap._copies.values()) <= swap._max_bytes
+    has_swapped = swap and swap.num_swaps
+    if not (has_swapped or any(one.caller or one.epoch or one.priority for one in scheduler.sequences.values())):
         # A request that awaits another's prompt scores is passed over, and an ending's branch goes to the front.
         in_line = [one for one in scheduler.sequences.values() if one.request.id >= 0]
         in_line = [one for one in in_line if one.request.num_prompt_logprobs is None]

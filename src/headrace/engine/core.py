@@ -243,6 +243,7 @@ class EngineCore:
             "num_waiting": self.scheduler.queues.num_waiting + len(self._encoder.waiting) if is_loaded else 0,
             "kv_cache_tokens_in_use": self.scheduler.cache.num_tokens_in_use if is_loaded else 0,
             "disk_cache_bytes": self._disk.num_bytes if self._disk else 0,
+            "swap_bytes": swap.num_bytes if is_loaded and (swap := self.scheduler.cache.swap) else 0,
             "tower_weight_bytes": self._encoder.num_weight_bytes if is_loaded else 0,
             **(self._counts() if is_loaded else self._earlier_counts),
         }
@@ -257,6 +258,7 @@ class EngineCore:
             "num_disk_cached_tokens": self._disk.num_found_tokens if self._disk else 0,
             "num_generated_tokens": scheduler.num_generated_tokens,
             "num_preemptions": scheduler.num_preemptions,
+            "num_swaps": scheduler.cache.swap.num_swaps if scheduler.cache.swap else 0,
             "num_adapter_loads": scheduler.cache.adapters.num_loads if scheduler.cache.adapters else 0,
             "num_encoded_items": self._encoder.num_encoded,
             "num_drafts": speculator.num_drafts if speculator else 0,

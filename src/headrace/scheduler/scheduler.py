@@ -208,7 +208,8 @@ class Scheduler:
         self.cache.release(sequence)
 
     def _preempt(self, sequence: TokenSequence) -> None:
-        self._set_aside(sequence)
+        self.queues.take_out(sequence)
+        self.cache.preempt(sequence)
         self.queues.enqueue(sequence, at_front=True)
         self.num_preemptions += 1
 

@@ -67,6 +67,7 @@ class StoredCache(Cache, ABC):
     """A cache group whose entries, which are whole blocks or snapshots, the disk tier can save and bring back.
 
     An entry is named by the hash of the prefix that it ends. Its place is the index of its block or slot.
+    The swap space copies a sequence's own places instead, at any length.
     """
 
     @abstractmethod
@@ -87,3 +88,14 @@ class StoredCache(Cache, ABC):
     @abstractmethod
     def put_back(self, places: Mapping[int, bytes]) -> None:
         """Leaves held places to the prefix cache, each under its hash. They come in the order of their positions."""
+
+    @abstractmethod
+    def held(self, sequence: TokenSequence) -> list[int]:
+        """The places that a running sequence needs to go on from the tokens that it has begun."""
+
+    @abstractmethod
+    def make_room(self, sequence: TokenSequence, length: int) -> dict[int, int]:
+        """For a sequence admitted at the length of its swapped copy: new places for all that `admit` did not find.
+
+        Each is under its index in what `held` gave.
+        """

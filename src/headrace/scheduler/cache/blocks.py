@@ -32,12 +32,13 @@ class BlockCache(StoredCache):
     def admit(self, sequence: TokenSequence, length: int) -> None:
         blocks = self._found(sequence, length)
         for block in blocks:
-            self._pool.hold(block)
+            if block != NO_BLOCK:
+                self._pool.hold(block)
         sequence.block_tables.append([NO_BLOCK] * self._first_block(length) + blocks)
 
     def resume(self, sequence: TokenSequence, length: int) -> None:
         """A beam may go on inside a block. It gets a copy, since other beams will write other tokens there."""
-        if length % BLOCK_TOKENS:
+        if length % BLOCK_TOKENS and sequence.is_branch:
             table = sequence.block_tables[self._index]
             source = table.pop()
             self._pool.release([source])
@@ -86,11 +87,24 @@ class BlockCache(StoredCache):
             self._pool.publish(block, prefix_hash)
         self._pool.release(reversed(list(places)))
 
+    def held(self, sequence: TokenSequence) -> list[int]:
+        length = sequence.num_begun
+        return sequence.block_tables[self._index][self._first_block(length) : count_blocks(length)]
+
+    def make_room(self, sequence: TokenSequence, length: int) -> dict[int, int]:
+        table, first, places = sequence.block_tables[self._index], self._first_block(length), {}
+        for index in range(first, len(table)):
+            if table[index] == NO_BLOCK:
+                table[index] = places[index - first] = self._pool.allocate()
+        return places
+
     def _found(self, sequence: TokenSequence, length: int) -> list[int]:
-        """The blocks that a sequence needs to go on from `length`, which `find` has given."""
+        """The blocks that a sequence needs to go on from `length`. Holes are those that only the swap space has."""
         starts = range(self._first_block(length) * BLOCK_TOKENS, length, BLOCK_TOKENS)
-        blocks = (self._pool.find(sequence.prefix_hash(min(start + BLOCK_TOKENS, length))) for start in starts)
-        return [block for block in blocks if block is not None]
+        blocks = [self._pool.find(sequence.prefix_hash(min(start + BLOCK_TOKENS, length))) for start in starts]
+        if blocks and length % BLOCK_TOKENS and not sequence.is_branch:  # which alone may share a part of a block
+            blocks[-1] = None
+        return [NO_BLOCK if block is None else block for block in blocks]
 
     def _extend(self, table: list[int], num_tokens: int) -> bool:
         count = count_blocks(num_tokens) - len(table)

@@ -15,6 +15,7 @@ from headrace.scheduler.cache.block_pool import Budget
 from headrace.scheduler.cache.full_attention import FullAttentionCache
 from headrace.scheduler.cache.recurrent import RecurrentCache
 from headrace.scheduler.cache.scores import ScoreCache
+from headrace.scheduler.cache.swap import SwapSpace
 from headrace.scheduler.cache.window import WindowCache
 from headrace.scheduler.sequence import TokenSequence
 
@@ -46,6 +47,7 @@ class CacheManager:
         self.groups = {group: KINDS[group.kind](group, layout, self.budget) for group in layout.sizes}
         self.scores = ScoreCache()
         self.disk: DiskTier | None = None
+        self.swap: SwapSpace | None = None
         self._caches: list[Cache] = [*self.groups.values(), *filter(None, [adapters, draft])]
         self.keeps_drafts = all(cache.keeps_drafts for cache in self._caches)
 
@@ -55,6 +57,11 @@ class CacheManager:
 
         self.disk = DiskTier(folder, backend, self)
         self._caches.append(self.disk)
+
+    def add_swap(self, max_bytes: int, backend: CacheAccess) -> None:
+        """From now on, each batch must be begun before the next is scheduled."""
+        self.swap = SwapSpace(max_bytes, backend, self.groups, self.budget)
+        self._caches.append(self.swap)
 
     @property
     def num_tokens_in_use(self) -> int:
@@ -74,10 +81,10 @@ class CacheManager:
 
         After a RequestError, the sequence must be released.
         """
-        sequence.is_shareable = self._prefix_caching or sequence.is_branch or sequence.has_branches
         length = self.num_cached(sequence)
         if self.bytes_to_admit(sequence, length) is None:
             return False
+        sequence.is_shareable = self._prefix_caching or sequence.is_branch or sequence.has_branches
         if self.disk:
             sequence.num_shared_tokens = max(sequence.num_shared_tokens, self.disk.shared_length(sequence))
         for cache in self._caches:
@@ -131,6 +138,8 @@ class CacheManager:
             if pool.copies:
                 batch.block_copies += [(table, source, target) for source, target in pool.copies]
                 pool.copies.clear()
+        if self.swap:
+            self.swap.begin_batch()
         return batch
 
     def finish(self, chunks: Sequence[Chunk]) -> None:
@@ -151,6 +160,13 @@ class CacheManager:
         self.scores.release(sequence)
         sequence.rewind()
 
+    def preempt(self, sequence: TokenSequence) -> None:
+        """As `release`, for a sequence that will be admitted again."""
+        if self.swap:
+            self.swap.swap_out(sequence, self.release)
+        else:
+            self.release(sequence)
+
     def forget_prefixes(self) -> None:
         for cache in self._caches:
             cache.forget_prefixes()
@@ -163,10 +179,10 @@ class CacheManager:
 
     def num_cached(self, sequence: TokenSequence) -> int:
         """The leading tokens that it would skip if it were admitted now."""
-        return self.find(sequence) if self._prefix_caching or sequence.is_branch else 0
+        return self.find(sequence) if self._prefix_caching or sequence.is_branch else self._num_swapped(sequence)
 
     def find(self, sequence: TokenSequence) -> int:
-        """The greatest length that every group can go on from. Only a branch can go on inside a block."""
+        """The greatest length that every group can go on from. Only branches and swapped ones end inside a block."""
         self.scores.supply(sequence)
         limit = sequence.num_skippable
         if not sequence.is_branch:
@@ -174,4 +190,7 @@ class CacheManager:
         length = sequence.num_shared_tokens = self._caches[0].find(sequence, limit)
         while length and (agreed := min(cache.find(sequence, length) for cache in self._caches)) < length:
             length = agreed
-        return length
+        return max(length, self._num_swapped(sequence))
+
+    def _num_swapped(self, sequence: TokenSequence) -> int:
+        return self.swap.length_of(sequence) if self.swap else 0

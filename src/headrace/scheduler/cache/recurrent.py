@@ -95,6 +95,13 @@ class RecurrentCache(StoredCache):
         for slot, prefix_hash in places.items():
             self._publish(slot, prefix_hash)
 
+    def held(self, sequence: TokenSequence) -> list[int]:
+        return [] if sequence.state_slot is None else [sequence.state_slot]
+
+    def make_room(self, sequence: TokenSequence, length: int) -> dict[int, int]:
+        sequence.state_slot = self._allocate()
+        return {0: sequence.state_slot}
+
     @property
     def _has_slot(self) -> bool:
         return bool(self._free or self._snapshots)

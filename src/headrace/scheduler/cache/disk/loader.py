@@ -143,9 +143,11 @@ class Loader:
 
     def may_have_more(self, sequence: TokenSequence, length: int) -> bool:
         """Than the `length` that memory has. Most requests find nothing, and must not wait a step to learn that."""
+        if length >= (limit := _limit(sequence)):
+            return False
         if search := self.searches.get(sequence):
             return length < search.disk_length and search.num_fetches < _MAX_FETCHES
-        shared = min(sequence.num_shared_tokens, limit := _limit(sequence))
+        shared = min(sequence.num_shared_tokens, limit)
         first, *others = self._caches
         ends = [(first, shared + BLOCK_TOKENS)] if shared < limit else []
         ends += [(group, end) for group in others for end in range(shared, length, -BLOCK_TOKENS)]
