@@ -54,7 +54,7 @@ class Sketch:
             return self.tensors[weight.name].read(first, count)
         return self.arrays[weight.name][first : first + count].copy()
 
-    def backend(self, output, isa, *, rounds_input=False, num_threads=3, num_adapters=0):
+    def backend(self, output, isa, *, rounds_input=False, num_threads=3, num_adapters=0, num_states=1):
         program = self.g.finish(output)
         rounded = (
             replace(op, rounds_input=rounds_input) if isinstance(op, ops.Linear | ops.Experts) else op
@@ -66,7 +66,7 @@ class Sketch:
             num_blocks=dict.fromkeys(program.block_groups, NUM_BLOCKS),
             max_context=16 * NUM_BLOCKS,
             num_threads=num_threads,
-            num_states=1,
+            num_states=num_states,
             num_adapters=num_adapters,
             may_screen_head=True,
         )

@@ -61,10 +61,10 @@ class AttentionLayer:
     causal: bool
     window: int  # the latest keys that a row sees, or 0 for all
     chunk_length: int  # of dual chunk attention, or 0
-    # A plug-in gets a layer that has a cap, sinks or key ranges only if its `attention_features` names them.
+    # A plug-in gets a layer that has a cap, sinks, pools or key ranges only if its `attention_features` names them.
     cap: float = 0.0  # which turns each scaled score into cap * tanh(score / cap), or 0
     sinks: torch.Tensor | None = None  # float32 [query head]: one more score in the softmax, which has no value
-    pool_length: int = 0  # of indexed attention, which no plug-in gets
+    pool_length: int = 0  # of indexed attention
     # These three make key ranges.
     longest_span: int = 0
     first_key: int = 0

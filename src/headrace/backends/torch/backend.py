@@ -22,7 +22,7 @@ from headrace.backends.torch.step import Arrays, Run, StepMaker, StepShape, Tens
 from headrace.backends.torch.weights import WeightLoader
 from headrace.core.adapters import Delta
 from headrace.core.batch import BLOCK_TOKENS, Batch, Chunk, Readout, Result
-from headrace.core.cache_groups import CacheGroup, Planes
+from headrace.core.cache_groups import RECURRENT, CacheGroup, Planes
 from headrace.core.weight import Weight, WeightSource
 from headrace.program import ops
 from headrace.program.ops import Value
@@ -116,6 +116,8 @@ class TorchBackend:
             for table, source, target in batch.block_copies:
                 for blocks in self._blocks[table]:
                     blocks[target] = blocks[source]
+            if self.plugin.updates_states_in_place:
+                batch = self._with_states_in_place(batch)
             if self._num_encoded_rows:
                 encoded, batch = part_encoder_rows(batch, self._num_encoded_rows)
                 if encoded:
@@ -217,6 +219,16 @@ class TorchBackend:
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
+
+    def _with_states_in_place(self, batch: Batch) -> Batch:
+        """Copies snapshots to the slots that go on from them. A slot may be one's source and another's target."""
+        pairs = [(chunk.state_source, chunk.state_slot) for chunk in batch.chunks if chunk.state_source >= 0]
+        if not pairs:
+            return batch
+        sources, targets = upload({"pairs": np.array(pairs, np.int64)}, self.plugin.device)["pairs"].unbind(1)
+        for (states,) in self._planes[RECURRENT]:
+            states[targets] = states[sources]
+        return replace(batch, chunks=[replace(chunk, state_source=-1) for chunk in batch.chunks])
 
     def _warm_up(self) -> None:
         """The largest step, all padding, so that too little memory shows now."""

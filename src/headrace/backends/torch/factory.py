@@ -134,7 +134,7 @@ def _outgrows_float16(program: Program) -> bool:
 def _attends_in_a_loop(plugin: TorchPlugin, op: ops.Op) -> bool:
     """Over the whole padded context, which would make a graph of hundreds of thousands of nodes."""
     return isinstance(op, ops.Attention) and not (
-        can_attend(plugin, op) and fits_attention_kernel(op.head_dim, op.keys, op.values, op.visibility.chunk_length)
+        can_attend(plugin, op) and fits_attention_kernel(op.head_dim, op.keys, op.values)
     )
 
 

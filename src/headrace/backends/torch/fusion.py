@@ -46,13 +46,18 @@ def fuse(program: Program, plugin: TorchPlugin) -> list[Fused]:
             case ops.Mul() if isinstance(act := private(op.a), ops.Act) and op.a.width == op.b.width:
                 if act.kind not in elementwise.ACTIVATIONS:
                     groups[op.out] = Fused("gated_activation", [act, op])
-            case ops.Attention(q_previous=None) if can_attend(plugin, op) and not op.visibility.num_keys:
+            case ops.Attention(q_previous=None, pools=None) if can_attend(plugin, op) and not op.visibility.num_keys:
                 q, k = private(op.q), private(op.k)
-                if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.rotation == k.rotation:
+                if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and _rotate_whole_heads(q, k, op.head_dim):
                     groups[op.out] = Fused("rope_cache", [q, k, op])
     groups = {value: group for value, group in groups.items() if group.kind not in plugin.declined_fusions}
     absorbed = {op.out for group in groups.values() for op in group.ops} - groups.keys()
     return [groups.get(op.out) or Fused("", [op]) for op in program.ops if op.out not in absorbed]
+
+
+def _rotate_whole_heads(q: ops.Rope, k: ops.Rope, head_dim: int) -> bool:
+    """In the same way, as `rope_cache` knows only one rotation and the attention's heads."""
+    return q.rotation == k.rotation and q.head_dim == k.head_dim == head_dim
 
 
 def _projection_kind(op: ops.Linear) -> str:

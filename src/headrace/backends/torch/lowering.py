@@ -248,10 +248,11 @@ class Lowering:
     def _recurrence(self, op: ops.Recurrence) -> Callable[..., Tensor]:
         plugin, weights, states = self._plugin, self._weights, self.caches.states(op)
         log_rates, biases, *skips = (weights.place(weights.floats(one), "recurrent", one.name) for one in op.weights)
+        rates = -log_rates.float().exp()
 
         def recur(run: Run, q: Tensor, k: Tensor, v: Tensor, decay_gates: Tensor, *write_gates: Tensor) -> Tensor:
             steps = functional.softplus(decay_gates.float() + biases)
-            decays = (-log_rates.float().exp() * steps).exp()
+            decays = (rates * steps).exp()
             if isinstance(op, ops.GatedDelta):
                 return plugin.gated_delta(q, k, v, decays, write_gates[0].float().sigmoid(), states, run.step)
             scanned = plugin.state_space(q, k, v, decays.float(), steps.float(), states, run.step)
@@ -298,11 +299,11 @@ class Lowering:
         return layer, self._capacity.table_of(op.cache_group)
 
     def _indexer(self, op: ops.Indexer) -> Function:
-        keys, table = self.caches.pool_keys(op), self._capacity.table_of(op.cache_group)
+        plugin, keys, table = self._plugin, self.caches.pool_keys(op), self._capacity.table_of(op.cache_group)
 
         def choose(run: Run, q: Tensor, k: Tensor) -> Tensor:
             indexer.store(k, keys, run.steps[table])
-            return indexer.choose(q, keys, op.out.width, run.steps[table])
+            return plugin.choose_pools(q, keys, op.out.width, run.steps[table])
 
         return choose
 

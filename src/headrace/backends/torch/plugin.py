@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch.nn import functional
 
-from headrace.backends.torch import attention, grouping, recurrent
+from headrace.backends.torch import attention, grouping, indexer, recurrent
 from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import Matrix, QuantizedMatrix
@@ -16,7 +16,7 @@ from headrace.program.ops import Activation, Attention
 Role = Literal["matrix", "experts", "embedding", "bias", "norm", "rope_table", "recurrent"]
 
 FUSIONS = ("qkv", "gate_up", "add_norm", "gated_activation", "rope_cache")
-ATTENTION_FEATURES = ("cap", "sinks", "key_ranges")
+ATTENTION_FEATURES = ("cap", "sinks", "key_ranges", "pools")
 
 
 class TorchPlugin:
@@ -31,6 +31,8 @@ class TorchPlugin:
     quantized_kinds: ClassVar[frozenset[str]] = frozenset({"int4", "int8", "float8"})
     # Those of ATTENTION_FEATURES that `attention` honours. Layers that need another are cached and run in plain torch.
     attention_features: ClassVar[frozenset[str]] = frozenset()
+    # If true, a snapshot is copied to its sequence's slot before the step, so that each reads only the state it writes.
+    updates_states_in_place: ClassVar[bool] = False
     # With buckets, a step's rows, sequences and context are each padded to the next one, and `compile` is used.
     row_buckets: Sequence[int] = ()
     context_buckets: Sequence[int] = ()  # in tokens; none stands for the longest context
@@ -118,8 +120,15 @@ class TorchPlugin:
         return self.rope(q, angles, layer.head_dim)
 
     def attention(self, queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
-        """Over the cache, which has this step's keys. `queries` are three under dual chunks, and otherwise one."""
+        """Over the cache, which has this step's keys. `queries` are three under dual chunks, and otherwise one.
+
+        Under indexed attention, the result of `choose_pools` follows the query.
+        """
         return attention.attend(queries, layer, step)
+
+    def choose_pools(self, q: torch.Tensor, keys: torch.Tensor, num_chosen: int, step: Step) -> torch.Tensor:
+        """int64 [row, num_chosen]: each row's best pools in order, and then -1. `keys` is [block, pool, width]."""
+        return indexer.choose(q, keys, num_chosen, step)
 
     def causal_conv(self, x: torch.Tensor, kernel: Any, states: torch.Tensor, step: Step) -> torch.Tensor:
         return recurrent.causal_conv(x, kernel, states, step)
@@ -154,5 +163,6 @@ class TorchPlugin:
 def can_attend(plugin: TorchPlugin, op: Attention) -> bool:
     """Whether the plug-in's `attention` knows of everything that the op asks for."""
     sight = op.visibility
-    uses = {"cap": op.cap, "sinks": op.sinks, "key_ranges": sight.longest_span or sight.first_key or sight.num_keys}
-    return not op.pools and all(name in plugin.attention_features for name, is_used in uses.items() if is_used)
+    has_ranges = sight.longest_span or sight.first_key or sight.num_keys
+    uses = {"cap": op.cap, "sinks": op.sinks, "key_ranges": has_ranges, "pools": op.pools}
+    return all(name in plugin.attention_features for name, is_used in uses.items() if is_used)

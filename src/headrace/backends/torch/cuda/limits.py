@@ -2,9 +2,13 @@
 
 from headrace.program.ops import CacheFormat
 
-# By the cache's type. A tile of wider heads overflows the shared memory of smaller GPUs.
-_MAX_HEAD_DIMS = {"float16": 512, "float32": 256}
+_MAX_HEAD_BYTES = 1024  # a tile of wider heads overflows the shared memory of smaller GPUs
 
 
-def fits_attention_kernel(head_dim: int, keys: CacheFormat, values: CacheFormat, chunk_length: int) -> bool:
-    return not chunk_length and all(head_dim <= _MAX_HEAD_DIMS.get(cache.number, 0) for cache in (keys, values))
+def operand_bytes(keys: CacheFormat, values: CacheFormat) -> int:
+    """Of the widest number that attention multiplies. An 8-bit cache's are float16 by then."""
+    return 4 if "float32" in (keys.number, values.number) else 2
+
+
+def fits_attention_kernel(head_dim: int, keys: CacheFormat, values: CacheFormat) -> bool:
+    return head_dim * operand_bytes(keys, values) <= _MAX_HEAD_BYTES

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from headrace.backends.torch.cuda import float8
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import Matrix, QuantizedMatrix
 
@@ -30,11 +31,7 @@ def _decoded(
     else:
         at = first + tl.arange(0, BLOCK_K)
         stored = tl.load(levels + outputs[:, None] * COLUMNS + at[None, :], is_real & (at < COLUMNS)[None, :], 0)
-        if KIND == "float8":  # as a float16 of 1/256 its value, since sm_80 has no such type
-            wide = stored.to(tl.uint16)
-            values = ((wide & 0x7F) << 7 | (wide & 0x80) << 8).to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            values = stored.to(tl.float32)
+        values = (float8.decode(stored) if KIND == "float8" else stored).to(tl.float32)
     units = first + UNIT * tl.arange(0, BLOCK_K // UNIT)
     spans, inside = (
         outputs[:, None] * ((COLUMNS + SPAN - 1) // SPAN) + (units // SPAN)[None, :],

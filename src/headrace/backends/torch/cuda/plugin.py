@@ -8,7 +8,7 @@ import torch
 import triton
 
 from headrace.backends.torch.attention import AttentionLayer
-from headrace.backends.torch.cuda import attention, matmul, rows
+from headrace.backends.torch.cuda import attention, caching, indexer, matmul, recurrent, rows
 from headrace.backends.torch.cuda.limits import fits_attention_kernel
 from headrace.backends.torch.grouping import Grouping
 from headrace.backends.torch.matrices import QuantizedMatrix
@@ -21,10 +21,11 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
 class TritonPlugin(TorchPlugin):
-    """Dual chunks, indexed attention, very wide heads, 8-bit caches and recurrent layers run as plain torch."""
+    """Attention over very wide heads runs as plain torch."""
 
     quantized_kinds = TorchPlugin.quantized_kinds | {"float4"}
-    attention_features = frozenset({"cap", "sinks", "key_ranges"})
+    attention_features = frozenset({"cap", "sinks", "key_ranges", "pools"})
+    updates_states_in_place = True
     row_buckets: Sequence[int] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
     context_buckets: Sequence[int] = tuple(1 << power for power in range(10, 21, 2))
     pads_prompts = False
@@ -87,18 +88,27 @@ class TritonPlugin(TorchPlugin):
     def gated_activation(self, gate: torch.Tensor, up: torch.Tensor, kind: Activation) -> torch.Tensor:
         return rows.gated_activation(gate, up, kind)
 
+    def cache(self, k: torch.Tensor, v: torch.Tensor, layer: AttentionLayer, step: Step) -> None:
+        caching.cache(k, v, layer, step.cache_slots)
+
     def rope_cache(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, angles: torch.Tensor, layer: AttentionLayer, step: Step
     ) -> torch.Tensor:
-        if not _holds_floats(layer):
-            return super().rope_cache(q, k, v, angles, layer, step)
-        return rows.rope_cache(q, k, v, angles, layer, step.cache_slots)
+        return caching.rope_cache(q, k, v, angles, layer, step.cache_slots)
 
     def attention(self, queries: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
-        if not fits_attention_kernel(layer.head_dim, layer.keys.format, layer.values.format, layer.chunk_length):
+        if not fits_attention_kernel(layer.head_dim, layer.keys.format, layer.values.format):
             return super().attention(queries, layer, step)
-        return attention.attend(queries[0], layer, step)
+        return attention.attend(queries, layer, step)
 
+    def choose_pools(self, q: torch.Tensor, keys: torch.Tensor, num_chosen: int, step: Step) -> torch.Tensor:
+        return indexer.choose(q, keys, num_chosen, step)
 
-def _holds_floats(layer: AttentionLayer) -> bool:
-    return layer.keys.scales is None and layer.values.scales is None
+    def causal_conv(self, x: torch.Tensor, kernel: Any, states: torch.Tensor, step: Step) -> torch.Tensor:
+        return recurrent.causal_conv(x, kernel, states, step)
+
+    def gated_delta(self, *inputs: Any) -> torch.Tensor:
+        return recurrent.scan(*inputs, corrects=True)
+
+    def state_space(self, *inputs: Any) -> torch.Tensor:
+        return recurrent.scan(*inputs, corrects=False)

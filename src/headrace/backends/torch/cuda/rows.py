@@ -1,10 +1,8 @@
-"""Kernels that take one row, or one head of it, to a program. They compute in float32."""
+"""Kernels that take one row, or a part of it, to a program. They compute in float32."""
 
 import torch
 import triton
 import triton.language as tl
-
-from headrace.backends.torch.attention import AttentionLayer
 
 _ELEMENTWISE_BLOCK = 1024
 
@@ -73,47 +71,4 @@ def gated_activation(gate: torch.Tensor, up: torch.Tensor, kind: str) -> torch.T
     _gated_activation[grid](
         gate, gate.stride(0), up, up.stride(0), out, WIDTH=gate.shape[1], KIND=kind, BLOCK=_ELEMENTWISE_BLOCK
     )
-    return out
-
-
-@triton.jit
-def _rotated(
-    head: tl.tensor, angles: tl.tensor, dims: tl.tensor,
-    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    is_first, turns = dims < PAIRS, dims < 2 * PAIRS
-    pairs = tl.where(is_first, dims, dims - PAIRS)
-    partners = tl.load(head + tl.where(is_first, dims + PAIRS, pairs), turns, 0.0).to(tl.float32)
-    own = tl.load(head + dims, dims < HEAD_DIM, 0.0).to(tl.float32) * tl.load(angles + pairs, turns, 1.0)
-    return own + tl.where(is_first, -partners, partners) * tl.load(angles + PAIRS + pairs, turns, 0.0)
-
-
-@triton.jit
-def _rope_cache(
-    q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
-    angles: tl.tensor, slots: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    inside, own_angles = dims < HEAD_DIM, angles + row * 2 * PAIRS
-    query = _rotated(q + row * q_stride + head * HEAD_DIM, own_angles, dims, HEAD_DIM, PAIRS)
-    tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, query, inside)
-    if head < KV_HEADS:
-        cached = (tl.load(slots + row) * KV_HEADS + head) * HEAD_DIM + dims
-        tl.store(
-            keys + cached, _rotated(k + row * k_stride + head * HEAD_DIM, own_angles, dims, HEAD_DIM, PAIRS), inside
-        )
-        tl.store(values + cached, tl.load(v + row * v_stride + head * HEAD_DIM + dims, inside).to(tl.float32), inside)
-
-
-def rope_cache(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, angles: torch.Tensor, layer: AttentionLayer, slots: torch.Tensor
-) -> torch.Tensor:
-    out, size = q.new_empty(q.shape), layer.head_dim
-    _rope_cache[len(q), q.shape[1] // size](
-        q, q.stride(0), k, k.stride(0), v, v.stride(0), angles.contiguous(), slots,
-        out, layer.keys.data, layer.values.data,
-        HEADS=q.shape[1] // size, KV_HEADS=k.shape[1] // size, HEAD_DIM=size, PAIRS=angles.shape[1] // 2,
-        BLOCK=triton.next_power_of_2(size), num_warps=1,
-    )  # fmt: skip
     return out
