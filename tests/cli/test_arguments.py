@@ -32,7 +32,7 @@ def test_dotted_flags_join_each_other_and_the_whole_flag():
         ("max-model-length", "max-model-len"),
         ("max-num-seq", "max-num-seqs"),
         ("tensor-paralel-size", "tensor-parallel-size"),
-        ("data-parallel-size", None),
+        ("data-parallel-rank", None),
         ("decode-context-parallel-size", None),
         ("enable-eplb", None),
         ("grpc-port", None),

@@ -23,7 +23,7 @@ from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOu
 from headrace.core.prompts import PromptType
 from headrace.core.request import Update
 from headrace.core.sampling_params import SamplingParams, split_processors
-from headrace.engine.client import EngineClient, RemoteClient
+from headrace.engine.client import EngineClient, NoReplicaError, RemoteClient
 from headrace.engine.clients import start_client
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.metrics import Metrics
@@ -240,11 +240,14 @@ def _check_importable(check: Checker, processors: Iterable[object]) -> None:
 
 def _deliver_updates(client: EngineClient, routes: dict[int, AsyncSubmission]) -> None:
     """A thread's whole life. It has no reference to the `AsyncLLM`, which may therefore be dropped."""
-    try:
-        while True:
+    while True:
+        try:
             _route(routes, client.updates())
-    except EngineDeadError as error:
-        _fail_all(routes, error)
+        except NoReplicaError as error:
+            client.abort(error.request_ids)
+            _deliver([(owner, error) for owner in {routes.get(one) for one in error.request_ids} if owner])
+        except EngineDeadError as error:
+            return _fail_all(routes, error)
 
 
 def _route(routes: dict[int, AsyncSubmission], updates: list[Update]) -> None:

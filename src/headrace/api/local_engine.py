@@ -1,9 +1,10 @@
-"""An engine in this process, shared by the threads and streams of an `LLM` or an `LLMEngine`."""
+"""An engine in this process, or replicas in others, shared by the threads and streams of an `LLM` or `LLMEngine`."""
 
 import contextlib
 import os
 import signal
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -16,15 +17,20 @@ from headrace.core.metrics import Metric
 from headrace.core.request import Update
 from headrace.core.sampling_params import split_processors
 from headrace.engine.build import load_engine
+from headrace.engine.client import EngineClient, NoReplicaError
 from headrace.engine.local_client import LocalClient
+from headrace.engine.logits_processors import chain_of
 from headrace.frontend.inputs import InputProcessor
 from headrace.frontend.media import MediaReader
 from headrace.frontend.metrics import Metrics
 from headrace.frontend.outputs import Generation, OutputProcessor, Progress
 from headrace.loading.from_transformers import describe
+from headrace.loading.model import Model
 from headrace.loading.tokenization import Tokenization, load_tokenization
 
 T = TypeVar("T")
+
+_TURN_SECONDS = 0.05  # for which a step waits for the replicas, and so keeps other threads and Ctrl-C waiting
 
 
 class LocalSubmission(Submission):
@@ -38,26 +44,34 @@ class LocalEngine:
 
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
         options, processors = split_processors(keywords)
-        tokenizations: list[Tokenization] = []
-        with describe(model, options) as described:
-            core = load_engine(described, meanwhile=lambda: tokenizations.append(load_tokenization(described)))
-        (tokenization,) = tokenizations
-        self.client = LocalClient(core, tokenization.constraint)
+        self.client: EngineClient
+        with contextlib.ExitStack() as held:
+            described = held.enter_context(describe(model, options))
+            self._has_replicas = described.options.data_parallel_size > 1
+            self.client, tokenization = (_start_replicas if self._has_replicas else _load)(described)
+            if self._has_replicas:  # a restart reads the described files again
+                held.callback(self.client.close)
+                weakref.finalize(self, held.pop_all().close)
         media = MediaReader(tokenization.model, described)
-        self.inputs = InputProcessor(tokenization, core.stats()["max_sequence_len"], processors, media)
+        self.inputs = InputProcessor(tokenization, self.client.call("stats")["max_sequence_len"], processors, media)
         self.controls = Controls(self.client, weakref.proxy(self), tokenization.model)
         self._metrics = Metrics()
         self._routes: dict[int, LocalSubmission] = {}
         self._turnstile = threading.Lock()
         self._lock = threading.Lock()
         self._is_lost_to_fork = False
-        if tokenization.model.options.prefix_cache_dir:  # also for an engine that is dropped, or still open at exit
+        if described.options.prefix_cache_dir and not self._has_replicas:  # also if it is dropped, or open at exit
             weakref.finalize(self, _finish_writes, self.client, self._lock, os.getpid())
         _ENGINES.add(self)
 
     def submission(self, generations: Sequence[Generation]) -> LocalSubmission:
         """It has not begun."""
         self._check_usable()
+        if self._has_replicas:  # a bad grammar or processor is refused before anything runs, as a local client does
+            firsts = [request for generation in generations for request in generation.requests[:1]]
+            for request in {(one.grammar, *map(id, one.logits_processors)): one for one in firsts}.values():
+                self.inputs.tokenization.constraint(request)
+                chain_of(request)
         return LocalSubmission(OutputProcessor(generations), self.controls.gate, self._routes, self._metrics)
 
     def next_progress(self, submission: LocalSubmission) -> Progress | None:
@@ -112,7 +126,11 @@ class LocalEngine:
             )
 
     def _step(self) -> None:
-        self._route(self.controls.gate.updates())
+        try:
+            self._route(self.controls.gate.updates())
+        except NoReplicaError as error:
+            self.controls.gate.abort(error.request_ids)
+            self._route([Update(one, [], 0, time.monotonic(), None, "error", str(error)) for one in error.request_ids])
 
     def _route(self, updates: list[Update]) -> None:
         for update in updates:
@@ -124,7 +142,20 @@ class LocalEngine:
 _ENGINES: weakref.WeakSet[LocalEngine] = weakref.WeakSet()
 
 
-def _finish_writes(client: LocalClient, lock: threading.Lock, process: int) -> None:
+def _load(model: Model) -> tuple[EngineClient, Tokenization]:
+    tokenizations: list[Tokenization] = []
+    core = load_engine(model, meanwhile=lambda: tokenizations.append(load_tokenization(model)))
+    return LocalClient(core, tokenizations[0].constraint), tokenizations[0]
+
+
+def _start_replicas(model: Model) -> tuple[EngineClient, Tokenization]:
+    from headrace.engine.replicas.client import ReplicaClient
+
+    client = ReplicaClient(model.options, patience_seconds=_TURN_SECONDS)
+    return client, client.wait_until_loaded()
+
+
+def _finish_writes(client: EngineClient, lock: threading.Lock, process: int) -> None:
     if os.getpid() == process:
         with lock, contextlib.suppress(HeadraceError):  # it has been closed, which finished them
             client.call("finish_writes")

@@ -21,7 +21,12 @@ OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, s
 
 _LIST_TYPES = {"stop": list[str] | None, "stop_token_ids": list[int] | None}
 _TWO_WAY_FLAGS = ("symmetric", "enforce_eager", "enable_lora", "enable_expert_parallel")
-_SHORT_FLAGS = {"quantization": ["-q"], "tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+_SHORT_FLAGS = {
+    "quantization": ["-q"],
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+}
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "fully_")
 
 

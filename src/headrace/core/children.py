@@ -5,9 +5,11 @@ import os
 import queue
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
+from typing import IO
 
 _BOOTSTRAP = """
 import sys
@@ -43,6 +45,11 @@ def start_child(
         env={**os.environ, **(environment or {})},
         start_new_session=True,
     )
+
+
+def nameless_file() -> IO[bytes]:
+    """For memory that is shared with a child. Nothing can be left behind."""
+    return open(os.memfd_create("headrace"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def how_it_ended(status: int) -> str:

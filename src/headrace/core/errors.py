@@ -36,6 +36,10 @@ class GenerationError(HeadraceError, RuntimeError):
         self.outputs = list(outputs)
 
 
+class RankLostError(GenerationError):
+    """A rank of a split model has been killed, stopped or cut off. It has not failed by itself."""
+
+
 class EngineDeadError(HeadraceError, RuntimeError):
     """The engine's process has ended or has been shut down, so no request can run."""
 

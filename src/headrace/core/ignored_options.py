@@ -50,7 +50,7 @@ DEVICE_OPTIONS = {
 # Those that are accepted only when they ask for nothing.
 NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "skip_tokenizer_init": (None, False),
-    **dict.fromkeys(("data_parallel_size", "decode_context_parallel_size"), (None, 1)),
+    "decode_context_parallel_size": (None, 1),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
 }
 

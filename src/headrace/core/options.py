@@ -187,6 +187,10 @@ class EngineOptions:
     )
     context_parallel_size: int = option(1, "Copies of the model that share a long prompt's tokens.")
     enable_expert_parallel: bool = option(False, "Deal whole experts to the tensor ranks.")
+    data_parallel_size: int = option(
+        1, "Replicas: whole engines that share the requests, and take over for each other."
+    )
+    data_parallel_backend: str = option("mp", "mp runs the replicas on this host, and ray on a Ray cluster.")
     distributed_executor_backend: str = option("mp", "mp runs the ranks on this host, and ray on a Ray cluster.")
     ray_address: str | None = option(
         None, "HOST:PORT of the cluster's head. Default: RAY_ADDRESS, or this host's cluster."
@@ -237,6 +241,15 @@ class EngineOptions:
     @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+    @property
+    def total_num_seqs(self) -> int:
+        """That all the replicas run at once."""
+        return self.max_num_seqs * self.data_parallel_size
+
+    @property
+    def has_replicas_on_ray(self) -> bool:
+        return self.data_parallel_size > 1 and "ray" in (self.data_parallel_backend, self.distributed_executor_backend)
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
@@ -351,7 +364,9 @@ class EngineOptions:
         check.flag("enable_expert_parallel", self.enable_expert_parallel)
         launcher = "mp" if self.distributed_executor_backend == "uni" else self.distributed_executor_backend
         self.distributed_executor_backend = check.choice("distributed_executor_backend", launcher, ("mp", "ray"))
-        if self.ray_address and launcher != "ray":
+        self.data_parallel_size = check.integer("data_parallel_size", self.data_parallel_size, 1, MAX_RANKS)
+        check.choice("data_parallel_backend", self.data_parallel_backend, ("mp", "ray"))
+        if self.ray_address and "ray" not in (launcher, self.data_parallel_backend):
             check.refuse("distributed_executor_backend", launcher, "'ray' when ray_address is given")
         if self.backend == "reference" and self.num_ranks > 1:
             check.refuse("backend", self.backend, "'cpu' or 'torch' with parallel sizes above 1")

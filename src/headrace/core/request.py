@@ -86,6 +86,9 @@ class Request:
     num_virtual_tokens: int = 0  # of a tuned prompt: the leading ones, which the user never sees
     # A beam's prompt may go on from exactly where an earlier beam's ended, even with prefix caching off.
     is_beam: bool = False
+    output_token_ids: tuple[
+        int, ...
+    ] = ()  # that another engine has generated and delivered. This one goes on from them
 
 
 @dataclass(slots=True)
@@ -102,3 +105,4 @@ class Update:
     is_models_fault: bool = False  # and not the request's, as when a grammar leaves no token
     pooled: bytes = b""  # float32
     likelihoods: Sequence[float] = ()  # the logprob of each of the request's endings
+    replica: int = 0  # that made it

@@ -3,14 +3,33 @@
 import glob
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path("/")
 
 
+@dataclass(frozen=True)
+class Allotment:
+    """A replica's share, since the others on its host load at the same time."""
+
+    num_cores: int
+    memory_bytes: int
+    ray_nodes: tuple[str, ...] = ()  # the ids of those that its ranks may use, if they span several
+
+
+allotment: Allotment | None = None
+
+
+def allot(share: Allotment) -> None:
+    """From now on this process takes no more than that to be there."""
+    global allotment
+    allotment = share
+
+
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores within the affinity mask, and no more than the cgroup's quota pays for in full."""
-    counts = [_physical_cores(root)]
+    counts = [_physical_cores(root), *([allotment.num_cores] if allotment else [])]
     for folder in _cgroup_folders(root, "cpu"):
         quota = read_numbers(folder / "cpu.max") or read_numbers(folder / "cpu.cfs_quota_us") + read_numbers(
             folder / "cpu.cfs_period_us"
@@ -24,7 +43,7 @@ def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be committed without swapping or meeting a cgroup or address-space limit."""
     import psutil
 
-    amounts = [psutil.virtual_memory().available]
+    amounts = [psutil.virtual_memory().available, *([allotment.memory_bytes] if allotment else [])]
     for folder in _cgroup_folders(root, "memory"):
         used = sum(read_numbers(folder / "memory.current") or read_numbers(folder / "memory.usage_in_bytes"))
         statistics = dict(line.partition(" ")[::2] for line in read_text(folder / "memory.stat").splitlines())
@@ -41,6 +60,13 @@ def total_memory(root: Path = ROOT) -> int:
 
     limits = [limit for folder in _cgroup_folders(root, "memory") for limit in _memory_limits(folder)]
     return int(min([psutil.virtual_memory().total, *limits, *_address_space_limits()]))
+
+
+def count_memory_kills(root: Path = ROOT) -> int:
+    """The processes that Linux has ended for lack of memory since it started."""
+    return int(
+        dict(line.partition(" ")[::2] for line in read_text(root / "proc/vmstat").splitlines()).get("oom_kill", 0)
+    )
 
 
 def _memory_limits(cgroup: Path) -> list[int]:

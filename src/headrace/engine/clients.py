@@ -7,4 +7,8 @@ from headrace.engine.process_client import ProcessClient
 
 def start_client(options: EngineOptions) -> RemoteClient:
     """It does not wait for the load."""
-    return ProcessClient(options)
+    if options.data_parallel_size == 1:
+        return ProcessClient(options)
+    from headrace.engine.replicas.client import ReplicaClient
+
+    return ReplicaClient(options)

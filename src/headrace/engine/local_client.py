@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from headrace.core.errors import HeadraceError
-from headrace.core.request import Constraint, Request, Update
+from headrace.core.request import Constraint, LogitsProcessor, Request, Update
 from headrace.engine.core import EngineCore
 from headrace.engine.logits_processors import chain_of
 
@@ -16,9 +16,14 @@ Command = Callable[[EngineCore], object]
 class LocalClient:
     """An `EngineClient`. `call`, `updates` and `wait` use the core itself, so only one thread may be in them."""
 
-    def __init__(self, core: EngineCore, constrain: Callable[[Request], Constraint | None]) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        constrain: Callable[[Request], Constraint | None],
+        chain: Callable[[Request], LogitsProcessor | None] = chain_of,
+    ) -> None:
         self._core: EngineCore | None = core
-        self._constrain = constrain
+        self._constrain, self._chain = constrain, chain
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
 
     @property
@@ -32,7 +37,7 @@ class LocalClient:
 
     def add(self, requests: Sequence[Request], caller: int | None = None) -> None:
         """Grammars are compiled and processors imported on the caller's thread. If one fails, nothing is added."""
-        prepared = [(request, self._constrain(request), chain_of(request)) for request in requests]
+        prepared = [(request, self._constrain(request), self._chain(request)) for request in requests]
 
         def add_all(core: EngineCore) -> None:
             for request, constraint, processor in prepared:

@@ -1,9 +1,12 @@
 """Turns a request's logits processors, as vLLM's users write them, into the one function that the core calls."""
 
+import importlib
 import inspect
+import pickle
 import pkgutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,34 @@ from headrace.core.errors import RequestError
 from headrace.core.request import LogitsProcessor, Request
 
 _FORMS = "(output_ids, logits) or (prompt_ids, output_ids, logits)"
+
+
+@dataclass(frozen=True)
+class _Pickled:
+    """A processor on its way to another process, which must give it the same kind of logits as this one would."""
+
+    data: bytes
+    takes_tensors: bool
+
+    def __call__(self) -> Any:
+        if self.takes_tensors:
+            importlib.import_module("torch")
+        return pickle.loads(self.data)
+
+
+def portable(given: Callable[..., Any] | str) -> Callable[..., Any] | str:
+    """For a replica. Lambdas and the script's own functions go by value."""
+    if isinstance(given, str):
+        return given
+    import cloudpickle
+
+    try:
+        return _Pickled(cloudpickle.dumps(given), "torch" in sys.modules)
+    except Exception as error:
+        raise RequestError(
+            f"The logits processor {show(given)} cannot be sent to a replica ({type(error).__name__}: {error}). "
+            "Give one that can be pickled, or its import path as 'module:name'."
+        ) from error
 
 
 def chain_of(request: Request) -> LogitsProcessor | None:
@@ -40,6 +71,7 @@ def chain_of(request: Request) -> LogitsProcessor | None:
 def _instance(given: Callable[..., Any] | str) -> Callable[..., Any]:
     """A class is instantiated, and an object that has `clone` is cloned, so that each sequence has its own state."""
     try:
+        given = given() if isinstance(given, _Pickled) else given
         processor = pkgutil.resolve_name(given) if isinstance(given, str) else given
         if isinstance(processor, type):
             processor = processor()

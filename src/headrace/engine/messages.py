@@ -1,18 +1,27 @@
 """What a process client and the engine's process say to each other. Each message is a pickle."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace.core.errors import HeadraceError
 from headrace.core.options import EngineOptions
 from headrace.core.request import Request, Update
 
+if TYPE_CHECKING:
+    from headrace.engine.placement import Placement
+    from headrace.weights.snapshot import Snapshot
+
+State = tuple["Snapshot | None", int]  # the arguments of the core's `set_state`
+
 
 class Load(NamedTuple):
     options: EngineOptions
+    placement: "Placement | None" = None  # of a replica
+    state: State | None = None  # of one that takes the place of another
 
 
 class Add(NamedTuple):
     requests: list[Request]
+    caller: int | None = None  # by default they are a new one's
 
 
 class SetPaused(NamedTuple):

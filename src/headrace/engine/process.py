@@ -1,5 +1,6 @@
 """The engine's own process: a local client, driven over a socket. It ends when that socket closes."""
 
+import contextlib
 import os
 import pickle
 import queue
@@ -13,12 +14,13 @@ from typing import Any, NoReturn
 
 from headrace.core import heartbeat
 from headrace.core.errors import HeadraceError, ModelError, RequestError
-from headrace.core.options import EngineOptions
-from headrace.core.request import Constraint, Request, Update
+from headrace.core.request import Constraint, LogitsProcessor, Request, Update
 from headrace.engine import messages
 from headrace.engine.build import load_engine
 from headrace.engine.core import EngineCore
 from headrace.engine.local_client import LocalClient
+from headrace.engine.logits_processors import chain_of
+from headrace.engine.marks import Marks
 from headrace.loading.model import Model
 from headrace.loading.tokenization import Tokenization, load_tokenization
 
@@ -30,10 +32,11 @@ class EngineProcess:
     and a fourth reports that a long step is getting on.
     """
 
-    def __init__(self, connection: Connection, parent: int) -> None:
+    def __init__(self, connection: Connection, parent: int, marks: Marks | None) -> None:
         self._connection = connection
         self._parent = parent
-        self._options: Future[EngineOptions] = Future()
+        self._marks = marks  # of a replica
+        self._order: Future[messages.Load] = Future()
         self._client: LocalClient
         self._pickled_tokenization = b""
         self._unprepared: queue.SimpleQueue[tuple[int, list[Request]]] = queue.SimpleQueue()  # with their caller
@@ -62,13 +65,22 @@ class EngineProcess:
         os._exit(1)
 
     def _load(self) -> None:
-        model = Model(self._options.result())
+        options, placement, state = self._order.result()
+        model = Model(placement.settle(options) if placement else options)
 
         def describe() -> None:
             self._pickled_tokenization = pickle.dumps(load_tokenization(model))
             self._send(messages.Description(self._pickled_tokenization))
 
-        self._client = LocalClient(load_engine(model, meanwhile=describe, expects_arrivals=True), self._constraint)
+        core = load_engine(
+            model.with_weights(state[0]) if state else model,
+            show_progress=not (placement and placement.index),
+            meanwhile=describe,
+            expects_arrivals=True,
+        )
+        if state:
+            core.set_state(*state)
+        self._client = LocalClient(core, self._constraint, self._processor)
 
     def _serve(self) -> NoReturn:
         client, core = self._client, self._client.core
@@ -105,13 +117,13 @@ class EngineProcess:
 
     def _dispatch(self, message: object) -> None:
         match message:
-            case messages.Load(options):
-                self._options.set_result(options)
-            case messages.Add(requests) if any(one.grammar or one.logits_processors for one in requests):
+            case messages.Load():
+                self._order.set_result(message)
+            case messages.Add(requests, caller) if any(one.grammar or one.logits_processors for one in requests):
                 self._preparing.update(request.id for request in requests)
-                self._unprepared.put((requests[0].id, requests[::-1]))
-            case messages.Add(requests):
-                self._client.add(requests)
+                self._unprepared.put((requests[0].id if caller is None else caller, requests[::-1]))
+            case messages.Add(requests, caller):
+                self._client.add(requests, caller)
             case messages.SetPaused(request_ids, is_paused):
                 self._client.defer(partial(self._set_paused, request_ids, is_paused))
             case messages.Abort(request_ids):
@@ -147,7 +159,8 @@ class EngineProcess:
 
     def _add_slowly(self, request: Request, caller: int) -> None:
         try:
-            self._client.add([request], caller)
+            with self._marks.preparing(request.id) if self._marks else contextlib.nullcontext():
+                self._client.add([request], caller)
             self._client.defer(lambda core: core.set_paused(self._paused & {request.id}, True))
         except BaseException as error:  # whatever it is, it must end only this request
             reason = str(error) if isinstance(error, RequestError) else f"The request could not be set up: {error!r}"
@@ -159,6 +172,10 @@ class EngineProcess:
 
     def _constraint(self, request: Request) -> Constraint | None:
         return self._tokenization.constraint(request) if request.grammar else None
+
+    def _processor(self, request: Request) -> LogitsProcessor | None:
+        processor = chain_of(request)
+        return self._marks.around(processor, request.id) if processor and self._marks else processor
 
     @cached_property
     def _tokenization(self) -> Tokenization:
@@ -173,5 +190,5 @@ def _stop(core: EngineCore) -> NoReturn:
 
 
 def main(argument: str) -> NoReturn:
-    descriptor, parent = map(int, argument.split())
-    EngineProcess(Connection(descriptor), parent).run()
+    parent, connection, *marks = map(int, argument.split())
+    EngineProcess(Connection(connection), parent, Marks(marks[0]) if marks else None).run()

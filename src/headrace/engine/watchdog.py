@@ -24,6 +24,7 @@ class Watchdog:
         self._num_silent_ticks = 0
         self._cpu_seconds = 0.0
         self._num_lifeless_ticks = 0
+        self.is_stopped = False  # by a signal or a debugger
 
     @property
     def is_stalled(self) -> bool:
@@ -38,7 +39,7 @@ class Watchdog:
             status, cpu_seconds = self._process.status(), sum(self._process.cpu_times()[:2])
             is_busy = status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
             is_busy |= cpu_seconds - self._cpu_seconds >= _BUSY_SECONDS
-            is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            is_lifeless = is_stopped or (has_work and not is_busy and not self._waits_for_ranks)
+            self.is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            is_lifeless = self.is_stopped or (has_work and not is_busy and not self._waits_for_ranks)
             self._cpu_seconds = cpu_seconds
             self._num_lifeless_ticks = self._num_lifeless_ticks + 1 if is_lifeless else 0

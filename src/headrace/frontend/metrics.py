@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -46,11 +47,17 @@ _GAUGES = {
     "kv_cache_usage_perc": "The share of the cache in use, from 0 to 1.",
     "gpu_cache_usage_perc": "The former name of kv_cache_usage_perc.",
 }
+_OF_REPLICAS = {  # which only an engine with replicas has
+    "replica_up": (Gauge, "is_up", "1 while the replica is serving, and 0 while it is being started again."),
+    "replica_restarts": (Counter, "num_restarts", "Times that the replica has been started again."),
+    "replica_failovers": (Counter, "num_moved", "Sequences that have gone on elsewhere after the replica's death."),
+}
 _BY_POSITION = "spec_decode_num_accepted_tokens_per_pos"
 DESCRIPTIONS = {
     **_HISTOGRAMS,
     **_GAUGES,
     **{name: description for name, (_, description) in _COUNTERS.items()},
+    **{name: description for name, (*_, description) in _OF_REPLICAS.items()},
     _BY_POSITION: "Draft tokens accepted, by their position in the draft.",
     "request_success": "Sequences that have ended.",
 }
@@ -72,7 +79,7 @@ class _Buckets:
         return Histogram(name, labels, buckets["+Inf"], self._sum, buckets)
 
 
-class Metrics:
+class _ReplicaMetrics:
     def __init__(self) -> None:
         self.histograms = {name: _Buckets(_TOKENS if name.endswith("tokens") else _SECONDS) for name in _HISTOGRAMS}
         self.histograms["time_per_output_token_seconds"] = self.histograms["inter_token_latency_seconds"]
@@ -82,11 +89,9 @@ class Metrics:
         for name, value in values.items():
             self.histograms[name].observe(value)
 
-    def snapshot(self, model_name: str, stats: Mapping[str, Any], num_unfinished: int) -> list[Metric]:
-        """`stats` are the engine's, which does not know of requests that are still on their way to it."""
-
+    def snapshot(self, names: Mapping[str, str], stats: Mapping[str, Any], num_unfinished: int) -> list[Metric]:
         def labels(**others: str) -> dict[str, str]:
-            return {"model_name": model_name, "engine": "0", **others}
+            return {**names, **others}
 
         running, usage = stats["num_running"], stats["kv_cache_tokens_in_use"] / stats["kv_cache_tokens"]
         gauges = zip(_GAUGES, (running, max(0, num_unfinished - running), usage, usage), strict=True)
@@ -99,21 +104,48 @@ class Metrics:
             ),
             Vector(f"vllm:{_BY_POSITION}", labels(), stats["num_accepted_by_position"]),
             *(buckets.histogram(f"vllm:{name}", labels()) for name, buckets in self.histograms.items()),
+            *(
+                kind(f"vllm:{name}", labels(), int(stats[key]))
+                for name, (kind, key, _) in _OF_REPLICAS.items()
+                if key in stats
+            ),
+        ]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.by_replica: defaultdict[int, _ReplicaMetrics] = defaultdict(_ReplicaMetrics)
+
+    def snapshot(self, model_name: str, stats: Mapping[str, Any], num_unfinished: int) -> list[Metric]:
+        """`stats` are the engine's, which does not know of requests that are still on their way to it.
+
+        Those that have no replica yet count as waiting, at each in turn.
+        """
+        replicas = stats.get("replicas", [stats])
+        counts = [own.get("num_assigned", 0) for own in replicas]
+        share, num_more = divmod(max(0, num_unfinished - sum(counts)), len(replicas))
+        return [
+            metric
+            for index, (own, count) in enumerate(zip(replicas, counts, strict=True))
+            for metric in self.by_replica[index].snapshot(
+                {"model_name": model_name, "engine": str(index)}, own, count + share + (index < num_more)
+            )
         ]
 
 
 class SequenceClock:
-    """Times one sequence."""
+    """Times one sequence. It counts for the replica that has made its latest update."""
 
     def __init__(self, metrics: Metrics, request: Request, arrived: float) -> None:
-        self._metrics = metrics
+        self._by_replica = metrics.by_replica
+        self._metrics = self._by_replica[0]
         self._num_prompt_tokens = len(request.prompt_token_ids) - request.num_virtual_tokens
         self._arrived = arrived
         self._admitted = self._first = self._latest = 0.0
         self._num_tokens = 0
 
     def tick(self, update: Update) -> None:
-        now = time.monotonic()
+        now, self._metrics = time.monotonic(), self._by_replica[update.replica]
         if self._first:
             self._metrics.histograms["inter_token_latency_seconds"].observe(now - self._latest)
         else:

@@ -54,9 +54,9 @@ class Model:
                 token=options.hf_token,
                 load_format=options.load_format,
             )
-        elif options.num_ranks > 1 or options.distributed_executor_backend == "ray":
+        elif options.num_ranks * options.data_parallel_size > 1 or options.distributed_executor_backend == "ray":
             raise OptionError(
-                "Ranks cannot read a model that is in this process's memory. Save it, and name its folder."
+                "Ranks and replicas cannot read a model that is in this process's memory. Save it, and name its folder."
             )
         else:
             self.origin = Folder(ModelFiles(options.model), module)

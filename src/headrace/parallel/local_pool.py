@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import selectors
+import signal
 import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from headrace.core import heartbeat, resources
-from headrace.core.children import Outbox, how_it_ended, reserve_standard_streams, start_child
+from headrace.core.children import Outbox, how_it_ended, nameless_file, reserve_standard_streams, start_child
 from headrace.core.errors import OptionError
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import PROGRESS, Failure
@@ -53,7 +53,7 @@ class LocalPool(WorkerPool):
         try:
             for rank, (cpus, _) in enumerate(shares):
                 for members in set(layout.groups(rank).values()) - files.keys():
-                    files[members] = _nameless_file()
+                    files[members] = nameless_file()
                 groups = {
                     role: (len(members), members.index(rank), files[members].fileno())
                     for role, members in layout.groups(rank).items()
@@ -117,11 +117,8 @@ class LocalPool(WorkerPool):
     def _bury(self, worker: _Worker) -> NoReturn:
         with contextlib.suppress(subprocess.TimeoutExpired):
             worker.process.wait(TICK_SECONDS)
-        self._lose(worker.rank, f"has ended {how_it_ended(worker.process.returncode or 0)}")
-
-
-def _nameless_file() -> IO[bytes]:
-    return open(os.memfd_create("headrace"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+        status = worker.process.returncode or 0
+        self._lose(worker.rank, f"has ended {how_it_ended(status)}", is_crash=status != -signal.SIGKILL)
 
 
 def _end(workers: list[_Worker]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from headrace.core import heartbeat
+from headrace.core import heartbeat, resources
 from headrace.core.checks import show
 from headrace.core.errors import OptionError
 from headrace.parallel.dealing import Deal, deal_groups
@@ -32,22 +32,16 @@ def place(layout: Layout, num_hosts: int) -> Deal:
 
 class RayPool(WorkerPool):
     def __init__(self, layout: Layout, num_threads: int | None, address: str | None, *, uses_gpus: bool) -> None:
-        self._uses_gpus, needed = uses_gpus, "GPU" if uses_gpus else "CPU"
-        self._ray = ray = _connect(address)
+        self._uses_gpus = uses_gpus
+        self._ray = ray = connect(address, ["ray", "torch"])
         self._actors: list[Any] = []
         self._addresses: list[str] = []
         self._calls: list[deque[Any]] = [deque() for _ in range(layout.num_ranks)]
         self._pings: dict[int, Any] = {}
         super().__init__(layout.num_ranks, partial(_end, ray, self._actors))
-        own = ray.get_runtime_context().get_node_id()
-        nodes = [
-            node
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU") and node["Resources"].get(needed)
-        ]
-        nodes.sort(key=lambda node: (node["NodeID"] != own, node["NodeManagerAddress"]))
-        if not nodes:
-            raise OptionError(f"No node of the Ray cluster has a {needed}. {_START_HINT}.")
+        nodes = usable_nodes(ray, uses_gpus=uses_gpus)
+        if allotment := resources.allotment:
+            nodes = [node for node in nodes if node["NodeID"] in allotment.ray_nodes]
         try:
             self._start(layout, list(zip(place(layout, len(nodes)), nodes, strict=False)), num_threads)
         except BaseException:
@@ -154,8 +148,20 @@ class RayPool(WorkerPool):
         return result
 
 
-def _connect(address: str | None) -> Any:
-    if missing := [name for name in ("ray", "torch") if not importlib.util.find_spec(name)]:
+def usable_nodes(ray: Any, *, uses_gpus: bool) -> list[Any]:
+    """This one first."""
+    own, needed = ray.get_runtime_context().get_node_id(), "GPU" if uses_gpus else "CPU"
+    nodes = [
+        node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU") and node["Resources"].get(needed)
+    ]
+    if not nodes:
+        raise OptionError(f"No node of the Ray cluster has a {needed}. {_START_HINT}.")
+    return sorted(nodes, key=lambda node: (node["NodeID"] != own, node["NodeManagerAddress"]))
+
+
+def connect(address: str | None, packages: Sequence[str]) -> Any:
+    """Returns the module `ray`."""
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise OptionError(f"The ray executor needs {missing[0]}. Run `pip install 'headrace[cluster]'` on every host.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray

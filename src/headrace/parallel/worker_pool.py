@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from headrace.backends.protocol import Factory, Limits
 from headrace.core import resources
-from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError
+from headrace.core.errors import GenerationError, HeadraceError, ModelError, OptionError, RankLostError
 from headrace.parallel.dealing import deal_groups
 from headrace.parallel.rank import Failure, call
 
@@ -119,10 +119,10 @@ class WorkerPool(ABC):
     def _name(self, rank: int) -> str:
         return f"Rank {rank}"
 
-    def _lose(self, rank: int, how: str) -> NoReturn:
-        self._fail(
-            GenerationError if self.is_loaded else ModelError, f"{self._name(rank)} {how}. Load the model again."
-        )
+    def _lose(self, rank: int, how: str, *, is_crash: bool = False) -> NoReturn:
+        kind = ModelError if not self.is_loaded else GenerationError if is_crash else RankLostError
+        remedy = "" if resources.allotment else " Load the model again."  # a replica is started again by itself
+        self._fail(kind, f"{self._name(rank)} {how}.{remedy}")
 
     def _accept(self, rank: int, answer: Any) -> None:
         if not isinstance(answer, Failure):
@@ -132,7 +132,7 @@ class WorkerPool(ABC):
         elif answer.kind is MemoryError and not self.is_loaded:
             raise MemoryError
         else:
-            self._lose(rank, f"has failed: {answer.message}")
+            self._lose(rank, f"has failed: {answer.message}", is_crash=True)
 
     def _wait_for(self, ticket: int) -> None:
         due = time.monotonic() + TICK_SECONDS

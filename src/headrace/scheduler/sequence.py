@@ -65,6 +65,19 @@ class TokenSequence:
         # Entry i scores the user's token i + 1. None if they are not wanted, or have been delivered.
         self._prompt_scores: list[Sample] | None = None if request.num_prompt_logprobs is None else []
         self._block_hashes: list[bytes] = []  # entry i names its first i blocks
+        if request.output_token_ids:
+            self._take_over(request.output_token_ids)
+
+    def _take_over(self, output: Sequence[int]) -> None:
+        """It goes on as if it had been preempted.
+
+        But a logits processor may have a state, so it is shown every step again, each with the token that it had.
+        """
+        self.num_cached_tokens = 0  # so that its prompt is not counted again
+        for token_id in () if self.processed else output:
+            self.token_ids.append(token_id)
+            if self._constraint:
+                self._constraint.accept(token_id)
 
     @property
     def is_constrained(self) -> bool:
@@ -230,7 +243,7 @@ class TokenSequence:
             return Sample(NO_CANDIDATE, 0.0, 0, [])
 
     def advance(self, num_tokens: int, results: Any) -> Update | None:
-        """Takes the results of `readouts`. None while the prompt is still being read."""
+        """Takes the results of `readouts`. None while there is nothing new, as when the prompt is still being read."""
         self.num_computed += num_tokens
         update = Update(self.request.id, [], self.num_cached_tokens or 0, self.admitted_at)
         for result in results:
@@ -246,9 +259,14 @@ class TokenSequence:
         if not caught_up:
             return None
         update.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        constraint, earlier = self._constraint, self.request.output_token_ids
+        if (num_generated := len(self.token_ids) - self.num_prompt_tokens) < len(earlier):
+            self.token_ids.append(earlier[num_generated])
+            if constraint:
+                constraint.accept(earlier[num_generated])
+            return None
         for sample in update.samples:
             self.token_ids.append(sample.token_id)
-        constraint = self._constraint
         if constraint and update.samples:
             constraint.accept(self.token_ids[-1])
         if constraint and constraint.error:

@@ -21,7 +21,7 @@ class Admission:
         """No other request counts for more sequences than this one has, so a large one shuts out no small one."""
         llm, most = served.llm, self._max_sequences
         if most is None:
-            most = served.inputs.model.options.max_num_seqs + _NUM_WAITING
+            most = served.inputs.model.options.total_num_seqs + _NUM_WAITING
         llm.client.check_health()
         sizes = self.interactive_sizes(served) if llm.num_sequences >= most else []
         if sum(min(size, num_sequences) for size in sizes) >= most:

@@ -8,7 +8,8 @@ from pathlib import Path
 from headrace.core.collector import collector_paused
 from headrace.core.errors import OptionError
 from headrace.core.options import EngineOptions
-from headrace.engine.process_client import ProcessClient
+from headrace.engine.client import RemoteClient
+from headrace.engine.clients import start_client
 from headrace.server.batch.store import BatchStore
 from headrace.server.hosting.specs import ServingPlan
 from headrace.server.listener import check_tls, listening
@@ -63,8 +64,8 @@ def _open_store(options: ServerOptions) -> contextlib.AbstractContextManager[Bat
     return contextlib.closing(BatchStore(Path(options.batch_dir).expanduser()))
 
 
-def start_engine(engine_options: EngineOptions, options: ServiceOptions) -> contextlib.closing[ProcessClient]:
+def start_engine(engine_options: EngineOptions, options: ServiceOptions) -> contextlib.closing[RemoteClient]:
     """It does not wait for the load."""
     if (options.adapter_paths or getattr(options, "lora_root", None)) and not engine_options.enable_lora:
         raise OptionError("--lora-modules and --lora-root need --enable-lora. Add it.")
-    return contextlib.closing(ProcessClient(engine_options))
+    return contextlib.closing(start_client(engine_options))

@@ -24,7 +24,8 @@ _MAX_PAUSE_SECONDS, _TURN_SECONDS = 20.0, 2.0  # so that batches still end on a 
 
 def max_rows(llm: AsyncLLM) -> int:
     options = llm.inputs.model.options
-    return min(options.max_num_seqs, _MAX_CPU_ROWS) if options.backend == "cpu" else options.max_num_seqs
+    each = min(options.max_num_seqs, _MAX_CPU_ROWS) if options.backend == "cpu" else options.max_num_seqs
+    return each * options.data_parallel_size
 
 
 class Background:

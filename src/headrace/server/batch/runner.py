@@ -109,7 +109,7 @@ async def _finish(run: Run, batch: BatchFile, service: ServedModel, on_row: Call
     report = Report(run.tally, batch.num_lines, batch.unit)
     following = asyncio.create_task(report.follow())
     try:
-        await run.finish(service.inputs.model.options.max_num_seqs + 4, on_row)
+        await run.finish(service.inputs.model.options.total_num_seqs + 4, on_row)
     finally:
         following.cancel()
         await asyncio.wait([following])
