@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import damage, quantized
+from support import damage, quantized, tensorrt_quantized
 from support.campaigns import campaign
 from support.checkpoints import CONFIGS, copy_checkpoint, edit_json, edit_tensors, write_tiny
 from support.damage import damaged_bytes, damaged_json, damaged_tensors, load_and_use, replaced
@@ -64,6 +64,12 @@ TOKENIZER_PARTS = [
 ]
 _SPLITTABLE = {"num_experts": 4, "shared_expert_intermediate_size": 48, "num_attention_heads": 4}
 _SPLITTABLE |= {"mlp_only_layers": [], "use_sliding_window": False}
+_TILED = _SPLITTABLE | {"hidden_size": 128, "head_dim": 32, "moe_intermediate_size": 128}
+_TILED |= {"shared_expert_intermediate_size": 128}
+_RANK_FORMATS = {
+    "W4A16_AWQ": tensorrt_quantized.awq,
+    "W4A16_GPTQ": tensorrt_quantized.gptq(4, 64, "sm80", zero_points=True),
+}
 GENERATION = {"eos_token_id": [1, 2], "temperature": 0.5, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.1}
 ENDINGS = ["bias", "experts.999999.up_proj.weight", "k_scale", "g_idx", "weight_g_idx", "weight_zero_point", "qweight"]
 
@@ -84,6 +90,12 @@ def make_models(root):
             copy_checkpoint(write_tiny(root / "unsplit", "qwen2-moe", **_SPLITTABLE), folder)
             (folder / "config.json").unlink()
             write_tensorrt(root / "unsplit", folder, 2, 2, 1)
+            return folder
+        if name in _RANK_FORMATS:
+            folder.mkdir()
+            write_tensorrt(write_tiny(root / f"{name} unsplit", "qwen2-moe", **_TILED), folder, 2, 2, 1)
+            tensorrt_quantized.quantize_tensorrt(folder, root / f"{name} twin", name, _RANK_FORMATS[name])
+            edit_json(folder / "config.json", weight_layout="sm80")
             return folder
         if name == "first":
             folder.mkdir()
@@ -195,9 +207,10 @@ def tensors(rng, model):
 
 
 def tensorrt(rng, model):
+    folder = model(rng.choice(["ranks", *_RANK_FORMATS]))
     if rng.random() < 0.3:
-        return _with_json(rng, model("ranks") / "config.json")
-    path = model("ranks") / f"rank{rng.randrange(4)}.safetensors"
+        return _with_json(rng, folder / "config.json")
+    path = folder / f"rank{rng.randrange(4)}.safetensors"
     with replaced(path, damaged_tensors(rng, path.read_bytes())):
         return load_and_use(path.parent)
 

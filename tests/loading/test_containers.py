@@ -89,8 +89,8 @@ def test_tensorrt_checkpoints(tmp_path, name, tp, pp, ep):
     (tmp_path / f"rank{tp * pp - 1}.safetensors").unlink()
     with pytest.raises(ModelError, match=f"no rank{tp * pp - 1}"):
         LLM(tmp_path)
-    edit_json(tmp_path / "config.json", quantization={"quant_algo": "W4A16"})
-    with pytest.raises(ModelError, match="W4A16"):
+    edit_json(tmp_path / "config.json", quantization={"quant_algo": "NVFP4"})
+    with pytest.raises(ModelError, match="NVFP4"):
         LLM(tmp_path)
 
 

@@ -90,7 +90,7 @@ def write_tensorrt(original, folder, tp, pp, ep):
         norm_epsilon=config["rms_norm_eps"],
         rotary_base=config["rope_parameters"]["rope_theta"],
         moe={"num_experts": 4 * ("num_experts" in config), "top_k": 3, "normalization_mode": 0},
-        moe_shared_expert_intermediate_size=48,
+        moe_shared_expert_intermediate_size=config.get("shared_expert_intermediate_size"),
         mapping={"world_size": tp * pp, "tp_size": tp, "pp_size": pp},
         quantization={"quant_algo": None},
     )

@@ -14,12 +14,14 @@ from headrace.core.adapters import AdapterRef, Delta
 from headrace.core.errors import ModelError
 from headrace.core.weight import Weight, WeightSource
 from headrace.loading.adapter_catalog import blaming
+from headrace.loading.input_scales import adapter_factors
 from headrace.loading.int4_rescale import Balanced, Scaling
 from headrace.loading.model import Model
 from headrace.loading.prepare import source_opener
 from headrace.program.program import Program
 from headrace.weights.adapters.folder import AdapterFiles
 from headrace.weights.adapters.modules import Contents
+from headrace.weights.checkpoint import Checkpoint
 from headrace.weights.floats import read_pieces
 from headrace.weights.identity import digest_of_arrays
 from headrace.weights.tensor import dtype_of
@@ -34,6 +36,8 @@ class AdapterLoader:
         self._weights = {module: weight.take(()) for op in program.ops for module, weight in op.modules.items()}
         self._rounding = {module for op in program.ops if getattr(op, "rounds_input", False) for module in op.modules}
         self._scaling = source.scaling if isinstance(source, Balanced) else Scaling({})
+        stored = source.source if isinstance(source, Balanced) else source
+        self._input_factors = adapter_factors(stored) if isinstance(stored, Checkpoint) else {}
         self._open_base = source_opener(model, source) if model.has_weight_files else None
         self._base_identity = source.identity
         # Adapters often hold a copy of these. Their digests spare a running engine from reading the model's files.
@@ -80,7 +84,8 @@ class AdapterLoader:
         return digest == _digest_of_values(np.array_split(saved, 1 + saved.size // _RUN_VALUES))
 
     def _fitted(self, module: str, delta: Delta) -> Delta:
-        columns, rows = self._scaling.of(self._weights[module].name)
+        name = self._weights[module].name
+        columns, rows = self._input_factors.get(name) or self._scaling.of(name)
         down, up, weight, bias = delta.down, delta.up, delta.weight, delta.bias
         if columns is not None:
             down, weight = (None if one is None else one * columns[..., None, :] for one in (down, weight))

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, Weight
+from headrace.loading.input_scales import with_input_scales
 from headrace.program.passes import map_weights
 from headrace.program.program import Program
 from headrace.weights.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from headrace.weights.floats import read_pieces
 
 def bind(program: Program, checkpoint: Checkpoint, other_names: Mapping[str, str]) -> Program:
     """`other_names` are those under which a weight may have been saved instead."""
-    stored = checkpoint.tensors
+    program, stored = with_input_scales(program, checkpoint), checkpoint.tensors
     names = {weight.name: _stored_name(weight.name, stored, other_names) for weight in program.weights}
     for a, b in program.ties:
         if names[b] not in stored:

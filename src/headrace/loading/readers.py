@@ -87,7 +87,7 @@ class Folder:
             variant = family_of(fields).tensorrt or tensorrt.Variant()
             ranks = tensorrt.Ranks(self.files, {**fields.values, **sizes, **heads}, variant)
             identify = partial(_identity, digests, ranks.files, fields.values)
-            return Checkpoint(name, ranks.tensors(), hidden_size, identify=identify)
+            return Checkpoint(name, ranks.tensors(), hidden_size, ranks.scheme, identify)
         named, stem = fields.get("transformers_weights"), settings.get("model_file_base_name")
         tensors, self.weight_files = weight_files.read(
             self.files,

@@ -45,6 +45,10 @@ def stack(name: str, parts: Sequence[Tensor]) -> Tensor:
     return replace(stacked, order=np.stack(orders) if orders else None)
 
 
+def one_expert(experts: Tensor, index: int) -> Tensor:
+    return Tensor(experts.dtype, experts.shape[1:], lambda first, n: experts.read(index, 1)[0, first : first + n])
+
+
 def in_one_format(name: str, parts: Sequence[Tensor]) -> Sequence[Tensor]:
     formats = {part.dtype for part in parts}
     quantized = {one for one in formats if isinstance(one, Quantized)}

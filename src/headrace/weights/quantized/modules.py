@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from headrace.core.checks import show
 from headrace.core.errors import ModelError
 from headrace.core.weight import FLOAT_FORMATS, FloatFormat, Quantized
-from headrace.weights.experts import are_transposed, fused_scopes, stack, transposed
+from headrace.weights.experts import are_transposed, fused_scopes, one_expert, stack, transposed
 from headrace.weights.mxfp4 import mxfp4_tensor
 from headrace.weights.quantized.scheme import INTEGER_BITS, Scheme
 from headrace.weights.records import Bytes, Parts, grouped_tensor
@@ -79,15 +79,11 @@ def _join_fused_experts(name: str, tensors: Tensors, scheme: Scheme, hidden_size
             parts = {key: transposed(part) if swapped else part for key, part in parts.items()}
             experts = (
                 _Module(
-                    f"{stored} of {name}", {key: _one_expert(part, index) for key, part in parts.items()}, "", scheme
+                    f"{stored} of {name}", {key: one_expert(part, index) for key, part in parts.items()}, "", scheme
                 )
                 for index in range(scales.shape[0])
             )
             tensors[stored] = stack(stored, [expert.plain() for expert in experts])
-
-
-def _one_expert(experts: Tensor, index: int) -> Tensor:
-    return Tensor(experts.dtype, experts.shape[1:], lambda first, n: experts.read(index, 1)[0, first : first + n])
 
 
 def unpack(words: NDArray[Any], bits: int) -> Bytes:
