@@ -12,7 +12,10 @@ from support.qwen4_gguf import write_qwen4_gguf
 from support.scoring import our_logprobs, random_tokens, their_logprobs
 
 from headrace import LLM, ModelError
+from headrace.core.options import EngineOptions
+from headrace.loading.model import Model
 from headrace.models.registry import build_program, language_fields
+from headrace.tools import quality
 
 TOKENS = [*random_tokens(50), END_OF_TEXT, END_OF_TEXT, 7, END_OF_TEXT, *random_tokens(70, seed=1)]
 EXACT = {"dtype": "float32", "num_threads": 1}
@@ -119,3 +122,10 @@ def test_a_gguf_file(tmp_path, table_type):
     source = write_tiny(tmp_path / "a", "qwen4-moe", **sizes)
     path = write_qwen4_gguf(source, tmp_path / "model.gguf", table_type)
     np.testing.assert_allclose(scores(path), their_logprobs(source, TOKENS), atol=1e-3, rtol=0)
+
+
+def test_quality_reads_ngrams_across_its_steps(tiny, monkeypatch):
+    monkeypatch.setattr(quality, "STEP_TOKENS", 5)
+    model = Model(EngineOptions(model=tiny("qwen4-moe"), **EXACT))
+    expected = np.exp(-np.mean(scores(tiny("qwen4-moe"))))
+    assert quality.measure(model, model, [TOKENS]).perplexity == pytest.approx(expected, rel=1e-5)

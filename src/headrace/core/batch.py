@@ -9,7 +9,6 @@ if TYPE_CHECKING:  # the command's help imports this file, and must start quickl
     from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
-NUM_EARLIER_IDS = 7  # which bounds the length of a model's n-grams
 NO_BLOCK = -1  # a hole in a block table
 
 # In place of a sample's token id.
@@ -44,7 +43,7 @@ class Chunk:
     media: bytes = b""  # those rows, in float32. Their first columns take the place of the table's
     spans: Sequence[tuple[int, int]] = ()  # runs of positions, in order, that attend to each other both ways
     pair_start: int = 0  # the position of a pair's second text, or 0 if there is none
-    earlier_ids: Sequence[int] = ()  # the tokens just before `start`: NUM_EARLIER_IDS, or all that there are
+    earlier_ids: Sequence[int] = ()  # the tokens just before `start`, up to the program's `num_earlier_ids`
     # Slots of recurrent state. All chunks' copies into `state_slot` happen first, in order; position 0 starts afresh.
     state_slot: int = 0
     state_source: int = -1

@@ -23,7 +23,6 @@ from headrace.core.weight import Weight
 from headrace.engine.core import EngineCore
 from headrace.engine.drafting import MAX_DRAFT_COST, new_speculator, step_share
 from headrace.engine.encoding import MediaEncoder
-from headrace.engine.head_drafter import HeadDrafter
 from headrace.engine.head_plan import plan_head
 from headrace.engine.memory import DRAFT_STATES, Tenancy, lay_out_cache
 from headrace.engine.reloading import Loaded, Reloader
@@ -31,7 +30,6 @@ from headrace.engine.site import FirstFit, Site
 from headrace.engine.step_estimate import estimate_steps
 from headrace.loading.model import Model
 from headrace.loading.prepare import fingerprint, own_threads, prepare, source_opener, weight_cache
-from headrace.program.ops import Ngrams
 from headrace.program.program import Program
 from headrace.scheduler.cache.adapter_slots import AdapterSlots
 from headrace.scheduler.cache.manager import CacheManager
@@ -41,6 +39,7 @@ from headrace.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from headrace.engine.draft_model import DraftModel
+    from headrace.engine.head_drafter import HeadDrafter
     from headrace.engine.tower_runner import TowerRunner
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
@@ -195,7 +194,7 @@ class _Loader:
             self._cache_layout,
             prefix_caching=options.enable_prefix_caching and program.is_causal,
             adapters=self._adapter_slots(backend),
-            draft=drafter if isinstance(drafter, HeadDrafter | None) else drafter.cache,
+            draft=drafter.cache if drafter else None,
         )
         if self._disk_path:
             from headrace.engine.disk_cache import open_folder
@@ -212,9 +211,14 @@ class _Loader:
             expects_arrivals=expects_arrivals,
         )
         overlaps = options.async_scheduling and isinstance(backend, Remote) and not (self._workers or speculator)
-        overlaps &= not any(isinstance(op, Ngrams) for op in program.ops)  # which need each token id on the host
         return Scheduler(
-            cache, limits, cost, max_model_len=self._model.max_model_len, speculator=speculator, overlaps=overlaps
+            cache,
+            limits,
+            cost,
+            max_model_len=self._model.max_model_len,
+            speculator=speculator,
+            overlaps=overlaps and not program.num_earlier_ids,
+            num_earlier_ids=program.num_earlier_ids,
         )
 
     def _step_cost(self, program: Program) -> StepCost:

@@ -57,6 +57,11 @@ class HeadDrafter(Cache):
         self._usual_chances = [_FIRST_CHANCE] * max_tokens
         self._readings: dict[TokenSequence, _Reading] = {}
 
+    @property
+    def cache(self) -> Cache:
+        """For the cache manager, as a draft model has one."""
+        return self
+
     def wants(self, sequence: TokenSequence, end: int) -> bool:
         length = len(sequence.token_ids)
         may_draft = sequence.max_length - length > 1 and not sequence.processed

@@ -1,6 +1,5 @@
 """Qwen4 with experts. Some layers may add what a table holds for the latest few tokens."""
 
-from headrace.core.batch import NUM_EARLIER_IDS
 from headrace.core.weight import Axis
 from headrace.models.blocks import linear
 from headrace.models.family import Family
@@ -13,6 +12,7 @@ from headrace.program.builder import Builder
 from headrace.program.ops import Value
 
 _MAX_SPAN = 16  # of a convolution
+_LONGEST_NGRAM = 8
 
 
 class Qwen4Moe(Sparse, Qwen4):
@@ -39,7 +39,7 @@ class Qwen4Moe(Sparse, Qwen4):
     def ngrams(self, g: Builder, x: Value, index: int, count: int) -> Value:
         fields, hidden, streams = self.fields, self.shape.hidden, self.streams
         width, heads = Axis("ngrams", fields.size("ple_embed_dim", hidden.size)), fields.size("heads_per_ngram", 8)
-        longest = fields.check.integer("ngram_size", fields.get("ngram_size", 3), 2, NUM_EARLIER_IDS + 1)
+        longest = fields.check.integer("ngram_size", fields.get("ngram_size", 3), 2, _LONGEST_NGRAM)
         ends = fields.get("eos_token_id")
         end = fields.check.integer("eos_token_id", ends[0] if isinstance(ends, list) and ends else ends, 0, 1 << 24)
         rows = g.at("ple_embedding").ngrams(

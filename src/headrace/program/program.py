@@ -13,6 +13,7 @@ from headrace.program.ops import (
     Experts,
     Indexer,
     Linear,
+    Ngrams,
     Op,
     Recurrence,
     Rotation,
@@ -90,6 +91,11 @@ class Program:
     @property
     def longest_span(self) -> int:
         return max((op.visibility.longest_span for op in self.ops if isinstance(op, Attention)), default=0)
+
+    @property
+    def num_earlier_ids(self) -> int:
+        """Of the tokens before a chunk, how many it reads. If any, the host must know each token before its step."""
+        return max((op.longest - 1 for op in self.ops if isinstance(op, Ngrams)), default=0)
 
     def _attentions_on(self, k: Value) -> list[Attention]:
         return [op for op in self.ops if isinstance(op, Attention) and op.k == k]

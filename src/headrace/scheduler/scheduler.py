@@ -40,6 +40,7 @@ class Scheduler:
         max_model_len: int,
         speculator: Speculator | None = None,
         overlaps: bool = False,
+        num_earlier_ids: int = 0,
     ) -> None:
         self.cache = cache
         self.speculator = speculator
@@ -48,6 +49,7 @@ class Scheduler:
         uses_costs = speculator is not None or limits.max_seconds < math.inf
         self._stopwatch = Stopwatch(cost, is_pipeline=limits.num_stages > 1) if uses_costs else None
         self._overlaps = overlaps
+        self._num_earlier_ids = num_earlier_ids
         self.max_length = min(max_model_len, cache.max_length)  # so the oldest request can always finish
         self.max_steps_in_flight = 2 if overlaps else limits.num_stages
         self.sequences: dict[int, TokenSequence] = {}  # all that are unfinished, the oldest first
@@ -97,7 +99,7 @@ class Scheduler:
         if self._displaced and self._displaced.request.id in self.queues.running:
             self._preempt(self._displaced)
         self._displaced = None
-        step, num_preemptions = ScheduledStep(self.cache, self.speculator), self.num_preemptions
+        step, num_preemptions = ScheduledStep(self.cache, self.speculator, self._num_earlier_ids), self.num_preemptions
         room, prompts = self._continue_running(step, pending)
         if room:
             admission = Admission(self.cache, self._limits, self.queues, step, room)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.core.batch import BLOCK_TOKENS, NO_CANDIDATE, NOT_FINITE, NUM_EARLIER_IDS, Chunk, Readout, Sample
+from headrace.core.batch import BLOCK_TOKENS, NO_CANDIDATE, NOT_FINITE, Chunk, Readout, Sample
 from headrace.core.request import Constraint, Request, Update
 from headrace.core.speculation import MAX_DRAFT_TOKENS
 from headrace.scheduler.bans import Bans
@@ -151,7 +151,6 @@ class TokenSequence:
         request, length = self.request, self.num_prompt_tokens
         chunk = Chunk(self.token_ids[start:end], start, self.block_tables, length, request.frequencies)
         chunk.adapter_slot = self.adapter_slot
-        chunk.earlier_ids = self.token_ids[max(0, start - NUM_EARLIER_IDS) : start]
         if request.embeddings:
             row_bytes = len(request.embeddings) // request.num_embedded_tokens
             chunk.embeddings = request.embeddings[start * row_bytes : end * row_bytes]

@@ -21,9 +21,10 @@ class _Entry:
 
 
 class ScheduledStep:
-    def __init__(self, cache: CacheManager, speculator: Speculator | None) -> None:
+    def __init__(self, cache: CacheManager, speculator: Speculator | None, num_earlier_ids: int) -> None:
         self._cache = cache
         self._speculator = speculator
+        self._num_earlier_ids = num_earlier_ids
         self._entries: list[_Entry] = []
         self._chunks: list[Chunk] = []  # the batch's
         self._unsampled: list[tuple[_Entry, int, Readout]] = []  # rows for logits processors, with their indices
@@ -38,6 +39,8 @@ class ScheduledStep:
         start = sequence.num_begun
         end = start + num_rows
         chunk = sequence.chunk(start, end)
+        if self._num_earlier_ids:
+            chunk.earlier_ids = sequence.token_ids[max(0, start - self._num_earlier_ids) : start]
         if sequence.media:
             sequence.media.attach(chunk)
         if token_source >= 0:

@@ -67,6 +67,7 @@ class _Reader:
     def logprobs(self, windows: Sequence[list[int]]) -> Iterator[tuple[Floats, list[int]]]:
         """Some rows at a time, with the tokens that follow them."""
         self._model.check_token_ids(windows)
+        num_earlier_ids = self._model.program.num_earlier_ids
         for window in windows:
             # A windowed group may have fewer blocks than the text, and then uses each again once it is out of sight.
             tables = [[index % size for index in range(count_blocks(len(window)))] for size in self._num_blocks]
@@ -74,6 +75,7 @@ class _Reader:
             for start in range(0, len(window) - 1, STEP_TOKENS):
                 targets = window[start + 1 : start + 1 + STEP_TOKENS]
                 chunk = Chunk(window[start : start + len(targets)], start, tables, len(window), frequencies)
+                chunk.earlier_ids = window[max(0, start - num_earlier_ids) : start]
                 logits = read_outputs(self._backend, [chunk], range(len(targets)))
                 if not np.isfinite(logits).all():
                     raise ModelError(
