@@ -63,6 +63,7 @@ def folder(tmp_path_factory):
     for name, target in links.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(target)
+    shutil.copytree(model, folder / "checkpoints" / "step-100")
     for name in ("sql", "law"):
         shutil.copytree(adapter, folder / "adapters" / name)
     for name in ("sample.txt", "other.txt", "prompts.txt"):

@@ -1,6 +1,7 @@
 """sleep, wake_up and update_weights. After an update, an engine must equal a fresh one on the same weights."""
 
 import asyncio
+import contextlib
 import gc
 import shutil
 import threading
@@ -10,7 +11,9 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from support import seeded
+from safetensors.numpy import load_file
+from support import seeded, seeded_whisper
+from support.policies import CONFIG, GREEDY, LONG, NEW, NORM, OLD, OPTIONS, PROMPT, SCORED, UP, fresh, outcome, write
 
 from headrace import (
     LLM,
@@ -22,25 +25,11 @@ from headrace import (
     LoRARequest,
     ModelError,
     RequestError,
-    SamplingParams,
 )
+from headrace.api.transcribing import run_async
 from headrace.backends.cpu.backend import CpuBackend
+from headrace.frontend.transcription import Transcriber
 from headrace.weights.snapshot import Snapshot
-
-CONFIG = seeded.SIZES | {"model_type": "qwen2", "tie_word_embeddings": True, "architectures": ["Qwen2ForCausalLM"]}
-OLD = seeded.tensors_of(CONFIG)
-NEW = {name: seeded.tensor(f"new {name}", values.shape) for name, values in OLD.items()}
-OPTIONS = {"num_threads": 1, "kv_cache_tokens": 2048}
-PROMPT = "The channel that brings water to a wheel is called a headrace, and"  # several blocks
-SCORED = SamplingParams(temperature=0.9, seed=3, max_tokens=6, logprobs=2, prompt_logprobs=1, ignore_eos=True)
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)  # which goes through the head's screen
-LONG = SamplingParams(seed=1, max_tokens=400, ignore_eos=True)
-NORM, UP = "model.norm.weight", "model.layers.1.mlp.up_proj.weight"
-
-
-def write(folder, tensors, config=CONFIG):
-    seeded.write_tokenizer(seeded.write_checkpoint(folder, config, tensors))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -57,16 +46,6 @@ def new(tmp_path_factory):
 def llm(old):
     with LLM(old, **OPTIONS) as llm:
         yield llm
-
-
-def outcome(llm, prompt=PROMPT, **keywords):
-    results = llm.generate([prompt] * 2, [SCORED, GREEDY], use_tqdm=False, **keywords)
-    return [(result.prompt_logprobs, result.outputs) for result in results]
-
-
-def fresh(folder, prompt=PROMPT, **options):
-    with LLM(folder, **OPTIONS | options) as llm:
-        return outcome(llm, prompt)
 
 
 def long_ids(folder):
@@ -408,3 +387,48 @@ def test_async_llm(old, new):
         asyncio.run(run(llm))
     finally:
         llm.shutdown()
+
+
+def test_a_transcript_is_of_one_set_of_weights(tmp_path):
+    """Its windows are requests in turn, so an update could fall between two."""
+    folder, sound = seeded_whisper.write_whisper(tmp_path), seeded_whisper.wav(seeded_whisper.babble("talk", 7))
+    weights = {name: values / 2 for name, values in load_file(folder / "model.safetensors").items()}
+
+    async def heard(llm, mode):
+        """With an update after its first window."""
+        transcription = Transcriber(llm.inputs, None).open("The sound", sound)
+        async with contextlib.aclosing(run_async(llm, transcription, is_streamed=True)) as windows:
+            await anext(windows)
+            update = asyncio.create_task(llm.update_weights(weights, mode=mode))
+            if mode == "abort":
+                await update
+            async for _ in windows:
+                pass
+        await update
+        return transcription.result()
+
+    async def run(llm):
+        before = await llm.transcribe(sound)
+        assert await heard(llm, "wait") == before != await llm.transcribe(sound)
+        with pytest.raises(HeadraceError, match="aborted"):
+            await heard(llm, "abort")
+
+    llm = AsyncLLM(EngineArgs(model=folder, num_threads=1))
+    try:
+        asyncio.run(run(llm))
+    finally:
+        llm.shutdown()
+
+
+def test_a_search_that_an_update_has_passed_fails(llm):
+    with pytest.raises(HeadraceError, match="aborted"), llm._engine.controls.same_weights():
+        llm.update_weights(NEW, mode="abort")
+
+
+def test_the_example_learns(old):
+    from policy_gradient import train
+
+    settings = {"steps": 6, "group_size": 8, "max_tokens": 3, "learning_rate": 3e-3, "pattern": "^[a-zA-Z]"}
+    rewards, gaps = zip(*train(old, **settings), strict=True)  # which itself compares rescoring with sampling
+    assert rewards[-1] > rewards[0] + 0.3
+    assert max(gaps) < 1e-3

@@ -292,7 +292,7 @@ def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
     in_other_fields = "chat_template generation_config max_model_len kv_cache_tokens kv_cache_memory_bytes enable_lora"
     without_effect = """
         download_dir max_num_seqs max_num_batched_tokens num_threads enable_prefix_caching speculative_config
-        language_model_only encoder_cache_gb
+        language_model_only encoder_cache_gb enable_sleep_mode
         enable_head_screening weight_cache_dir weight_cache_gb gpu_memory_utilization enforce_eager async_scheduling
         max_loras max_lora_rank tensor_parallel_size pipeline_parallel_size pipeline_layer_partition
         context_parallel_size enable_expert_parallel distributed_executor_backend ray_address hf_token

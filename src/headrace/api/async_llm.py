@@ -21,7 +21,7 @@ from headrace.core.options import EngineOptions
 from headrace.core.outputs import RequestOutput
 from headrace.core.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
 from headrace.core.prompts import PromptType
-from headrace.core.request import Update
+from headrace.core.request import Request, Update
 from headrace.core.sampling_params import SamplingParams, split_processors
 from headrace.engine.client import EngineClient, NoReplicaError, RemoteClient
 from headrace.engine.clients import start_client
@@ -56,7 +56,7 @@ class AsyncLLM(AsyncTrainingMethods):
         self._named: dict[str, _Ticket] = {}
         self._reader = ThreadPoolExecutor(1)  # one, so that prompts get their seeds in the order of their calls
         driver = BackgroundDriver(self.client, self.client.check_alive, partial(_route, self._routes))
-        self.controls = Controls(self.client, driver, tokenization.model)
+        self.controls = Controls(self.client, driver, tokenization.model, partial(_stamp, self.client, self._routes))
         threading.Thread(target=_deliver_updates, args=(self.controls.gate, self._routes), daemon=True).start()
 
     @classmethod
@@ -248,6 +248,11 @@ def _deliver_updates(client: EngineClient, routes: dict[int, AsyncSubmission]) -
             _deliver([(owner, error) for owner in {routes.get(one) for one in error.request_ids} if owner])
         except EngineDeadError as error:
             return _fail_all(routes, error)
+
+
+def _stamp(client: RemoteClient, routes: dict[int, AsyncSubmission], requests: Sequence[Request]) -> None:
+    if requests and (owner := routes.get(requests[0].id)):
+        owner.outputs.fingerprint = client.stats["fingerprint"]
 
 
 def _route(routes: dict[int, AsyncSubmission], updates: list[Update]) -> None:

@@ -1,7 +1,7 @@
 """Stands before an engine client, so that requests can be held back or refused while the engine changes."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from headrace.core.errors import HeadraceError
@@ -10,15 +10,16 @@ from headrace.core.request import Request, Update
 from headrace.engine.client import EngineClient
 
 _ASLEEP = "The engine is asleep. Call wake_up first."
-_ABORTED = "The request was aborted by a call of sleep or update_weights. Send it again."
+ABORTED = "The request was aborted by a call of sleep or update_weights. Send it again."
 _FROZEN_SECONDS = 0.005  # that an empty step takes while requests are kept, so that their callers do not spin
 
 
 class Gate:
     """An `EngineClient`. It knows which requests the engine still has, whether or not anybody reads their updates."""
 
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
+    def __init__(self, client: EngineClient, on_pass: Callable[[Sequence[Request]], None] | None = None) -> None:
+        """`on_pass` is told of requests as they go to the engine, whose weights they then have until they end."""
+        self._client, self._on_pass = client, on_pass
         self._lock = ForkSafeLock()  # which `abort` does not take, since a finalizer may call it
         self._running: dict[int, Request] = {}  # those that have been let through
         self._held: dict[int, Request] = {}
@@ -95,23 +96,28 @@ class Gate:
                     self._pass(requests)
             except HeadraceError as error:
                 self.abort([request.id for request in requests])
-                failures += [_end(request, str(error)) for request in requests]
+                failures += [_end(request, "error", str(error)) for request in requests]
         return failures
 
     def refuse_held(self) -> list[Update]:
         """Returns their ends."""
         with self._lock:
             held, self._held, self._held_calls = self._held.copy(), {}, []
-        return [_end(request, _ASLEEP) for request in held.values()]
+        return [_end(request, "abort", _ASLEEP) for request in held.values()]
 
     def abort_running(self) -> list[Update]:
         """Returns their ends. A request that has no partial result fails."""
         running = self._running.copy()
         self.abort(list(running))
-        return [_end(one, _ABORTED if one.pooling or one.endings or one.is_beam else None) for one in running.values()]
+        return [
+            _end(one, "abort", ABORTED if one.pooling or one.endings or one.is_beam else None)
+            for one in running.values()
+        ]
 
     def _pass(self, requests: Sequence[Request]) -> None:
         """An abort or a pause may come from another thread before the engine has the requests."""
+        if self._on_pass:
+            self._on_pass(requests)
         self._client.add(requests)
         if aborted := [request.id for request in requests if request.id not in self._running]:
             self._client.abort(aborted)
@@ -132,5 +138,5 @@ class Gate:
         self._paused.discard(request_id)
 
 
-def _end(request: Request, error: str | None) -> Update:
-    return Update(request.id, [], 0, time.monotonic(), finish_reason="error" if error else "abort", error=error)
+def _end(request: Request, reason: str, error: str | None) -> Update:
+    return Update(request.id, [], 0, time.monotonic(), finish_reason=reason, error=error)

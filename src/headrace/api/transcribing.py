@@ -29,7 +29,10 @@ def transcribe(engine: LocalEngine, audio: Any, params: object, *, show_progress
         transcriber.open(f"Sound {index}" if len(given) > 1 else "The sound", one.source)
         for index, one in enumerate(given)
     ]
-    with progress_bar("Transcribing", len(given), enabled=show_progress and bool(given)) as advance:
+    with (
+        engine.controls.same_weights(),
+        progress_bar("Transcribing", len(given), enabled=show_progress and bool(given)) as advance,
+    ):
         for _ in run_local(engine, transcriptions, advance):
             pass
     return [transcription.result() for transcription in transcriptions]
@@ -92,6 +95,7 @@ async def run_async(
             while not submission.finished:
                 async for _ in submission.progress():
                     pass
+        check_weights()
         return generation
 
     def following(ended: list[Generation], num_running: int) -> list[Generation]:
@@ -101,15 +105,16 @@ async def run_async(
 
     tasks: set[asyncio.Task[Generation]] = set()
     try:
-        while True:
-            ended = {task for task in tasks if task.done()}
-            generations = await asyncio.to_thread(following, [task.result() for task in ended], len(tasks - ended))
-            tasks = (tasks - ended) | {asyncio.create_task(finish(generation)) for generation in generations}
-            if segments := transcription.take_segments():
-                yield segments
-            if not tasks:
-                return
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        async with llm.controls.same_weights_async() as check_weights:
+            while True:
+                ended = {task for task in tasks if task.done()}
+                generations = await asyncio.to_thread(following, [task.result() for task in ended], len(tasks - ended))
+                tasks = (tasks - ended) | {asyncio.create_task(finish(generation)) for generation in generations}
+                if segments := transcription.take_segments():
+                    yield segments
+                if not tasks:
+                    return
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             if not task.cancel() and not task.cancelled():

@@ -129,6 +129,7 @@ class EngineOptions:
     skip_memory_check: bool = option(
         False, "Load even if the weights or the cache exceed the free memory. The system may swap, or end the process."
     )
+    enable_sleep_mode: bool = option(False, "Turns on a server's /sleep and /wake_up. Python can always call sleep.")
 
     num_threads: int | None = option(
         None, "Threads of each rank. Default: its share of the usable cores.", opens="Speed"
@@ -288,6 +289,7 @@ class EngineOptions:
         self._check_prefix_cache(check)
         check.flag("enable_head_screening", self.enable_head_screening)
         check.flag("skip_memory_check", self.skip_memory_check)
+        check.flag("enable_sleep_mode", self.enable_sleep_mode)
         check.flag("parse_special_tokens", self.parse_special_tokens)
         check.flag("enable_lora", self.enable_lora)
         lora_dtype = str(self.lora_dtype).removeprefix("torch.")

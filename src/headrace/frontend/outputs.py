@@ -144,6 +144,7 @@ class OutputProcessor:
     def __init__(self, generations: Sequence[Generation]) -> None:
         self.generations = generations
         self.arrived = time.monotonic()
+        self.fingerprint = ""  # of the weights that they run on, from when an `AsyncLLM`'s engine gets them
         self.requests = [request for generation in generations for request in generation.requests]
         self.choices = [choice for generation in generations for choice in generation.choices]
         self.num_prompt_tokens = sum(len(generation.result.prompt_token_ids) for generation in generations)

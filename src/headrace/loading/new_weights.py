@@ -32,6 +32,8 @@ _check = Checker(ModelError)
 
 def snapshot_of(weights: object, model: ModelFacts, earlier: Snapshot | None) -> Snapshot:
     """Tensors that come without a config are read with that of the `earlier` update, or else with the model's."""
+    if isinstance(weights, Snapshot):  # of an engine that has ended
+        return weights
     options = model.options
     largest = _FLOAT16_MAX if options.dtype == "float16" or options.quantization in ROTATED_FORMATS else math.inf
     description = _without_config(model, earlier)

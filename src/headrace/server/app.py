@@ -26,6 +26,7 @@ from headrace.server.protocols import responses_state
 from headrace.server.protocols.routes import ADAPTER_ROUTES, OLLAMA_ROUTES, ROUTES, Route
 from headrace.server.request_body import BodyReader
 from headrace.server.response_store import ResponseStore
+from headrace.server.training_routes import TrainingRoutes
 
 
 def create_app(models: ModelCollection, options: ServerOptions, jobs: BatchJobs | None, *, is_local: bool) -> FastAPI:
@@ -58,6 +59,7 @@ def create_app(models: ModelCollection, options: ServerOptions, jobs: BatchJobs 
 
         return await asyncio.to_thread(document)
 
+    TrainingRoutes(models, options, bodies).add_to(app)
     page_routes.add_to(app, bodies)
     ollama_routes.add_to(app, models, options, bodies)
     status_routes.add_to(app, models, admission)

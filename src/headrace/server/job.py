@@ -20,6 +20,9 @@ class Job(OutputProcessor):
 def check_progress(progress: Progress) -> Progress:
     """A reply fails as a whole when one of its completions does."""
     generation = progress.generation
+    if progress.delta.finish_reason == "abort":  # which no API could tell from a whole reply
+        message = "The request was aborted, since the model went to sleep or got new weights. Send it again."
+        raise ApiError(503, message, code="engine_sleeping")
     if generation.error:
         raise ApiError(500 if generation.is_models_fault else 400, generation.error, code="generation_failed")
     return progress

@@ -16,6 +16,7 @@ from headrace.server.protocols.common import Json
 from headrace.server.protocols.ollama.lines import LINES_MEDIA_TYPE
 from headrace.server.protocols.routes import Route
 from headrace.server.served_model import ServedModel
+from headrace.server.training_routes import UPDATE_PATH, UpdateBody
 
 _JSON = "application/json"
 _AUDIO_REPLIES = ("text/plain", "text/vtt", "text/event-stream")
@@ -53,6 +54,9 @@ def describe(
     if options.batch_dir:
         bodies[BatchBody] = None
         paths["/v1/batches"]["post"]["requestBody"] = {"required": True, "content": _content(BatchBody)}
+    if options.weights_root:
+        bodies[UpdateBody] = None
+        paths[UPDATE_PATH]["post"]["requestBody"] = {"required": True, "content": _content(UpdateBody)}
     schemas = _schemas([*bodies, *dict.fromkeys(map(refusal_type, paths))])
     for body_type in bodies:
         _allow_nulls(schemas[body_type.__name__])

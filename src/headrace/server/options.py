@@ -58,6 +58,7 @@ class ServerOptions(ServiceOptions):
     uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
     api_key: list[str] | None = option(None, "Keys of which a request must bring one. Default: HEADRACE_API_KEY.")
     lora_root: str | None = option(None, "Turns on the routes that load adapters, from this folder only.")
+    weights_root: str | None = option(None, "Turns on the route that updates the weights, from this folder only.")
     keep_alive: str | None = option(
         None,
         "How long an idle model stays loaded, such as 30s or 1h; -1 is for ever. Default: 5m, or -1 for one model.",
@@ -110,8 +111,9 @@ class ServerOptions(ServiceOptions):
         _check.choice(
             "uvicorn_log_level", self.uvicorn_log_level, ("critical", "error", "warning", "info", "debug", "trace")
         )
-        if self.lora_root is not None and not os.path.isdir(self.lora_root):
-            _check.refuse("lora_root", self.lora_root, "a folder")
+        for name, root in (("lora_root", self.lora_root), ("weights_root", self.weights_root)):
+            if root is not None and not os.path.isdir(root):
+                _check.refuse(name, root, "a folder")
         self.api_key = self.api_key or [os.environ[name] for name in _KEY_VARIABLES if name in os.environ][:1]
         if self.api_key and not all(key.strip() for key in self.api_key):
             raise OptionError(

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from headrace.api.async_llm import AsyncLLM
 from headrace.api.async_submission import AsyncSubmission
+from headrace.core.errors import HeadraceError
 from headrace.core.request import PRIORITY_RANGE
 from headrace.server.job import Job, check_progress
 from headrace.server.protocols.common import Json, Reply
@@ -63,6 +64,18 @@ class Background:
                 self._call_at(min(self._turn_due, _now() + _QUIET_SECONDS), self._resume)
 
     async def answer(self, llm: AsyncLLM, prepare: Callable[[], Reply | Json]) -> tuple[Json, Job | None]:
+        """A row that meets a sleeping engine, or is aborted for one, runs again once that is awake."""
+        while True:
+            try:
+                return await self._answer(llm, prepare)
+            except HeadraceError as error:
+                if error.code != "engine_sleeping":
+                    raise
+            await asyncio.sleep(_QUIET_SECONDS)
+            while await llm.is_sleeping():
+                await asyncio.sleep(_QUIET_SECONDS)
+
+    async def _answer(self, llm: AsyncLLM, prepare: Callable[[], Reply | Json]) -> tuple[Json, Job | None]:
         loop = asyncio.get_running_loop()
         async with self._places.setdefault(llm, asyncio.Semaphore(max_rows(llm))):
             await self._may_run.wait()

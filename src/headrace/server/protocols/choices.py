@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
 from typing import Annotated, ClassVar
 
 from headrace.core.checks import Range
@@ -65,16 +64,16 @@ class ChoicesReply(StreamableReply):
         options = body.stream_options
         self._usage_at_end = bool(options and options.include_usage)
         self._usage_throughout = bool(options and options.include_usage and options.continuous_usage_stats)
-        self._fingerprint = served.fingerprint
 
-    @cached_property
+    @property
     def _envelope(self) -> Json:
+        """A stream that opens while an update holds it back does not know its fingerprint yet."""
         return {
             "id": self.id_prefix + self.job.request_id,
             "object": self.chunk_object if self.stream else self.whole_object,
             "created": self.job.created,
             "model": self.model,
-            "system_fingerprint": self._fingerprint,
+            "system_fingerprint": f"fp_{self.job.fingerprint}" if self.job.fingerprint else None,
         }
 
     @abstractmethod
