@@ -28,6 +28,7 @@ nanobind_add_module(_native NOMINSIZE BACKEND_MODULE nanobind_backend
   csrc/executor/profile.cpp
   csrc/executor/recurrent_stages.cpp
   csrc/executor/sampler.cpp
+  csrc/executor/split_attention_stage.cpp
   csrc/kernels/digests.cpp
   csrc/kernels/dispatch.cpp
   csrc/runtime/affinity.cpp

@@ -294,11 +294,12 @@ void bind_plan(nb::module_& module) {
       .def("gather_columns", &Plan::gather_columns, "x"_a.none(), "bounds"_a, "out"_a)
       .def("gather_rows", &Plan::gather_rows)
       .def("hand_over", &Plan::hand_over)
+      .def("deal_blocks", &Plan::deal_blocks)
       .def("key_cache", &Plan::key_cache)
       .def("store", &Plan::store)
       .def("indexer", &Plan::indexer)
       .def("attention", &Plan::attention, "queries"_a, "pools"_a.none(), "cache"_a, "visibility"_a, "scoring"_a,
-           "out"_a);
+           "out"_a, "head_bounds"_a = nb::tuple());
 }
 
 }  // namespace

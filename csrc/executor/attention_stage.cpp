@@ -4,9 +4,6 @@
 
 namespace headrace {
 
-constexpr int kTileTokens = 32;
-constexpr int kMaxSplitTokens = 8;  // bounds the memory for partial results
-static_assert(kSpanTokens % kTileTokens == 0);
 // A tile reads every block that any of its tokens chose. Beyond so many times the indexer's budget that is most of
 // them, while one token by itself reads at most a block for each pool.
 constexpr int kMaxTiledBudgets = 8;
@@ -18,8 +15,8 @@ AttentionStage::AttentionStage(KeyCache cache, Visibility visibility, Scoring sc
       visibility_(visibility),
       scoring_(std::move(scoring)),
       queries_(queries),
-      pools_(pools),
       out_(out),
+      pools_(pools),
       partials_(partials) {
   require(out.width % (cache.head.head_dim * cache.num_kv_heads) == 0, "whole groups of whole heads", out.width);
   checked_range(group_, 1, kMaxGroup, "groups of query heads");
@@ -47,8 +44,10 @@ void AttentionStage::cut_tiles(const Step& step) {
     const int end = chunk.start + static_cast<int>(chunk.token_ids.size());
     const int first_own = chunk.start + step.first_row - step.first_rows[i];
     const int own_end = std::min(end, first_own + step.num_rows);
-    for (int position = std::max(chunk.start, first_own), next; position < own_end; position = next) {
-      next = std::min(own_end, round_up(position + 1, tile_tokens));
+    const int own_start = std::max(chunk.start, first_own);
+    const int longest = own_end - own_start <= kMaxSplitTokens ? kTileTokens : tile_tokens;
+    for (int position = own_start, next; position < own_end; position = next) {
+      next = std::min(own_end, round_up(position + 1, longest));
       if (visibility_.chunk_length) next = std::min(next, round_up(position + 1, visibility_.chunk_length));
       require(position >= std::max(visibility_.first_key, visibility_.num_keys), "tokens after an encoder's rows",
               position);
@@ -233,7 +232,7 @@ void AttentionStage::attend(const Step& step, const Task& task, int thread) cons
       span.upcoming[i] = index + 1 < task.end ? block((segment.span + 1) * kSpanBlocks + i) : nullptr;
     }
     uint16_t masks[kTileTokens * kSpanBlocks];
-    if (!sees_all_pools(tile.position + tile.num_tokens - 1)) keep_chosen_keys(tile, segment.span, span, masks);
+    if (is_masked(tile)) keep_chosen_keys(tile, segment.span, span, masks);
     float* partial = tile.partials ? tile.partials + index * size : index == 0 ? total : latest;
     if (span.masks && span.keys.end == 0 && partial == latest) continue;
     kernels.attend_span(span, partial, scratch);

@@ -59,7 +59,11 @@ class AttentionStage : public Stage {
   int num_kv_heads() const { return cache_.num_kv_heads; }
   const Buffer& out() const { return out_; }
 
- private:
+ protected:
+  static constexpr int kTileTokens = 32;
+  static_assert(kSpanTokens % kTileTokens == 0);
+  static constexpr int kMaxSplitTokens = 8;  // bounds the memory for partial results
+
   // The part of a span that one of the three queries sees.
   struct Segment {
     int span, query;
@@ -76,15 +80,14 @@ class AttentionStage : public Stage {
     int tile, begin, end;  // of the tile's segments
   };
 
+  // A chunk of up to kMaxSplitTokens gets the same tiles with any count of threads.
   void cut_tiles(const Step& step);
-  std::optional<std::pair<int, int>> span_at(const Chunk& chunk, int position, int& next) const;
-  void cut_segments(int position, int num_tokens, int chunk_end, std::optional<std::pair<int, int>> both_ways);
-  void cut_tasks(int num_threads);
   bool sees_all_pools(int position) const {
     return !pools_ || (position + 1) / visibility_.pool_length <= pools_->width;
   }
+  bool is_masked(const Tile& tile) const { return !sees_all_pools(tile.position + tile.num_tokens - 1); }
+  // `masks` has room for kTileTokens * kSpanBlocks.
   void keep_chosen_keys(const Tile& tile, int span_index, Span& span, uint16_t* masks) const;
-  void attend(const Step& step, const Task& task, int thread) const;
   void finish(const Kernels& kernels, const Tile& tile, const float* total) const;
   size_t partial_size(const Tile& tile) const { return partial_floats(tile.num_tokens * group_, cache_.head.head_dim); }
 
@@ -93,11 +96,18 @@ class AttentionStage : public Stage {
   const Visibility visibility_;
   const Scoring scoring_;
   const Queries queries_;
-  const Buffer* const pools_;
   const Buffer& out_;
-  Scratch& partials_;
   std::vector<Segment> segments_;
   std::vector<Tile> tiles_;
+
+ private:
+  std::optional<std::pair<int, int>> span_at(const Chunk& chunk, int position, int& next) const;
+  void cut_segments(int position, int num_tokens, int chunk_end, std::optional<std::pair<int, int>> both_ways);
+  void cut_tasks(int num_threads);
+  void attend(const Step& step, const Task& task, int thread) const;
+
+  const Buffer* const pools_;
+  Scratch& partials_;
   std::vector<Task> tasks_;
   std::vector<int> first_tasks_;  // of each KV head, and then the end
   std::vector<int> split_tiles_;

@@ -24,7 +24,7 @@ Executor::Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan,
     const size_t block_bytes = plan_->cache_groups_[table].block_bytes;
     const size_t stride = block_bytes + (block_bytes && block_bytes % 16384 == 0 ? 4096 : 0);
     require(stride <= SIZE_MAX / checked_size(num_blocks_[table]), "a cache that can be addressed");
-    caches_.push_back({cache_memory_.emplace_back(stride * num_blocks_[table]).data(), stride});
+    caches_.push_back({cache_memory_.emplace_back(stride * num_places(table)).data(), stride});
   }
   if (!plan_->state_floats_) return;
   require(plan_->state_floats_ <= SIZE_MAX / sizeof(float) / checked_size(num_states), "states that can be addressed");
@@ -87,20 +87,28 @@ const Cache& Executor::checked_cache(int table, std::initializer_list<int> block
 void Executor::copy_block(int table, int source, int target) {
   const Runtime::Entry entry(*runtime_, 0);
   const Cache& cache = checked_cache(table, {source, target});
-  if (source != target) std::copy_n(cache.at(source, 0), cache.block_stride, cache.at(target, 0));
+  const Plan::CacheGroup& group = plan_->cache_groups_[table];
+  const BlockPlaces places = group.places();
+  uint8_t *from = cache.at(places.place(source), 0), *to = cache.at(places.place(target), 0);
+  if (places.holder(source) != places.holder(target)) {
+    send_bytes(runtime_->pool, *group.holders, places.holder(source), from, places.holder(target), to,
+               group.block_bytes);
+  } else if (source != target && places.is_own(source)) {
+    std::copy_n(from, cache.block_stride, to);
+  }
 }
 
 void Executor::discard_block(int table, int block) {
   const Runtime::Entry entry(*runtime_, 0);
   const size_t stride = checked_cache(table, {block}).block_stride;
-  cache_memory_[table].discard(block * stride, stride);
+  const BlockPlaces places = plan_->cache_groups_[table].places();
+  if (places.is_own(block)) cache_memory_[table].discard(places.place(block) * stride, stride);
 }
 
 CacheMemory Executor::cache_memory(std::optional<int> table) const {
   if (!table) return {state_memory_.data<uint32_t>(), size_t(num_states_), states_.slot_floats, plan_->state_planes_};
   const size_t stride = checked_cache(*table, {}).block_stride / sizeof(uint32_t);
-  return {cache_memory_[*table].data<uint32_t>(), size_t(num_blocks_[*table]), stride,
-          plan_->cache_groups_[*table].planes};
+  return {cache_memory_[*table].data<uint32_t>(), num_places(*table), stride, plan_->cache_groups_[*table].planes};
 }
 
 void Executor::copy_state(int from, int to) {

@@ -29,10 +29,12 @@ class Executor {
   Executor(std::shared_ptr<Runtime> runtime, std::shared_ptr<Plan> plan, std::vector<int> num_blocks, int num_states,
            bool may_screen);
 
+  // If the table's blocks are dealt, all their holders must call it.
   void copy_block(int table, int source, int target);
   // Gives a block's memory back to the system. The block may be used again, but has lost its contents.
   void discard_block(int table, int block);
-  // Of a block table, or without one of the states. It may be read and written between steps.
+  // Of a block table, or without one of the states. It may be read and written between steps. Of dealt blocks it
+  // has this rank's, in their places.
   CacheMemory cache_memory(std::optional<int> table) const;
 
   // Runs the body. Rows are numbered through the chunks in order. Returns the first and the end of this rank's.
@@ -55,6 +57,7 @@ class Executor {
   void check(const Chunk& chunk) const;
   void check_table(const Chunk& chunk, size_t index) const;
   const Cache& checked_cache(int table, std::initializer_list<int> blocks) const;
+  size_t num_places(size_t table) const { return plan_->cache_groups_[table].places().num_places(num_blocks_[table]); }
   void copy_state(int from, int to);
   // Calls consume(index, output, thread) with the output for each of `readouts` that this rank answers for.
   void run_tail(std::span<const Readout> readouts, const std::function<void(int, const float*, int)>& consume);

@@ -24,6 +24,19 @@ struct Deal {
   int owner(int index) const { return static_cast<int>(std::ranges::upper_bound(bounds, index) - bounds.begin()) - 1; }
 };
 
+// Where a cache group's blocks lie. The members of an exchange hold them in turn; without one, this rank holds all.
+struct BlockPlaces {
+  int num_holders, own_index;
+
+  explicit BlockPlaces(const Exchange* holders)
+      : num_holders(holders ? holders->size : 1), own_index(holders ? holders->index : 0) {}
+
+  int holder(int block_id) const { return block_id % num_holders; }
+  bool is_own(int block_id) const { return holder(block_id) == own_index; }
+  int place(int block_id) const { return block_id / num_holders; }  // in its holder's memory
+  int num_places(int num_blocks) const { return ceil_div(num_blocks, num_holders); }
+};
+
 class ColumnGather {
  public:
   // `from` is null if this rank has no columns.
@@ -61,6 +74,20 @@ class ColumnGather {
     return to.grouped ? ceil_div(column, kGroupSize) * sizeof(ActivationGroup) : column * sizeof(float);
   }
 };
+
+// Copies bytes from one member to another. Each pointer matters only on its own member.
+inline void send_bytes(ThreadPool& pool, Exchange& exchange, int sender, const uint8_t* from, int receiver, uint8_t* to,
+                       size_t num_bytes) {
+  constexpr size_t kItemBytes = 4096;
+  const int num_items = static_cast<int>((num_bytes + kItemBytes - 1) / kItemBytes);
+  const auto size_of = [&](int item) { return std::min(kItemBytes, num_bytes - item * kItemBytes); };
+  exchange.all_gather(
+      pool, [&](int member) { return Exchange::Share{member == sender ? num_items : 0, kItemBytes}; },
+      [&](int item, uint8_t* slot) { std::memcpy(slot, from + item * kItemBytes, size_of(item)); },
+      [&](int, int item, const uint8_t* slot) {
+        if (exchange.index == receiver) std::memcpy(to + item * kItemBytes, slot, size_of(item));
+      });
+}
 
 // Member i has rows [bounds[i], bounds[i + 1]) of `from`, which may be `to`.
 inline void gather_rows(ThreadPool& pool, Exchange& exchange, std::span<const int> bounds, const Buffer& from,

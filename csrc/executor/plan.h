@@ -15,6 +15,7 @@
 #include "executor/matmul_stage.h"
 #include "executor/recurrent_stages.h"
 #include "executor/row_stage.h"
+#include "executor/split_attention_stage.h"
 
 namespace headrace {
 
@@ -90,12 +91,15 @@ class Plan {
   void rope(int x, int angles, int head_dim, int out);
   void linear(int x, Projection main, std::optional<Activation> activation, std::optional<Projection> up,
               std::optional<int> residual, int out);
+  // Splits the cache group `table` along the sequence, before it has any cache: the members hold its blocks in turn.
+  void deal_blocks(int table, std::shared_ptr<Exchange> holders);
   // Makes room for keys and values in the blocks of the cache group `table`, and returns that cache's number.
   int key_cache(int num_kv_heads, int head_dim, CacheFormat key_format, CacheFormat value_format, int table);
   void store(int k, int v, int cache);
-  // `queries` are three under dual chunk attention, and otherwise one.
+  // `queries` are three under dual chunk attention, and otherwise one. If the cache's blocks are dealt, `head_bounds`
+  // deal its query heads among their holders.
   void attention(const std::vector<int>& queries, std::optional<int> pools, int cache, Visibility visibility,
-                 Scoring scoring, int out);
+                 Scoring scoring, int out, const Bounds& head_bounds);
   void indexer(int q, int k, int pool_length, int table, int out);
   void experts(int x, int logits, Routing routing, Projection gate, Projection up, Projection down,
                Activation activation, std::optional<Clamp> clamp, int inner_width, const Bounds& inner_bounds,
@@ -129,6 +133,9 @@ class Plan {
     size_t block_bytes = 0;
     int reach = 1;  // the most keys that a token sees, its own among them
     std::vector<Plane> planes;
+    std::shared_ptr<Exchange> holders;  // null if this rank holds every block
+
+    BlockPlaces places() const { return BlockPlaces(holders.get()); }
   };
 
   const Buffer& any(int id) const;
@@ -150,6 +157,7 @@ class Plan {
   }
   template <class Kind>
   void begin_recurrent(std::unique_ptr<Kind> stage);
+  CacheGroup& cache_group(int table);
   // Adds so many heads to each block of a cache group, and returns the first one's offset.
   size_t add_plane(int table, int num_heads, size_t head_bytes);
   const KeyCache& key_cache_at(int id) const;
@@ -179,6 +187,7 @@ class Plan {
   size_t state_floats_ = 0;
   std::vector<Plane> state_planes_;
   Scratch partials_;
+  SplitAttentionStage::Memory split_memory_;
 };
 
 }  // namespace headrace

@@ -154,6 +154,40 @@ def test_a_table_has_holes_only_behind_its_window(runtime, window, start, table,
         assert executor.forward(chunks) == (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("num_kv_heads", "head_bounds", "block", "message"),
+    [
+        (1, [0, 1, 3], 4, None),
+        (1, [0, 1, 3], 5, "cache blocks from 0 to 4, not 5"),
+        (1, [0, 2, 3], 0, "this rank's run of its query heads"),
+        (2, [0, 1, 2], 0, "one KV head"),
+        (1, [0, 2], 0, "a run for each rank"),
+        (1, [0, 4, 3], 0, "a run for each rank"),
+        (1, [0, 1 << 16, (1 << 16) + 2], 0, "groups of query heads"),
+    ],
+)
+def test_dealt_blocks_and_heads(runtime, num_kv_heads, head_bounds, block, message):
+    """This is the second of two holders. It has two query heads, and three places for its blocks."""
+
+    def run():
+        plan, cache = _native.Plan(1, None, None), _native.CacheFormat(Number.float16, 0)
+        plan.deal_blocks(0, _native.CarriedExchange(2, 1, lambda _: None))
+        x, k, y = (plan.buffer(width, Rounding.none) for width in (8, 4 * num_kv_heads, 8))
+        plan.embed(zeros(4, 8), None, [], x)
+        plan.columns(x, 0, k)
+        plan.store(k, k, keys := plan.key_cache(num_kv_heads, 4, cache, cache, 0))
+        sight, scoring = _native.Visibility(True, 0, 0, 0, 0, 0, 0), _native.Scoring(1, 0, [])
+        plan.attention([x], None, keys, sight, scoring, y, head_bounds)
+        plan.finish(None)
+        return _native.Executor(runtime, plan, [5], 0, False).forward([Chunk([1], 0, [[block]])])
+
+    if message:
+        with pytest.raises(ValueError, match=message):
+            run()
+    else:
+        assert run() == (0, 1)
+
+
 def test_a_screened_share_of_a_head_ignores_its_padding(runtime):
     """This rank has tokens [0, 257) of a matrix with 272 rows, so token 271 is the other rank's."""
     plan = _native.Plan(1, _native.CarriedExchange(2, 0, lambda _: None), None)

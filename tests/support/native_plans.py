@@ -26,9 +26,14 @@ class RandomPlan:
         self.plan = call(_native.Plan, self.max_rows, *(group and group[0] for group in (self.tensor, self.context)))
         self.num_frequencies = self.input_width = self.output_width = 0
         self.reaches = [1] * NUM_TABLES  # the most keys that a row sees through each table
+        # Of each table whose blocks are dealt, the ranks that hold them.
+        self.holders = [self._group(call.randint(1, 3)) if call.chance(0.25) else None for _ in range(NUM_TABLES)]
 
     def build(self):
         call, plan = self.call, self.plan
+        for table, holders in enumerate(self.holders):
+            if holders:
+                call(plan.deal_blocks, table, holders[0])
         anywhere = [self._linear, self._linear, self._linear, self._norm, self._elementwise, self._experts]
         anywhere += [self._gather_columns] * bool(self.tensor)
         in_body = [self._attention, self._attention, self._rope, self._convolve, self._recurrence, self._between_ranks]
@@ -76,9 +81,10 @@ class RandomPlan:
         return chunks, num_blocks
 
     def _table(self, reach, start, blocks):
-        """With a hole wherever there may be one."""
+        """With a hole wherever there may be one. Half of the tables keep runs of blocks on one holder."""
         num_holes = max(0, start + 1 - reach) // 16
-        return [NO_BLOCK] * num_holes + self.call.sample(blocks, len(blocks) - num_holes)
+        held = self.call.sample(blocks, len(blocks) - num_holes)
+        return [NO_BLOCK] * num_holes + (sorted(held, key=lambda block: block % 2) if self.call.flag() else held)
 
     def _group(self, size):
         index, seed = self.call.randrange(size), self.call.getrandbits(32)
@@ -92,9 +98,9 @@ class RandomPlan:
 
         return self.call(_native.CarriedExchange, size, index, carry), size, index
 
-    def _bounds(self, count, unit=1):
-        """That deal `count` to this tensor rank."""
-        _, size, index = self.tensor
+    def _bounds(self, count, unit=1, group=None):
+        """That deal `count` to this rank, of the tensor ranks or of `group`."""
+        _, size, index = group or self.tensor
         shares = [
             count if rank == index else unit * self.call.choice([0, 8, self.call.size(9)]) for rank in range(size)
         ]
@@ -223,8 +229,9 @@ class RandomPlan:
         return self._apply(plan.length_scale, width, x, 1 + call.size(300), call.flag(), call.choice([0.0, 0.1]))
 
     def _attention(self, x, width):
-        call, head_dim = self.call, self.call.size(40)
-        kv_width = head_dim * call.randint(1, 3)
+        call, head_dim, table = self.call, self.call.size(40), self.call.randrange(NUM_TABLES)
+        holders = self.holders[table]
+        kv_width = head_dim * (1 if holders else call.randint(1, 3))
         q_width = kv_width * call.choice([1, 2, 3, 7])
         lengths = call.choice(
             [(0, 0, 0), (call.size(300), 0, 0), (0, call.size(200), 0), (0, 0, 2 ** call.randint(0, 4))]
@@ -238,7 +245,6 @@ class RandomPlan:
         visibility = call(
             _native.Visibility, causal, *lengths, 0 if chunk_length or pool_length else call.randint(0, 1), 0, 0
         )
-        table = call.randrange(NUM_TABLES)
         self.reaches[table] = max(self.reaches[table], window if causal and window else 1 << 24)
         pools = (
             self._apply(self.plan.indexer, call.size(9), queries[0], k, pool_length, table)[0] if pool_length else None
@@ -247,7 +253,9 @@ class RandomPlan:
         call(self.plan.store, k, v, cache)
         sinks = call.floats(q_width // head_dim).tolist() if call.flag() else []
         scoring = call(_native.Scoring, 0.3, call.choice([0.0, 2.0]), sinks)
-        return self._apply(self.plan.attention, q_width, queries, pools, cache, visibility, scoring)
+        bounds = self._bounds(q_width // head_dim, group=holders) if holders else []
+        call(self.plan.attention, queries, pools, cache, visibility, scoring, out := self._buffer(q_width), bounds)
+        return out, q_width
 
     def _experts(self, x, width):
         call, count, own_inner = self.call, self.call.randint(1, 4), self.call.size(40)

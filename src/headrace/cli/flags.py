@@ -26,6 +26,7 @@ _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
+    "decode_context_parallel_size": ["-dcp"],
 }
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "fully_")
 

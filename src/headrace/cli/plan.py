@@ -22,6 +22,7 @@ _TITLES = (
     "KV heads",
     "Experts",
     "Weights",
+    "Cache",
     "Cache tokens",
     "Cache/token",
     "Receives/token",
@@ -65,6 +66,7 @@ def _cells(rank: "RankPlan") -> list[str]:
     return [
         *(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) if run else "-" for run in runs),
         format_bytes(rank.weight_bytes),
+        format_bytes(rank.kv_cache_bytes),
         f"{rank.kv_cache_tokens:,}",
         *(f"{size / 1e3:,.1f} kB" for size in (rank.kv_cache_bytes_per_token, rank.bytes_per_token)),
     ]

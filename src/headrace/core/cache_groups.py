@@ -1,7 +1,7 @@
 """How a program's cache is divided into groups, and how much of each an engine has."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from headrace.core.batch import count_blocks
@@ -48,6 +48,7 @@ class CacheLayout:
     max_rows: int  # in one step
     num_tokens: int  # that the budget would hold if every layer kept them all
     max_length: int  # of one sequence. Windows make it more than `num_tokens`
+    num_holders: Mapping[CacheGroup, int] = field(default_factory=dict)  # of the groups that are split by blocks
 
     @property
     def num_blocks(self) -> dict[CacheGroup, int]:

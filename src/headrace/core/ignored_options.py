@@ -32,6 +32,10 @@ IGNORED_OPTIONS = {
     "max_parallel_loading_workers": "each rank loads only its own share",
     "max_cpu_loras": "an adapter that loses its slot is read from its files again",
     "fully_sharded_loras": "adapters are split as their matrices are",
+    **dict.fromkeys(
+        ("cp_kv_cache_interleave_size", "dcp_kv_cache_interleave_size"), "ranks hold spans of 128 tokens in turn"
+    ),
+    "dcp_comm_backend": "ranks always gather their partial results",
     "block_size": "a cache block always holds 16 tokens",
 }
 # Fields of structured_outputs_config.
@@ -50,7 +54,6 @@ DEVICE_OPTIONS = {
 # Those that are accepted only when they ask for nothing.
 NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "skip_tokenizer_init": (None, False),
-    "decode_context_parallel_size": (None, 1),
     "task": (None, "auto", "generate", "embed", "classify", "score", "reward"),  # the former name of `runner`
 }
 

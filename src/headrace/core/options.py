@@ -187,6 +187,9 @@ class EngineOptions:
         None, "Each stage's count of layers, such as 14,10. Default: balanced."
     )
     context_parallel_size: int = option(1, "Copies of the model that share a long prompt's tokens.")
+    decode_context_parallel_size: int = option(
+        1, "Tensor ranks that split a KV head's cache along the sequence, in place of each keeping a copy."
+    )
     enable_expert_parallel: bool = option(False, "Deal whole experts to the tensor ranks.")
     data_parallel_size: int = option(
         1, "Replicas: whole engines that share the requests, and take over for each other."
@@ -360,7 +363,8 @@ class EngineOptions:
             check.refuse("backend", self.backend, "'cpu' or 'torch' when prefix_cache_dir is given")
 
     def _check_layout(self, check: Checker) -> None:
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"):
+        for kind in ("tensor", "pipeline", "context", "decode_context"):
+            name = f"{kind}_parallel_size"
             setattr(self, name, check.integer(name, getattr(self, name), 1, MAX_RANKS))
         check.integer("the product of the parallel sizes", self.num_ranks, 1, MAX_RANKS)
         check.flag("enable_expert_parallel", self.enable_expert_parallel)
@@ -376,6 +380,8 @@ class EngineOptions:
             text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given).replace(" ", "")
             if not re.fullmatch(rf"([1-9][0-9]{{0,5}},){{{self.pipeline_parallel_size}}}", f"{text},"):
                 expected = f"a count of layers for each of the {self.pipeline_parallel_size} stages, between commas"
+                if re.fullmatch(r"([1-9][0-9]{0,5},)+", f"{text},"):
+                    expected += f" (this one goes with pipeline_parallel_size={text.count(',') + 1})"
                 check.refuse("pipeline_layer_partition", given, expected)
             self.pipeline_layer_partition = text
 

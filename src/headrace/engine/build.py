@@ -263,7 +263,10 @@ class _Loader:
             )
         max_rows = min(min(rows, num_blocks * BLOCK_TOKENS) + span, limits.max_rows or rows + span)
         self._num_blocks = num_blocks  # that every group can have at once
-        self._cache_layout = lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits)
+        self._cache_layout = replace(
+            lay_out_cache(model, self._program, num_blocks, num_states, max_rows, limits),
+            num_holders=self._layout.num_holders(self._program),
+        )
         if first and self._cache_layout.max_length < first.max_length:
             raise ModelError(
                 f"These weights leave a cache for {self._cache_layout.max_length} tokens of a sequence, where the "
@@ -375,4 +378,5 @@ class _Loader:
             "num_recurrent_states": self._capacity.num_states,
             "kv_cache_tokens": cache_tokens,
             "kv_cache_bytes_per_token": token_bytes,
+            "kv_cache_bytes_by_rank": [cache_tokens * share.cache_bytes_per_token for share in self._shares],
         }

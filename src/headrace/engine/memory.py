@@ -128,13 +128,14 @@ class Tenancy:
             if self.draft and not rank:
                 state_bytes += DRAFT_STATES * self.draft.state_bytes
                 token_bytes += self.draft.cache_bytes_per_token
-            block_bytes = BLOCK_TOKENS * max(1, token_bytes)
+            num_holders = max(program.num_holders.values(), default=1)  # of whom each needs a whole block's bytes
+            block_bytes = num_holders * BLOCK_TOKENS * max(1, token_bytes)
             if rank_bytes < state_bytes + block_bytes:
                 raise OptionError(
                     f"kv_cache_memory_bytes={rank_bytes} holds no block of {BLOCK_TOKENS} tokens. "
                     f"Raise it to at least {state_bytes + block_bytes}."
                 )
-            counts.append((rank_bytes - state_bytes) // block_bytes)
+            counts.append((rank_bytes - state_bytes) // block_bytes * num_holders)
         return min(counts), num_states
 
 

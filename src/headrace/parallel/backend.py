@@ -33,6 +33,7 @@ class SplitBackend:
     def __init__(self, workers: WorkerPool, layout: Layout, program: Program) -> None:
         self._workers, self._layout = workers, layout
         self._cached_parts = cache(partial(cached_parts, program, layout))
+        self._num_holders = layout.num_holders(program)
         self._uncollected: deque[tuple[int, list[Any]]] = deque()  # tickets, each with a list for its answers
         self.isa = ""
         self._modules: list[frozenset[str]] = []  # by rank
@@ -118,9 +119,10 @@ class SplitBackend:
     def begin_read(self, group: CacheGroup, indices: Sequence[int]) -> Callable[[], Planes]:
         """Context ranks keep the same, so only the first of them sends anything."""
         layout, parts_by_rank = self._layout, self._cached_parts(group)
+        held = [self._held(group, indices, rank) for rank in range(layout.num_ranks)]
         senders = [rank for rank in range(layout.num_ranks) if not layout.place(rank).context]
         collect = self._begin(
-            [call("read_cache", group, indices if rank in senders else []) for rank in range(layout.num_ranks)]
+            [call("read_cache", group, places if rank in senders else []) for rank, (_, places) in enumerate(held)]
         )
 
         def finish() -> Planes:
@@ -128,7 +130,10 @@ class SplitBackend:
             pieces: dict[int, dict[int, Any]] = {}  # by op and first head, since several ranks may keep one head
             for rank in senders:
                 for (number, parts), plane in zip(parts_by_rank[rank].items(), answers[rank], strict=True):
-                    pieces.setdefault(number, {})[parts.start] = plane
+                    own = pieces.setdefault(number, {})
+                    if parts.start not in own:
+                        own[parts.start] = np.empty((len(indices), *plane.shape[1:]), plane.dtype)
+                    own[parts.start][held[rank][0]] = plane
             return [np.concatenate(list(pieces[number].values()), axis=1) for number in sorted(pieces)]
 
         return finish
@@ -136,8 +141,12 @@ class SplitBackend:
     def write_cache(
         self, group: CacheGroup, indices: Sequence[int], planes: Planes, discards: Sequence[tuple[int, int]]
     ) -> None:
-        shares = ([planes[number][:, parts] for number, parts in own.items()] for own in self._cached_parts(group))
-        self._begin([call("write_cache", group, indices, share, discards) for share in shares])()
+        calls = []
+        for rank, own in enumerate(self._cached_parts(group)):
+            rows, places = self._held(group, indices, rank)
+            share = [planes[number][rows, parts] for number, parts in own.items()]
+            calls.append(call("write_cache", group, places, share, discards))
+        self._begin(calls)()
 
     def release_cache(self) -> None:
         self._begin([call("release_cache")] * self._layout.num_ranks)()
@@ -147,6 +156,13 @@ class SplitBackend:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _held(self, group: CacheGroup, indices: Sequence[int], rank: int) -> tuple[list[int], list[int]]:
+        """Which of `indices` a rank holds, and their places in its memory, by which it reads and writes them."""
+        count = self._num_holders.get(group, 1)
+        own = self._layout.place(rank).tensor % count
+        rows = [row for row, index in enumerate(indices) if index % count == own]
+        return rows, [indices[row] // count for row in rows]
 
     def _begin(self, calls: Sequence[bytes]) -> Callable[[], list[Any]]:
         """Returns a function that waits for the ranks' answers. Such functions may be called in any order."""

@@ -21,7 +21,9 @@ def split(program: Program, layout: Layout) -> list[Program]:
         return [program]
     shares = [program]
     if layout.tensor_size > 1:
-        tensors = TensorSplit(program, layout.tensor_size, deals_experts=layout.deals_experts)
+        tensors = TensorSplit(
+            program, layout.tensor_size, deals_experts=layout.deals_experts, sequence_size=layout.sequence_size
+        )
         shares = list(map(tensors.share, range(layout.tensor_size)))
     stages = [[_stage(share, layers) for share in shares] for layers in stage_layers(program, layout)]
     if layout.context_size > 1:

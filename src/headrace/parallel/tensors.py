@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from headrace.core.weight import GROUP_SIZE, Weight
 from headrace.parallel.dealing import Deal, bounds, deal, deal_groups, scaled
+from headrace.parallel.sequence import dealt_groups, head_bounds
 from headrace.program import ops
 from headrace.program.ops import Op, Value
 from headrace.program.program import Program
@@ -34,8 +35,9 @@ def _cuts_between(columns: Deal, size: int) -> bool:
 
 
 class TensorSplit:
-    def __init__(self, program: Program, num_ranks: int, *, deals_experts: bool) -> None:
+    def __init__(self, program: Program, num_ranks: int, *, deals_experts: bool, sequence_size: int = 1) -> None:
         self._program, self._num_ranks, self._deals_experts = program, num_ranks, deals_experts
+        self._sequence_size, self._dealt = sequence_size, dealt_groups(program, num_ranks, sequence_size)
         offers: dict[Value, _Offer | None] = {}
         for op in program.ops:
             offers[op.out] = self._offer(op, [offers[value] for value in op.inputs])
@@ -159,6 +161,8 @@ class TensorSplit:
                     Weight, lambda weight: weight.part(columns) if weight.shape[0] == op.out.width else weight
                 )
             case ops.Attention() | ops.Recurrence() if heads := self._heads(op)[rank]:
+                if isinstance(op, ops.Attention) and op.cache_group in self._dealt:
+                    op = replace(op, head_bounds=head_bounds(op, self._num_ranks, self._sequence_size, rank))
                 return op.map(Weight, lambda weight: weight.part(heads))
             case ops.Experts() if self._deals_experts:
                 experts = deal(op.logits.width, self._num_ranks)

@@ -305,6 +305,12 @@ class Attention(Op):
     pools: Value | None = None  # that an Indexer chose
     cap: float = 0.0  # a soft cap on the scores
     sinks: Weight | None = None  # for each query head, one more score in the softmax, which has no value
+    # If the cache is split along the sequence, some ranks hold its blocks in turn. These deal their query heads.
+    head_bounds: Bounds = ()
+
+    @property
+    def num_holders(self) -> int:
+        return max(1, len(self.head_bounds) - 1)
 
     @property
     def cache_group(self) -> CacheGroup:

@@ -115,7 +115,12 @@ class Program:
         return sum(map(self.group_bytes_per_token, self.block_groups))
 
     def group_bytes_per_token(self, group: CacheGroup) -> int:
-        return sum(op.bytes_per_token for op in self._block_owners(group))
+        return -(-sum(op.bytes_per_token for op in self._block_owners(group)) // self.num_holders.get(group, 1))
+
+    @property
+    def num_holders(self) -> dict[CacheGroup, int]:
+        """Of each group whose blocks are dealt. Block b is at place b // n in the memory of holder b % n."""
+        return {op.cache_group: op.num_holders for op in self.ops if isinstance(op, Attention) and op.head_bounds}
 
     @property
     def state_bytes(self) -> int:

@@ -18,6 +18,7 @@ from headrace.loading.prepare import declared_dtype
 from headrace.loading.readers import Folder
 from headrace.parallel.dealing import deal_groups
 from headrace.parallel.layout import Layout
+from headrace.parallel.sequence import dealt_groups
 from headrace.parallel.shares import split, stage_layers, work_of
 from headrace.program import ops
 from headrace.program.passes import take_rows_early
@@ -36,6 +37,7 @@ class RankPlan:
     weight_bytes: int
     kv_cache_bytes_per_token: int
     kv_cache_tokens: int  # 0 if the weights do not fit
+    kv_cache_bytes: int  # for that many
     bytes_per_token: int  # that it receives, with activations as float32
 
 
@@ -75,6 +77,7 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
                 sum(map(weight_bytes, share.weights)),
                 share.cache_bytes_per_token,
                 cache_tokens,
+                cache_tokens * share.cache_bytes_per_token,
                 int(4 * sum(_received(op, index, layout) for op in share.ops) / layout.context_size),
             )
         )
@@ -121,6 +124,12 @@ def _received(op: ops.Op, index: int, layout: Layout) -> float:
             return others(op.bounds)
         case ops.GatherRows():
             return op.out.width * (layout.context_size - 1)
+        case ops.Attention() if op.head_bounds:  # the others' queries, and their results for one span
+            return (
+                op.head_dim * op.head_bounds[-1]
+                - op.q.width
+                + (op.head_dim + 2) * op.head_bounds[-1] * (1 - 1 / op.num_holders)
+            )
         case ops.Receive():
             return op.out.width
         case ops.Embed() if op.token_bounds:
@@ -145,8 +154,7 @@ def _hints(model: Model, layout: Layout, shares: Sequence[Program]) -> Iterator[
             f"The ranks have {min(counts)} to {max(counts)} query heads, and all wait for the busiest. "
             f"tensor_parallel_size {nearest[0]} or {nearest[1]} deals them evenly."
         )
-    if size > shape.num_kv_heads:
-        yield f"There are {shape.num_kv_heads} KV heads, so several ranks keep a copy of each one's cache."
+    yield from _cache_hints(model, layout)
     experts = [op.logits.width for op in model.program.ops if isinstance(op, ops.Experts)]
     if layout.deals_experts and not (experts and size > 1):
         yield "enable_expert_parallel changes nothing without experts and a tensor_parallel_size above 1."
@@ -157,4 +165,18 @@ def _hints(model: Model, layout: Layout, shares: Sequence[Program]) -> Iterator[
         yield (
             f"Stage {work.index(max(work))} has {most:.1f} times the mean work, and sets the pace. "
             "Use fewer stages, or another pipeline_layer_partition."
+        )
+
+
+def _cache_hints(model: Model, layout: Layout) -> Iterator[str]:
+    size, num_kv_heads, program = layout.tensor_size, model.shape.num_kv_heads, model.program
+    dealt = layout.num_holders(program)
+    if size > num_kv_heads * (layout.sequence_size if dealt else 1):
+        larger = (other for other in range(size, layout.sequence_size, -1) if dealt_groups(program, size, other))
+        remedy = f" decode_context_parallel_size {best} splits it instead." if (best := next(larger, 0)) else ""
+        yield f"There are {num_kv_heads} KV heads, so several ranks keep a copy of each one's cache.{remedy}"
+    if dealt:
+        yield (
+            "What a rank receives for a token is counted for 128 tokens of context. "
+            "Each further 128 add their partial results."
         )

@@ -99,7 +99,9 @@ class Lowering:
         self._adapters, self._is_adaptable = adapters, capacity.num_adapters > 0
         self._table_of = capacity.table_of
         links = capacity.links
-        self._plan = _native.Plan(capacity.max_rows, _exchange(links.tensor), _exchange(links.context))
+        tensor = _exchange(links.tensor)
+        self._plan = _native.Plan(capacity.max_rows, tensor, _exchange(links.context))
+        self._holders = _exchange(links.sequence) or tensor
         self._previous, self._next = _exchange(links.previous), _exchange(links.next)
         self._angle_buffers: dict[ops.Rotation, int] = {}
         self._buffers: dict[Value, int] = {}
@@ -109,6 +111,9 @@ class Lowering:
 
     def plan(self, program: Program) -> _native.Plan:
         self._cache_owners = program.cache_owners
+        for group in program.num_holders:
+            assert self._holders
+            self._plan.deal_blocks(self._table_of(group), self._holders)
         fused = fuse(program, keeps_floats=self._is_adaptable)
         if program.num_encoded_rows:
             fused = self._append_prelude(replace(program, ops=tuple(fused)))
@@ -251,9 +256,8 @@ class Lowering:
         queries = [at[query] for query in (op.q, op.q_previous, op.q_older) if query]
         visibility = _native.Visibility(*astuple(op.visibility))
         scoring = _native.Scoring(op.scale, op.cap, self._list(op.sinks))
-        plan.attention(
-            queries, at[op.pools] if op.pools else None, self._cache_of(op.k), visibility, scoring, at[op.out]
-        )
+        pools = at[op.pools] if op.pools else None
+        plan.attention(queries, pools, self._cache_of(op.k), visibility, scoring, at[op.out], op.head_bounds)
 
     def _append_experts(self, op: ops.Experts) -> None:
         at = self._buffers

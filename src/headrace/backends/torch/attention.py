@@ -69,6 +69,7 @@ class AttentionLayer:
     longest_span: int = 0
     first_key: int = 0
     num_keys: int = 0
+    is_dealt: bool = False  # whether other ranks hold some of its blocks. No plug-in gets such a layer
 
     def key_ranges(self, step: Step) -> torch.Tensor | None:
         """[row, (first position, end)] of the keys that each row sees, or None if `causal` and `window` say it all."""
@@ -119,13 +120,13 @@ def by_tiles(
 def attend(inputs: Sequence[torch.Tensor], layer: AttentionLayer, step: Step) -> torch.Tensor:
     """`inputs` are the queries, and under indexed attention then each row's chosen pools."""
     ranges = layer.key_ranges(step)
-    function = partial(_attend_tiles, layer, step, has_ranges=ranges is not None)
+    function = partial(attend_tiles, layer, step, has_ranges=ranges is not None)
     return by_tiles(
         function, inputs if ranges is None else [*inputs, ranges], step, inputs[0].shape[1], inputs[0].dtype
     )
 
 
-def _attend_tiles(
+def attend_tiles(
     layer: AttentionLayer,
     step: Step,
     inputs: list[torch.Tensor],
@@ -134,7 +135,10 @@ def _attend_tiles(
     *,
     has_ranges: bool,
 ) -> torch.Tensor:
-    """Scores are float32. The loop is over spans of positions, for all sequences at once."""
+    """Scores are float32. The loop is over spans of positions, for all sequences at once.
+
+    Of a dealt layer, each head's result is not yet divided, and is followed by its highest score and its sum.
+    """
     ranges = inputs.pop()[:, None, None] if has_ranges else None
     pools, queries = inputs.pop() if layer.pool_length else None, inputs
     (num_tiles, size, width), (_, num_heads, head_dim) = queries[0].shape, layer.keys.data.shape
@@ -148,6 +152,8 @@ def _attend_tiles(
     for at in torch.arange(step.shape.num_blocks * BLOCK_TOKENS, device=positions.device).split(span):
         slots = step.block_tables[sequences[:, None], at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS
         known = at < step.ends[sequences, None]
+        if layer.is_dealt:  # the last block, of zeros, stands in for the other ranks'
+            known = known & (slots < len(layer.keys.data) - BLOCK_TOKENS)
         if layer.first_key or layer.num_keys:  # the other slots may never have been stored
             known = known & (at < layer.num_keys if layer.num_keys else at >= layer.first_key)
         keys, values = layer.keys.read(slots), layer.values.read(slots).masked_fill(~known[..., None, None], 0)
@@ -169,7 +175,8 @@ def _attend_tiles(
         weights, fading, peak = (scores - highest).exp(), (peak - highest).exp(), highest
         total = total * fading + weights.sum(-1, keepdim=True)
         mixed = mixed * fading + torch.einsum("nkgtl,nlkd->nkgtd", weights, values)
-    return (mixed / total).permute(0, 3, 1, 2, 4).reshape(num_tiles, size, width)
+    heads = torch.cat([mixed, peak, total], -1) if layer.is_dealt else mixed / total
+    return heads.permute(0, 3, 1, 2, 4).flatten(2)
 
 
 def _are_chosen(pools: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 from headrace.backends.encoder_rows import part_encoder_rows
 from headrace.backends.ngrams import NgramReader
 from headrace.backends.protocol import Capacity
-from headrace.backends.torch import sampler
+from headrace.backends.torch import sampler, split_attention
 from headrace.backends.torch.collectives import Collective
 from headrace.backends.torch.fusion import fuse
 from headrace.backends.torch.lowering import Lowering, Node
@@ -114,8 +114,7 @@ class TorchBackend:
         self._ngrams.fill(batch.chunks)
         with self._on_device():
             for table, source, target in batch.block_copies:
-                for blocks in self._blocks[table]:
-                    blocks[target] = blocks[source]
+                self._copy_block(table, source, target)
             if self.plugin.updates_states_in_place:
                 batch = self._with_states_in_place(batch)
             if self._num_encoded_rows:
@@ -176,6 +175,13 @@ class TorchBackend:
     def close(self) -> None:
         self._replays.clear()
 
+    def _copy_block(self, table: int, source: int, target: int) -> None:
+        if table in self._holders:
+            split_attention.copy_block(self._blocks[table], source, target, self._holders[table])
+        else:
+            for blocks in self._blocks[table]:
+                blocks[target] = blocks[source]
+
     def _build(self, program: Program, weights: WeightLoader) -> None:
         capacity, lowering = self._capacity, Lowering(self.plugin, program, weights, self._capacity, self._groups)
         takes = [op for op in program.ops if isinstance(op, ops.TakeRows)]
@@ -198,8 +204,9 @@ class TorchBackend:
         self._blocks, self._planes = lowering.caches.blocks, lowering.caches.planes
         embedded = next((op.out.width for op in program.ops if isinstance(op, ops.Embed)), 0)
         pairs = next((len(op.rotation.frequencies) for op in program.ops if isinstance(op, ops.Rope)), 0)
+        self._holders = {capacity.table_of(group): holders for group, holders in lowering.holders.items()}
         self._maker = StepMaker(
-            list(capacity.num_blocks.values()),
+            list(map(lowering.caches.num_own_blocks, capacity.num_blocks)),
             capacity.num_states,
             embedded,
             pairs,
@@ -207,6 +214,7 @@ class TorchBackend:
             has_segments=any(isinstance(op, ops.Lookup) and op.by == "segment" for op in program.ops),
             longest_lag=max((op.rotation.lag for op in program.ops if isinstance(op, ops.Rope)), default=0),
             media_width=max(map(_media_columns, program.ops)),
+            holders={table: (group.size, group.index) for table, group in self._holders.items()},
         )
         contexts = self.plugin.context_buckets or [capacity.max_context]
         self._block_buckets = [-(-tokens // BLOCK_TOKENS) for tokens in contexts]

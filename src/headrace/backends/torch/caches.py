@@ -18,16 +18,20 @@ class Caches:
 
     def __init__(self, program: Program, capacity: Capacity, device: torch.device) -> None:
         self._owners, self._capacity, self._device = program.cache_owners, capacity, device
+        self._num_holders = program.num_holders
         self._keys_and_values: dict[ops.Value, tuple[CachePlane, CachePlane]] = {}  # by their owner's `k`
         self.blocks: list[list[Tensor]] = [[] for _ in capacity.num_blocks]  # by table, its layers' caches
         # In the order of `Program.ops_of`, each op's cache as views that begin [block or state, head or channel].
         self.planes: defaultdict[CacheGroup, list[list[Tensor]]] = defaultdict(list)
 
+    def num_own_blocks(self, group: CacheGroup) -> int:
+        return -(-self._capacity.num_blocks[group] // self._num_holders.get(group, 1))
+
     def keys_and_values(self, op: ops.Attention) -> tuple[CachePlane, CachePlane]:
         """Ops that share a cache get the same."""
         owner = self._owners[op.k]
         if owner.k not in self._keys_and_values:
-            sizes = self._capacity.num_blocks[op.cache_group] + 2, op.k.width // op.head_dim, op.head_dim
+            sizes = self.num_own_blocks(op.cache_group) + 2, op.k.width // op.head_dim, op.head_dim
             keys, values = (CachePlane(format, *sizes, self._device) for format in (owner.keys, owner.values))
             self._add_blocks(op.cache_group, [*keys.blocks(), *values.blocks()])
             self._keys_and_values[owner.k] = keys, values
@@ -35,7 +39,7 @@ class Caches:
 
     def pool_keys(self, op: ops.Indexer) -> Tensor:
         """[block, pool, width]"""
-        keys = self._floats(self._capacity.num_blocks[op.cache_group] + 2, BLOCK_TOKENS // op.pool_length, op.k.width)
+        keys = self._floats(self.num_own_blocks(op.cache_group) + 2, BLOCK_TOKENS // op.pool_length, op.k.width)
         self._add_blocks(op.cache_group, [keys[:, :, None]])
         return keys
 

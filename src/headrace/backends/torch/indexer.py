@@ -3,6 +3,7 @@
 import torch
 
 from headrace.backends.torch.attention import SPAN_VALUES, by_tiles
+from headrace.backends.torch.collectives import Collective
 from headrace.backends.torch.step import Step
 from headrace.core.batch import BLOCK_TOKENS
 
@@ -14,7 +15,9 @@ def store(k: torch.Tensor, keys: torch.Tensor, step: Step) -> None:
     keys.flatten(0, 1)[torch.where(ends_pool, step.cache_slots // pool_length, spare)] = k.float()
 
 
-def choose(q: torch.Tensor, keys: torch.Tensor, num_chosen: int, step: Step) -> torch.Tensor:
+def choose(
+    q: torch.Tensor, keys: torch.Tensor, num_chosen: int, step: Step, holders: Collective | None = None
+) -> torch.Tensor:
     """int64 [row, num_chosen]: the numbers of each row's best pools in order, and then -1."""
     _, pools_per_block, width = keys.shape
     num_pools = step.shape.num_blocks * pools_per_block
@@ -29,6 +32,8 @@ def choose(q: torch.Tensor, keys: torch.Tensor, num_chosen: int, step: Step) -> 
         for pools in torch.arange(num_pools, device=q.device).split(span):
             blocks = step.block_tables[sequences[:, None], pools // pools_per_block]
             scores = torch.einsum("nthd,npd->nthp", queries, keys[blocks, pools % pools_per_block]).relu().sum(2)
+            if holders:  # each reads the block of zeros in place of the others' blocks
+                scores = holders.sum(scores)
             rivals = torch.cat([best_scores, scores.masked_fill(pools >= num_whole, -torch.inf)], 2)
             order = rivals.argsort(dim=2, descending=True, stable=True)[..., :num_chosen]
             best_scores, best = rivals.gather(2, order), torch.cat([best, pools.expand_as(scores)], 2).gather(2, order)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from headrace.backends.constants import factors_of, taps_of
 from headrace.backends.protocol import Capacity
-from headrace.backends.torch import attention, elementwise, indexer
+from headrace.backends.torch import attention, elementwise, indexer, split_attention
 from headrace.backends.torch.adapters import Adapting
 from headrace.backends.torch.attention import AttentionLayer
 from headrace.backends.torch.caches import Caches
@@ -53,6 +54,8 @@ class Lowering:
         self._plugin, self._weights, self._capacity, self._groups = plugin, weights, capacity, groups
         self._adapting = Adapting(plugin, capacity.num_adapters)
         self.caches = Caches(program, capacity, plugin.device)
+        # Of each cache group whose blocks are dealt.
+        self.holders = {group: groups.get("sequence") or groups["tensor"] for group in program.num_holders}
         self._encoder_side = program.encoder_side
         self._stored: set[Value] = set()  # the keys that an earlier op has cached
         # A plug-in may lay a cache out as it likes, so it must have all of a cache's readers or none.
@@ -281,6 +284,7 @@ class Lowering:
         plugin, (layer, table) = self._plugin, self._layer(op)
         is_plain, stores = op.k in self._plain_keys, op.k not in self._stored
         self._stored.add(op.k)
+        holders = self.holders.get(op.cache_group)
 
         def store(run: Run, k: Tensor, v: Tensor) -> list[Tensor]:
             if stores:
@@ -288,6 +292,8 @@ class Lowering:
             return []
 
         def attend(run: Run, *inputs: Tensor) -> Tensor:
+            if holders:
+                return split_attention.attend(inputs, layer, run.steps[table], holders, op.head_bounds)
             return (attention.attend if is_plain else plugin.attention)(list(inputs), layer, run.steps[table])
 
         return store, attend
@@ -296,14 +302,16 @@ class Lowering:
         """With the index of its block table."""
         (keys, values), sinks = self.caches.keys_and_values(op), self._weights.vector(op.sinks)
         layer = AttentionLayer(keys, values, op.head_dim, op.scale, cap=op.cap, sinks=sinks, **vars(op.visibility))
-        return layer, self._capacity.table_of(op.cache_group)
+        return replace(layer, is_dealt=bool(op.head_bounds)), self._capacity.table_of(op.cache_group)
 
     def _indexer(self, op: ops.Indexer) -> Function:
-        plugin, keys, table = self._plugin, self.caches.pool_keys(op), self._capacity.table_of(op.cache_group)
+        keys, table = self.caches.pool_keys(op), self._capacity.table_of(op.cache_group)
+        holders = self.holders.get(op.cache_group)
+        choose_pools = partial(indexer.choose, holders=holders) if holders else self._plugin.choose_pools
 
         def choose(run: Run, q: Tensor, k: Tensor) -> Tensor:
             indexer.store(k, keys, run.steps[table])
-            return plugin.choose_pools(q, keys, op.out.width, run.steps[table])
+            return choose_pools(q, keys, op.out.width, run.steps[table])
 
         return choose
 

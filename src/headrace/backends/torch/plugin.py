@@ -165,4 +165,4 @@ def can_attend(plugin: TorchPlugin, op: Attention) -> bool:
     sight = op.visibility
     has_ranges = sight.longest_span or sight.first_key or sight.num_keys
     uses = {"cap": op.cap, "sinks": op.sinks, "key_ranges": has_ranges, "pools": op.pools}
-    return all(name in plugin.attention_features for name, is_used in uses.items() if is_used)
+    return not op.head_bounds and all(name in plugin.attention_features for name, is_used in uses.items() if is_used)

@@ -146,6 +146,8 @@ class StepMaker:
     has_segments: bool = False
     longest_lag: int = 0  # of its rotations
     media_width: int = 0  # of the columns that this program reads
+    # By the tables whose blocks are dealt: the count of their holders, and this rank's index among them.
+    holders: Mapping[int, tuple[int, int]] = field(default_factory=dict)
 
     def arrays(self, chunks: Sequence[Chunk], shape: StepShape, own: range) -> Arrays:
         """The fields of a Step, with each table's own numbered. `own` are this rank's rows."""
@@ -204,11 +206,12 @@ class StepMaker:
             tables = np.full((shape.num_sequences + 1, shape.num_blocks), spare_block, np.int64)
             for table, chunk in zip(tables, chunks, strict=False):
                 blocks = chunk.block_tables[index][: shape.num_blocks]
-                table[: len(blocks)] = blocks
+                table[: len(blocks)] = _own_places(blocks, *self.holders[index]) if index in self.holders else blocks
             # The spare block may hold NaN, which a weight of zero would not hide.
             tables[tables == NO_BLOCK] = spare_block + 1
             arrays[f"block_tables_{index}"] = tables
             own_blocks = tables[sequences, positions // BLOCK_TOKENS]
+            own_blocks[own_blocks > spare_block] = spare_block  # for a key that another rank stores
             arrays[f"cache_slots_{index}"] = own_blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
         return arrays
 
@@ -270,6 +273,12 @@ def _padded(values: NDArray[Any], count: int, fill: Any) -> NDArray[np.int64]:
     result = np.empty((count, *values.shape[1:]), np.int64)
     result[: len(values)], result[len(values) :] = values, fill
     return result
+
+
+def _own_places(blocks: Sequence[int], num_holders: int, index: int) -> NDArray[np.int64]:
+    """Other holders' blocks become holes."""
+    places, holders = np.divmod(np.asarray(blocks, np.int64), num_holders)
+    return np.where((holders == index) & (places >= 0), places, NO_BLOCK)
 
 
 def _tiles(sequences: NDArray[Any], firsts: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:

@@ -82,8 +82,8 @@ class StoredCache(Cache, ABC):
         """As `locate`, and keeps the entry from being evicted until it is put back."""
 
     @abstractmethod
-    def reserve(self) -> int | None:
-        """Holds a place for a new entry, if running sequences leave one."""
+    def reserve(self, index: int = 0, previous: int | None = None) -> int | None:
+        """Holds a place for the new entry `index`, if running sequences leave one. `previous` is its predecessor's."""
 
     @abstractmethod
     def put_back(self, places: Mapping[int, bytes]) -> None:

@@ -4,6 +4,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from headrace.core.batch import NO_BLOCK
+
 
 class BlockPool:
     """A block is in use, or idle with a prefix worth keeping, or empty; or else it has no memory behind it.
@@ -15,6 +17,7 @@ class BlockPool:
     def __init__(self, budget: "Budget", num_blocks: int, block_bytes: int) -> None:
         self.num_blocks, self.block_bytes = num_blocks, block_bytes
         self._budget = budget
+        budget.pools.append(self)
         self._num_touched = 0
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, int] = OrderedDict()  # to when each was released, the earliest first
@@ -44,8 +47,8 @@ class BlockPool:
     def is_used(self, block: int) -> bool:
         return block in self._references
 
-    def allocate(self) -> int:
-        """There must be room."""
+    def allocate(self, index: int = 0, previous: int = NO_BLOCK) -> int:
+        """There must be room. The block will be entry `index` of a table, after `previous`."""
         while not self._empty:
             if self.num_committed == self.num_blocks:
                 self._evict_oldest()
@@ -137,10 +140,6 @@ class Budget:
         self.num_bytes = num_bytes
         self.pools: list[BlockPool] = []  # in the order of a chunk's block tables
         self.clock = itertools.count()
-
-    def new_pool(self, num_blocks: int, block_bytes: int) -> BlockPool:
-        self.pools.append(BlockPool(self, num_blocks, block_bytes))
-        return self.pools[-1]
 
     @property
     def free_bytes(self) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from headrace.core.batch import BLOCK_TOKENS, NO_BLOCK, count_blocks
 from headrace.core.cache_groups import CacheGroup, CacheLayout
 from headrace.scheduler.cache.base import StoredCache
-from headrace.scheduler.cache.block_pool import Budget
+from headrace.scheduler.cache.block_pool import BlockPool, Budget
+from headrace.scheduler.cache.dealt_pool import DealtPool
 from headrace.scheduler.sequence import TokenSequence
 
 
@@ -16,7 +17,8 @@ class BlockCache(StoredCache):
         self._group = group
         self._max_rows = layout.max_rows
         self._index = len(budget.pools)  # of its table, among a sequence's
-        self._pool = budget.new_pool(layout.sizes[group], layout.block_bytes[group])
+        sizes, num_holders = (layout.sizes[group], layout.block_bytes[group]), layout.num_holders.get(group)
+        self._pool = DealtPool(budget, *sizes, num_holders) if num_holders else BlockPool(budget, *sizes)
 
     def _first_block(self, position: int) -> int:
         """The index of the first block that the token at `position` attends to."""
@@ -42,7 +44,7 @@ class BlockCache(StoredCache):
             table = sequence.block_tables[self._index]
             source = table.pop()
             self._pool.release([source])
-            table.append(self._pool.allocate())  # which is the source itself, if there is no other
+            table.append(self._allocate(table, len(table)))  # which is the source itself, if there is no other
             if table[-1] != source:
                 self._pool.copies.append((source, table[-1]))
 
@@ -79,8 +81,10 @@ class BlockCache(StoredCache):
             self._pool.hold(block)
         return block
 
-    def reserve(self) -> int | None:
-        return self._pool.allocate() if self._pool.has_room(1) else None
+    def reserve(self, index: int = 0, previous: int | None = None) -> int | None:
+        return (
+            self._pool.allocate(index, NO_BLOCK if previous is None else previous) if self._pool.has_room(1) else None
+        )
 
     def put_back(self, places: Mapping[int, bytes]) -> None:
         for block, prefix_hash in places.items():
@@ -95,7 +99,7 @@ class BlockCache(StoredCache):
         table, first, places = sequence.block_tables[self._index], self._first_block(length), {}
         for index in range(first, len(table)):
             if table[index] == NO_BLOCK:
-                table[index] = places[index - first] = self._pool.allocate()
+                table[index] = places[index - first] = self._allocate(table, index)
         return places
 
     def _found(self, sequence: TokenSequence, length: int) -> list[int]:
@@ -111,5 +115,8 @@ class BlockCache(StoredCache):
         if not self._pool.has_room(count):
             return False
         for _ in range(count):
-            table.append(self._pool.allocate())
+            table.append(self._allocate(table, len(table)))
         return True
+
+    def _allocate(self, table: list[int], index: int) -> int:
+        return self._pool.allocate(index, table[index - 1] if index else NO_BLOCK)

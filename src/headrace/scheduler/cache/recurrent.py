@@ -88,7 +88,7 @@ class RecurrentCache(StoredCache):
     def hold(self, prefix_hash: bytes) -> int | None:
         return self._snapshots.pop(prefix_hash, None)
 
-    def reserve(self) -> int | None:
+    def reserve(self, index: int = 0, previous: int | None = None) -> int | None:
         return self._allocate() if self._has_slot else None
 
     def put_back(self, places: Mapping[int, bytes]) -> None:

@@ -53,7 +53,7 @@ class _Fetch:
         self._in_memory = {
             Entry(group, one) for group, own in caches.items() for one in hashes if own.locate(one) is not None
         }
-        self.needed: list[Entry] = []  # to go on from the search's `disk_length`, the states last
+        self.needed: dict[Entry, int] = {}  # to go on from `disk_length`, each with its index, the states last
         self.unread: deque[list[Entry]] = deque()  # in pieces, each of one group
 
     def read_first(self) -> tuple[list[Entry], Bytes]:
@@ -69,8 +69,8 @@ class _Fetch:
             length = agreed
         search.disk_length = length
         for group, own in self._caches.items():
-            entries = [Entry(group, hashes[index]) for index in own.needed(length)]
-            self.needed += entries
+            entries = {Entry(group, hashes[index]): index for index in own.needed(length)}
+            self.needed |= entries
             missing, size = [one for one in entries if one not in self._in_memory], self._formats[group].num_in_piece
             self.unread += (missing[first : first + size] for first in range(0, len(missing), size))
         return self.read_next()
@@ -188,15 +188,19 @@ class Loader:
         for sequence in list(self.searches):
             self.drop(sequence)
 
-    def _install(self, entries: list[Entry], rows: Bytes, needed: list[Entry]) -> bool:
+    def _install(self, entries: list[Entry], rows: Bytes, needed: dict[Entry, int]) -> bool:
         """Whether all have fitted. What the cache has of `needed` is held meanwhile, so that none of it gives way."""
         places = {entry: self._caches[entry.group].hold(entry.prefix_hash) for entry in needed}
         group = entries[0].group
         absent = [row for row, entry in enumerate(entries) if places[entry] is None]
         indices: list[int] = []
-        while len(indices) < len(absent) and (index := self._caches[group].reserve()) is not None:
-            places[entries[absent[len(indices)]]] = index
-            indices.append(index)
+        by_index = {needed[entry]: place for entry, place in places.items() if entry.group == group}
+        for entry in (entries[row] for row in absent):
+            index = needed[entry]
+            if (place := self._caches[group].reserve(index, by_index.get(index - 1))) is None:
+                break
+            places[entry] = by_index[index] = place
+            indices.append(place)
         if indices:
             taken = rows if len(indices) == len(rows) else rows[absent[: len(indices)]]
             self._backend.write_cache(group, indices, self._formats[group].unpack(taken), self._budget.take_discards())
