@@ -14,6 +14,7 @@ from headrace.core import heartbeat
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.cache_groups import CacheGroup, Planes
+from headrace.core.topology import Threads
 from headrace.core.weight import WeightSource
 from headrace.parallel.layout import Layout
 from headrace.parallel.rank import Assignment, call
@@ -147,6 +148,11 @@ class SplitBackend:
             share = [planes[number][rows, parts] for number, parts in own.items()]
             calls.append(call("write_cache", group, places, share, discards))
         self._begin(calls)()
+
+    def set_threads(self, threads: Threads) -> None:
+        """They are the first rank's. The others use the same part of theirs."""
+        counts = self._workers.num_threads
+        self._begin([call("set_threads", max(1, own * threads.prefill // counts[0])) for own in counts])()
 
     def release_cache(self) -> None:
         self._begin([call("release_cache")] * self._layout.num_ranks)()

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
-from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links, Releasable
+from headrace.backends.protocol import Backend, Capacity, Factory, Limits, Links, Releasable, Threaded
 from headrace.core import heartbeat, resources
 from headrace.core.adapters import Delta
 from headrace.core.batch import Batch, Result
 from headrace.core.cache_groups import CacheAccess, CacheGroup, Planes
 from headrace.core.errors import HeadraceError, ModelError
 from headrace.core.heap import give_back_freed
+from headrace.core.topology import Threads
 from headrace.core.weight import WeightSource
 from headrace.program.program import Program
 
@@ -126,6 +127,10 @@ class Rank:
             self._received = None
         gc.collect()
         give_back_freed()
+
+    def set_threads(self, count: int) -> None:
+        if isinstance(self._backend, Threaded):
+            self._backend.set_threads(Threads(count, count))
 
     def release_cache(self) -> None:
         cast(Releasable, self._backend).release_cache()

@@ -30,6 +30,10 @@ class ServedAdapters:
         self._copies = AdapterCopies()
         self._lock = threading.Lock()
 
+    def take_over(self, earlier: "ServedAdapters") -> None:
+        """From an earlier load of the same model, whatever has become of the adapters' files since."""
+        self.by_name, self._copies = earlier.by_name, earlier._copies
+
     def load(self, name: str, path: str, *, replace: bool = False) -> None:
         if not (0 < len(name) <= limits.MAX_NAME_CHARACTERS and name.isprintable()):
             _check.refuse("an adapter's name", name, f"1 to {limits.MAX_NAME_CHARACTERS} printable characters")

@@ -61,7 +61,7 @@ class ServerOptions(ServiceOptions):
     weights_root: str | None = option(None, "Turns on the route that updates the weights, from this folder only.")
     keep_alive: str | None = option(
         None,
-        "How long an idle model stays loaded, such as 30s or 1h; -1 is for ever. Default: 5m, or -1 for one model.",
+        "How long an idle model stays loaded: 30s, 1h, or -1 for ever. Default: 5m, but an only model stays.",
     )
     max_loaded_models: int | None = option(None, "Most models in memory at once. Default: as many as fit.")
     max_memory_bytes: int | None = option(None, "Memory for the server and its models, such as 8G. Default: all free.")

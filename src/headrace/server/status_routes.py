@@ -67,8 +67,7 @@ def add_to(app: FastAPI, models: ModelCollection, admission: Admission) -> None:
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        text = render([metric for served in models.loaded() for metric in served.metrics()])
-        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(render(models.metrics()), media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/models", name="models")
     async def all_models() -> Response:

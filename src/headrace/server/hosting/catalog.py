@@ -13,7 +13,9 @@ from typing import TypeVar
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError, ModelError, OptionError
 from headrace.core.log import logger
+from headrace.core.metrics import Metric
 from headrace.loading.local_models import find_local, local_models
+from headrace.server.adapters import ServedAdapters
 from headrace.server.errors import ApiError
 from headrace.server.hosting.footprint import Footprint, download, measure
 from headrace.server.hosting.names import folded_name, listed, match_name, unknown_model
@@ -31,7 +33,10 @@ class Entry:
     digest: str | None = None  # of the files, if it was found on this machine and not named
     footprint: Footprint | None = None  # None until it has been measured, and if that has failed
     is_measured: bool = False
-    adapter_paths: dict[str, str] = field(init=False)  # which outlive a load
+    # These outlive a load.
+    adapter_paths: dict[str, str] = field(init=False)
+    adapters: tuple[str, ServedAdapters] | None = None  # with the fingerprint of the model that they were checked for
+    metrics: list[Metric] = field(default_factory=list)
     spellings: list[str] = field(default_factory=list)  # other names that requests have reached it by
 
     def __post_init__(self) -> None:

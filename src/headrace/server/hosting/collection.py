@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from headrace.core.errors import HeadraceError
+from headrace.core.metrics import Metric
 from headrace.core.options import EngineOptions
 from headrace.server.response_store import ResponseStore
 from headrace.server.served_model import ServedModel
@@ -73,6 +74,9 @@ class ModelCollection(ABC):
 
     @abstractmethod
     def loaded(self) -> list[ServedModel]: ...
+
+    def metrics(self) -> list[Metric]:
+        return [metric for served in self.loaded() for metric in served.metrics()]
 
     @abstractmethod
     async def unload(self, name: str) -> None:

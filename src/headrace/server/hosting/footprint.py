@@ -51,7 +51,7 @@ class Footprint:
 
         Its cache does not depend on which of the `others` are loaded, so a prompt that fits once fits always.
         """
-        options, count = self.options, num_replicas(self.options)
+        options, count = self.options, self.options.data_parallel_size
         if not self._is_in_memory:
             claim = {MODELS: 1.0, MEMORY: min(budget, self._total_bytes(0))}
             if options.distributed_executor_backend != "ray":  # whose ranks may be anywhere
@@ -79,12 +79,12 @@ class Footprint:
 
     def _default_cache(self, budget: int, leeway: int, others: "Sequence[Footprint] | None") -> int:
         """Models that all fit at once share half of what they leave. Otherwise each takes a third of its own rest."""
-        count = num_replicas(self.options)
+        count = self.options.data_parallel_size
         everyone = [self, *(others or ())]
         left = budget - sum(one._total_bytes(one._small_cache) for one in everyone)
         if others is not None and left >= 0:
             wishes = {
-                index: (one._wanted_cache - one._small_cache) * num_replicas(one.options)
+                index: (one._wanted_cache - one._small_cache) * one.options.data_parallel_size
                 for index, one in enumerate(everyone)
             }
             return self._small_cache + equal_shares(left // 2, wishes)[0] // count
@@ -106,7 +106,7 @@ class Footprint:
         process_bytes = _PROCESS_BYTES if options.backend in ("cpu", "reference") else _TORCH_BYTES
         overhead = process_bytes * (options.num_ranks + (options.num_ranks > 1))
         own = self._needed_bytes + self.other_bytes + cache_bytes if self._is_in_memory else 0
-        return (overhead + own) * num_replicas(options)
+        return (overhead + own) * options.data_parallel_size
 
     @property
     def _given_cache(self) -> int:
@@ -131,10 +131,6 @@ class Footprint:
     def _cache_for(self, num_tokens: int) -> int:
         token_bytes = self.token_bytes * 4 // 3 + 1 if self.state_bytes else self.token_bytes
         return count_blocks(num_tokens) * BLOCK_TOKENS * token_bytes
-
-
-def num_replicas(options: EngineOptions) -> int:
-    return getattr(options, "data_parallel_size", 1)
 
 
 def is_on_device(options: EngineOptions) -> bool:

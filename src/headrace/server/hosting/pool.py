@@ -13,13 +13,14 @@ from headrace.core import resources
 from headrace.core.errors import HeadraceError
 from headrace.core.heap import give_back_freed
 from headrace.core.log import logger
+from headrace.core.metrics import Metric
 from headrace.server.errors import ApiError
 from headrace.server.hosting.catalog import Catalog, Entry
 from headrace.server.hosting.collection import ModelCard, ModelCollection, resident_bytes
-from headrace.server.hosting.footprint import is_on_device, num_replicas
 from headrace.server.hosting.resident import Resident
 from headrace.server.hosting.room import MEMORY, MODELS, Claim, choose_leavers, equal_shares, fits
 from headrace.server.hosting.specs import ServingPlan
+from headrace.server.hosting.totals import added
 from headrace.server.response_store import ResponseStore
 from headrace.server.served_model import ServedModel
 
@@ -84,6 +85,10 @@ class ModelPool(ModelCollection):
     def loaded(self) -> list[ServedModel]:
         return [resident.served for resident in self._residents.values() if resident.served]
 
+    def metrics(self) -> list[Metric]:
+        latest = {entry: one.served.metrics() for entry, one in self._residents.items() if one.served}
+        return [metric for entry in self._catalog.entries for metric in added(entry.metrics, latest.get(entry, ()))]
+
     async def unload(self, name: str) -> None:
         if resident := self._residents.get(await self._find(name, ("completion",))):
             resident.keep_alive = 0
@@ -141,11 +146,8 @@ class ModelPool(ModelCollection):
             if await self._load(resident):
                 await self._keep(resident)
         except Exception as error:
-            is_expected = isinstance(error, HeadraceError | OSError)
-            logger.error("%s cannot be loaded. %s", name, error, exc_info=not is_expected)
-            cause = error if is_expected else "The server's log has the cause; please report it."
-            code = "model_too_large" if getattr(error, "code", None) == "model_too_large" else "model_load_failed"
-            resident.refusal = ApiError(503, f"{name} cannot be loaded. {cause}", code=code)
+            resident.refusal = _load_failure(resident.entry, error)
+            logger.error("%s", resident.refusal, exc_info=not isinstance(error, HeadraceError | OSError))
         resident.is_ending = True
         resident.refusal = resident.refusal or ApiError(503, f"{name} has stopped. Try again.", code="engine_stopped")
         await resident.stop()
@@ -241,23 +243,13 @@ class ModelPool(ModelCollection):
 
     def _deal_cores(self) -> None:
         """Batches pause while any model has a request, so until then their models need only one thread."""
-        in_use = [one for one in self._residents.values() if one.num_loans and one.has_room]
+        in_use = [one for one in self._residents.values() if one.num_loans and one.has_room and one.computes_here]
         busy = [one for one in in_use if one.is_interactive] or in_use
-        shares = equal_shares(self._num_cores, {one: self._wanted_threads(one) for one in busy})
+        wanted = {one: (one.entry.spec.engine.num_threads or self._num_cores) * one.num_processes for one in busy}
+        # One that is alone has all its threads, even if it was given more than there are cores.
+        shares = equal_shares(self._num_cores, wanted) if len(busy) > 1 else wanted
         for one in in_use:
-            options = one.entry.spec.engine
-            is_alone = busy == [one]  # then it has all its threads, even if it was given more than there are cores
-            one.share_threads(
-                options.num_threads or self._num_cores
-                if is_alone
-                else max(1, shares.get(one, 1) // num_replicas(options))
-            )
-
-    def _wanted_threads(self, resident: Resident) -> int:
-        options = resident.entry.spec.engine
-        if is_on_device(options) or options.distributed_executor_backend == "ray":
-            return 1
-        return (options.num_threads or self._num_cores) * options.num_ranks * num_replicas(options)
+            one.share_threads(max(1, shares.get(one, 1) // one.num_processes))
 
     def _has(self, resident: Resident) -> bool:
         return self._residents.get(resident.entry) is resident
@@ -293,6 +285,16 @@ class _OtherNames:
     def __contains__(self, name: object) -> bool:
         entries = self._catalog.entries
         return any(name in (one.spec.names if one is self._entry else one.all_names) for one in entries)
+
+
+def _load_failure(entry: Entry, error: Exception) -> ApiError:
+    cause = str(error) if isinstance(error, HeadraceError | OSError) else "The server's log has the cause."
+    code = getattr(error, "code", None)
+    if code == "hub_unreachable":  # since the server keeps away from it
+        remedy = f"Check its name, and run `headrace pull {entry.spec.engine.model}`."
+        cause = f"Its files are not all on this machine, and a request never starts a download. {remedy}"
+    code = code if code == "model_too_large" else "model_load_failed"
+    return ApiError(503, f"{entry.name} cannot be loaded. {cause}", code=code)
 
 
 def _worth(resident: Resident) -> tuple[bool, bool, bool, bool, bool, float]:

@@ -21,7 +21,9 @@ from headrace.server.adapters import ServedAdapters
 from headrace.server.errors import ApiError
 from headrace.server.hosting.catalog import Entry
 from headrace.server.hosting.collection import resident_bytes
+from headrace.server.hosting.footprint import is_on_device
 from headrace.server.hosting.room import Claim
+from headrace.server.hosting.totals import added
 from headrace.server.response_store import ResponseStore
 from headrace.server.served_model import ServedModel
 
@@ -57,6 +59,16 @@ class Resident:
     @property
     def is_background(self) -> bool:
         return self.num_loans > 0 and not self.is_interactive
+
+    @property
+    def computes_here(self) -> bool:
+        """On this host's cores."""
+        options = self.entry.spec.engine
+        return not is_on_device(options) and options.distributed_executor_backend != "ray"
+
+    @property
+    def num_processes(self) -> int:
+        return self.entry.spec.engine.num_ranks * self.entry.spec.engine.data_parallel_size
 
     @property
     def is_pinned(self) -> bool:
@@ -113,12 +125,15 @@ class Resident:
         return loading
 
     def share_threads(self, count: int) -> None:
-        """It takes effect after the engine's current step."""
+        """For each rank. It takes effect after the engine's current step."""
         if self.served and not self.is_ending and count != self._thread_share:
             self._thread_share = count
             self._thread.submit(self._tell_share, self.served.llm.client)
 
     async def stop(self) -> None:
+        if served := self.served:
+            self.entry.metrics = added(self.entry.metrics, served.metrics())
+            self.entry.adapters = (served.fingerprint, served.adapters) if served.adapters.by_name else None
         self.served = None
         if self._client:
             await asyncio.to_thread(self._client.close)
@@ -134,6 +149,9 @@ class Resident:
         served = ServedModel(AsyncLLM(client), replace(options, served_model_name=entry.spec.names, lora_modules=None))
         served.responses = responses
         served.adapters = ServedAdapters(served.inputs.adapters, taken, options.lora_root, entry.adapter_paths)
+        if entry.adapters and entry.adapters[0] == served.fingerprint:
+            served.adapters.take_over(entry.adapters[1])
+            return served
         for name, path in list(entry.adapter_paths.items()):
             try:
                 served.adapters.load(name, path)

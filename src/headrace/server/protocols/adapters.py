@@ -11,7 +11,7 @@ from headrace.core.errors import RequestError
 from headrace.core.schema import Sized
 from headrace.loading.adapter_chat import CHAT_FILES, VOCABULARY_FILE
 from headrace.server import limits
-from headrace.server.protocols.common import Body, Json
+from headrace.server.protocols.common import Body, Json, Lending
 from headrace.server.served_model import ServedModel
 from headrace.weights.adapters.folder import CONFIG_NAME, WEIGHT_NAMES
 
@@ -20,6 +20,11 @@ _PARTS = ("", CONFIG_NAME, *WEIGHT_NAMES, *CHAT_FILES, VOCABULARY_FILE)
 
 class UnloadBody(Body):
     lora_name: str
+
+    @classmethod
+    def lending(cls, data: Json) -> Lending:
+        """Of several models, the one that has this adapter."""
+        return Lending(name) if isinstance(name := data.get("lora_name"), str) else super().lending(data)
 
 
 class LoadBody(Body):
