@@ -1,7 +1,7 @@
 """Command-line flags made from the fields of the options' dataclasses."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -15,7 +15,7 @@ from headrace.core.sampling_params import SamplingParams
 
 Command = Callable[..., None]
 
-_MODEL_HELP = "A hub name such as Qwen/Qwen3-0.6B, a checkpoint's folder, a GGUF file, or owner/name:Q4_K_M."
+_MODEL_HELP = "A hub name such as Qwen/Qwen3-0.6B, a folder, a GGUF file, owner/name:Q4_K_M, or a name of Ollama's."
 ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModelArgument = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=False)]
 
@@ -32,7 +32,13 @@ _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "use_", "calculate_", "full
 
 
 def dataclass_flags(
-    options: type[Any], target: str, panel: str, *, ignored: Mapping[str, str] = {}, defaults: Mapping[str, Any] = {}
+    options: type[Any],
+    target: str,
+    panel: str,
+    *,
+    ignored: Mapping[str, str] = {},
+    defaults: Mapping[str, Any] = {},
+    only: Collection[str] = (),
 ) -> Callable[[Command], Command]:
     """Replaces a command's `target` parameter by a flag for each field of `options`; it receives a dict of them.
 
@@ -43,6 +49,7 @@ def dataclass_flags(
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != target]
         config = _parameter("config", Path | None, None, CONFIG_OPTION)
         flags = [config, *_flags(options, panel, defaults), *map(_ignored_flag, ignored)]
+        flags = [flag for flag in flags if flag.name in only] or flags
         flags = [flag for flag in flags if flag.name not in (parameter.name for parameter in own)]
 
         def expanded(**arguments: Any) -> None:

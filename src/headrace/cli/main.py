@@ -9,13 +9,16 @@ import typer
 from headrace import __version__
 from headrace.cli.arguments import rewrite
 from headrace.cli.bench import bench
+from headrace.cli.chat.command import chat
 from headrace.cli.conformance import conformance
 from headrace.cli.doctor import doctor
-from headrace.cli.generate import chat, generate
+from headrace.cli.downloads import list_, pull, rm
+from headrace.cli.generate import generate
 from headrace.cli.help import GroupedCommands, GroupedFlags
 from headrace.cli.plan import plan
 from headrace.cli.quantize import quality, quantize
 from headrace.cli.serve import run_batch, serve
+from headrace.cli.terminal_text import printable
 from headrace.cli.transcribe import transcribe
 from headrace.core.errors import HeadraceError
 
@@ -33,12 +36,14 @@ app = typer.Typer(
 )
 _GROUPS = {
     "Run a model": (serve, generate, chat, transcribe, run_batch),
+    "Downloads": (pull, list_, rm),
     "Quantise": (quantize, quality),
     "Plan, measure and check": (plan, bench, doctor, conformance),
 }
 for title, commands in _GROUPS.items():
     for command in commands:
-        app.command(cls=GroupedFlags, rich_help_panel=title)(command)
+        name = command.__name__.rstrip("_").replace("_", "-")
+        app.command(name, cls=GroupedFlags, rich_help_panel=title)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -62,10 +67,10 @@ def main() -> None:
     try:
         app(rewrite(sys.argv[1:]), prog_name="headrace")
     except HeadraceError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except MemoryError:
         sys.exit(
             "error: Out of memory. Lower --kv-cache-tokens or --max-num-batched-tokens, or use --quantization int4."
         )
     except OSError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

@@ -47,7 +47,7 @@ def plan(
 
     if memory_gb is not None:
         Checker(OptionError).number("--memory-gb", memory_gb, 0.001, 1e6)
-    described = Model(EngineOptions.from_keywords({"model": model, **engine}))
+    described = Model(EngineOptions.from_keywords({"model": model, **engine, "skip_memory_check": True}))
     planned = plan_split(described, None if memory_gb is None else int(memory_gb * 1e9))
     if as_json:
         print(json.dumps(asdict(planned), default=lambda run: [run.start, run.stop]))

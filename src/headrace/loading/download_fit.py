@@ -14,6 +14,7 @@ from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.core.resources import format_bytes
 from headrace.loading.match_tensors import bind_ties
+from headrace.loading.readers import GgufFiles
 from headrace.models.config import Fields
 from headrace.program.program import Program
 from headrace.weights import weight_files
@@ -31,18 +32,20 @@ def count_weights(program: Program) -> int:
     return sum({weight.name: math.prod(weight.stored_shape) for weight in bind_ties(program).weights}.values())
 
 
-def check_gguf(model: locate.Located, options: EngineOptions) -> None:
-    files = model.files
+def check_gguf(origin: GgufFiles, options: EngineOptions) -> None:
+    model, files = origin.located, origin.located.files
     if not any(map(files.is_missing, model.parts)):
         return
-    sizes, room = files.sizes(), _room(options)
+    architecture = origin.preview_architecture()
+    sizes, room = files.sizes(), math.inf if architecture and architecture.leaves_tables_on_disk else _room(options)
     models = locate.models_in(files)
     totals = {
         name: sum(sizes.get(part, 0) for part in locate.Located(files, name).parts)
         for name in (*models, model.filename)
     }
-    if (needed := totals[model.filename]) > room:
-        own = locate.model_and_bits(model.filename)[0]
+    own, bits = locate.model_and_bits(model.filename)
+    share = min(1, _BYTES_PER_WEIGHT.get(options.quantization or "", 2) * 8 / bits) if bits >= 16 else 1
+    if (needed := share * totals[model.filename]) > room:
         fitting = [name for name in models if totals[name] <= room and locate.model_and_bits(name)[0] == own]
         if best := max(fitting, key=totals.__getitem__, default=None):
             name = locate.short_name(files.name, best, models)

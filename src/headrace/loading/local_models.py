@@ -26,6 +26,7 @@ from headrace.weights.tensor import Tensors
 
 Task = Literal["generate", "embed", "classify", "transcribe"]
 
+_UNFINISHED = "Its download is unfinished. `headrace pull` resumes it."
 _FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
@@ -46,6 +47,10 @@ class LocalModel:
     num_parameters: int = 0
     context_length: int = 0
     has_tower: bool = False
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.problem == _UNFINISHED
 
 
 def local_models(download_dir: str | None = None) -> list[LocalModel]:
@@ -94,7 +99,7 @@ def describe_cached(model: hub_cache.CachedModel) -> LocalModel:
         num_bytes=model.num_bytes,
         modified=max((file.blob_last_modified for file in files), default=repository.folder.stat().st_mtime),
         digest="",
-        problem="Its download is unfinished. `headrace pull` resumes it.",
+        problem=_UNFINISHED,
     )
     tried = []
     for revision in repository.revisions:

@@ -14,10 +14,11 @@ from headrace.core.checks import show
 from headrace.core.errors import ModelError, OptionError
 from headrace.core.options import MAX_TOKENS, QUANTIZATION_METHODS, EngineOptions
 from headrace.core.weight import Weight
+from headrace.loading import download_fit
 from headrace.loading.hf_overrides import apply_overrides, check_override_names
 from headrace.loading.model_facts import ModelFacts
 from headrace.loading.model_task import choose_task
-from headrace.loading.readers import Folder, open_origin
+from headrace.loading.readers import Folder, GgufFiles, open_origin
 from headrace.models.config import Fields
 from headrace.models.heads import HEAD_SCOPES
 from headrace.models.registry import build_program, family_of, language_fields, outer_type
@@ -61,6 +62,8 @@ class Model:
         else:
             self.origin = Folder(ModelFiles(options.model), module)
         self._tokenizer_origin = self.origin
+        if isinstance(self.origin, GgufFiles):  # whose config is in the same file as its weights
+            download_fit.check_gguf(self.origin, options)
         outer = Fields(self.origin.config(), self.described("config.json"))
         original = {**outer.section("thinker_config"), **outer.values}  # Some nest the whole model one level down.
         overrides = json.loads(options.hf_overrides or "{}")
@@ -236,6 +239,8 @@ class Model:
         options = self.options
         if self.snapshot:
             return with_zeros(self.snapshot.open(), self.absent_weights)
+        if isinstance(self.origin, Folder) and self.has_weight_files:
+            download_fit.check_checkpoint(self.origin.files, self.fields, self.program, options)
         checkpoint = self.origin.checkpoint(self.fields, self.shape, options.load_format, self.digests)
         checkpoint = with_zeros(checkpoint, self.absent_weights)
         found = checkpoint.scheme.method

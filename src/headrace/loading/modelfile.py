@@ -8,8 +8,8 @@ from headrace.core.errors import ModelError
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.ollama import Manifest
 
-_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # Ollama's
-_NEW_NAMES = {"repeat_penalty": "repetition_penalty", "repeat_last_n": "penalty_last_n"}
+_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}  # Ollama's
+_NEW_NAMES = {"repeat_penalty": "repetition_penalty"}
 # These say how Ollama's runner uses the machine, or what it does with a full context.
 _WITHOUT_EFFECT = """
     num_ctx num_keep num_batch num_gpu num_gqa main_gpu num_thread numa low_vram f16_kv use_mmap use_mlock

@@ -159,11 +159,15 @@ class GgufFiles:
     @cached_property
     def _architecture(self) -> Architecture:
         """Asked for late, since a file of any architecture can lend its tokenizer."""
-        files, filename = self.located.files, self.located.filename
-        if (named := architecture_in(files.preview(filename, _PREVIEW_BYTES))) is not None:  # before it downloads
-            check = Checker(ModelError, f"In {filename} of {files.name}, ")
-            check.choice("general.architecture", named, GGUF_ARCHITECTURES)
         return architecture_of(self.contents, GGUF_ARCHITECTURES)
+
+    def preview_architecture(self) -> Architecture | None:
+        """Of a file that has yet to be downloaded. It raises for an unknown one."""
+        files, filename = self.located.files, self.located.filename
+        if (named := architecture_in(files.preview(filename, _PREVIEW_BYTES))) is None:
+            return None
+        check = Checker(ModelError, f"In {filename} of {files.name}, ")
+        return GGUF_ARCHITECTURES[check.choice("general.architecture", named, GGUF_ARCHITECTURES)]
 
     def config(self) -> dict[str, Any]:
         architecture = self._architecture

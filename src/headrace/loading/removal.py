@@ -1,5 +1,6 @@
-"""Removes one model from the hub's cache, and leaves whatever another model needs."""
+"""Removes models from the hub's cache, and leaves whatever another model needs."""
 
+import contextlib
 import os
 import shutil
 from dataclasses import dataclass
@@ -10,62 +11,91 @@ from headrace.core.checks import closest, show
 from headrace.core.errors import ModelError
 from headrace.loading import hub_cache
 from headrace.weights import download, ollama
-from headrace.weights.hub import hub_name
+from headrace.weights.hub import hub_name, repository_folder
 
 if TYPE_CHECKING:
-    from huggingface_hub import DeleteCacheStrategy
+    from huggingface_hub import CachedFileInfo, DeleteCacheStrategy
+
+
+_CLIENTS_FOLDERS = ("blobs", "refs", "snapshots", "trees", ".no_exist")
 
 
 @dataclass(frozen=True)
 class Removal:
-    name: str
-    filenames: list[str]  # as the repository has them
+    names: list[str]
+    filenames: list[str]  # each after its repository's name
     num_bytes: int  # that it frees
     _strategy: "DeleteCacheStrategy"
     _other_paths: list[Path]
-    _emptied: Path | None  # the repository's folder, if nothing stays in it
+    _emptied: list[Path]  # the folders of the repositories in which no model stays
 
     def execute(self) -> None:
         try:
             self._strategy.execute()
-            for path in self._other_paths:
+            for path in (*self._strategy.blobs, *self._other_paths):  # the client only logs a blob that has stayed
                 path.unlink(missing_ok=True)
-            if self._emptied:
-                shutil.rmtree(self._emptied)
+            for folder in self._emptied:
+                for own in (folder / name for name in _CLIENTS_FOLDERS):
+                    if own.is_dir() and not own.is_symlink():
+                        shutil.rmtree(own)
+                with contextlib.suppress(OSError):  # someone has put a file of their own there
+                    folder.rmdir()
         except OSError as error:
             raise ModelError(f"Cannot remove {error.filename}: {error.strerror}. Check its permissions.") from None
 
 
-def plan_removal(name: str, download_dir: str | None = None, weight_cache_dir: str | None = None) -> Removal:
+def plan_removal(*names: str, download_dir: str | None = None) -> Removal:
     """Nothing is removed before `execute`."""
     info, repositories = hub_cache.scan(download_dir)
-    model = _only_model(name, repositories)
+    models = list(dict.fromkeys(_only_model(name, repositories, download_dir) for name in names))
     assert info
-    repository = model.repository
-    others = [other for other in repository.models() if other != model]
-    files, partials = model.files, model.partial_files
-    for other in others:
-        files = {file: filename for file, filename in files.items() if file not in other.files}
-        partials = {path: filename for path, filename in partials.items() if path not in other.partial_files}
-    # Naming a GGUF model downloads the repository's config.json too.
-    rest = {file: filename for file, filename in repository.files.items() if file not in files}
-    is_last = not others and all(filename == "config.json" for filename in rest.values())
-    if is_last:
-        files, partials = repository.files, repository.partial_files
+    files: dict[CachedFileInfo, str] = {}
+    loose: dict[Path, str] = {}
+    emptied = []
+    for repository in dict.fromkeys(model.repository for model in models):
+        own_files, own_loose, is_emptied = _unshared(repository, models)
+        files |= {file: f"{repository.name}/{name}" for file, name in own_files.items()}
+        loose |= {path: f"{repository.name}/{name}" for path, name in own_loose.items()}
+        emptied += [repository.folder] * is_emptied
     # A link that someone has made by hand may lead to a file that is not the cache's.
-    links = [file for file in files if not file.blob_path.is_relative_to(repository.folder)]
+    blob_folders = {repository.folder / "blobs" for repository in repositories}
+    links = [file for file in files if file.blob_path != file.file_path and file.blob_path.parent not in blob_folders]
     strategy = info.delete_files(*(file for file in files if file not in links))
     return Removal(
-        model.name,
-        sorted({*files.values(), *(f"{filename} (unfinished)" for filename in partials.values())}),
-        strategy.expected_freed_size + download.count_bytes(partials),
+        [model.name for model in models],
+        sorted({*files.values(), *loose.values()}),
+        strategy.expected_freed_size + download.count_bytes(loose),
         strategy,
-        [*partials, *(file.file_path for file in links)],
-        repository.folder if is_last and not repository.folder.is_symlink() else None,
+        [*loose, *(file.file_path for file in links)],
+        emptied,
     )
 
 
-def _only_model(name: str, repositories: list[hub_cache.CachedRepository]) -> hub_cache.CachedModel:
+def _unshared(
+    repository: hub_cache.CachedRepository, leaving: list[hub_cache.CachedModel]
+) -> tuple[dict["CachedFileInfo", str], dict[Path, str], bool]:
+    """The files that only these models need, the blobs that no file leads to, and whether that is all it has."""
+    files: dict[CachedFileInfo, str] = {}
+    loose: dict[Path, str] = {}
+    staying = [model for model in repository.models() if model not in leaving]
+    for model in set(repository.models()) - set(staying):
+        files |= model.files
+        loose |= {path: f"{name} (unfinished)" for path, name in model.partial_files.items()}
+    for model in staying:
+        needed, begun = model.files, model.partial_files
+        files = {file: name for file, name in files.items() if file not in needed}
+        loose = {path: name for path, name in loose.items() if path not in begun}
+    # Naming a GGUF model downloads the repository's config.json too.
+    if staying or any(name != "config.json" for file, name in repository.files.items() if file not in files):
+        return files, loose, False
+    linked = {file.blob_path for file in repository.files}
+    unlinked = [path for path in (repository.folder / "blobs").glob("*") if path not in linked and path.is_file()]
+    return repository.files, {path: f"blobs/{path.name}" for path in unlinked} | loose, True
+
+
+def _only_model(
+    name: str, repositories: list[hub_cache.CachedRepository], download_dir: str | None
+) -> hub_cache.CachedModel:
     found = [model for repository in repositories for model in repository.named(hub_name(name))]
     found = [model for model in found if model.name == name] or found
     if (manifest := ollama.find_manifest(name)) and not any(model.name.lower() == name.lower() for model in found):
@@ -79,6 +109,11 @@ def _only_model(name: str, repositories: list[hub_cache.CachedRepository]) -> hu
         )
     if found:
         return found[0]
+    if not name.count(":") and os.path.isdir(folder := repository_folder(name, download_dir)):
+        raise ModelError(
+            f"The cache's record of {name} is damaged, so it is not clear which files are its own. "
+            f"If nothing in {folder} is needed, delete that folder."
+        )
     if os.path.exists(os.path.expanduser(name)):
         remedy = "Only downloads are removed, by the names that `headrace list` gives"
     else:

@@ -88,4 +88,12 @@ def _tensor_of(values: list[int]) -> Tensor:
     return Tensor("int64", (len(values),), lambda first, count: np.array(values[first : first + count], np.int64))
 
 
-GGUF = Architecture("qwen4exp", "qwen4_exp", fields=_FIELDS, config=_config, tensor_names=_NAMES, restore=_restore)
+GGUF = Architecture(
+    "qwen4exp",
+    "qwen4_exp",
+    fields=_FIELDS,
+    config=_config,
+    tensor_names=_NAMES,
+    restore=_restore,
+    leaves_tables_on_disk=True,
+)

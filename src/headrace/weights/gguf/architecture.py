@@ -128,3 +128,4 @@ class Architecture:
     tensor_names: Mapping[str, str] = field(default_factory=DECODER_NAMES.copy)
     # Undoes the conversion of one layer. It is called for the tensors outside the layers too.
     restore: Callable[[Layer], None] = Layer.split_qkv
+    leaves_tables_on_disk: bool = False  # so that its files may be larger than the memory
