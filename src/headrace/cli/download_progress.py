@@ -10,7 +10,7 @@ from headrace.core.progress import progress_bar
 from headrace.core.resources import format_bytes
 from headrace.weights.download import Progress, Watcher
 
-_MIN_BYTES = 10**6  # smaller files pass unseen
+_MIN_BYTES = 10**7  # smaller files pass unseen
 
 
 @contextmanager

@@ -79,8 +79,8 @@ class Downloads:
             raise ApiError(403, f"This server may not delete {show(asked)}. {remedy}.")
         options = self._models.common_options
         with _as_refusal():
-            removal = await asyncio.to_thread(plan_removal, asked, options.download_dir, options.weight_cache_dir)
-            if served_name := match_name(removal.name, await self._models.names()):
+            removal = await asyncio.to_thread(plan_removal, asked, download_dir=options.download_dir)
+            if served_name := match_name(removal.names[0], await self._models.names()):
                 await self._models.unload(served_name)
             await asyncio.to_thread(removal.execute)
         await self._models.rescan()
