@@ -113,6 +113,7 @@ class PromptReader:
         if attachments is None:
             attachments = Attachments(self._media.takes, mm_processor_kwargs)
             messages = attachments.detach(messages)
+        messages = self._tokenization.opened(messages)
         if add_generation_prompt and continue_final_message:
             _check.refuse("add_generation_prompt", True, "false or left out with continue_final_message")
         if not isinstance(chat_template_kwargs or {}, Mapping):

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.core.errors import ModelError
+from headrace.core.errors import ModelError, RequestError
+from headrace.core.log import logger
 from headrace.text.tokenizer import Tokenizer
 from headrace.weights.ollama import Manifest
 
@@ -29,6 +30,26 @@ def weights_blob(manifest: Manifest) -> Path:
     if problem:
         raise ModelError(f"Ollama's {manifest.name} {problem}.")
     return blobs[0]
+
+
+def use_template(manifest: Manifest, tokenizer: Tokenizer) -> None:
+    """Like Ollama, it prefers the GGUF file's own chat template where that knows of tools or thoughts."""
+    from headrace.text.chat_template import compile_template
+    from headrace.text.go_template import to_jinja
+
+    own, source = tokenizer.chat_template or "", manifest.template
+    if not source or manifest.config.get("renderer"):  # which is code of Ollama's that follows the model's own template
+        return
+    if "tools" in own or "think" in own:
+        logger.info("%s is prompted by its GGUF file's chat template, and not by its TEMPLATE.", manifest.name)
+        return
+    try:
+        compile_template(translated := to_jinja(source))
+    except (ValueError, RequestError) as error:
+        instead = "Its GGUF file's chat template is used" if own else "Give it another with the option chat_template"
+        logger.warning("The TEMPLATE of %s cannot be read: %s. %s.", manifest.name, str(error).rstrip("."), instead)
+    else:
+        tokenizer.use_chat_templates({"default": translated})
 
 
 def generation_config(manifest: Manifest, own: Mapping[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:

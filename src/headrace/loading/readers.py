@@ -12,6 +12,7 @@ from headrace.core.errors import ModelError
 from headrace.core.log import logger
 from headrace.core.text_files import read_json_object
 from headrace.loading import modelfile
+from headrace.models import ollama_layouts
 from headrace.models.config import Fields, Shape
 from headrace.models.registry import BARE_VOCABULARIES, GGUF_ARCHITECTURES, TENSORRT_VARIANTS, family_of
 from headrace.text.gguf_tokenizer import gguf_end_ids, load_gguf_tokenizer
@@ -202,10 +203,27 @@ class OllamaFiles(GgufFiles):
     def __init__(self, manifest: ollama.Manifest) -> None:
         super().__init__(manifest.name, _located_blob(modelfile.weights_blob(manifest)))
         self.manifest = manifest
+        self._has_own_tower = False
+
+    @cached_property
+    def contents(self) -> Contents:
+        contents = self._read(self.located)
+        self._has_own_tower = ollama_layouts.translate(contents)
+        return contents
+
+    def tokenizer(self) -> Tokenizer | None:
+        if (tokenizer := super().tokenizer()) is not None:
+            modelfile.use_template(self.manifest, tokenizer)
+        return tokenizer
 
     def mmproj_contents(self, named: str | None) -> Contents | None:
         if not named and (blobs := self.manifest.blobs("projector")):
             return self._read(_located_blob(blobs[0]))
+        if not named and self.contents and self._has_own_tower:
+            raise ModelError(
+                f"Ollama keeps the tower of {self.manifest.name} in a layout that Headrace does not read. Name the "
+                "model's mmproj file with the option mmproj, or pull the model from the hub."
+            )
         return super().mmproj_contents(named)
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """A model's tokenizer, chat template, end tokens and sampling defaults."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,9 @@ class Tokenization:
     banned_runs: tuple[tuple[int, ...], ...]  # of tokens, as the generation config gives them
     max_tokens_ceiling: int | None  # for a server's clients
     num_encoded_rows: int = 0  # with which each sequence begins, if the model has cross-attention
+    # An Ollama model's: the first is for a conversation without its own, and the others go before every conversation.
+    usual_system: str = ""
+    opening_messages: tuple[dict[str, str], ...] = ()
     _markers: dict[str, Markers] = field(default_factory=dict, init=False)  # by template
     _compiler: "GrammarCompiler | None" = field(default=None, init=False)
 
@@ -48,6 +52,16 @@ class Tokenization:
                 "Pass prompt_token_ids, or name another model's tokenizer with the tokenizer option."
             )
         return self.tokenizer
+
+    def opened(self, messages: Any) -> Any:
+        """With the messages that the model brings. Whatever is malformed is left for their own check."""
+        if not (self.usual_system or self.opening_messages) or not (isinstance(messages, list | tuple) and messages):
+            return messages
+        first = messages[0]
+        if isinstance(first, Mapping) and first.get("role") in ("system", "developer"):
+            return [first, *self.opening_messages, *messages[1:]]
+        system = [{"role": "system", "content": self.usual_system}] if self.usual_system else []
+        return [*system, *self.opening_messages, *messages]
 
     def markers(self, template: str) -> Markers:
         if (markers := self._markers.get(template)) is None:
@@ -70,6 +84,8 @@ class Tokenization:
 
 
 def load_tokenization(model: "Model") -> Tokenization:
+    from headrace.loading.readers import OllamaFiles  # which a process that only unpickles the result need not import
+
     options = model.options
     tokenizer = model.tokenizer
     chat_end_ids: list[int | None] = []
@@ -99,6 +115,7 @@ def load_tokenization(model: "Model") -> Tokenization:
         tokenizer.eos_token_id if tokenizer is not None else None,
     ]
     vocab = range(model.shape.vocab.size)
+    manifest = model.origin.manifest if isinstance(model.origin, OllamaFiles) else None
     return Tokenization(
         model=model.facts,
         tokenizer=tokenizer,
@@ -110,6 +127,8 @@ def load_tokenization(model: "Model") -> Tokenization:
         banned_runs=tuple(run for run in defaults.banned if max(run) in vocab),
         max_tokens_ceiling=defaults.max_tokens_ceiling,
         num_encoded_rows=model.program.num_encoded_rows,
+        usual_system=manifest.system if manifest else "",
+        opening_messages=tuple(manifest.messages) if manifest else (),
     )
 
 
