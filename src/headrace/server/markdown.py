@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import nh3
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
-from markdown_it.rules_inline import StateInline
+from markdown_it.rules_inline import StateInline, newline
 from markdown_it.token import Token
 
 MAX_SECONDS = 2.0  # of processor time, for parsing the texts of one request
@@ -48,6 +48,9 @@ class _Parser(MarkdownIt):
         chains = ["paragraph", "reference", "blockquote", "list"]
         self.block.ruler.before("table", "clock", _step_clock, {"alt": chains})
         self.inline.ruler.before("text", "clock", _step_clock)
+        self.inline.ruler.at("newline", _newline_with_indent)
+        for name in ("softbreak", "hardbreak"):  # without a newline, which the page would show as a second break
+            self.add_render_rule(name, lambda *_: "<br>")
 
     def validateLink(self, url: str) -> bool:
         scheme, colon, _ = url.partition(":")
@@ -57,6 +60,16 @@ class _Parser(MarkdownIt):
 def _step_clock(state: StateBlock | StateInline, *_: object) -> bool:
     state.env["clock"].step()
     return False
+
+
+def _newline_with_indent(state: StateInline, silent: bool) -> bool:
+    """Small models write code without a fence, and Markdown would take the meaning out of its indentation."""
+    line_start = state.pos + 1
+    if not newline(state, silent):
+        return False
+    if not silent:
+        state.pending += state.src[line_start : state.pos]
+    return True
 
 
 _parser = _Parser()
