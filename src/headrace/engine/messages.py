@@ -42,6 +42,12 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Refusal(NamedTuple):
+    """In place of a call that could not be sent, so that the results keep their order."""
+
+    error: HeadraceError
+
+
 class Description(NamedTuple):
     """Sent while the weights load, so that the client builds its tokenizer meanwhile."""
 

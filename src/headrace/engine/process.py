@@ -132,6 +132,8 @@ class EngineProcess:
                 self._client.defer(partial(self._set_paused, request_ids, False))
             case messages.Stop():
                 self._client.defer(_stop)
+            case messages.Refusal(error):
+                self._client.defer(lambda _: self._results.append(error))
             case messages.Call(name, arguments):
                 self._client.defer(partial(self._call, name, arguments))
 

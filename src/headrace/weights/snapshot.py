@@ -8,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -101,22 +102,29 @@ class _OpenFile(StoredFile):
 def new_file() -> tuple[IO[bytes], Path]:
     """With the path by which this host's processes can read it, until it is closed."""
     file: IO[bytes]
-    if sys.platform == "linux":
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        return file, Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-    file = tempfile.NamedTemporaryFile(buffering=0, prefix="headrace-weights-")  # noqa: SIM115
-    return file, Path(file.name)
+    with _explaining_room():
+        if sys.platform == "linux":
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            return file, Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        file = tempfile.NamedTemporaryFile(buffering=0, prefix="headrace-weights-")  # noqa: SIM115
+        return file, Path(file.name)
 
 
 def append(file: IO[bytes], data: bytes | memoryview) -> None:
     """The file has no buffer, which after a failure would fail again when it is closed."""
     rest = memoryview(data)
-    try:
+    with _explaining_room():
         while rest:
             rest = rest[file.write(rest) :]
+
+
+@contextmanager
+def _explaining_room() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelError(
-            f"Cannot keep a copy of the weights in {tempfile.gettempdir()} ({error.strerror}). "
+            f"Cannot keep a copy of the weights in {tempfile.tempdir or 'a temporary folder'} ({error.strerror}). "
             "Set TMPDIR to a folder with room for two copies."
         ) from None
 

@@ -15,6 +15,7 @@ from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.engine.link import ChildLink, Death, LinkError
 from headrace.engine.placement import Placement
+from headrace.engine.replicas.ray_snapshots import SnapshotReceiver, SnapshotSender
 from headrace.engine.watchdog import STALLED_TICKS, TICK_SECONDS
 from headrace.parallel.worker_pool import STARTING_TICKS
 
@@ -51,12 +52,15 @@ class ReplicaActor:
         allotment = replace(placement.allotment, ray_nodes=seat.ray_nodes)
         placement = replace(placement, allotment=allotment, first_device=0)  # Ray shows it only its own devices
         os.environ["RAY_ADDRESS"] = seat.ray_address
-        self._link = ChildLink(options, placement)
+        self._link, self._snapshots = ChildLink(options, placement), SnapshotReceiver()
         return placement, self._link.pid, memory_bytes
 
     def send(self, messages: list[bytes]) -> None:
         for message in messages:
             self._link.send_pickled(message)
+
+    def take_snapshot(self, step: str, *arguments: Any) -> Any:
+        return getattr(self._snapshots, step)(*arguments)
 
     def receive(self, has_work: bool) -> tuple[list[bytes], Death | None, float]:
         """What has come within a tick, how the engine has ended if it has, and this host's clock."""
@@ -93,7 +97,8 @@ class RayLink:
         self._num_silent_ticks = 0
         strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         actor_class = ray.remote(ReplicaActor).options(**reserved, max_concurrency=4, scheduling_strategy=strategy)
-        self._actor = actor_class.remote()
+        self._actor = actor = actor_class.remote()
+        self._snapshots = SnapshotSender(lambda *given: ray.get(actor.take_snapshot.remote(*given)), self.host)
         self.placement: Placement | None
         self.placement, self.pid, self.host_memory_bytes = self._start(options, seat)
         threading.Thread(target=self._send_all, daemon=True).start()
@@ -103,7 +108,7 @@ class RayLink:
 
     def receive(self, *, has_work: bool) -> bytes | None:
         if not (self._unread or self._death):
-            self._listen(has_work)
+            self._listen(has_work and not self._snapshots.is_sending)
         if self._unread:
             return self._unread.popleft()
         if self._death:
@@ -164,6 +169,9 @@ class RayLink:
                     messages.append(self._unsent.get())
                 if self._is_killed:
                     return
-                self._ray.get(self._actor.send.remote([pickle.dumps(message) for message in messages]))
+                messages = list(map(self._snapshots.localised, messages))
+                self._ray.get(self._actor.send.remote(list(map(pickle.dumps, messages))))
+        except ModelError as error:
+            self._death = self._death or Death(str(error))
         except (self._ray.exceptions.RayError, OSError) as error:
             self._death = self._death or Death(f"A message has not reached {self.host} ({type(error).__name__}).")
