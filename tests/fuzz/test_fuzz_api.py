@@ -21,10 +21,10 @@ ROUTES = {
     "generating": [
         *(CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
         "/v1/responses/input_tokens",
-        "/infill",
+        *("/infill", "/api/chat", "/api/generate"),
         *("/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ],
-    "pooling": ["/v1/embeddings", "/pooling", "/score", "/rerank"],
+    "pooling": ["/v1/embeddings", "/pooling", "/score", "/rerank", "/api/embed"],
     "classifying": ["/classify", "/pooling", "/rerank"],
 }
 # Where chance would seldom get past a check. Each replaces the generated value in most cases.
@@ -123,6 +123,10 @@ def test_generated_requests(servers, kind, path):
         statuses[response.status_code] += 1
         assert response.status_code in (200, 400, 404), response.text
         case.validate_response(response, checks=[content_type_conformance, response_schema_conformance])
+        if response.headers["content-type"] == "application/x-ndjson":
+            *_, last = map(strict_json, response.text.removesuffix("\n").split("\n"))
+            assert last.get("done") or "grammar" in last["error"] or "No token is left" in last["error"]
+            return
         if not response.headers["content-type"].startswith("text/event-stream"):
             answer = strict_json(response.text)  # /infill gives a list for n above 1, as llama.cpp does
             assert (isinstance(answer, dict) and bool(answer.get("error"))) == response.is_error

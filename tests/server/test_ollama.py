@@ -3,15 +3,18 @@
 import base64
 import json
 import math
+import time
 
 import numpy as np
 import ollama
 import pytest
 from support import checkpoints, templates
+from support.hub import Hub
 from support.media_inputs import NUM_ROWS, encoded, png, write_dummy_vlm
-from support.servers import HI, Server, force
+from support.servers import HI, Server, force, wait_for
 
 from headrace.core.durations import duration_seconds
+from headrace.server import limits
 from headrace.server.errors import ApiError
 from headrace.server.protocols.ollama.chat import OllamaMessage, messages_of
 from headrace.server.protocols.ollama.go_template import form_of
@@ -19,6 +22,7 @@ from headrace.server.protocols.ollama.go_template import form_of
 CHAT, GENERATE = "/api/chat", "/api/generate"
 CONTEXT = 600
 FLAGS = ("--num-threads", 1, "--kv-cache-tokens", 4096)
+USUAL = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 NO_THOUGHTS = {"reasoning_effort": "none"}
 SHORT = {"num_predict": 12, "temperature": 0}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
@@ -67,9 +71,9 @@ def turn(role, text):
         ({"temperature": 0}, {"temperature": 0}),
         ({"temperature": 1.5, "seed": 3, "top_k": 9, "top_p": 0.8, "min_p": 0.01}, None),
         ({"temperature": 2, "top_p": 0, "stop": None}, {"temperature": 0}),
-        ({"seed": 1, "repeat_penalty": 1.5}, {"seed": 1, "repetition_penalty": 1.5, "repeat_last_n": 64}),
-        ({"seed": 1, "frequency_penalty": 2, "repeat_last_n": 0}, {"seed": 1}),
-        ({"seed": 1, "mirostat": 2, "tfs_z": 0.5, "typical_p": 1, "num_gpu": 9, "num_ctx": 9999}, {"seed": 1}),
+        ({"seed": 1, "repeat_penalty": 1.5}, {"seed": 1, "repetition_penalty": 1.5, "repeat_last_n": 64, **USUAL}),
+        ({"seed": 1, "frequency_penalty": 2, "repeat_last_n": 0}, {"seed": 1, **USUAL}),
+        ({"seed": 1, "mirostat": 2, "tfs_z": 0.5, "typical_p": 1, "num_gpu": 9, "num_ctx": 9999}, {"seed": 1, **USUAL}),
         ({"seed": 1.0, "top_k": 5.0, "num_ctx": 8192.0}, {"seed": 1, "top_k": 5}),
     ],
 )
@@ -226,6 +230,12 @@ def test_only_without_shift_does_num_ctx_end_the_output(served):
     assert [served.post(GENERATE, **body, shift=shift)["eval_count"] for shift in (True, False)] == [12, 5]
 
 
+def test_num_predict_is_a_limit_only_if_it_is_positive(served):
+    for num_predict in (0, -1, -2):
+        body = {"prompt": "a", "raw": True, "stream": False, "options": {"num_predict": num_predict}}
+        assert served.post(GENERATE, **body, **force("abc"))["response"] == "abc"
+
+
 def test_fields_are_named_in_any_case(served):
     body = {"Model": "m", "Messages": [{"Role": "user", "Content": "Hi"}], "Think": False}
     assert rendered(served, CHAT, **body) == rendered(served, CHAT, messages=HI, think=False)
@@ -339,6 +349,12 @@ def test_embeddings_have_length_one_and_are_cut_to_fit(embedder):
     assert "cannot generate" in refusal(embedder, CHAT, messages=HI)
 
 
+def test_a_whole_corpus_is_embedded_in_one_request(embedder):
+    vectors = embedder.post("/api/embed", input=["a"] * limits.MAX_SEQUENCES + ["b"], dimensions=2)["embeddings"]
+    assert vectors[-2:] == embedder.post("/api/embed", input=["a", "b"], dimensions=2)["embeddings"]
+    assert "limit" in refusal(embedder, "/api/embed", input=["a"] * (limits.MAX_CORPUS_TEXTS + 1))
+
+
 def test_a_form_s_content_type_is_read_as_json_but_not_from_a_foreign_page(embedder):
     headers = {"content-type": "application/x-www-form-urlencoded"}
     assert embedder.http.post("/api/embed", content='{"input": "a"}', headers=headers).json()["embeddings"]
@@ -385,3 +401,31 @@ def test_images_are_bare_base64_and_never_a_url(tmp_path):
             assert "images[0]" in refusal(server, GENERATE, prompt="a", images=[bad])
         assert "/health" not in server.log.replace(server.url + "/health", "")
         assert "does not support thinking" in refusal(server, CHAT, messages=HI, think=True)
+
+
+def test_a_model_is_pulled_used_kept_and_deleted_where_the_flags_allow(tiny, tmp_path):
+    flags = ("--allow-pull", "--allow-delete", "--download-dir", tmp_path / "hub")
+    with Hub(tiny("qwen2")) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "OLLAMA_MODELS": str(tmp_path / "none")}
+        with Server([], *FLAGS, *flags, env=env) as server:
+            client, name = server.ollama, "owner/name"
+            assert "not found" in refusal(server, CHAT, 404, model=name, messages=HI)
+            for other in ("llama3.2", str(tiny("qwen2")), "../name"):
+                assert "not a name on the Hugging Face Hub" in refusal(server, "/api/pull", 404, model=other)
+            assert (hub.requests, client.list().models) == ([], [])
+
+            *parts, last = client.pull(f"hf.co/{name}", stream=True)
+            weights = [part for part in parts if part.status == "pulling model.safetensors"][-1]
+            assert (last.status, weights.completed) == ("success", weights.total)
+            assert [model.model for model in client.list().models] == [f"{name}:latest"]
+            assert ("completion" in client.show(name).capabilities, client.ps().models) == (True, [])
+
+            assert client.generate(f"hf.co/{name}", "a", options=SHORT, keep_alive="1000h").load_duration > 1
+            (running,) = client.ps().models
+            assert round((running.expires_at.timestamp() - time.time()) / 3600) == 1000
+            client.generate(name, "a", options=SHORT, keep_alive=0)
+            wait_for(lambda: not client.ps().models)
+
+            assert client.delete(f"{name}:latest").status == "success"
+            assert (client.list().models, list(tmp_path.glob("hub/models--*"))) == ([], [])
+            assert "has been downloaded" in refusal(server, "/api/delete", 404, "DELETE", model=name)

@@ -46,6 +46,8 @@ MAX_LOGPROBS = 1 << 20  # some 500 bytes each until the reply is sent
 
 # Tokenising a megabyte can take a second and 250 MB. A long context raises these to so much for each of its tokens.
 MAX_TEXT_BYTES, MAX_PROMPT_BYTES, BYTES_PER_CONTEXT_TOKEN = 2 << 20, 512 << 10, 16
+# Ollama has no limits on /api/embed, so its clients send a whole corpus in one request.
+MAX_CORPUS_TEXTS, MAX_CORPUS_BYTES, MAX_CORPUS_NUMBERS = 1 << 15, 16 << 20, 1 << 24
 
 
 def at_most(what: str, count: int, limit: int) -> None:

@@ -1,11 +1,13 @@
 """/api/embed, and the older /api/embeddings."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import pydantic
 
 from headrace.core.checks import Range
+from headrace.core.indexed import map_indexed
 from headrace.core.pooling import EmbeddingOutput, PoolingParams
 from headrace.core.schema import Items, Sized, Within
 from headrace.frontend.pooling import Pooler, PoolingBatch
@@ -15,7 +17,7 @@ from headrace.server.job import Job
 from headrace.server.protocols.common import Json, Reply
 from headrace.server.protocols.ollama.bodies import OllamaBody
 from headrace.server.protocols.ollama.lines import totals
-from headrace.server.served_model import ServedModel
+from headrace.server.served_model import ServedModel, num_bytes_of
 
 
 class _VectorsBody(OllamaBody):
@@ -27,25 +29,29 @@ class _VectorsBody(OllamaBody):
         """More dimensions than the model has are all of them."""
         model, context = served.inputs.model, self.options.context_length(served)
         model.task.require("embed")
-        served.check_sizes(texts)
+        width, sizes = model.task.pooled_width(model.output_width), list(map(num_bytes_of, texts))
+        limits.at_most("numbers in its vectors", len(texts) * width, limits.MAX_CORPUS_NUMBERS)
+        limits.at_most("bytes of text", sum(sizes), limits.MAX_CORPUS_BYTES)
+        map_indexed(partial(served.check_text, 0), sizes, "Input")
         params = PoolingParams(
-            dimensions=min(dimensions, model.task.pooled_width(model.output_width)) or None,
+            dimensions=min(dimensions, width) or None,
             normalize=normalize,
             truncate_prompt_tokens=context if self.truncate else limits.MAX_PROMPT_TOKENS,
         )
         try:
             batch = Pooler(served.inputs, params, cache_salt=self.cache_salt).embed(texts)
-            length = max(len(generation.result.prompt_token_ids) for generation in batch.generations)
+            lengths = [len(generation.result.prompt_token_ids) for generation in batch.generations]
         except PromptTooLong as error:
-            length = max(error.num_tokens, context + 1)
-        if length > context:
+            lengths = [max(error.num_tokens, context + 1)]
+        if (length := max(lengths)) > context:
             message = f"An input has {length} tokens, but the maximum context length is {context} tokens."
             raise PromptTooLong(f"{message} Shorten it, or set truncate to true.", length, context)
+        limits.at_most("tokens", sum(lengths), limits.MAX_PROMPT_TOKENS)
         return batch
 
 
 class OllamaEmbedBody(_VectorsBody):
-    input: str | Annotated[Items[str], Sized("text", limits.MAX_SEQUENCES)] = ""
+    input: str | Annotated[Items[str], Sized("text", limits.MAX_CORPUS_TEXTS)] = ""
     dimensions: Annotated[int, Within(Range(int, 0))] = 0
 
     @classmethod

@@ -14,6 +14,7 @@ from headrace.server.protocols.common import Json
 from headrace.server.served_model import ServedModel
 
 _USUAL_REPEAT_LAST_N = 64
+_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0}
 _PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}  # and what asks for none
 _SHARED_NAMES = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "seed", "stop")
 _OUR_NAMES = {name: name for name in (*_SHARED_NAMES, "repeat_last_n")} | {"repeat_penalty": "repetition_penalty"}
@@ -76,6 +77,9 @@ class OllamaOptions(Schema):
         penalizes = any(getattr(self, name) not in (None, neutral) for name, neutral in _PENALTIES.items())
         tokenization = served.inputs.tokenization
         values = {ours: value for name, ours in _OUR_NAMES.items() if (value := getattr(self, name)) is not None}
+        has_own_way = not _USUAL_SAMPLING.keys().isdisjoint((*values, *tokenization.sampling_defaults))
+        if not has_own_way and tokenization.model.options.generation_config == "auto":
+            values |= _USUAL_SAMPLING  # without a filter, a small model soon drifts into nonsense
         if penalizes and "repeat_last_n" not in tokenization.sampling_defaults:
             values.setdefault("repeat_last_n", _USUAL_REPEAT_LAST_N)
         if self.top_p == 0:  # which keeps only the likeliest token
