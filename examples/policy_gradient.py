@@ -77,7 +77,7 @@ def train(model, steps, group_size, max_tokens, learning_rate, pattern):
         optimizer.step()
         optimizer.zero_grad()
 
-        llm.update_weights(policy.named_parameters())
+        llm.update_weights(policy.state_dict())
         llm.wake_up()
         yield rewards.mean().item(), (logprobs - torch.tensor(sampled)).abs().max().item()
 

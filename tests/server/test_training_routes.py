@@ -2,10 +2,11 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 from support import seeded
 from support.policies import NEW, NORM, OLD, OPTIONS, PROMPT, write
@@ -44,8 +45,8 @@ def fresh(root):
 @pytest.fixture(scope="module")
 def running(root, tmp_path_factory):
     flags = "--enable-sleep-mode", "--weights-root", root, "--batch-dir", tmp_path_factory.mktemp("batches")
-    template = "{{ messages[0].content }}"
-    with Server(root / "old", *flags, "--num-threads", 1, "--chat-template", template) as server:
+    flags += "--chat-template", "{{ messages[0].content }}", "--keep-alive", 0  # so that only an update keeps it loaded
+    with Server(root / "old", *flags, "--num-threads", 1) as server:
         yield server
 
 
@@ -153,12 +154,20 @@ def test_bad_calls_change_nothing(server, root, fresh, tmp_path):
     assert complete(server) == fresh["old"]
 
 
+def test_an_update_outlives_its_engine(server, fresh):
+    server.post("/update_weights", model_path="new")
+    (engine,) = psutil.Process(server.process.pid).children()
+    engine.kill()
+    wait_for(lambda: "loads it again" in server.log)
+    assert complete(server) == fresh["new"]
+
+
 def test_the_routes_are_off_by_default():
-    async def card(*_):
-        return SimpleNamespace(options=EngineOptions(model="m"))
+    options = EngineOptions(model="m")
+    models = Mock(common_options=options, card=AsyncMock(return_value=Mock(options=options)))
 
     async def refusals():
-        app = create_app(SimpleNamespace(only=None, responses=None, card=card), ServerOptions(), None, is_local=True)
+        app = create_app(models, ServerOptions(), None, is_local=True)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
             return [await http.post(path) for path in ("/sleep", "/wake_up", "/update_weights")]
 

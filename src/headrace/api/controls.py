@@ -1,6 +1,7 @@
 """Puts an engine to sleep, wakes it, and changes its weights, each at a moment when no request is in it."""
 
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from headrace.weights.snapshot import Snapshot
 
 _MEMORY_TAGS = frozenset({"weights", "kv_cache"})
+_OF_ARRAYS = " Of a torch model, give state_dict(), which has its buffers too, with any LoRA merged."
 _POLL_SECONDS = 0.002
 
 _check = Checker(RequestError)
@@ -119,12 +121,14 @@ class Controls:
             raise RequestError("A request that is kept would mix old and new weights. Use mode 'wait' or 'abort'.")
         _check.choice("mode", mode, ("wait", "abort"))
         with self._change(waits=mode == "wait"):
+            hint = ""
             try:
                 snapshot = snapshot_of(weights, self._model, self.snapshot)
+                hint = _OF_ARRAYS * (not isinstance(weights, str | os.PathLike))
                 self._driver.call("check_weights", snapshot)
             except HeadraceError as error:
                 if isinstance(error, ValueError):  # and otherwise the engine has failed
-                    raise ModelError(f"The weights have not been changed. {error}") from None
+                    raise ModelError(f"The weights have not been changed. {error}{hint}") from None
                 raise
             self.gate.shut(refuses=self.is_sleeping and not self._keeps_requests, freezes=False)
             self._drain(mode)

@@ -42,8 +42,7 @@ class TrainingRoutes:
         self._models, self._root, self._bodies = models, options.weights_root, bodies
 
     def add_to(self, app: FastAPI) -> None:
-        only = self._models.only
-        may_sleep = only is not None and only.inputs.model.options.enable_sleep_mode
+        may_sleep = self._models.common_options.enable_sleep_mode
         app.post("/sleep", include_in_schema=may_sleep)(self.sleep)
         app.post("/wake_up", include_in_schema=may_sleep)(self.wake_up)
         app.get("/is_sleeping", include_in_schema=may_sleep)(self.is_sleeping)

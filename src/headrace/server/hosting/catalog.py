@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from headrace.core.checks import show
 from headrace.core.errors import HeadraceError, ModelError, OptionError
@@ -21,6 +21,9 @@ from headrace.server.hosting.footprint import Footprint, download, measure
 from headrace.server.hosting.names import folded_name, listed, match_name, unknown_model
 from headrace.server.hosting.specs import ModelSpec, ServingPlan
 from headrace.weights.hub import cache_folder
+
+if TYPE_CHECKING:
+    from headrace.weights.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -36,6 +39,7 @@ class Entry:
     # These outlive a load.
     adapter_paths: dict[str, str] = field(init=False)
     adapters: tuple[str, ServedAdapters] | None = None  # with the fingerprint of the model that they were checked for
+    snapshot: "Snapshot | None" = None  # of the latest update of its weights
     metrics: list[Metric] = field(default_factory=list)
     spellings: list[str] = field(default_factory=list)  # other names that requests have reached it by
 

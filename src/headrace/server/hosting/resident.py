@@ -132,6 +132,7 @@ class Resident:
 
     async def stop(self) -> None:
         if served := self.served:
+            self.entry.snapshot = served.llm.controls.snapshot
             self.entry.metrics = added(self.entry.metrics, served.metrics())
             self.entry.adapters = (served.fingerprint, served.adapters) if served.adapters.by_name else None
         self.served = None
@@ -148,6 +149,8 @@ class Resident:
         entry, options = self.entry, self.entry.spec.server
         served = ServedModel(AsyncLLM(client), replace(options, served_model_name=entry.spec.names, lora_modules=None))
         served.responses = responses
+        if snapshot := entry.snapshot:  # of an engine that has died
+            served.llm.controls.update_weights(snapshot, "wait")
         served.adapters = ServedAdapters(served.inputs.adapters, taken, options.lora_root, entry.adapter_paths)
         if entry.adapters and entry.adapters[0] == served.fingerprint:
             served.adapters.take_over(entry.adapters[1])
