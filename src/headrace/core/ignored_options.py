@@ -7,7 +7,6 @@ IGNORED_OPTIONS = {
     "trust_remote_code": "code from a checkpoint is never run",
     "enable_log_requests": "prompts are never logged",
     "disable_log_requests": "prompts are never logged",
-    "swap_space": "preempted requests are recomputed",
     "enable_chunked_prefill": "prompts are always chunked",
     "disable_log_stats": "no statistics are logged",
     "disable_custom_all_reduce": "there is no custom all-reduce",

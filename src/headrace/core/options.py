@@ -126,6 +126,9 @@ class EngineOptions:
     scheduling_policy: str = option("fcfs", "fcfs, or priority to serve the requests of lowest `priority` first.")
     kv_cache_tokens: int | None = option(None, "Cache capacity. Default: half of the memory that the weights leave.")
     kv_cache_memory_bytes: int | None = option(None, "Each rank's cache in bytes, in place of kv_cache_tokens.")
+    swap_space: float | None = option(
+        None, "GiB of host memory, for each rank, that keeps preempted requests' caches. Default: 4 on a GPU, else 0."
+    )
     skip_memory_check: bool = option(
         False, "Load even if the weights or the cache exceed the free memory. The system may swap, or end the process."
     )
@@ -220,6 +223,8 @@ class EngineOptions:
         for name, reason in DEVICE_OPTIONS.items():
             if given.get(name) and options.backend in ("cpu", "reference"):
                 note_ignored(name, reason)
+        if options.swap_space and not options.can_copy_cache:
+            note_ignored("swap_space", "this back end's preempted requests are computed again")
         for name in json.loads(options.structured_outputs_config or "{}").keys() & IGNORED_STRUCTURED_FIELDS:
             note_ignored(f"structured_outputs_config.{name}", IGNORED_STRUCTURED_FIELDS[name])
         return options
@@ -241,6 +246,11 @@ class EngineOptions:
     @property
     def pooler(self) -> PoolerConfig:
         return PoolerConfig.of(json.loads(self.pooler_config or "{}"))
+
+    @property
+    def can_copy_cache(self) -> bool:
+        """A plug-in may keep its cache anywhere, so the engine cannot."""
+        return self.backend in ("cpu", "torch", "triton")
 
     @property
     def num_ranks(self) -> int:
@@ -358,9 +368,10 @@ class EngineOptions:
         self.prefix_cache_dir_bytes = check.integer("prefix_cache_dir_bytes", self.prefix_cache_dir_bytes, 1, 1 << 60)
         if self.prefix_cache_dir and not self.enable_prefix_caching:
             check.refuse("enable_prefix_caching", False, "True or left out when prefix_cache_dir is given")
-        # A plug-in may keep its cache anywhere, so the engine cannot copy it.
-        if self.prefix_cache_dir and self.backend not in ("cpu", "torch", "triton"):
+        if self.prefix_cache_dir and not self.can_copy_cache:
             check.refuse("backend", self.backend, "'cpu' or 'torch' when prefix_cache_dir is given")
+        if self.swap_space is not None:
+            self.swap_space = check.number("swap_space", self.swap_space, 0, 1e9)
 
     def _check_layout(self, check: Checker) -> None:
         for kind in ("tensor", "pipeline", "context", "decode_context"):

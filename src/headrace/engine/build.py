@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from headrace.engine.tower_runner import TowerRunner
 
 _CPU_LEAD = 16  # more streams than this hardly add to a CPU's throughput, and each makes the step longer
+_DEVICE_SWAP_GIB = 4  # as in vLLM. On a CPU that memory does more good in the cache itself
 _CPU_STEP_SECONDS = 0.25  # other back ends have no default, since their results would then depend on the clock
 
 
@@ -201,6 +202,8 @@ class _Loader:
 
             folder = open_folder(self._disk_path, self._model, program, self._source, backend.isa)
             cache.add_disk(folder, cast(CacheAccess, backend))
+        if swap_bytes := self._swap_bytes():
+            cache.add_swap(swap_bytes, cast(CacheAccess, backend))
         limits = StepLimits(
             max_rows=min(options.max_num_batched_tokens, self._capacity.max_rows - program.longest_span),
             max_num_seqs=options.max_num_seqs,
@@ -220,6 +223,15 @@ class _Loader:
             overlaps=overlaps and not program.num_earlier_ids,
             num_earlier_ids=program.num_earlier_ids,
         )
+
+    def _swap_bytes(self) -> int:
+        """At most half of what the weights and the cache leave of the host's memory."""
+        options, is_device = self._model.options, self._limits[0].device_bytes is not None
+        gibibytes = _DEVICE_SWAP_GIB * is_device if options.swap_space is None else options.swap_space
+        if not (gibibytes and options.can_copy_cache and self._program.is_causal):
+            return 0
+        spare_bytes = resources.available_memory() if is_device else max(0, self._spare_bytes)
+        return min(int(gibibytes * 2**30) * self._layout.num_ranks, spare_bytes // 2)
 
     def _step_cost(self, program: Program) -> StepCost:
         num_threads = sum(self._num_threads[: self._layout.tensor_size])
