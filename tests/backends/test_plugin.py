@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import tape
 from support.adapters import write_adapter
 from support.scoring import our_logprobs, random_tokens
 from support.workloads import assert_close, outcomes
@@ -41,13 +42,18 @@ def plugin(site, monkeypatch):
     return headrace_traced.TracedPlugin
 
 
-def test_it_conforms_by_one_command(plugin):
+@pytest.fixture
+def quick_traces(plugin, monkeypatch):
+    monkeypatch.setattr(plugin, "compile", staticmethod(tape.record))
+
+
+def test_it_conforms_by_one_command(quick_traces):
     result = CliRunner().invoke(app, ["conformance", "traced", "--dtype", "float32"])
     assert (result.exit_code, result.output.count("passed")) == (0, len(conformance.CASES)), result.output
 
 
 @pytest.mark.parametrize("method", ["rope", "norm", "gated_activation"])
-def test_the_suite_notices_a_slightly_wrong_op(plugin, monkeypatch, method):
+def test_the_suite_notices_a_slightly_wrong_op(plugin, quick_traces, monkeypatch, method):
     right = getattr(plugin, method)
     monkeypatch.setattr(plugin, method, lambda *arguments: right(*arguments) * 1.01)
     error, limit = conformance.check(
@@ -86,7 +92,7 @@ def test_each_padded_shape_is_traced_once_and_replayed_on_fixed_addresses(plugin
     assert placed["rope_table", "rope"].stride(0) == placed["embedding", "model.embed_tokens.weight"].stride(0) == 1
 
 
-def test_adapters_that_come_after_a_trace(plugin, tiny, tmp_path):
+def test_adapters_that_come_after_a_trace(quick_traces, tiny, tmp_path):
     ours, theirs = (
         LLM(tiny("qwen2"), backend=name, enable_lora=True, max_loras=1, **EXACT) for name in ("traced", "cpu")
     )
@@ -97,6 +103,15 @@ def test_adapters_that_come_after_a_trace(plugin, tiny, tmp_path):
         np.testing.assert_allclose(
             *(our_logprobs(one, random_tokens(30), lora_request=request) for one in (ours, theirs)), atol=0.001
         )
+
+
+def test_the_suite_notices_a_value_that_a_trace_has_fixed(plugin, quick_traces, monkeypatch):
+    embed = plugin.embed
+    monkeypatch.setattr(
+        plugin, "embed", lambda self, table, ids, width: embed(self, table, torch.tensor(ids.tolist()), width)
+    )
+    error, limit = conformance.check(conformance.CASES["qwen2"], EngineOptions(model="-", backend="traced"))
+    assert error > limit
 
 
 def test_a_context_beyond_its_buckets(plugin, tiny):

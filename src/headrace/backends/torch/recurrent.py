@@ -4,6 +4,8 @@ import torch
 
 from headrace.backends.torch.step import Step
 
+_GATHERED_TOKENS = 16  # of each sequence at once, which saves most of the calls and takes little memory
+
 
 def _earlier(states: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
     return states[sources.clamp(min=0)].masked_fill((sources < 0).view(-1, *[1] * (states.ndim - 1)), 0)
@@ -54,14 +56,18 @@ def scan(
     runs = [(step.decodes, 1), (step.prefills, step.shape.longest_chunk)]
     started = [(some, length, _earlier(states, step.state_sources[some])) for some, length in runs if len(some)]
     for sequences, length, state in started:
-        kept, first_rows, lengths = state, step.first_rows[sequences], step.lengths[sequences]
-        certain_lengths = step.certain_lengths[sequences].view(-1, 1, 1, 1)
-        for offset in range(length):
-            rows = (first_rows + offset).clamp(max=len(v) - 1)
-            state, key = state * decays[rows][..., None, None], k[rows]
-            change = values[rows] - (key[..., None, :] @ state)[..., 0, :] if corrects else values[rows]
-            state = state + key[..., None] * (change * writes[rows][..., None])[..., None, :]
-            out[torch.where(offset < lengths, rows, len(v))] = (q[rows][..., None, :] @ state)[..., 0, :]
-            kept = torch.where(offset < certain_lengths, state, kept)
+        kept = state
+        for offsets in torch.arange(length, device=v.device)[:, None].split(_GATHERED_TOKENS):
+            # All are [token, sequence, ...], with a head's vectors as the rows of matrices.
+            rows = (step.first_rows[sequences] + offsets).clamp(max=len(v) - 1)
+            is_certain = (offsets < step.certain_lengths[sequences])[..., None, None, None]
+            vectors = (one[rows][..., None, :] for one in (q, k, values, decays[..., None], writes[..., None]))
+            results = []
+            for query, key, value, decay, write, counts in zip(*vectors, is_certain, strict=True):
+                state = state * decay
+                state = torch.addcmul(state, key.mT, (value - key @ state if corrects else value) * write)
+                results.append(query @ state)
+                kept = torch.where(counts, state, kept)
+            out[torch.where(offsets < step.lengths[sequences], rows, len(v))] = torch.stack(results)[..., 0, :]
         _keep(states, step.state_targets[sequences], kept)
     return out[:-1].flatten(1).to(v.dtype)
