@@ -20,7 +20,7 @@ from headrace.cli.main import app
 from headrace.core.options import EngineOptions
 from headrace.tools import conformance
 
-EXACT = {"dtype": "float32", "kv_cache_tokens": 4096, "max_model_len": 256}
+EXACT = {"dtype": "float32", "kv_cache_tokens": 4096, "max_model_len": 256, "num_threads": 1}
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from headrace.core.options import EngineOptions
 from headrace.plugins import TorchPlugin
 from headrace.tools import conformance
 
-EXACT = {"dtype": "float32", "kv_cache_tokens": 4096, "max_num_batched_tokens": 100}
+EXACT = {"dtype": "float32", "kv_cache_tokens": 4096, "max_num_batched_tokens": 100, "num_threads": 1}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -42,7 +42,11 @@ def test_scalings_that_depend_on_the_prompt(tmp_path):
     assert_close(outcomes(LLM(folder, backend="torch", **EXACT)), outcomes(LLM(folder, **EXACT)))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3-next"])
+@pytest.fixture(scope="module", params=["qwen2", "qwen3-next"])
+def solved(tiny, request):
+    return tiny(request.param), outcomes(LLM(tiny(request.param), **EXACT))
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -53,11 +57,20 @@ def test_scalings_that_depend_on_the_prompt(tmp_path):
     ],
     ids=str,
 )
-def test_overlapped_steps_preemption_and_drafts(tiny, name, options):
-    llm, expected = LLM(tiny(name), backend="torch", **EXACT | options), outcomes(LLM(tiny(name), **EXACT))
+def test_overlapped_steps_preemption_and_drafts(solved, options):
+    folder, expected = solved
+    llm = LLM(folder, backend="torch", **EXACT | options)
     for _ in ("cold", "with prefixes"):
         assert_close(outcomes(llm), expected)
     assert llm.stats()["kv_cache_tokens_in_use"] == 0
+
+
+def test_a_device_with_its_own_memory_swaps_by_default(solved, monkeypatch):
+    monkeypatch.setattr(TorchPlugin, "memory", lambda _: (3 << 30, 4 << 30))
+    folder, expected = solved
+    llm = LLM(folder, backend="torch", **EXACT | {"kv_cache_tokens": 208})
+    assert_close(outcomes(llm), expected)
+    assert llm.stats()["num_swaps"] == llm.stats()["num_preemptions"] > 0
 
 
 def test_a_step_begins_before_the_last_one_is_read(tiny, monkeypatch):
@@ -73,27 +86,20 @@ def test_a_step_begins_before_the_last_one_is_read(tiny, monkeypatch):
     assert events == ["begun", "begun", "read", "begun", "read", "read"]
 
 
-@pytest.mark.parametrize(
-    ("name", "format", "layout"),
-    [
-        ("qwen2", None, {"tensor_parallel_size": 3}),
-        ("qwen2-moe", "int4", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
-        ("qwen3-moe", "gptq", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        ("qwen3.5", None, {"tensor_parallel_size": 3}),
-        ("qwen3.5", None, {"context_parallel_size": 2}),
-    ],
-)
-def test_splits_over_gloo(tmp_path, name, format, layout):
-    load = loader(tmp_path, name, format)
+def test_a_split_over_gloo(tmp_path):
+    """Each process takes seconds to import torch, so test_torch_splits.py has the other layouts on threads."""
+    load = loader(tmp_path, "qwen2-moe", "int4")
     adapter, _ = write_adapter(
         tmp_path / "a", tmp_path / "adapter", target_modules=["embed_tokens", "o_proj", "down_proj"]
     )
     whole, tokens = load(enable_lora=True, **EXACT), random_tokens(40)
-    with load(backend="torch", enable_lora=True, **EXACT, **layout) as llm:
+    options = EXACT | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "kv_cache_tokens": 208, "swap_space": 1}
+    with load(backend="torch", enable_lora=True, **options) as llm:
         assert_close(outcomes(llm), outcomes(whole))
         np.testing.assert_allclose(
             *(our_logprobs(one, tokens, lora_request=adapter) for one in (llm, whole)), atol=0.001
         )
+        assert llm.stats()["num_swaps"]
 
 
 def test_nan_fails_only_its_own_request_and_leaves_nothing_behind(tmp_path):

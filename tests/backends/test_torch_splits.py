@@ -1,4 +1,4 @@
-"""The newer families under the torch back end's splits. The ranks are threads, so that none has to import torch."""
+"""Families, formats and adapters under the torch back end's splits. The ranks are threads, which import nothing."""
 
 import contextlib
 import tempfile
@@ -9,19 +9,22 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import COMMON, CONFIGS
+from support.models import loader
 
 from headrace.backends.protocol import Capacity, Group, Links
 from headrace.backends.reference.backend import ReferenceBackend
 from headrace.backends.torch.backend import TorchBackend
 from headrace.core.batch import Batch, Chunk, Readout
 from headrace.core.options import EngineOptions
+from headrace.loading.model import Model
 from headrace.loading.precision import apply_precision
+from headrace.loading.prepare import prepare
 from headrace.models.registry import build_program, language_fields
 from headrace.parallel.layout import Layout
 from headrace.parallel.shares import split
 from headrace.plugins import TorchPlugin
 from headrace.program.passes import take_rows_early
-from headrace.tools.conformance import RandomWeights
+from headrace.tools.conformance import RandomWeights, _random_adapter
 
 NUM_BLOCKS = 12
 
@@ -30,20 +33,46 @@ class PaddedPlugin(TorchPlugin):
     row_buckets = (4, 80)
 
 
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
 @pytest.mark.parametrize("name", ["qwen4-moe", "granite-hybrid", "gemma2", "gemma4", "gemma4-moe", "gpt-oss"])
 @pytest.mark.parametrize(
     ("layout", "plugin"),
     [(Layout(2, 1, 3), TorchPlugin), (Layout(1, 2, 2, deals_experts=True), PaddedPlugin)],
     ids=["p2 t3", "c2 t2 e"],
 )
-def test_against_the_reference(name, layout, plugin, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_the_newer_families(name, layout, plugin):
     model_type, fields = CONFIGS[name]
     program = build_program(language_fields(COMMON | fields | {"model_type": model_type}, name))[0]
     source = RandomWeights(program, None)
     program = take_rows_early(apply_precision(program, source, EngineOptions(model="-", dtype="float32")))
-    blocks = dict.fromkeys(program.block_groups, NUM_BLOCKS)
-    capacity = Capacity(max_rows=80, num_blocks=blocks, max_context=96, num_threads=1, num_states=2)
+    check(program, source, layout, plugin)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "layout"),
+    [
+        ("qwen2", None, Layout(1, 1, 3)),
+        ("qwen3-moe", "gptq", Layout(1, 1, 2, deals_experts=True)),
+        ("qwen3.5", None, Layout(1, 1, 3)),
+        ("qwen3.5", None, Layout(1, 2, 1)),
+    ],
+)
+def test_checkpoints_with_an_adapter(tmp_path, name, format, layout):
+    (folder,) = loader(tmp_path, name, format).args
+    program, source = prepare(Model(EngineOptions(model=folder, backend="torch", dtype="float32")))
+    check(program, source, layout, TorchPlugin, _random_adapter(program, rank=3))
+
+
+def check(program, source, layout, plugin, adapter=None):
+    """Against the reference. The first of two sequences has the adapter."""
+    blocks, slots = dict.fromkeys(program.block_groups, NUM_BLOCKS), [0 if adapter else -1, -1]
+    capacity = Capacity(
+        max_rows=80, num_blocks=blocks, max_context=96, num_threads=1, num_states=2, num_adapters=1 if adapter else 0
+    )
     whole, shares = ReferenceBackend(program, source, capacity, lambda _: None), split(program, layout)
 
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(layout.num_ranks) as threads:
@@ -57,9 +86,12 @@ def test_against_the_reference(name, layout, plugin, monkeypatch):
             return TorchBackend(plugin(torch.device("cpu"), None), shares[rank], source, own, lambda _: None)
 
         ranks = list(threads.map(load, range(layout.num_ranks)))
+        for backend in (whole, *ranks) if adapter else ():
+            backend.set_adapter(0, adapter)
+        tables = [[range(index, NUM_BLOCKS, 2)] * len(blocks) for index in range(2)]
         for runs in ([(0, 75), (0, 2)], [(75, 76), (2, 3)]):  # beyond the windows and the indexer's budget
             chunks = [
-                Chunk(list(range(*run)), run[0], [range(index, NUM_BLOCKS, 2)] * len(blocks), state_slot=index)
+                Chunk(list(range(*run)), run[0], tables[index], state_slot=index, adapter_slot=slots[index])
                 for index, run in enumerate(runs)
             ]
             rows = range(sum(end - start for start, end in runs))

@@ -22,7 +22,7 @@ def run(llm):
         ("gemma2", {}),
         ("qwen4-moe", {}),
         ("qwen3.5", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
-        ("qwen3.5", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("qwen3.5", {"pipeline_parallel_size": 2}),
     ],
     ids=str,
 )
