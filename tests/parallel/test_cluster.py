@@ -9,14 +9,11 @@ from pathlib import Path
 
 import pytest
 from support.checkpoints import SMOL
+from support.cluster import ISOLATED
 
 from headrace import LLM, OptionError
 from headrace.parallel.layout import Layout
 from headrace.parallel.ray_pool import place
-
-# Namespaces that need no root. Whatever Ray starts in them can reach nothing else, and ends with them.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
 def works(*command):

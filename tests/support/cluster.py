@@ -20,6 +20,9 @@ from headrace import LLM, GenerationError, SamplingParams
 from support.servers import Server, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
+# Namespaces that need no root. Whatever Ray starts in them can reach nothing else, and ends with them.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 PROMPTS = ["The channel that brings water to a wheel is called", "A", "In 1759 John Smeaton measured " * 6]
 SETTINGS = {"temperature": 0.8, "seed": 3, "max_tokens": 8, "logprobs": 2}
 
@@ -73,6 +76,9 @@ class Cluster(contextlib.ExitStack):
     def start_other(self):
         self.node = self.start_node(self.inside, self.other, "--address", self.address)
 
+    def set_far_link(self, state):
+        ip("link", "set", "far", state, inside=self.inside)
+
     def load(self, model, **layout):
         return LLM(model, distributed_executor_backend="ray", ray_address=self.address, kv_cache_tokens=2048, **layout)
 
@@ -100,8 +106,19 @@ def check_failure(llm, cause, rank):
     assert seconds < 30
 
 
+def check_replicas(cluster, model, whole):
+    with cluster.load(model, data_parallel_size=2) as llm:
+        near, far = llm.stats()["replicas"]
+        assert (near["host"], far["host"]) == (cluster.head, cluster.other)
+        assert outcomes(llm) == outcomes(whole)
+        assert all(own["num_generated_tokens"] for own in llm.stats()["replicas"])
+        psutil.Process(far["pid"]).kill()
+        assert outcomes(llm) == outcomes(whole)
+
+
 def on_loopback(cluster, model, whole):
     """Each stage's tensor ranks meet in memory, and the stages through gloo."""
+    check_replicas(cluster, model, whole)
     with cluster.load(model, pipeline_parallel_size=2, tensor_parallel_size=2) as llm:
         assert outcomes(llm) == outcomes(whole)
         check_failure(llm, lambda: kill(cluster.node), f"Rank [23], on {cluster.other}")
@@ -123,9 +140,7 @@ def in_namespaces(cluster, model, whole):
     cluster.start_other()
     with cluster.load(model, pipeline_parallel_size=2) as llm:
         assert outcomes(llm) == outcomes(whole)
-        check_failure(
-            llm, lambda: ip("link", "set", "far", "down", inside=cluster.inside), f"Rank 1, on {cluster.other}"
-        )
+        check_failure(llm, lambda: cluster.set_far_link("down"), f"Rank 1, on {cluster.other}")
 
 
 if __name__ == "__main__":

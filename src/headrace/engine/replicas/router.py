@@ -11,7 +11,7 @@ from headrace.core.request import Request
 
 MIN_IMBALANCE = 8  # a replica may have so many more sequences than the idlest one, and a quarter of that one's besides
 _TOKENS_OF_A_PLACE = 8  # the prefill that must be saved to be worth running beside one more sequence
-_NUM_STRIDED, _NUM_LAST = 16, 24  # the tokens that name a prefix
+_NUM_STRIDED = 8  # the tokens that name a prefix, beside its last block
 _MAX_PREFIXES = 1 << 17  # in each of two generations
 
 
@@ -131,9 +131,7 @@ class _Names(dict[int, int]):
 
     def __missing__(self, num_blocks: int) -> int:
         token_ids, end = self._token_ids, num_blocks * BLOCK_TOKENS
-        name = hash(
-            (self._salt, end, *token_ids[: end : end // _NUM_STRIDED], *token_ids[max(0, end - _NUM_LAST) : end])
-        )
+        name = hash((self._salt, end, *token_ids[: end : end // _NUM_STRIDED], *token_ids[end - BLOCK_TOKENS : end]))
         if self._media:
             name = hash((name, *(item.digest for item in self._media if item.start < end)))
         self[num_blocks] = name
