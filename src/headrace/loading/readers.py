@@ -227,7 +227,12 @@ class OllamaFiles(GgufFiles):
         return super().mmproj_contents(named)
 
     def generation_config(self, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
-        return modelfile.generation_config(self.manifest, super().generation_config(tokenizer), tokenizer)
+        own, listed = (
+            dict(super().generation_config(tokenizer)),
+            self.contents.metadata.get("tokenizer.ggml.eos_token_ids"),
+        )
+        own["eos_token_id"] += listed if isinstance(listed, list) else []
+        return modelfile.generation_config(self.manifest, own, tokenizer)
 
 
 def _located_blob(path: Path) -> locate.Located:

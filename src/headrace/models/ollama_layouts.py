@@ -20,7 +20,14 @@ _KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "norm_top_k_prob": "expert_weights_norm",
     "rope.scaling_beta": "attention.temperature_scale",
+}
+_IMPLIED = {
+    "ssm.v_head_reordered": True,
+    "rope.mrope_interleaved": True,
+    "rope.scaling.extrapolation_factor": 1,
+    "rope.scaling.mscale": 1,
 }
 _TENSORS = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
 _GPT_OSS_TENSORS = {
@@ -37,10 +44,14 @@ def translate(contents: Contents) -> bool:
     given = metadata.get("general.architecture")
     if not isinstance(given, str):
         return False
-    name = metadata["general.architecture"] = _ARCHITECTURES.get(given, given)
+    is_next = given == "qwen35moe" and "blk.0.ssm_ba.weight" in tensors  # Qwen3-Next under its successor's name
+    name = metadata["general.architecture"] = "qwen3next" if is_next else _ARCHITECTURES.get(given, given)
     keys = [key for key in metadata if key.startswith(f"{given}.")]
     own = {key.removeprefix(f"{given}."): metadata.pop(key) for key in keys}
     settings = {_KEYS.get(key, key): value for key, value in own.items() if not _TOWER_KEYS.match(key)}
+    for key in _IMPLIED.keys() & settings.keys():
+        if settings[key] == _IMPLIED[key]:
+            del settings[key]
     metadata |= {f"{name}.{key}": value for key, value in (_left_out(given, settings) | settings).items()}
     metadata |= _tokenizer(given, metadata)
 
@@ -58,6 +69,8 @@ def _left_out(architecture: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What Ollama's own code for the architecture takes for granted."""
     if architecture == "gptoss":
         return {"rope.scaling.type": "yarn"}
+    if architecture.startswith("qwen3") and isinstance(counts := settings.get("attention.head_count_kv"), list):
+        return {"attention.recurrent_layers": [count == 0 for count in counts]}
     if architecture == "gemma3":
         scaling = {"rope.scaling.factor": 8.0} if settings.get("context_length") == _GEMMA3_SCALED_CONTEXT else {}
         return {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4, **scaling}
@@ -69,6 +82,8 @@ def _tokenizer(architecture: str, metadata: Mapping[str, Any]) -> dict[str, Any]
     kind, split = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
     if architecture == "gemma4" and kind == "llama":
         return {"tokenizer.ggml.model": "gemma4"}
+    if architecture in ("gemma2", "gemma3"):
+        return {"tokenizer.ggml.add_space_prefix": metadata.get("tokenizer.ggml.add_space_prefix", False)}
     if kind == "gpt2" and split == "default":
         known = {"gptoss": "gpt-4o", "mistral3": "tekken"}
         return {"tokenizer.ggml.pre": known.get(architecture, "")}  # without a name, the vocabulary is recognised
