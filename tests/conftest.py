@@ -48,9 +48,11 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def _weight_cache(tmp_path_factory):
-    """Packed weights stay out of the user's cache, and hub files stay in it."""
+    """Packed weights, chats' history and Ollama's models are not the user's own. Hub files stay in their cache."""
     os.environ["HF_HOME"] = hub_constants.HF_HOME
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
 
 
 @pytest.fixture(scope="session")

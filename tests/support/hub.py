@@ -38,6 +38,9 @@ class Hub(http.server.ThreadingHTTPServer):
         self.authorizations = set()
         self.downloads = []  # the files that it has sent whole
         self.error_code = None
+        self.sizes = {}  # that it lists in place of some files' own
+        self.cut_after = []  # the bytes after which it hangs up, for each of the next downloads of weights
+        self.resumed_at = []
         self.before = lambda: None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -56,23 +59,29 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         hub.before()
         hub.authorizations.add(self.headers.get("Authorization"))
+        start, end = 0, None
         if self.path.startswith("/api/"):
-            names = (path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*"))
-            body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+            sizes = {path.relative_to(hub.folder).as_posix(): path.stat().st_size for path in hub.folder.rglob("*.*")}
+            listed = [{"type": "file", "path": name, "size": n, "oid": "0"} for name, n in (sizes | hub.sizes).items()]
+            body = json.dumps(listed).encode()
         else:
             path = hub.folder / self.path.split("/", 5)[5]
             body = path.read_bytes() if path.is_file() else b""
             if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
                 body = body[: int(wanted[1]) + 1]
+            elif rest := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+                hub.resumed_at.append(start := int(rest[1]))
             elif body and self.command == "GET" and not hub.status:
+                end = hub.cut_after.pop(0) if hub.cut_after and path.suffix == ".safetensors" else None
                 hub.downloads.append(path.relative_to(hub.folder).as_posix())
-        self.send_response(hub.status or (200 if body else 404))
-        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+        self.send_response(hub.status or (206 if start else 200 if body else 404))
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha256(body).hexdigest()}
+        headers["Content-Length"] = len(body) - start
         error_code = hub.error_code or (None if body or hub.status else "EntryNotFound")
         for name, value in (headers | ({"X-Error-Code": error_code} if error_code else {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(body[start:end] if self.command == "GET" else b"")
 
     def do_HEAD(self):
         self.do_GET()

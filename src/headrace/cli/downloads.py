@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 _PULL_OPTIONS = """
     revision download_dir hf_token load_format mmproj language_model_only quantization dtype backend skip_memory_check
 """
+_JSON_FIELDS = "name source path num_bytes modified problem family quantization task num_parameters context_length"
 _TITLES = ("NAME", "SIZE", "TYPE", "TASK", "FROM", "MODIFIED")
 _cache_flag = dataclass_flags(EngineOptions, "engine", "Options", only=["download_dir"])
 
@@ -48,25 +48,28 @@ def pull(
 
 @_cache_flag
 def list_(
-    everything: Annotated[bool, typer.Option("--all", "-a", help="Also list those that cannot run, and why.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Say why a model cannot run.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     *,
     engine: dict[str, Any],
 ) -> None:
     """List the models on this machine: those in the hub's cache, and Ollama's."""
+    from headrace.loading import hub_cache
     from headrace.loading.local_models import all_downloads
 
-    downloads = all_downloads(engine["download_dir"])
-    shown = [model for model in downloads if everything or not model.problem or model.is_unfinished]
+    models = all_downloads(engine["download_dir"])
     if as_json:
-        print(json.dumps(list(map(asdict, shown)), default=str))
-    elif shown:
-        _print_table(shown)
+        print(
+            json.dumps([{name: getattr(model, name) for name in _JSON_FIELDS.split()} for model in models], default=str)
+        )
+    elif models:
+        _print_table(models, verbose)
     else:
         tell("No model is on this machine. `headrace pull Qwen/Qwen3-0.6B` downloads one.")
-    if hidden := [model for model in downloads if model not in shown]:
-        others = f"{len(hidden)} other download{'s' * (len(hidden) > 1)}"
-        tell(f"{others}, of {format_bytes(sum(model.num_bytes for model in hidden))}, cannot run. --all says why.")
+    for folder in hub_cache.damaged_folders(engine["download_dir"]):
+        tell(f"headrace: {folder} is left out, since it is damaged. Pull it again, or delete it.")
+    if not (verbose or as_json) and any(model.problem for model in models):
+        tell("--verbose says why a model cannot run.")
 
 
 @_cache_flag
@@ -91,15 +94,17 @@ def rm(
     print(printable(f"Removed {names}."))
 
 
-def _print_table(models: Sequence["LocalModel"]) -> None:
+def _print_table(models: Sequence["LocalModel"], with_problems: bool) -> None:
     rows = [_TITLES, *map(_cells, models)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row, problem in zip(rows, ["", *(model.problem for model in models)], strict=True):
         cells = [cell.rjust(widths[1]) if index == 1 else cell.ljust(widths[index]) for index, cell in enumerate(row)]
-        print(printable("  ".join(cells).rstrip() + f"\n  {problem}" * bool(problem)))
+        print(printable("  ".join(cells).rstrip() + f"\n  {problem}" * bool(problem and with_problems)))
 
 
 def _cells(model: "LocalModel") -> tuple[str, ...]:
-    about = ("-", "-") if model.problem else (model.quantization, model.task)
+    about = (model.quantization, model.task)
+    if model.problem:
+        about = "-", "unfinished" if model.is_unfinished else "cannot run"
     modified = time.strftime("%Y-%m-%d %H:%M", time.localtime(model.modified))
     return model.name, format_bytes(model.num_bytes), *about, model.source, modified

@@ -84,6 +84,8 @@ def _address_space_limits() -> list[int]:
 
 
 def format_bytes(num_bytes: float) -> str:
+    if 0 < num_bytes < 1e6:
+        return f"{max(1, num_bytes / 1e3):.0f} kB"
     return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"
 
 

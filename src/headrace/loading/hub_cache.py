@@ -88,6 +88,13 @@ def scan(download_dir: str | None) -> tuple["HFCacheInfo | None", list[CachedRep
     return info, [CachedRepository(repository) for repository in info.repos if repository.repo_type == "model"]
 
 
+def damaged_folders(download_dir: str | None) -> list[Path]:
+    """Those of models that `scan` leaves out, as for a broken link."""
+    whole = {repository.folder.name for repository in scan(download_dir)[1]}
+    folders = cache_folder(download_dir).glob("models--*")
+    return sorted(folder for folder in folders if folder.name not in whole and any(folder.glob("blobs/*")))
+
+
 def _name_in(revision: "CachedRevisionInfo", file: "CachedFileInfo") -> str:
     return file.file_path.relative_to(revision.snapshot_path).as_posix()
 

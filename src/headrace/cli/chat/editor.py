@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import select
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,13 +49,13 @@ def _key_bindings() -> KeyBindings:
     @keys.add("c-j", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
         buffer, waiting = event.current_buffer, event.key_processor.input_queue
+        waiting.extend(event.app.input.read_keys())
         if event.key_sequence[0].key == Keys.Enter and waiting and waiting[0].key == Keys.ControlJ:
             waiting.popleft()
         following = "".join(press.data for press in waiting if press.key != Keys.CPRResponse)
         next_line = (*following.splitlines(), "")[0]
-        is_more_coming = following or select.select([sys.stdin], [], [], 0)[0]
         is_text = next_line.expandtabs().isprintable() and not any(map(slash_commands.parse, (buffer.text, next_line)))
-        if is_more_coming and is_text:
+        if following and is_text:
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()
