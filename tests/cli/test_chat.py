@@ -133,9 +133,7 @@ def test_history_is_recalled_now_and_in_a_later_chat(chat, script, state):
     assert (state / "headrace" / "chat_history").stat().st_mode & 0o077 == 0
     with open_chat(script, state) as later:
         later.until_prompt()
-        later.until(">")
-        later.enter("/help")  # by the end of which the file has been read
-        later.enter(UP + UP)
+        later.enter(UP)
         assert contents(script) == ["my secret"]
         later.press(CTRL_D)
         assert later.process.wait(120) == 0

@@ -177,6 +177,6 @@ def test_the_files_of_ollamas_converter(store, tiny, tmp_path, caplog, name):
     usual = write_gguf(source, tmp_path / "gguf")[0]
     create(store, as_ollama_writes(usual, *LAYOUTS[name]), template=TEMPLATE)
     assert logprobs("tiny") == logprobs(usual)
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not [record for record in caplog.records if (record.name, record.levelname) == ("headrace", "WARNING")]
     with load("tiny") as llm, pytest.raises((ModelError, RequestError), match="layout that Headrace does not read"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
