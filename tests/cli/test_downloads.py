@@ -132,7 +132,7 @@ def test_a_checkpoint_that_will_not_fit_is_not_downloaded(hub, monkeypatch, room
     for attempt in (lambda: run("pull", NAME), lambda: LLM(NAME)):
         with pytest.raises(ModelError, match=f"were not downloaded.*{choice}"):
             attempt()
-    assert WEIGHTS not in hub.downloads
+    assert (WEIGHTS in hub.downloads, "unfinished" in run("list").stdout) == (False, True)
     run("pull", NAME, *choice.split() if choice[0] == "-" else ["--skip-memory-check"])
     assert WEIGHTS in hub.downloads
 

@@ -29,7 +29,8 @@ class Refusal(HeadraceError):
         details = error if isinstance(error, dict) else {}
         message = " ".join(str(details.get("message", error)).split())[:_MAX_ERROR_CHARACTERS]
         message += " Give the server's key with --api-key or HEADRACE_API_KEY." * (status == 401)
-        opening = "The stream ended with an error" if status == 200 else f"{url} answered {status}"
+        subject = "The server" if details else url  # an error in another shape suggests a wrong address
+        opening = "The stream ended with an error" if status == 200 else f"{subject} answered {status}"
         super().__init__(f"{opening}: {message}", code=str(details.get("code")))
         self.status = status
 

@@ -58,7 +58,7 @@ class CachedRepository:
         # The folders beside modules.json hold one model's layers.
         folders = [] if "modules.json" in names else weight_files.folders_with(names, "config.json")
         self.entries = [*self._ggufs, *sorted(folders)]
-        if not self.entries or any(PurePosixPath(name).name == name and _is_weights(name) for name in names):
+        if not self.entries or any(PurePosixPath(name).name == name and is_weights(name) for name in names):
             self.entries.insert(0, "")
 
     def models(self) -> Iterator[CachedModel]:
@@ -99,5 +99,5 @@ def _name_in(revision: "CachedRevisionInfo", file: "CachedFileInfo") -> str:
     return file.file_path.relative_to(revision.snapshot_path).as_posix()
 
 
-def _is_weights(filename: str) -> bool:
+def is_weights(filename: str) -> bool:
     return filename.endswith((".safetensors", ".bin", ".pt", ".onnx"))

@@ -149,9 +149,15 @@ def _described(model: LocalModel) -> LocalModel:
         fields = language_fields(config, model.name)
         task = _task(model.name, fields, origin)
         program, trunk = build_program(fields, "generate" if task in ("generate", "transcribe") else "embed")
+        if (
+            model.source == "hub"
+            and isinstance(origin, Folder)
+            and not any(map(hub_cache.is_weights, origin.files.names()))
+        ):
+            return replace(model, problem=_UNFINISHED)
         stored = _about_gguf(origin) if isinstance(origin, GgufFiles) else _about_folder(origin, fields, config)
     except (HeadraceError, OSError) as error:
-        return replace(model, problem=str(error))
+        return replace(model, problem=str(error).replace(model.location, model.name))
     return replace(
         model,
         problem="",
