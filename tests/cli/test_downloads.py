@@ -151,6 +151,16 @@ def test_a_full_disk_is_told_before_the_download(hub, monkeypatch):
     assert WEIGHTS not in hub.downloads
 
 
+def test_a_new_commit_needs_no_room_for_the_files_that_it_keeps(hub, cache, monkeypatch):
+    run("pull", NAME)
+    hub.commit, hub.downloads, num_bytes = "b" * 40, [], bytes_in(cache)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(50_000))
+    run("pull", NAME)
+    assert (hub.downloads, listed()[NAME]["num_bytes"]) == ([], num_bytes)
+    run("rm", NAME)
+    assert not list(cache.glob("models--*"))
+
+
 def test_rm_takes_one_type_and_leaves_what_the_other_needs(types, cache):
     run("pull", f"{NAME}:Q8_0", f"hf.co/{NAME}")  # which, as in Ollama, is Q4_K_M
     (snapshot,) = cache.glob("*/snapshots/*")

@@ -7,6 +7,7 @@ import json
 import re
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -61,9 +62,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub.authorizations.add(self.headers.get("Authorization"))
         start, end = 0, None
         if self.path.startswith("/api/"):
-            sizes = {path.relative_to(hub.folder).as_posix(): path.stat().st_size for path in hub.folder.rglob("*.*")}
-            listed = [{"type": "file", "path": name, "size": n, "oid": "0"} for name, n in (sizes | hub.sizes).items()]
-            body = json.dumps(listed).encode()
+            paths = filter(Path.is_file, hub.folder.rglob("*.*"))
+            files = {path.relative_to(hub.folder).as_posix(): path.read_bytes() for path in paths}
+            sizes = {name: len(data) for name, data in files.items()} | hub.sizes
+            ids = {name: hashlib.sha256(files.get(name, b"")).hexdigest() for name in sizes}
+            body = json.dumps([{"type": "file", "path": n, "size": sizes[n], "oid": ids[n]} for n in sizes]).encode()
         else:
             path = hub.folder / self.path.split("/", 5)[5]
             body = path.read_bytes() if path.is_file() else b""

@@ -103,7 +103,7 @@ def _print_table(models: Sequence["LocalModel"], with_problems: bool) -> None:
 
 
 def _cells(model: "LocalModel") -> tuple[str, ...]:
-    about = (model.quantization, model.task)
+    about: tuple[str, str] = (model.quantization, model.task)
     if model.problem:
         about = "-", "unfinished" if model.is_unfinished else "cannot run"
     modified = time.strftime("%Y-%m-%d %H:%M", time.localtime(model.modified))

@@ -93,6 +93,5 @@ def _refuse(options: EngineOptions, needed: float, room: float, choice: str | No
 
 
 def _announce(files: ModelFiles, filenames: Collection[str]) -> None:
-    files.check_disk(filenames)
-    if num_bytes := sum(files.sizes().get(name, 0) for name in filenames):
+    if (num_bytes := files.check_disk(filenames)) > 0:
         logger.info("Downloading the weights of %s: %s.", files.name, format_bytes(num_bytes))

@@ -75,10 +75,9 @@ class ModelFiles:
         inside = self._hub.sizes().items() if self._hub else ()
         return {name.removeprefix(self._subfolder): size for name, size in inside if name.startswith(self._subfolder)}
 
-    def check_disk(self, filenames: Collection[str]) -> None:
-        """Raises if there is no room to download these."""
-        if self._hub:
-            self._hub.check_disk(list(map(self._checked, filenames)))
+    def check_disk(self, filenames: Collection[str]) -> int:
+        """Returns the bytes that are still to be downloaded of these, and raises if there is no room for them."""
+        return self._hub.check_disk(list(map(self._checked, filenames))) if self._hub else 0
 
     def _checked(self, filename: str) -> str:
         """The name may come from the checkpoint."""

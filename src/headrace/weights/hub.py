@@ -46,6 +46,7 @@ class Repository:
         self._state: _State | None = None
         self._commit: str | None = None
         self._sizes: dict[str, int] | None = None
+        self._blobs: dict[str, str] = {}  # their names in the cache, by file
 
     @property
     def is_offline(self) -> bool:
@@ -131,14 +132,16 @@ class Repository:
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each file. Empty without the hub."""
-        from huggingface_hub import list_repo_tree
+        from huggingface_hub import RepoFile, list_repo_tree
 
         self.find("config.json")  # which explains a bad name or a refusal, and notices a missing network
         with contextlib.suppress(Exception):  # as in `_fetch`
             if self._sizes is None and not self.is_offline:
                 revision = self._commit or self._revision
                 entries = list_repo_tree(self._name, recursive=True, revision=revision, token=self._token)
-                self._sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+                files = [entry for entry in entries if isinstance(entry, RepoFile)]
+                self._sizes = {file.path: file.size for file in files}
+                self._blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
         return self._sizes or {}
 
     def is_cached(self, filename: str) -> bool:
@@ -149,18 +152,25 @@ class Repository:
             return isinstance(found, str)
         return False
 
-    def check_disk(self, filenames: Collection[str]) -> None:
-        """Raises if the disk has no room for what is missing of these files."""
+    def check_disk(self, filenames: Collection[str]) -> int:
+        """Returns the bytes that are missing of these files, and raises if the disk has no room for them.
+
+        A new commit shares the blobs of the files that it has not changed.
+        """
+        sizes = self.sizes()
+        listed = [name for name in filenames if name in sizes and not self.is_cached(name)]
+        filenames = [name for name in listed if not os.path.exists(self._folder / "blobs" / self._blobs[name])]
         begun = [path for path, name in download.partial_files(self._folder).items() if name in filenames]
-        needed = sum(self.sizes().get(name, 0) for name in filenames if not self.is_cached(name))
-        needed -= download.count_bytes(begun)
+        needed = sum(sizes[name] for name in filenames) - download.count_bytes(begun)
         free = shutil.disk_usage(next(filter(os.path.exists, (self._folder, *self._folder.parents)))).free
         if needed > free:
             raise ModelError(
-                f"{self._name} needs {format_bytes(needed)} in {self._cache}, whose disk has {format_bytes(free)} "
-                "free. Make room, as with `headrace list` and `headrace rm`, or set another download_dir.",
+                f"No space left for {self._name}: it needs {format_bytes(needed)} in {self._cache}, whose disk has "
+                f"{format_bytes(free)} free. Make room, as with `headrace list` and `headrace rm`, or set "
+                "another download_dir.",
                 code="disk_full",
             )
+        return needed
 
     def preview(self, filename: str, num_bytes: int) -> bytes:
         """The opening of a file that `find` would download. Empty for any other, or on an error, which it explains."""

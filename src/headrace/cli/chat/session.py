@@ -132,4 +132,6 @@ class Session:
             tell("The reply is stopped.")
         elif cut_after_tokens is not None:
             report_cut("The reply", cut_after_tokens, self._params)
+        elif not any(pieces):
+            tell("The model's reply is empty.")
         return None if is_stopped and not any(pieces) else "".join(pieces)
