@@ -26,7 +26,13 @@ def test_conformance(name, dtype):
 
 @pytest.mark.parametrize("enforce_eager", [False, True])
 @pytest.mark.parametrize(
-    ("name", "format"), [("qwen2", "gguf"), ("neox", None), ("qwen3-moe", "gptq"), ("qwen3-next", "int4")]
+    ("name", "format"),
+    [
+        ("qwen2", "gguf"),
+        ("qwen3-moe", "gptq"),
+        ("qwen3-next", "int4"),
+        *((name, None) for name in ("neox", "gpt-oss", "granite-hybrid", "qwen4-moe")),
+    ],
 )
 def test_with_and_without_graphs(tmp_path, name, format, enforce_eager):
     load = loader(tmp_path, name, format)
@@ -34,6 +40,13 @@ def test_with_and_without_graphs(tmp_path, name, format, enforce_eager):
         assert_close(outcomes(llm), outcomes(load(**EXACT)))
         engine = llm._engine.client.core
         assert bool(engine.backend._replays) != enforce_eager
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-next"])
+def test_swapping(tiny, name):
+    with LLM(tiny(name), device="cuda", **EXACT | {"kv_cache_tokens": 208}) as llm:
+        assert_close(outcomes(llm), outcomes(LLM(tiny(name), **EXACT)))
+        assert llm.stats()["num_swaps"]
 
 
 def test_adapters(tiny, tmp_path):

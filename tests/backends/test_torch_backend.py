@@ -86,14 +86,14 @@ def test_a_step_begins_before_the_last_one_is_read(tiny, monkeypatch):
     assert events == ["begun", "begun", "read", "begun", "read", "read"]
 
 
-def test_a_split_over_gloo(tmp_path):
+def test_a_pipeline_over_gloo(tmp_path):
     """Each process takes seconds to import torch, so test_torch_splits.py has the other layouts on threads."""
     load = loader(tmp_path, "qwen2-moe", "int4")
     adapter, _ = write_adapter(
         tmp_path / "a", tmp_path / "adapter", target_modules=["embed_tokens", "o_proj", "down_proj"]
     )
     whole, tokens = load(enable_lora=True, **EXACT), random_tokens(40)
-    options = EXACT | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "kv_cache_tokens": 208, "swap_space": 1}
+    options = EXACT | {"pipeline_parallel_size": 2, "kv_cache_tokens": 208, "swap_space": 1}
     with load(backend="torch", enable_lora=True, **options) as llm:
         assert_close(outcomes(llm), outcomes(whole))
         np.testing.assert_allclose(

@@ -56,14 +56,16 @@ def test_the_newer_families(name, layout, plugin):
     ("name", "format", "layout"),
     [
         ("qwen2", None, Layout(1, 1, 3)),
+        ("qwen2-moe", "int4", Layout(2, 1, 2)),
         ("qwen3-moe", "gptq", Layout(1, 1, 2, deals_experts=True)),
         ("qwen3.5", None, Layout(1, 1, 3)),
         ("qwen3.5", None, Layout(1, 2, 1)),
     ],
 )
 def test_checkpoints_with_an_adapter(tmp_path, name, format, layout):
-    (folder,) = loader(tmp_path, name, format).args
-    program, source = prepare(Model(EngineOptions(model=folder, backend="torch", dtype="float32")))
+    load = loader(tmp_path, name, format)
+    options = EngineOptions(model=load.args[0], backend="torch", dtype="float32", num_threads=1, **load.keywords)
+    program, source = prepare(Model(options))
     check(program, source, layout, TorchPlugin, _random_adapter(program, rank=3))
 
 

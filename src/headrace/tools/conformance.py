@@ -60,6 +60,7 @@ CASES = {
     "float8": Case(DENSE, stored=Quantized("float8", "float32", 96)),
     "float16 cache": Case(DENSE, {"kv_cache_dtype": "float16"}, is_rough=True),
     "int8 cache": Case(DENSE, {"kv_cache_dtype": "int8"}, is_rough=True),
+    "fp8 cache": Case(DENSE, {"kv_cache_dtype": "fp8"}, is_rough=True),
     "adapters": Case(SPARSE, adapts=True),
 }
 
