@@ -3,6 +3,7 @@
 import math
 import random
 from collections import deque
+from dataclasses import replace
 
 import pytest
 from support.scheduling import FakeBackend, audit, blocks_held, make_cost, make_layout, make_scheduler, next_token
@@ -81,6 +82,8 @@ def test_random_workloads(seed, depth):
     )
     windows = rng.choice([(0,), (0,), (2,), (40,), (0, 17), (0, 33), (16, 50)])
     layout = make_layout(rng.choice([6, 9] if swaps else [6, 9, 40]), budget, num_states, windows)
+    if seed % 5 == 0:  # the cache is split along the sequence
+        layout = replace(layout, num_holders=dict.fromkeys(layout.block_bytes, 3))
     scheduler = make_scheduler(
         layout,
         max_num_seqs=max_num_seqs,

@@ -295,7 +295,7 @@ def test_each_engine_option_is_in_the_key_or_cannot_make_a_row_stale():
         language_model_only encoder_cache_gb enable_sleep_mode
         enable_head_screening weight_cache_dir weight_cache_gb gpu_memory_utilization enforce_eager async_scheduling
         max_loras max_lora_rank tensor_parallel_size pipeline_parallel_size pipeline_layer_partition
-        decode_context_parallel_size
+        decode_context_parallel_size data_parallel_size data_parallel_backend swap_space
         context_parallel_size enable_expert_parallel distributed_executor_backend ray_address hf_token
         max_step_seconds scheduling_policy prefix_cache_dir prefix_cache_dir_bytes skip_memory_check
     """
