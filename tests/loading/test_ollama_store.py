@@ -178,5 +178,6 @@ def test_the_files_of_ollamas_converter(store, tiny, tmp_path, caplog, name):
     create(store, as_ollama_writes(usual, *LAYOUTS[name]), template=TEMPLATE)
     assert logprobs("tiny") == logprobs(usual)
     assert not [record for record in caplog.records if (record.name, record.levelname) == ("headrace", "WARNING")]
-    with load("tiny") as llm, pytest.raises((ModelError, RequestError), match="layout that Headrace does not read"):
+    refusal = "layout that Headrace does not read" if name in ("gemma3", "qwen3.5") else "takes only text"
+    with load("tiny") as llm, pytest.raises((ModelError, RequestError), match=refusal):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
