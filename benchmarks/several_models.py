@@ -24,7 +24,7 @@ QUESTIONS = ["When does the ferry to Lundholm leave?", "What is the mill's wheel
 LIMIT = "1800M"
 TWO = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 # Streams, and the tokens that each reads and writes. The smaller model gets more, so that both are busy for as long.
-LOADS = {"one stream": (1, 16, 64), "8 streams": (8, 16, 32), "prompts": (1, 512, 1)}
+LOADS = {"one stream": (1, 16, 48), "8 streams": (8, 8, 16), "prompts": (1, 256, 1)}
 NUM_REQUESTS = (5, 2)
 NUM_ROUNDS = 3
 IDLE_SECONDS = 20

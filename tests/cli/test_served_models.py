@@ -78,6 +78,8 @@ def test_a_model_s_flags_overrule_the_shared_ones(plan_of, text):
         ("twin", FILE.replace("keep-alive: -1", ""), {"twin": "owner/chat"}, False),
         ("a --keep-alive 1m", None, {"a": "a"}, True),
         ("a --allow-pull", None, {"a": "a"}, True),
+        ("--api-key k a", None, {"a": "a"}, False),
+        ("a b --api-key k l", None, {"a": "a", "b": "b"}, True),
         ("a b --served-model-name x y", None, {"x": "a", "y": "b"}, True),
         ("", "model: [a, b]", {"a": "a", "b": "b"}, True),
         ("", "models:\n  x: a\n  b:\n  y: {model: c}\n  d: {seed: 1}", {"x": "a", "b": "b", "y": "c", "d": "d"}, True),
@@ -93,6 +95,7 @@ def test_the_ways_to_name_models(plan_of, arguments, text, expected, is_pooled):
     ("arguments", "text", "message"),
     [
         ("a b --served-model-name x", None, "one name for each model"),
+        ("--port 1 a --api-key first second", None, "could be a key or a model"),
         ("--tokenizer t", None, "--tokenizer is for one model"),
         ("a b --keep-alive soon", None, "'soon'"),
         ("a b --max-loaded-models 0", None, "max_loaded_models"),

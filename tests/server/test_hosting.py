@@ -44,7 +44,7 @@ def footprint(options, weight_bytes, token_bytes=1, max_model_len=512):
 class Engine:
     """It stands for the client, and for the served model."""
 
-    def __init__(self, running, options):
+    def __init__(self, running, options, **_):
         self.name, self.ended, self.num_threads, self.is_stalled = options.model, Future(), None, False
         self.llm, self.client, self.controls = self, self, SimpleNamespace(is_pinned=False, snapshot=None)
         self.adapters, self.errors, self._running = SimpleNamespace(by_name={}), [], running

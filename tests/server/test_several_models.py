@@ -45,6 +45,7 @@ lora-root: {folder}/adapters
 batch-dir: {folder}/batches
 num-threads: 1
 max-model-len: 4K
+speculative-config: {{method: ngram, num_speculative_tokens: 2}}
 models:
   broken: {folder}/broken
   chat: {{model: {folder}/llama, enable-lora: true, chat-template: {folder}/chat.jinja}}

@@ -40,8 +40,8 @@ class Server:
         self.backend = flags[flags.index("--backend") + 1] if "--backend" in flags else "cpu"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        models = model if isinstance(model, list) else [model, "--served-model-name", "m"]
-        command = [sys.executable, "-m", "headrace", "serve", *models, "--port", 0, *flags]
+        models, naming = (model, []) if isinstance(model, list) else ([model], ["--served-model-name", "m"])
+        command = [sys.executable, "-m", "headrace", "serve", *models, "--port", 0, *naming, *flags]
         if max_files:
             command = ["sh", "-c", f'ulimit -n {max_files} && exec "$@"', "sh", *command]
         with self._log.open("wb") as log:

@@ -11,6 +11,7 @@ from headrace.core.checks import closest
 class GroupedFlags(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The parser would suggest any flag that shares a word with an unknown one."""
+        ctx.meta["words"] = list(args)  # whose order it does not keep
         try:
             return super().parse_args(ctx, args)
         except Exception as error:  # Typer does not export its class

@@ -23,6 +23,8 @@ _IGNORED = {**IGNORED_OPTIONS, **IGNORED_SERVER_OPTIONS}
 
 def plan_serving(context: typer.Context, names: list[str], engine: Flags, server: Flags) -> ServingPlan:
     """`engine` and `server` are for all the models. A model's own flags, from the config file, overrule them."""
+    if len(names) > 1:
+        _check_no_key_among(names, context.meta["words"])
     listed = model_flags(context)
     chosen = [_entry_for(name, listed) for name in dict.fromkeys(names)] or listed
     if len(chosen) > 1 and len(served_names := server["served_model_name"] or ()) == len(chosen):
@@ -34,6 +36,13 @@ def plan_serving(context: typer.Context, names: list[str], engine: Flags, server
     specs = [_spec(own, engine, options, is_alone=len(chosen) == 1) for own in chosen]
     common = (engine | dict.fromkeys(("tokenizer", "mmproj", "revision", "tokenizer_revision"))) | {"model": "any"}
     return ServingPlan(specs, EngineOptions.from_keywords(common), options)
+
+
+def _check_no_key_among(names: list[str], words: list[str]) -> None:
+    """A second key that was taken for a model would be sent to the hub, and listed."""
+    for flag, following in zip(words, words[2:], strict=False):
+        if flag.replace("_", "-") == "--api-key" and following in names:
+            raise OptionError("A word after --api-key could be a key or a model. Put the models right after `serve`.")
 
 
 def _entry_for(name: str, listed: list[Flags]) -> Flags:
@@ -61,7 +70,7 @@ def _spec(own: Flags, engine: Flags, options: ServerOptions, *, is_alone: bool) 
         return ModelSpec(
             EngineOptions.from_keywords(engine | {name: own[name] for name in own.keys() & {"model", *engine}}),
             replace(options, **{name: own[name] for name in own.keys() & _SERVER_FLAGS_OF_A_MODEL}),
-            shares_context=not is_alone and "max_model_len" not in own,
+            shared=() if is_alone else engine.keys() - own.keys(),
         )
     except OptionError as error:
         raise error if is_alone else OptionError(f"For {own['model']}: {error}") from None

@@ -20,6 +20,7 @@ from headrace.engine.watchdog import STALLED_TICKS, TICK_SECONDS, Watchdog
 if TYPE_CHECKING:
     from headrace.engine.placement import Placement
 
+_IDLE_SECONDS = 10.0  # between two looks at an idle engine, each of which takes half a millisecond
 STALLED = f"The engine's process has been stopped or stuck for {STALLED_TICKS * TICK_SECONDS:g} seconds or more."
 
 
@@ -69,8 +70,11 @@ class ChildLink:
     host = ""
     clock_offset = 0.0
 
-    def __init__(self, options: EngineOptions, placement: "Placement | None" = None) -> None:
+    def __init__(
+        self, options: EngineOptions, placement: "Placement | None" = None, *, is_watched_idle: bool = True
+    ) -> None:
         self.placement = placement
+        self._is_watched_idle = is_watched_idle
         reserve_standard_streams()
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as files:
@@ -108,8 +112,9 @@ class ChildLink:
         self._outbox.put(message)
 
     def receive(self, *, has_work: bool) -> bytes | None:
+        is_watched = has_work or self._is_watched_idle or self._watchdog.is_stopped
         try:
-            if self._connection.poll(TICK_SECONDS):
+            if self._connection.poll(TICK_SECONDS if is_watched else _IDLE_SECONDS):
                 self._watchdog.reset()
                 return self._connection.recv_bytes()
         except BlockingIOError:
@@ -119,9 +124,10 @@ class ChildLink:
         if self.placement and self._process.poll() is not None:  # and a process that it has forked keeps the socket
             raise self._ended(self._process.returncode)
         self._watchdog.tick(has_work=has_work)
-        self._num_memory_kills = resources.count_memory_kills()
-        if self.placement and self.is_stalled:
-            raise self._lost(STALLED, is_crash=not self._watchdog.is_stopped)
+        if self.placement:
+            self._num_memory_kills = resources.count_memory_kills()
+            if self.is_stalled:
+                raise self._lost(STALLED, is_crash=not self._watchdog.is_stopped)
         return None
 
     def wait(self, seconds: float) -> None:

@@ -25,6 +25,7 @@ from headrace.loading.model import Model
 from headrace.loading.tokenization import Tokenization, load_tokenization
 
 _CHECK_SECONDS = 1.0
+_IDLE_SECONDS = 10.0  # so that an idle engine hardly ever wakes
 
 
 class EngineProcess:
@@ -41,6 +42,7 @@ class EngineProcess:
         self._pickled_tokenization = b""
         self._unprepared: queue.SimpleQueue[tuple[int, list[Request]]] = queue.SimpleQueue()  # with their caller
         self._sending = threading.Lock()
+        self._is_active = threading.Event()  # from a message until the engine has been idle for a while
         self._preparing: set[int] = set()  # the ids of those that have not been aborted meanwhile
         # Only the main thread touches these.
         self._paused: set[int] = set()  # ids that were paused while they were being prepared
@@ -85,11 +87,17 @@ class EngineProcess:
     def _serve(self) -> NoReturn:
         client, core = self._client, self._client.core
         updates: list[Update] = []
+        options = self._order.result().options
+        needs_checks = (
+            options.num_ranks > 1 or options.distributed_executor_backend == "ray" or options.prefix_cache_dir
+        )
         while True:
             self._send(messages.Report(self._refusals + updates, core.stats(), self._results))
             self._refusals, self._results = [], []
-            while not client.wait(_CHECK_SECONDS):
+            while not client.wait(_CHECK_SECONDS if needs_checks or self._is_active.is_set() else _IDLE_SECONDS):
+                self._is_active.clear()
                 core.check()
+            self._is_active.set()
             updates = client.updates()
 
     def _send(self, message: object) -> None:
@@ -101,6 +109,7 @@ class EngineProcess:
         try:
             count = heartbeat.count()
             while os.getppid() == self._parent:
+                self._is_active.wait(_IDLE_SECONDS)
                 time.sleep(_CHECK_SECONDS)
                 earlier, count = count, heartbeat.count()
                 if count != earlier:
@@ -112,6 +121,7 @@ class EngineProcess:
         try:
             while True:
                 self._dispatch(self._connection.recv())
+                self._is_active.set()
         finally:
             os._exit(0)  # even in the middle of loading or of a step
 

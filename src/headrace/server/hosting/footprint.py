@@ -31,6 +31,7 @@ _SCREEN_BYTES_PER_WEIGHT = 0.7  # of the head's 5-bit copy
 _WANTED_TOKENS, _LEAST_TOKENS = 32768, 4096
 _WANTED_STATES = 64  # the engine gives recurrent states a quarter of the cache, so this many make room for 16
 _DEVICE_SHARE = 0.9
+_OPTIONAL = ("max_model_len", "speculative_config", "pooler_config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class Footprint:
         options, count = self.options, self.options.data_parallel_size
         if not self._is_in_memory:
             claim = {MODELS: 1.0, MEMORY: min(budget, self._total_bytes(0))}
-            if options.distributed_executor_backend != "ray":  # whose ranks may be anywhere
+            if not is_on_ray(options):  # whose ranks may be anywhere
                 device = "cuda:0" if options.device in ("auto", "cuda") else options.device
                 claim[device] = options.gpu_memory_utilization or _DEVICE_SHARE
             return options, claim
@@ -93,7 +94,7 @@ class Footprint:
 
     @property
     def _is_in_memory(self) -> bool:
-        return not is_on_device(self.options) and self.options.distributed_executor_backend != "ray"
+        return not is_on_device(self.options) and not is_on_ray(self.options)
 
     @property
     def _needed_bytes(self) -> int:
@@ -131,6 +132,10 @@ class Footprint:
     def _cache_for(self, num_tokens: int) -> int:
         token_bytes = self.token_bytes * 4 // 3 + 1 if self.state_bytes else self.token_bytes
         return count_blocks(num_tokens) * BLOCK_TOKENS * token_bytes
+
+
+def is_on_ray(options: EngineOptions) -> bool:
+    return options.has_replicas_on_ray or options.distributed_executor_backend == "ray"
 
 
 def is_on_device(options: EngineOptions) -> bool:
@@ -175,11 +180,14 @@ def download(spec: ModelSpec) -> None:
 
 
 def _open(spec: ModelSpec) -> Model:
-    if spec.shares_context and (longest := spec.engine.max_model_len):
-        model = Model(replace(spec.engine, max_model_len=None))
-        if model.max_model_len <= longest:
-            return model
-    return Model(spec.engine)
+    """Without the shared options that are of no use to it."""
+    given = {name: value for name in _OPTIONAL if name in spec.shared and (value := getattr(spec.engine, name))}
+    model = Model(replace(spec.engine, **dict.fromkeys(given)))  # type: ignore[arg-type]
+    generates = model.task.head == "generate"
+    given.pop("pooler_config" if generates else "speculative_config", None)
+    if given.get("max_model_len", 0) >= model.max_model_len:
+        del given["max_model_len"]
+    return Model(replace(model.options, **given)) if given else model
 
 
 def _stored_program(model: Model) -> Program:

@@ -289,7 +289,7 @@ class _OtherNames:
 
 def _load_failure(entry: Entry, error: Exception) -> ApiError:
     cause = str(error) if isinstance(error, HeadraceError | OSError) else "The server's log has the cause."
-    code = getattr(error, "code", None)
+    cause, code = cause.replace(f"{entry.spec.engine.model} ", f"{entry.name} "), getattr(error, "code", None)
     if code == "hub_unreachable":  # since the server keeps away from it
         remedy = f"Check its name, and run `headrace pull {entry.spec.engine.model}`."
         cause = f"Its files are not all on this machine, and a request never starts a download. {remedy}"

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import psutil
 
@@ -21,7 +22,7 @@ from headrace.server.adapters import ServedAdapters
 from headrace.server.errors import ApiError
 from headrace.server.hosting.catalog import Entry
 from headrace.server.hosting.collection import resident_bytes
-from headrace.server.hosting.footprint import is_on_device
+from headrace.server.hosting.footprint import is_on_device, is_on_ray
 from headrace.server.hosting.room import Claim
 from headrace.server.hosting.totals import added
 from headrace.server.response_store import ResponseStore
@@ -64,7 +65,7 @@ class Resident:
     def computes_here(self) -> bool:
         """On this host's cores."""
         options = self.entry.spec.engine
-        return not is_on_device(options) and options.distributed_executor_backend != "ray"
+        return not is_on_device(options) and not is_on_ray(options)
 
     @property
     def num_processes(self) -> int:
@@ -117,7 +118,7 @@ class Resident:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(on_change)
 
-        self._client = await loop.run_in_executor(self._thread, start_client, options)
+        self._client = await loop.run_in_executor(self._thread, partial(start_client, options, is_watched_idle=False))
         self._client.ended.add_done_callback(lambda _: self.fail_requests())
         self._client.ended.add_done_callback(notify)
         loading = self._thread.submit(self._load, self._client, responses, taken)

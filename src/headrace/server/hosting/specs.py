@@ -1,5 +1,6 @@
 """What the command line asks a server to serve."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from headrace.core.errors import OptionError
@@ -11,7 +12,7 @@ from headrace.server.options import ServerOptions
 class ModelSpec:
     engine: EngineOptions
     server: ServerOptions  # with this model's names, adapters and keep-alive
-    shares_context: bool = False  # `max_model_len` is for all the models, so a shorter context stays as it is
+    shared: Container[str] = ()  # the engine's options that were given for all the models, and may not suit this one
 
     @property
     def names(self) -> list[str]:
@@ -39,7 +40,7 @@ class ServingPlan:
 
     def local_spec(self, name: str, location: str) -> ModelSpec:
         options = replace(self.options, served_model_name=[name], lora_modules=None)
-        return ModelSpec(replace(self.common, model=location), options, shares_context=True)
+        return ModelSpec(replace(self.common, model=location), options, shared=vars(self.common))
 
     def check_adapters(self) -> None:
         for spec in self.named:
