@@ -99,7 +99,10 @@ async def cut_off(soak: Soak, nodes: cluster.Cluster) -> None:
     await asyncio.sleep(2 * KILL_SECONDS)
     cluster.kill(nodes.node)
     nodes.set_far_link("up")
-    await asyncio.to_thread(nodes.start_other)
+    try:
+        await asyncio.to_thread(nodes.start_other)
+    except AssertionError:  # Ray gives a node 30 seconds to start, which a busy machine may miss
+        await asyncio.to_thread(nodes.start_other)
     soak.counts["nodes cut off"] += 1
 
 

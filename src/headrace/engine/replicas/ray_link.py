@@ -15,6 +15,7 @@ from headrace.core.errors import ModelError
 from headrace.core.options import EngineOptions
 from headrace.engine.link import ChildLink, Death, LinkError
 from headrace.engine.placement import Placement
+from headrace.engine.replicas.ray_adapters import AdapterReceiver, AdapterSender
 from headrace.engine.replicas.ray_snapshots import SnapshotReceiver, SnapshotSender
 from headrace.engine.watchdog import STALLED_TICKS, TICK_SECONDS
 from headrace.parallel.worker_pool import STARTING_TICKS
@@ -52,7 +53,8 @@ class ReplicaActor:
         allotment = replace(placement.allotment, ray_nodes=seat.ray_nodes)
         placement = replace(placement, allotment=allotment, first_device=0)  # Ray shows it only its own devices
         os.environ["RAY_ADDRESS"] = seat.ray_address
-        self._link, self._snapshots = ChildLink(options, placement), SnapshotReceiver()
+        self._link = ChildLink(options, placement)
+        self._snapshots, self._adapters = SnapshotReceiver(), AdapterReceiver()
         return placement, self._link.pid, memory_bytes
 
     def send(self, messages: list[bytes]) -> None:
@@ -61,6 +63,9 @@ class ReplicaActor:
 
     def take_snapshot(self, step: str, *arguments: Any) -> Any:
         return getattr(self._snapshots, step)(*arguments)
+
+    def take_adapter(self, step: str, *arguments: Any) -> Any:
+        return getattr(self._adapters, step)(*arguments)
 
     def receive(self, has_work: bool) -> tuple[list[bytes], Death | None, float]:
         """What has come within a tick, how the engine has ended if it has, and this host's clock."""
@@ -99,6 +104,7 @@ class RayLink:
         actor_class = ray.remote(ReplicaActor).options(**reserved, max_concurrency=4, scheduling_strategy=strategy)
         self._actor = actor = actor_class.remote()
         self._snapshots = SnapshotSender(lambda *given: ray.get(actor.take_snapshot.remote(*given)), self.host)
+        self._adapters = AdapterSender(lambda *given: ray.get(actor.take_adapter.remote(*given)), self.host)
         self.placement: Placement | None
         self.placement, self.pid, self.host_memory_bytes = self._start(options, seat)
         threading.Thread(target=self._send_all, daemon=True).start()
@@ -108,7 +114,7 @@ class RayLink:
 
     def receive(self, *, has_work: bool) -> bytes | None:
         if not (self._unread or self._death):
-            self._listen(has_work and not self._snapshots.is_sending)
+            self._listen(has_work and not (self._snapshots.is_sending or self._adapters.is_sending))
         if self._unread:
             return self._unread.popleft()
         if self._death:
@@ -169,7 +175,7 @@ class RayLink:
                     messages.append(self._unsent.get())
                 if self._is_killed:
                     return
-                messages = list(map(self._snapshots.localised, messages))
+                messages = [self._adapters.localised(self._snapshots.localised(one)) for one in messages]
                 self._ray.get(self._actor.send.remote(list(map(pickle.dumps, messages))))
         except ModelError as error:
             self._death = self._death or Death(str(error))

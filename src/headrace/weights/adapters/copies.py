@@ -23,7 +23,7 @@ class AdapterCopies:
     def copy(self, ref: AdapterRef) -> AdapterRef:
         """The copy lasts as long as the object that is returned."""
         original = AdapterFiles.find(os.fsdecode(ref.folder))
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        folder = self.new_folder()
         try:
             for file in (original.config, original.weights):
                 shutil.copyfile(file.real_path, folder / file.path.name)
@@ -36,6 +36,9 @@ class AdapterCopies:
         copied = replace(ref, folder=os.fsencode(folder), version=files.version())
         weakref.finalize(copied, shutil.rmtree, folder, ignore_errors=True)
         return copied
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._folder))
 
     @cached_property
     def _folder(self) -> str:
