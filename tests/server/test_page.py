@@ -20,6 +20,7 @@ DONE = "data: [DONE]\n\n"
 KEY = (
     """sessionStorage.getItem("headrace.key") ?? sessionStorage.setItem("headrace.key", '{"version":1,"value":"k"}')"""
 )
+LASTING_UNDO = "{ const start = setTimeout; window.setTimeout = (call, ms) => (ms >= 10_000 ? 0 : start(call, ms)); }"
 # The first release's stored conversation, which every later one has to open.
 VERSION_1 = {
     "version": 1,
@@ -47,14 +48,19 @@ STORE = """async (records) => {
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+def context():
+    """One for all the tests, since each new one opens a window."""
+    names = "chromium-headless-shell", "chromium", "google-chrome"  # the first has no windows, and costs the least
+    if not (chromium := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("Chromium is not on PATH")
     with sync_playwright() as playwright:
         flags = ["--no-proxy-server", "--disable-gpu"]
         browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         expect.set_options(timeout=60_000)
-        yield browser
+        context = browser.new_context()
+        context.set_default_timeout(60_000)
+        context.new_page()  # which keeps the window open
+        yield context
         browser.close()
 
 
@@ -66,32 +72,40 @@ def server(tiny):
         yield running
 
 
-@pytest.fixture
-def open_tab(browser, server):
-    """Tabs of one fresh profile. None may throw, or ask anything of another server."""
-    context, errors, urls, servers = browser.new_context(), [], [], set()
-    context.set_default_timeout(60_000)
-    context.on("weberror", lambda error: errors.append(error.error))
-    context.on("request", lambda request: urls.append(request.url))
+@pytest.fixture(scope="module")
+def shared_tab(context):
+    tab = Tab(context.new_page())
+    tab.page.add_init_script(f"{KEY};{LASTING_UNDO}")
+    return tab
 
-    def open_tab(url=server.url, script=KEY, models=None):
-        tab = Tab(context.new_page())
-        servers.add(url.partition("/#")[0])
+
+@pytest.fixture
+def tab(shared_tab, server, open_tab):
+    """The page, with empty storage and the right key. A tab of its own would double the cost of a test."""
+    shared_tab.open(server.url)
+    yield shared_tab
+    shared_tab.leave()
+
+
+@pytest.fixture
+def open_tab(context, server):
+    """Opens a tab that runs `script` before the page's own. After the test, the storage is cleared."""
+    tabs = []
+
+    def open_tab(url=server.url, script=KEY):
+        tabs.append(tab := Tab(context.new_page()))
         tab.page.add_init_script(script)
-        if models:
-            tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
-        tab.page.goto(url)
+        tab.open(url)
         return tab
 
     yield open_tab
-    context.close()
-    assert not errors
-    assert all(url.startswith((*servers, "blob:", "data:")) for url in urls)
-
-
-@pytest.fixture
-def tab(open_tab):
-    return open_tab()
+    for tab in tabs:
+        tab.page.close()
+    devtools = context.new_cdp_session(context.pages[0])
+    devtools.send("Storage.clearDataForOrigin", {"origin": server.url, "storageTypes": "indexeddb,local_storage"})
+    devtools.detach()
+    for tab in tabs:
+        tab.check()
 
 
 def test_markdown_is_rendered_and_markup_stays_text(tab):
@@ -109,9 +123,9 @@ def test_markdown_is_rendered_and_markup_stays_text(tab):
     tab.page.get_by_text("Reasoning").click()
     expect(tab.page.locator(".reasoning")).to_have_text(MARKUP)
     assert tab.page.locator(":is(#log, #conversations) :is(img, b)").count() == 0
+    tab.page.evaluate("navigator.clipboard.writeText('')")
     tab.button("Copy the code").click()
-    expect(tab.page.locator("#announcer")).to_have_text("Copied.")
-    assert tab.page.evaluate("navigator.clipboard.readText()") == code
+    assert wait_for(lambda: tab.page.evaluate("navigator.clipboard.readText()")) == code
     tab.ask("More", "No")
     assert tab.sent() == [MARKUP, answer, "More"]
 
@@ -133,6 +147,7 @@ def test_a_streamed_answer_ends_as_its_whole_text_renders_and_survives_a_reload(
         expect(tab.answers.locator(tag).first).to_be_visible()
     streamed = tab.answers.inner_html()
     tab.page.evaluate("(text) => feed(text)", DONE)
+    expect(tab.button("Copy the answer")).to_be_visible()
     tab.wait()
     tab.page.reload()
     expect(tab.answers.locator("li")).to_have_text(["a", "b"])
@@ -223,9 +238,11 @@ def test_export_delete_undo_and_import(tab):
     expect(tab.box).to_have_value("Later")
 
 
-def test_the_picker_and_images(open_tab):
+def test_the_picker_and_images(tab):
     kinds = {"embedder": ["embedding"], "m": ["completion"], "eyes": ["completion", "vision"]}
-    tab = open_tab(models=[{"id": name, "capabilities": kind} for name, kind in kinds.items()])
+    models = [{"id": name, "capabilities": kind} for name, kind in kinds.items()]
+    tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+    tab.page.reload()
     picker = tab.page.get_by_label("Model", exact=True)
     expect(picker.locator("option")).to_have_text(["m", "eyes"])
     Image.new("RGB", (4096, 64)).save(wide := io.BytesIO(), "PNG")
@@ -393,8 +410,8 @@ def test_at_320_pixels_the_settings_leave_the_conversation_in_view(tab):
     expect(tab.listed).to_be_hidden()
 
 
-def test_two_tabs_keep_each_others_messages_and_drafts(open_tab):
-    one = open_tab()
+def test_two_tabs_keep_each_others_messages_and_drafts(tab, open_tab):
+    one = tab
     one.ask("Shared")
     two = open_tab(one.page.url, script=f"{KEY}; BroadcastChannel.prototype.postMessage = () => {{}}")
     expect(two.questions).to_have_text(["Shared"])
@@ -402,9 +419,9 @@ def test_two_tabs_keep_each_others_messages_and_drafts(open_tab):
     one.ask("From one")
     one.box.fill("Draft one")
     two.box.fill("Draft two")
-    for tab, name in (one, "one"), (two, "two"):
-        tab.page.reload()
-        expect(tab.box).to_have_value(f"Draft {name}")
+    for each, name in (one, "one"), (two, "two"):
+        each.page.reload()
+        expect(each.box).to_have_value(f"Draft {name}")
     [record] = one.page.evaluate(STORE, [])
     questions = [message["content"] for message in record["messages"] if message["role"] == "user"]
     assert sorted(questions) == ["From one", "From two", "Shared"]
@@ -459,7 +476,7 @@ def test_full_storage_is_reported_loses_nothing_and_recovers(open_tab, server):
     tab.page.evaluate("""() => {
         for (let size = 1 << 22; size; size >>= 1) try { localStorage[size] = "x".repeat(size); } catch {}
     }""")
-    tab = open_tab()
+    tab.page.goto(server.url)
     check_that_nothing_is_lost(tab, "full")
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url})
     tab.page.evaluate("localStorage.clear()")
@@ -487,6 +504,6 @@ def test_the_markdown_route_refuses_bad_input(server, texts, words):
     assert words in response.json()["error"]["message"]
 
 
-def test_half_a_character_does_not_fail_the_markdown_route(server):
+def test_the_markdown_route_replaces_half_a_character(server):
     response = server.http.post("/markdown", content=json.dumps({"texts": ["a\ud83d"]}))
-    assert response.status_code in (200, 400), response.text
+    assert response.json()["rendered"][0]["rest"] == "<p>a\ufffd</p>\n"

@@ -1,6 +1,7 @@
 """Drives the chat page as its user does."""
 
 import json
+from urllib.parse import urljoin
 
 from playwright.sync_api import expect
 
@@ -18,15 +19,34 @@ class Tab:
 
     def __init__(self, page):
         self.page = page
-        self.bodies = []  # of the page's requests for an answer
         self.box = page.get_by_label("Message", exact=True)
         self.questions = page.locator(".user .text")
         self.answers = page.locator(".content")
         self.ending = page.locator(".ending").last
         self.notices = page.locator("#notices")
         self.listed = page.locator("#conversations a")
+        page.on("pageerror", lambda error: self._errors.append(error))
+        page.on("request", lambda request: self._urls.append(request.url))
+
+    def open(self, url):
+        self.bodies = []  # of the page's requests for an answer
+        self._origin, self._errors, self._urls = urljoin(url, "/"), [], []
         self.say("Yes")
-        page.route(COMPLETIONS, self._on_request)
+        self.page.set_viewport_size({"width": 1280, "height": 720})
+        self.page.route(COMPLETIONS, self._on_request)
+        self.page.goto(url)
+
+    def leave(self):
+        """It stays on the same site, and so keeps its process."""
+        self.page.goto(f"{self._origin}icon.svg")
+        self.page.evaluate("sessionStorage.clear()")
+        self.page.unroute_all()
+        self.check()
+
+    def check(self):
+        """The page has thrown nothing, and asked nothing of another server."""
+        assert not self._errors
+        assert all(url.startswith((self._origin, "blob:", "data:")) for url in self._urls)
 
     def _on_request(self, route):
         self.bodies.append(route.request.post_data_json)

@@ -29,6 +29,7 @@ export function answer(conversation, question, onProgress, { redone, continues =
     state: "unfinished",
     content: continues ? redone.content : "",
     reasoning: continues ? redone.reasoning : "",
+    numContinuedTokens: continues ? (redone.numContinuedTokens ?? 0) + (redone.numTokens ?? 0) : 0,
     replaces: redone && (continues || !(redone.content || redone.reasoning)) ? redone.id : undefined,
   });
   conversation.running = { reply, controller: new AbortController(), phase: "waiting" };

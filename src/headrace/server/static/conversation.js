@@ -11,6 +11,7 @@ export function newId() {
 
 export const isId = (text) => /^[0-9a-f]{16}$/.test(text);
 
+const NUMBERS = ["created", "revision", "numTokens", "numContinuedTokens", "numLeftOut", "tokensPerSecond"];
 const isText = (value) => typeof value === "string";
 const areImages = (images) => Array.isArray(images) && images.every((image) => isText(image?.id) && isText(image.name));
 
@@ -19,6 +20,7 @@ export function isReadable(record) {
   const isMessage = (message) =>
     isText(message?.content) &&
     [message.reasoning, message.model, message.error].every((field) => isText(field ?? "")) &&
+    NUMBERS.every((field) => Number.isFinite(message[field] ?? 0)) &&
     areImages(message.images) &&
     roles.get(message.parent) === { user: "assistant", assistant: "user" }[message.role] &&
     roles.has(message.parent) &&

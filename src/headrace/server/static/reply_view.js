@@ -30,7 +30,7 @@ export class ReplyView {
 
   constructor(conversation, message, actions) {
     [this.#conversation, this.#message, this.#actions] = [conversation, message, actions];
-    this.#part(".copy").onclick = (event) => copy(message.content, event.currentTarget);
+    this.#part("footer .copy").onclick = (event) => copy(message.content, event.currentTarget);
     this.#part(".regenerate").onclick = () => actions.redo(message);
   }
 
@@ -49,7 +49,7 @@ export class ReplyView {
     setText(this.#part(".waiting"), isWaiting ? waiting : "");
     setText(this.#part(".left-out"), this.#describeLeftOut());
     setText(this.#part(".speed"), this.#describeSpeed());
-    this.#part(".copy").hidden = Boolean(phase) || !message.content;
+    this.#part("footer .copy").hidden = Boolean(phase) || !message.content;
     this.#part(".regenerate").hidden = Boolean(phase);
     if (!phase) this.#drawEnding(isLast, numEarlierTurns);
   }
@@ -64,7 +64,8 @@ export class ReplyView {
   }
 
   #describeSpeed() {
-    const { model, numTokens, tokensPerSecond } = this.#message;
+    const { model, tokensPerSecond } = this.#message;
+    const numTokens = (this.#message.numContinuedTokens ?? 0) + (this.#message.numTokens ?? 0);
     if (!numTokens) return "";
     const rate = tokensPerSecond && `${tokensPerSecond.toFixed(1)}\u00a0tokens/s`;
     return [model && withoutOwner(model), count(numTokens, "token"), rate].filter(Boolean).join(" · ");
