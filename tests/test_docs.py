@@ -112,7 +112,7 @@ def test_the_examples_run(folder, name):
 def test_links_lead_somewhere(name):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
         target = PAGES[name].parent / path if path else PAGES[name]
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.M)  # it may be a picture
         assert anchor in ["", *(re.sub(r"[^\w -]", "", one).replace(" ", "-").lower() for one in headings)], path
 
 
