@@ -34,6 +34,8 @@ def plan_serving(context: typer.Context, names: list[str], engine: Flags, server
         _check_shared(engine | server)
     options = ServerOptions(**server)
     specs = [_spec(own, engine, options, is_alone=len(chosen) == 1) for own in chosen]
+    if specs and (plan := ServingPlan(specs, specs[0].engine, options)).only:  # or its notices would come twice
+        return plan
     common = (engine | dict.fromkeys(("tokenizer", "mmproj", "revision", "tokenizer_revision"))) | {"model": "any"}
     return ServingPlan(specs, EngineOptions.from_keywords(common), options)
 
