@@ -24,7 +24,7 @@ from headrace import LLM, SamplingParams
 
 NUM_ROUNDS = 3
 NUM_CACHED_TOKENS = 4096
-SETTINGS: list[dict[str, Any]] = [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"tensor_parallel_size": 2}]
+SETTINGS: list[dict[str, Any]] = [{}, {"quantization": "int8"}, {"tensor_parallel_size": 2}]
 PROMPT = "The channel that brings water to a wheel"
 PARAMS = [SamplingParams(temperature=0, max_tokens=16), SamplingParams(seed=1, max_tokens=16, logprobs=5)]
 
@@ -60,7 +60,7 @@ def write_trained(original: Path, folder: Path) -> None:
 
 
 def measure(original: Path, trained: Path, options: dict[str, Any]) -> None:
-    with LLM(original, **options) as llm:
+    with LLM(original, weight_cache_gb=0, **options) as llm:
         before = outputs(llm)
         prompts = [[first] * 256 for first in range(NUM_CACHED_TOKENS // 256)]
         llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
@@ -69,13 +69,13 @@ def measure(original: Path, trained: Path, options: dict[str, Any]) -> None:
             llm.sleep(level)
             sizes.append(megabytes())
         llm.wake_up()
-        print(f"{options}: {sizes[0]} MB awake, {sizes[1]} at level 1, {sizes[2]} at level 2")
+        print(f"{options or 'As stored'}: {sizes[0]} MB awake, {sizes[1]} at level 1, {sizes[2]} at level 2")
         print(f"  waking from level 1: {seconds(llm.wake_up, lambda: llm.sleep(1))}")
         print(f"  waking from level 2: {seconds(llm.wake_up, lambda: llm.sleep(2))}")
         arrays = {name: values for file in trained.glob("*.safetensors") for name, values in load_file(file).items()}
         print(f"  an update from arrays: {seconds(lambda: llm.update_weights(arrays))}")
         after = outputs(llm)
-    with LLM(trained, **options) as fresh:
+    with LLM(trained, weight_cache_gb=0, **options) as fresh:
         print(
             f"  equal to a fresh engine: {after == outputs(fresh)}; differs from before: {after != before}", flush=True
         )
@@ -89,7 +89,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_trained(original, Path(folder))
         for options in SETTINGS:
-            measure(original, Path(folder), options | {"weight_cache_gb": 0})
+            measure(original, Path(folder), options)
 
 
 if __name__ == "__main__":

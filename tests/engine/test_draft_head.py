@@ -207,3 +207,16 @@ def test_the_method_is_checked(twin, tiny):
     for name in ("qwen2", "qwen3.5"):
         with pytest.raises(OptionError, match="has no head"):
             LLM(tiny(name), speculative_config=MTP)
+
+
+def test_an_update_renews_the_head_or_goes_without(twin, cheap_head):
+    ours = twin("qwen3.5")
+    unasked, asked = LLM(ours.folder, **SMALL), LLM(ours.folder, **SMALL, speculative_config=MTP)
+    expected = complete(unasked, PROMPTS[0], max_tokens=8, temperature=0).token_ids
+    unasked.update_weights(ours.model)  # of which transformers has left the head out
+    with pytest.raises(ModelError, match=r"not been changed.*no head"):
+        asked.update_weights(ours.model)
+    asked.update_weights(ours.folder)
+    for llm in (unasked, asked):
+        assert complete(llm, PROMPTS[0], max_tokens=8, temperature=0).token_ids == expected
+    assert asked.stats()["num_accepted_draft_tokens"] > 0
