@@ -24,7 +24,7 @@ from headrace import LLM, SamplingParams
 
 NUM_ROUNDS = 3
 NUM_CACHED_TOKENS = 4096
-SETTINGS: list[dict[str, Any]] = [{}, {"quantization": "int8"}, {"tensor_parallel_size": 2}]
+SETTINGS: list[dict[str, Any]] = [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"tensor_parallel_size": 2}]
 PROMPT = "The channel that brings water to a wheel"
 PARAMS = [SamplingParams(temperature=0, max_tokens=16), SamplingParams(seed=1, max_tokens=16, logprobs=5)]
 
