@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <numeric>
 
 namespace headrace {
@@ -24,17 +25,14 @@ IndexerStage::IndexerStage(PoolCache cache, Exchange* holders, const Buffer& que
       queries_(queries),
       out_(out),
       scores_(scores),
-      portions_(cache.places.num_holders) {
+      items_(cache.places.num_holders) {
   require(queries.width % cache.key_dim == 0 && &queries != &out, "whole heads, apart from the output", queries.width);
 }
 
 // Takes as many rows as there is room for, and returns their end. A row that sees few pools needs no scores.
 int IndexerStage::cut_tasks(const Step& step, int first_row) {
-  for (Portion& portion : portions_) {
-    portion.blocks.clear();
-    portion.tasks.clear();
-    portion.items.clear();
-  }
+  tasks_.clear();
+  for (auto& items : items_) items.clear();
   const int step_end = step.first_row + step.num_rows;
   size_t num_scores = 0;
   int row = first_row;
@@ -43,29 +41,31 @@ int IndexerStage::cut_tasks(const Step& step, int first_row) {
     end = std::min({step_end, row + kTileRows, row - index + static_cast<int>(chunk->token_ids.size())});
     const int num_pools = num_seen(step, end - 1);
     if (num_pools <= out_.width) continue;
-    const int num_blocks = ceil_div(num_pools, cache_.block_pools());
-    for (int i = row; i < end; ++i, num_scores += num_blocks * cache_.block_pools()) offsets_[i] = num_scores;
-    add_tasks(*chunk, row, end - row, num_blocks);
+    for (int i = row; i < end; ++i, num_scores += num_pools) offsets_[i] = num_scores;
+    add_tasks(*chunk, row, end - row, num_pools);
   }
   scores_.reserve(num_scores);
   return row;
 }
 
-void IndexerStage::add_tasks(const Chunk& chunk, int first_row, int num_rows, int num_blocks) {
-  const int task_blocks = kTaskPools / cache_.block_pools();
-  for (int index = 0; index < num_blocks; ++index) {
-    auto& [blocks, tasks, items] = portions_[cache_.holder(chunk, index)];
-    if (tasks.empty() || tasks.back().first_row != first_row || tasks.back().num_blocks == task_blocks) {
-      for (int i = 0; holders_ && i < num_rows; ++i) items.emplace_back(static_cast<int>(tasks.size()), first_row + i);
-      tasks.push_back({first_row, num_rows, static_cast<int>(blocks.size()), 0});
+void IndexerStage::add_tasks(const Chunk& chunk, int first_row, int num_rows, int num_pools) {
+  const int run = cache_.block_pools();
+  for (int pool = 0, count; pool < num_pools; pool += count) {
+    count = std::min(kTaskPools, num_pools - pool);
+    if (holders_) {
+      const int holder = cache_.holder(chunk, pool / run);
+      for (int next = run; next < count; next += run) {
+        if (cache_.holder(chunk, (pool + next) / run) != holder) count = next;
+      }
+      for (int row = first_row; row < first_row + num_rows; ++row)
+        items_[holder].push_back({offsets_[row] + pool, count});
+      if (holder != holders_->index) continue;
     }
-    blocks.push_back(index);
-    ++tasks.back().num_blocks;
+    tasks_.push_back({first_row, num_rows, pool, count});
   }
 }
 
 void IndexerStage::score(const Step& step, const Task& task, int thread) const {
-  const Portion& own = portions_[cache_.places.own_index];
   const Kernels& kernels = step.runtime.kernels;
   const int key_dim = cache_.key_dim, num_heads = queries_.width / key_dim, run = cache_.block_pools();
   const Format format{Number::float32};
@@ -73,49 +73,34 @@ void IndexerStage::score(const Step& step, const Task& task, int thread) const {
                key_floats = kTaskPools / kLanes * panel_floats;
   float* keys = step.runtime.scratch(thread, key_floats + size_t(num_heads) * kTaskPools);
   float* products = keys + key_floats;
-  const int num_pools = task.num_blocks * run;
-  for (int pool = 0; pool < num_pools; pool += run) {
-    const float* from = cache_.block(step, *step.rows[task.first_row].chunk, own.blocks[task.first_block + pool / run]);
+  for (int pool = 0; pool < task.num_pools; pool += run) {
+    const float* from = cache_.block(step, *step.rows[task.first_row].chunk, (task.first_pool + pool) / run);
     float* to = keys + pool / kLanes * panel_floats + pool % kLanes;
     for (int dim = 0; dim < key_dim; ++dim) {
       for (int i = 0; i < run; ++i) to[dim * kLanes + i] = from[dim * run + i];
     }
   }
-  const Panels panels{reinterpret_cast<const uint8_t*>(keys), format, ceil_div(num_pools, kLanes), key_dim};
+  const Panels panels{reinterpret_cast<const uint8_t*>(keys), format, ceil_div(task.num_pools, kLanes), key_dim};
   for (int row = task.first_row; row < task.first_row + task.num_rows; ++row) {
     kernels.multiply_floats(panels, queries_.floats(row), key_dim, num_heads, products, kTaskPools, nullptr);
     kernels.activate(Activation::relu, products, num_heads * kTaskPools, products);
     for (int head = 1; head < num_heads; ++head)
       kernels.add(products, products + head * kTaskPools, kTaskPools, products);
-    keep_scores(own, task, row, products);
+    std::copy_n(products, task.num_pools, scores_.data() + offsets_[row] + task.first_pool);
   }
 }
 
-void IndexerStage::keep_scores(const Portion& portion, const Task& task, int row, const float* scores) const {
-  const int run = cache_.block_pools();
-  float* to = scores_.data() + offsets_[row];
-  for (int i = 0; i < task.num_blocks; ++i)
-    std::copy_n(scores + i * run, run, to + portion.blocks[task.first_block + i] * run);
-}
-
 void IndexerStage::gather_scores(ThreadPool& pool) const {
-  const int run = cache_.block_pools();
-  const Portion& own = portions_[holders_->index];
   holders_->all_gather(
       pool,
-      [&](int member) {
-        return Exchange::Share{static_cast<int>(portions_[member].items.size()), kTaskPools * sizeof(float)};
+      [&](int member) { return Exchange::Share{static_cast<int>(items_[member].size()), kTaskPools * sizeof(float)}; },
+      [&](int index, uint8_t* slot) {
+        const Item& item = items_[holders_->index][index];
+        std::memcpy(slot, scores_.data() + item.offset, item.num_pools * sizeof(float));
       },
-      [&](int item, uint8_t* slot) {
-        const Task& task = own.tasks[own.items[item].first];
-        const float* from = scores_.data() + offsets_[own.items[item].second];
-        for (int i = 0; i < task.num_blocks; ++i)
-          std::copy_n(from + own.blocks[task.first_block + i] * run, run, reinterpret_cast<float*>(slot) + i * run);
-      },
-      [&](int member, int item, const uint8_t* slot) {
-        const Portion& portion = portions_[member];
-        const auto [task, row] = portion.items[item];
-        keep_scores(portion, portion.tasks[task], row, reinterpret_cast<const float*>(slot));
+      [&](int member, int index, const uint8_t* slot) {
+        const Item& item = items_[member][index];
+        std::memcpy(scores_.data() + item.offset, slot, item.num_pools * sizeof(float));
       });
 }
 
@@ -143,8 +128,7 @@ void IndexerStage::run(const Step& step) {
   offsets_.resize(step.rows.size());
   for (int first = step.first_row, end; first < step.first_row + step.num_rows; first = end) {
     end = cut_tasks(step, first);
-    const std::vector<Task>& tasks = portions_[cache_.places.own_index].tasks;
-    pool.run(static_cast<int>(tasks.size()), [&](int task, int thread) { score(step, tasks[task], thread); });
+    pool.run(static_cast<int>(tasks_.size()), [&](int task, int thread) { score(step, tasks_[task], thread); });
     if (holders_) gather_scores(pool);
     pool.run(end - first, [&](int row, int) { choose(step, first + row); });
   }

@@ -33,22 +33,20 @@ class IndexerStage : public Stage {
   void run(const Step& step) override;
 
  private:
-  // The pools of some blocks against consecutive rows of one chunk.
+  // Consecutive pools that one rank holds, against consecutive rows of one chunk.
   struct Task {
-    int first_row, num_rows, first_block, num_blocks;  // the blocks are a run of its holder's list
+    int first_row, num_rows, first_pool, num_pools;
   };
-  // What one rank scores.
-  struct Portion {
-    std::vector<int> blocks;  // as indices in their chunks' tables
-    std::vector<Task> tasks;
-    std::vector<std::pair<int, int>> items;  // each task and row, if the scores are gathered
+  // One row's scores from one task.
+  struct Item {
+    size_t offset;
+    int num_pools;
   };
 
   int num_seen(const Step& step, int row) const { return (step.rows[row].position() + 1) / cache_.pool_length; }
   int cut_tasks(const Step& step, int first_row);
-  void add_tasks(const Chunk& chunk, int first_row, int num_rows, int num_blocks);
+  void add_tasks(const Chunk& chunk, int first_row, int num_rows, int num_pools);
   void score(const Step& step, const Task& task, int thread) const;
-  void keep_scores(const Portion& portion, const Task& task, int row, const float* scores) const;
   void gather_scores(ThreadPool& pool) const;
   void choose(const Step& step, int row) const;
 
@@ -56,8 +54,9 @@ class IndexerStage : public Stage {
   Exchange* const holders_;
   const Buffer &queries_, &out_;
   Scratch& scores_;
-  std::vector<Portion> portions_;  // by holder
-  std::vector<size_t> offsets_;    // of each row's scores
+  std::vector<Task> tasks_;               // this rank's
+  std::vector<std::vector<Item>> items_;  // by holder
+  std::vector<size_t> offsets_;           // of each row's scores
 };
 
 }  // namespace headrace
