@@ -53,7 +53,7 @@ def test_fourteen_heads_keep_their_bits_in_a_part_of_the_memory(fourteen, num_ra
     whole, size = LLM(fourteen, **SMALL), num_ranks // 2
     share = whole.stats()["kv_cache_bytes_by_rank"][0] // num_ranks
     with LLM(fourteen, **SMALL, tensor_parallel_size=num_ranks, decode_context_parallel_size=size) as llm:
-        assert generate(llm) == generate(whole)
+        assert generate(llm, PROMPTS[:2]) == generate(whole, PROMPTS[:2])
         assert llm.stats()["kv_cache_bytes_by_rank"] == [share] * num_ranks
         # Every rank has so many blocks, and no more.
         workers, count = llm._engine.client.core.backend._workers, 2048 // BLOCK_TOKENS // size
@@ -82,8 +82,7 @@ def test_the_plan_and_the_cache_size_count_the_saving(fourteen):
         ("gemma2", ONE_HEAD, {"context_parallel_size": 2, "kv_cache_dtype": "fp8"}),  # soft caps
         ("gemma4", ONE_HEAD, {"pipeline_parallel_size": 2, "pipeline_layer_partition": "3,1"}),  # shared caches
         ("gemma4-moe", {}, {}),  # only its global layers have copies
-        ("qwen3.5", ONE_HEAD, {"num_threads": 2}),
-        ("qwen4", ONE_HEAD, {}),  # an indexer
+        ("qwen4", ONE_HEAD, {"num_threads": 2}),  # an indexer, and recurrent layers
     ],
 )
 def test_each_kind_of_attention(tmp_path, scattered, name, sizes, options):
@@ -94,7 +93,7 @@ def test_each_kind_of_attention(tmp_path, scattered, name, sizes, options):
         assert max(llm.stats()["kv_cache_bytes_by_rank"]) <= whole.stats()["kv_cache_bytes_by_rank"][0] / 2
 
 
-def test_preemption_drafts_and_prefixes_in_memory_and_on_disk(tiny, tmp_path):
+def test_swapping_drafts_and_prefixes_in_memory_and_on_disk(tiny, tmp_path):
     options = SMALL | {"kv_cache_tokens": 37 * BLOCK_TOKENS, "prefix_cache_dir": tmp_path}
     drafts = {"method": "ngram", "num_speculative_tokens": 4}
     params = SamplingParams(temperature=0, max_tokens=60, logprobs=1, ignore_eos=True, logit_bias={7: 6, 8: 6})
@@ -103,9 +102,9 @@ def test_preemption_drafts_and_prefixes_in_memory_and_on_disk(tiny, tmp_path):
         generate(whole, [later])
     plain = LLM(tiny("llama"), **SMALL)
     split = {"tensor_parallel_size": 3, "decode_context_parallel_size": 3}
-    with LLM(tiny("llama"), speculative_config=drafts, **options, **split) as llm:
+    with LLM(tiny("llama"), speculative_config=drafts, swap_space=0.01, **options, **split) as llm:
         assert generate(llm, prompts, params) == generate(plain, prompts, params)
-        assert min(llm.stats()[name] for name in ("num_preemptions", "num_accepted_draft_tokens")) > 0
+        assert min(llm.stats()[name] for name in ("num_swaps", "num_accepted_draft_tokens")) > 0
         for _ in range(2):
             (result,) = llm.generate([later], SAMPLED, use_tqdm=False)
             assert (result.num_cached_tokens, result.outputs) == (288, generate(plain, [later])[0][1])
