@@ -191,6 +191,35 @@ def test_rm_touches_nothing_else(hub, cache, tmp_path):
     assert (mine.exists(), dataset.exists(), listed()["ours/tiny-2"]["problem"]) == (True, True, "")
 
 
+@pytest.mark.parametrize("link", ["snapshot", "blob", "ollama"])
+def test_rm_breaks_no_link_of_another_model(hub, cache, tmp_path, monkeypatch, link):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    run("pull", NAME, "ours/copy")
+    ours, theirs = (next(cache.glob(f"*{name}/snapshots/*/{WEIGHTS}")) for name in ("tiny", "copy"))
+    path = {"snapshot": theirs, "blob": theirs.resolve(), "ollama": tmp_path / "blobs" / "sha256-0"}[link]
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(ours.resolve())
+    with pytest.raises(ModelError, match="is a link that leads to"):
+        run("rm", NAME)
+    assert path.exists()
+    run("rm", "ours/copy")
+    assert not listed()[NAME]["problem"]
+
+
+@pytest.mark.parametrize("pattern", ["*/blobs", "*/snapshots/*"])
+def test_rm_does_not_follow_a_link_to_a_folder(hub, cache, tmp_path, pattern):
+    run("pull", NAME)
+    mine = shutil.copytree(folder := next(cache.glob(pattern)), tmp_path / "mine")
+    shutil.rmtree(folder)
+    folder.symlink_to(mine)
+    (mine / "notes.txt").write_text("mine")
+    before = sorted(mine.iterdir())
+    with pytest.raises(ModelError, match="leads out of the cache"):
+        run("rm", NAME)
+    assert sorted(mine.iterdir()) == before
+
+
 def test_models_that_cannot_run_and_damaged_folders_are_named(hub, cache):
     run("pull", NAME, "ours/broken")
     next(cache.glob("*tiny/snapshots/*/config.json")).write_text('{"model_type": "t5\\u001b[2J"}')

@@ -1,6 +1,7 @@
 """Removes models from the hub's cache, and leaves whatever another model needs."""
 
 import contextlib
+import glob
 import os
 import shutil
 from dataclasses import dataclass
@@ -51,24 +52,60 @@ def plan_removal(*names: str, download_dir: str | None = None) -> Removal:
     assert info
     files: dict[CachedFileInfo, str] = {}
     loose: dict[Path, str] = {}
+    links: list[CachedFileInfo] = []
     emptied = []
     for repository in dict.fromkeys(model.repository for model in models):
         own_files, own_loose, is_emptied = _unshared(repository, models)
         files |= {file: f"{repository.name}/{name}" for file, name in own_files.items()}
         loose |= {path: f"{repository.name}/{name}" for path, name in own_loose.items()}
         emptied += [repository.folder] * is_emptied
-    # A link that someone has made by hand may lead to a file that is not the cache's.
-    blob_folders = {repository.folder / "blobs" for repository in repositories}
-    links = [file for file in files if file.blob_path != file.file_path and file.blob_path.parent not in blob_folders]
+        # A link that someone has made by hand may lead to a file that is not this repository's.
+        blobs = repository.folder / "blobs"
+        links += [file for file in own_files if file.blob_path != file.file_path and file.blob_path.parent != blobs]
+        _refuse_linked_folders(repository, [blobs, *(file.file_path.parent for file in own_files)])
     strategy = info.delete_files(*(file for file in files if file not in links))
+    other_paths = [*loose, *(file.file_path for file in links)]
+    doomed = [
+        *strategy.files,
+        *strategy.blobs,
+        *other_paths,
+        *(path for one in emptied for path in one.glob("blobs/*")),
+    ]
+    staying = [file for one in info.repos for revision in one.revisions for file in revision.files if file not in files]
+    theirs = [path for store in ollama.stores() for path in glob.glob(f"{glob.escape(str(store))}/blobs/*")]
+    _refuse_breaking_links([*(file.file_path for file in staying), *map(Path, theirs)], doomed)
     return Removal(
         [model.name for model in models],
         sorted({*files.values(), *loose.values()}),
         strategy.expected_freed_size + download.count_bytes(loose),
         strategy,
-        [*loose, *(file.file_path for file in links)],
+        other_paths,
         emptied,
     )
+
+
+def _refuse_linked_folders(repository: hub_cache.CachedRepository, folders: list[Path]) -> None:
+    """The repository's own folder may be a link, as when it has been moved to another disk."""
+    for folder in folders:
+        if not folder.resolve().is_relative_to(repository.folder.resolve()):
+            raise ModelError(
+                f"{folder} leads out of the cache, to {folder.resolve()}, so nothing has been removed. "
+                f"If the model is not needed, delete {repository.folder}, which leaves the files there."
+            )
+
+
+def _refuse_breaking_links(staying: list[Path], doomed: list[Path]) -> None:
+    """Tools that save space make one model's file a link to another's."""
+    places = {path.parent.resolve() / path.name for path in doomed}
+    for start in filter(os.path.exists, staying):  # so its links have an end
+        path = start
+        while path.is_symlink():
+            path = path.parent / path.readlink()
+            if (place := path.parent.resolve() / path.name) in places:
+                raise ModelError(
+                    f"{start} is a link that leads to {place}, so nothing has been removed. "
+                    "Remove its model too, or put a copy in the link's place."
+                )
 
 
 def _unshared(
