@@ -186,7 +186,7 @@ def test_sampling_values(qwen, name, value):
         ({"prompt_token_ids": [1, VOCAB_SIZE]}, f"0 to {VOCAB_SIZE - 1}.*{VOCAB_SIZE}"),
         ({"prompt_token_ids": [-1]}, "-1"),
         ({"prompt_token_ids": [1.0]}, "1.0"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "takes only text"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "This model takes only text"),
         (None, "None"),
         ("a\ud800", "surrogate"),
         ("a" * 1025, "1025 tokens.*maximum context length is 1024"),

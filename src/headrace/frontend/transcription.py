@@ -30,7 +30,7 @@ class Transcriber:
         self.inputs, self.tower = inputs, _speech_tower(inputs)
         self.recognizer = recognizer = self.tower.recognizer(inputs.tokenizer)
         if params.translate and not recognizer.translates:
-            raise RequestError(f"{inputs.model.options.model} cannot translate. Use a model that was trained to.")
+            raise RequestError("This model cannot translate. Use a model that was trained to.")
         is_given = params.language and params.language.lower() != "auto"
         language = language_code(params.language or "", recognizer.languages) if is_given else None
         self.params = replace(params, language=language)
@@ -168,7 +168,7 @@ class Transcription:
 
 
 def _speech_tower(inputs: InputProcessor) -> SpeechTower:
-    refusal = f"{inputs.model.options.model} does not transcribe. Use a model for speech recognition."
+    refusal = "This model does not transcribe. Use a model for speech recognition."
     try:
         tower = inputs.media.found.tower
     except RequestError:

@@ -42,7 +42,7 @@ class Mmproj:
 
 def open_mmproj(model: Model, origin: GgufFiles, families: Iterable[TowerFamily]) -> Mmproj | None:
     """None if no tower serves such a language model. This is what downloads the file."""
-    name, width = model.options.model, model.shape.hidden.size
+    width = model.shape.hidden.size
     known = {
         projector.name: (family, projector)
         for family in families
@@ -53,10 +53,10 @@ def open_mmproj(model: Model, origin: GgufFiles, families: Iterable[TowerFamily]
         return None
     if not (contents := origin.mmproj_contents(model.options.mmproj)):
         raise RequestError(
-            f"{name} takes only text, since no mmproj file lies beside it. "
+            "This model takes only text, since no mmproj file lies beside it. "
             "If the model has one, put it there or name it with the option mmproj, and load the model again."
         )
-    path, remedy = contents.files[0].path, f"Name the mmproj file of {name} with the option mmproj."
+    path, remedy = contents.files[0].path, "Name the model's own mmproj file with the option mmproj."
     if (architecture := contents.metadata.get("general.architecture")) != "clip":
         raise ModelError(f"{path} is not an mmproj file: its architecture is {show(architecture)}. {remedy}")
     settings = layout.projector_settings(contents)

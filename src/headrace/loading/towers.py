@@ -53,19 +53,19 @@ class ModelTower:
     """It raises RequestError if the model takes no media."""
 
     def __init__(self, model: Model) -> None:
-        self._model, name = model, model.options.model
+        self._model = model
         if model.options.language_model_only:
-            raise RequestError(f"{name} was loaded with language_model_only. Send text, or load it without that.")
+            raise RequestError("This model was loaded with language_model_only. Send text, or load it without that.")
         families, self._mmproj = tower_families(), None
         if isinstance(model.origin, GgufFiles):
             self._mmproj = open_mmproj(model, model.origin, families.values())
             family = self._mmproj.family if self._mmproj else None
         elif model.options.mmproj:
-            raise RequestError(f"{name} is not a GGUF model, so it has no use for mmproj. Load it without that.")
+            raise RequestError("This is not a GGUF model, so it has no use for mmproj. Load it without that.")
         else:
             family = families.get(model.outer_type)
         if not family:
-            raise RequestError(f"{name} takes only text. These take media: {', '.join(families)}.")
+            raise RequestError(f"This model takes only text. These take media: {', '.join(families)}.")
         if not model.has_weight_files and model.options.load_format != "dummy":
             raise RequestError("A tower is not kept from a model in memory. Save the model, and name its folder.")
         mmproj, options = self._mmproj, model.options
