@@ -75,6 +75,12 @@ def test_a_model_runs_in_place_with_its_modelfile(store, blob):
     assert {path: path.stat().st_mtime_ns for path in store.rglob("*")} == before
 
 
+def test_parameters_that_ollama_runs_with_are_not_refused(store, blob):
+    create(store, blob, params={"mirostat": 2, "top_p": 0, "tfs_z": 1, "seed": 1, "repeat_last_n": -1, "stop": [""]})
+    defaults = load_tokenization(Model(EngineOptions(model="tiny"))).sampling_defaults
+    assert (defaults["top_p"], defaults["top_k"]) == (1, 1)
+
+
 def test_names_are_ollamas(store, blob, tmp_path):
     for place in ("registry.ollama.ai/library/tiny/1b", "registry.ollama.ai/me/tiny/latest", "hf.co/a/b/Q4_0"):
         create(store, blob, place)
@@ -93,7 +99,7 @@ def test_names_are_ollamas(store, blob, tmp_path):
     [
         ({"adapter": b"lora"}, "ADAPTER"),
         ({"config": {"remote_host": "https://elsewhere.invalid"}}, "another host"),
-        ({"params": {"mirostat": 2}}, "mirostat"),
+        ({"params": {"typical_p": 0.5}}, "typical_p"),
         ({"messages": ["Hi"]}, "damaged"),
     ],
 )

@@ -56,10 +56,14 @@ def generation_config(manifest: Manifest, own: Mapping[str, Any], tokenizer: Tok
     """The GGUF file's `own`, with the Modelfile's parameters over it."""
     given = {name: value for name, value in manifest.parameters.items() if name not in _WITHOUT_EFFECT.split()}
     config = {**own, **_USUAL_SAMPLING} | {_NEW_NAMES.get(name, name): value for name, value in given.items()}
+    if config.pop("mirostat", 0):
+        logger.info("The mirostat of %s is ignored, as Ollama now ignores it.", manifest.name)
+    if config["top_p"] == 0:  # which keeps only the likeliest token
+        config |= {"top_p": 1.0, "top_k": 1}
     if not isinstance(limit := config.pop("num_predict", 0), int) or limit > 0:
         config["max_new_tokens"] = limit
     stops = config.pop("stop", None) or []
-    stops = stops if isinstance(stops, list) else [stops]
+    stops = [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop != ""]
     # A special token leaves no text in which to find it, so it has to end the reply as a token.
     markers = [stop for stop in stops if tokenizer is not None and tokenizer.has_added_token(str(stop))]
     if tokenizer is not None:
