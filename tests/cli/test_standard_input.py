@@ -10,7 +10,7 @@ import time
 import pytest
 from support.commands import command_line
 
-from headrace import SamplingParams
+from headrace import RequestError, SamplingParams
 from headrace.cli import standard_input
 
 LONG_AGO = time.monotonic() - standard_input.PATIENCE_SECONDS
@@ -42,6 +42,14 @@ def test_a_file_is_read_unless_a_loop_is_reading_it(tmp_path, monkeypatch):
     os.read(begun := os.open(path, os.O_RDONLY), 4)
     with given(monkeypatch, begun) as read:
         assert (read(), os.read(begun, 4)) == ("", b"two\n")
+
+
+@pytest.mark.parametrize("data", [b"y\n" * 10, b"\x89PNG"])
+def test_input_that_is_no_prompt_names_the_flag(tmp_path, monkeypatch, data):
+    monkeypatch.setattr(standard_input, "_MAX_BYTES", 10)
+    (path := tmp_path / "input").write_bytes(data)
+    with given(monkeypatch, path) as read, pytest.raises(RequestError, match="add --no-stdin"):
+        read()
 
 
 def test_a_terminal_a_silent_socket_and_none_are_left_alone(monkeypatch):

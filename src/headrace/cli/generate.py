@@ -59,7 +59,7 @@ def generate(
         llm.get_tokenizer()
         params = with_defaults(params, llm)
         if stdin is None and (piped := standard_input.read_if_given(started)).strip():  # the load was time to write
-            tell(f"headrace: The prompt is followed by {len(piped)} characters from standard input.")
+            tell(f"headrace: The prompt is followed by {len(piped)} characters of standard input. See --no-stdin.")
             prompt = _joined(prompt, piped)
         if as_chat or system or parts or not prompt:
             asked = {"role": "user", "content": [*parts, *filter(None, [prompt])] if parts else prompt}

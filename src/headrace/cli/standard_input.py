@@ -12,13 +12,17 @@ import time
 
 from headrace.cli.terminal_text import tell
 from headrace.core.errors import RequestError
+from headrace.core.resources import format_bytes
 from headrace.core.text_files import decode_text
 
 PATIENCE_SECONDS = 5.0  # from the command's start, for a pipe that its launcher may only have left open
+_MAX_BYTES = 100 * 10**6  # since `yes | script` has no end
 
 
 def read_all() -> str:
-    data = sys.stdin.buffer.read() if sys.stdin else b""
+    data = sys.stdin.buffer.read(_MAX_BYTES + 1) if sys.stdin else b""
+    if len(data) > _MAX_BYTES:
+        raise RequestError(f"Standard input has over {format_bytes(_MAX_BYTES)}, too much for a prompt. Shorten it.")
     return decode_text(data, "Standard input", RequestError).removesuffix("\n")
 
 
@@ -28,7 +32,7 @@ def read_if_given(started: float) -> str:
         return ""
     state = os.fstat(sys.stdin.fileno())
     if stat.S_ISREG(state.st_mode):  # one that has been begun is being read by a loop around this command
-        return "" if sys.stdin.buffer.tell() else read_all()
+        return "" if sys.stdin.buffer.tell() else _read_unasked()
     if not (stat.S_ISFIFO(state.st_mode) or stat.S_ISSOCK(state.st_mode)):
         return ""
     if not select.select([sys.stdin], [], [], max(0, started + PATIENCE_SECONDS - time.monotonic()))[0]:
@@ -36,7 +40,14 @@ def read_if_given(started: float) -> str:
             tell("headrace: Standard input is silent, so it is left out. --stdin waits for it; --no-stdin does not.")
             return ""
         tell("headrace: Waiting for standard input. --no-stdin leaves it out.")
-    return read_all()
+    return _read_unasked()
+
+
+def _read_unasked() -> str:
+    try:
+        return read_all()
+    except RequestError as error:
+        raise RequestError(f"{error} If it is not meant for the model, add --no-stdin.") from None
 
 
 def _is_the_launchers(pipe: os.stat_result) -> bool:
