@@ -15,9 +15,7 @@ from support.servers import HI, Server, force, wait_for
 
 from headrace.core.durations import duration_seconds
 from headrace.server import limits
-from headrace.server.errors import ApiError
 from headrace.server.protocols.ollama.chat import OllamaMessage, messages_of
-from headrace.server.protocols.ollama.go_template import form_of
 
 CHAT, GENERATE = "/api/chat", "/api/generate"
 CONTEXT = 600
@@ -189,19 +187,22 @@ def test_a_context_goes_on_as_the_chat_would(served):
         ("{{ if .System }}<{{ .System }}>{{ else }}-{{ end }} {{- .Prompt -}} \n!", "-p!"),
         ("{{if .Prompt}}{{if .System}}a{{else}}b{{end}}{{else}}{{if .Prompt}}c{{end}}{{end}}{x}", "b{x}"),
         ("{{ .Prompt }}={{ .Response }}<end>", "p="),
-        ("{{ range .Messages }}{{ end }}", None),
+        ("{{ range .Messages }}{{ .Role }}:{{ .Content }}{{ end }}{{ .Suffix }}", "user:pz"),
+        ("{{ .Prompt | shout }}", None),
+        ('{{ printf "%999999999s" .Prompt }}', None),
         ("{{ if .Prompt }}", None),
         ("{{ .Prompt", None),
         ("{{ end }}", None),
     ],
 )
-def test_simple_go_templates_are_read_and_others_refused(template, wanted):
-    values = {"System": "", "Prompt": "p"}
+def test_a_request_s_template_is_read_or_refused(served, template, wanted):
+    body = {"prompt": "p", "suffix": "z", "template": template}
     if wanted:
-        assert form_of(template, values).format_map(values) == wanted
+        assert rendered(served, GENERATE, **body) == wanted
     else:
-        with pytest.raises(ApiError, match="template has"):
-            form_of(template, values)
+        with pytest.raises(ollama.ResponseError, match="template cannot be used") as refusal:
+            served.ollama.generate("m", **body)
+        assert refusal.value.status_code == 400
 
 
 @pytest.mark.parametrize("num_ctx", [None, 200])

@@ -22,6 +22,7 @@ _KEYS = {"ToolCalls": "tool_calls", "ToolCallID": "tool_call_id", "ToolName": "n
 _ROOT = "v"  # a namespace, since a loop's own variables end with each round
 _ROOT_FIELDS = {
     **{name: f"v.{name.lower()}" for name in ("Messages", "System", "Prompt", "Response")},
+    "Suffix": "(suffix or '')",
     "Tools": "(tools or [])",
     "Think": "(enable_thinking is not false)",
     "IsThinkSet": "(enable_thinking is boolean)",

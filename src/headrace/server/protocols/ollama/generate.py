@@ -18,13 +18,14 @@ from headrace.server.protocols.common import Json
 from headrace.server.protocols.fields import TokenId
 from headrace.server.protocols.ollama.bodies import AnswerBody
 from headrace.server.protocols.ollama.context import fitted_chat, fitted_text, within_context
-from headrace.server.protocols.ollama.go_template import form_of
 from headrace.server.protocols.ollama.images import content_with_images
 from headrace.server.protocols.ollama.lines import LinesReply, envelope, rendering
 from headrace.server.served_model import ServedModel, num_bytes_of
 from headrace.server.truncation import prompt_room
+from headrace.text.chat_template import render_as_given
+from headrace.text.go_template import to_jinja
 
-_MAX_TEMPLATE_CHARACTERS = 1 << 16
+_MAX_TEMPLATE_CHARACTERS = 1 << 14
 _IMAGE_TAG = re.compile(r"\[img-([0-9]{1,9})\]")
 _CONTENTS = ("prompt", "suffix", "images")
 # For each way of writing the prompt, the fields that it has no place for.
@@ -124,19 +125,28 @@ def _after_context(served: ServedModel, context: list[int], prompt: Prompt, num_
 def _plain_prompt(served: ServedModel, body: OllamaGenerateBody) -> Prompt:
     """Without the model's chat template. It begins with one BOS, whether or not the client wrote that."""
     prompts = served.inputs.prompts
-    if body.template:
-        values = {"System": body.system, "Prompt": body.prompt, "Suffix": body.suffix}
-        form = form_of(body.template, values)
-        served.check_text(0, sum(form.count(f"{{{name}}}") * num_bytes_of(text) for name, text in values.items()))
-        text = form.format_map(values)
-    else:
-        text = body.prompt
+    text = _templated(served, body) if body.template else body.prompt
     prompt = prompts.read(_with_images(served, text, body) if body.images else text, _WHOLE)
     leading = prompts.added_ids[0]
     has_leading = prompt.token_ids[: len(leading)] == leading
     if has_leading and not body.context:
         return prompt
     return _after_context(served, body.context or leading, prompt, len(leading) * has_leading)
+
+
+def _templated(served: ServedModel, body: OllamaGenerateBody) -> str:
+    """The request's template takes the place of the Modelfile's, and is read as that would be."""
+    system = body.system or served.inputs.tokenization.usual_system
+    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": body.prompt}]
+    variables = body.template_variables(served) | {"suffix": body.suffix}
+    try:
+        text = render_as_given(to_jinja(body.template), messages, variables)
+    except (ValueError, RequestError) as error:
+        reason = str(error).rpartition(". ")[0] or str(error)  # without a remedy that is for chat templates
+        message = f"template cannot be used: {reason}. Leave it out, or write the whole prompt and set raw."
+        raise ApiError(400, message, param="template") from None
+    served.check_text(0, num_bytes_of(text))
+    return text
 
 
 def _with_images(served: ServedModel, text: str, body: OllamaGenerateBody) -> Json:
