@@ -159,6 +159,13 @@ def test_logprobs_are_those_of_the_other_apis(served):
     )
 
 
+def test_a_special_token_can_be_a_stop(served):
+    (token,) = served.post("/tokenize", prompt="<|im_start|>", add_special_tokens=False)["tokens"]
+    options = SHORT | {"stop": ["<|im_start|>"]}
+    reply = served.post(GENERATE, prompt="a", raw=True, stream=False, options=options, logit_bias={token: 100})
+    assert (reply["response"], reply["done_reason"], reply["eval_count"]) == ("", "stop", 1)
+
+
 def test_generate_writes_its_prompt_in_each_way(served):
     opening = "<|im_start|>assistant\n<think>\n"
     assert rendered(served, GENERATE, prompt="a", system="s") == turn("system", "s") + turn("user", "a") + opening

@@ -82,6 +82,11 @@ class OllamaOptions(Schema):
             values |= _USUAL_SAMPLING  # without a filter, a small model soon drifts into nonsense
         if penalizes and "repeat_last_n" not in tokenization.sampling_defaults:
             values.setdefault("repeat_last_n", _USUAL_REPEAT_LAST_N)
+        stops, tokenizer = [self.stop] if isinstance(self.stop, str) else self.stop or (), served.inputs.tokenizer
+        # Ollama finds a stop in special tokens too, which leave no text here. Editors end their completions so.
+        ids = tokenizer.convert_tokens_to_ids([stop for stop in stops if tokenizer.has_added_token(stop)])
+        if hidden := list(filter(tokenizer.is_hidden, ids)):
+            values["stop_token_ids"] = hidden
         if self.top_p == 0:  # which keeps only the likeliest token
             values |= {"top_p": 1.0, "top_k": 1}
         if self.num_predict is not None and self.num_predict > 0:
