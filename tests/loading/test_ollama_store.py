@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 
 import gguf
 import pytest
@@ -79,6 +80,17 @@ def test_parameters_that_ollama_runs_with_are_not_refused(store, blob):
     create(store, blob, params={"mirostat": 2, "top_p": 0, "tfs_z": 1, "seed": 1, "repeat_last_n": -1, "stop": [""]})
     defaults = load_tokenization(Model(EngineOptions(model="tiny"))).sampling_defaults
     assert (defaults["top_p"], defaults["top_k"]) == (1, 1)
+
+
+def test_a_store_that_may_not_be_read_is_named(store, monkeypatch):
+    def listdir(path, original=os.listdir):  # root may read any folder
+        if path == store / "manifests":
+            raise PermissionError
+        return original(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    with pytest.raises(ModelError, match="join the group ollama"):
+        load("tiny:7b")
 
 
 def test_names_are_ollamas(store, blob, tmp_path):

@@ -56,6 +56,7 @@ def list_(
     """List the models on this machine: those in the hub's cache, and Ollama's."""
     from headrace.loading import hub_cache
     from headrace.loading.local_models import all_downloads
+    from headrace.weights import ollama
 
     models = all_downloads(engine["download_dir"])
     if as_json:
@@ -68,6 +69,8 @@ def list_(
         tell("No model is on this machine. `headrace pull Qwen/Qwen3-0.6B` downloads one.")
     for folder in hub_cache.damaged_folders(engine["download_dir"]):
         tell(f"headrace: {folder} is left out, since it is damaged. Pull it again, or delete it.")
+    for notice in ollama.closed_stores():
+        tell(f"headrace: {notice}")
     if not (verbose or as_json) and any(model.problem for model in models):
         tell("--verbose says why a model cannot run.")
 

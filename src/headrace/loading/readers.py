@@ -251,7 +251,8 @@ def ollama_manifest(name: str, download_dir: str | None) -> ollama.Manifest | No
         raise ModelError(
             f"{show(name)} is an Ollama name, but Ollama has {f'only {known}' if known else 'no models'} in "
             f"{' or '.join(map(str, ollama.stores()))}. Download it with `ollama pull`, set OLLAMA_MODELS if it lies "
-            "elsewhere, or name a hub model, such as Qwen/Qwen3-8B-GGUF:Q4_K_M.",
+            "elsewhere, or name a hub model, such as Qwen/Qwen3-8B-GGUF:Q4_K_M."
+            + "".join(f" {notice}" for notice in ollama.closed_stores()),
             code="model_not_found",
         )
     return None

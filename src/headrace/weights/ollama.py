@@ -105,6 +105,17 @@ def stores() -> list[Path]:
     return [Path(os.path.expanduser(folder)).absolute() for folder in ([given] if given else _USUAL_STORES)]
 
 
+def closed_stores() -> Iterator[str]:
+    """A sentence for each store that this user may not read, and whose models are therefore not found."""
+    for store in stores():
+        try:
+            os.listdir(store / "manifests")
+        except PermissionError:
+            yield f"You may not read {store}. For Ollama's service, join the group ollama and log in again."
+        except OSError:  # it has no models
+            pass
+
+
 def manifests() -> Iterator[Manifest]:
     """A name that two stores have is the first one's."""
     seen = set()
