@@ -86,3 +86,20 @@ def test_a_state_is_not_written_over_a_snapshot_that_the_same_step_copies():
     run.add(Request(id=4, prompt_token_ids=[3] * 16 + [4], max_tokens=3))
     run.until()
     assert (run.sequences[4].num_cached_tokens, run.swap.num_swaps) == (16, 1)
+
+
+def test_scores_that_a_step_in_flight_will_bring_are_not_also_taken_from_the_cache():
+    earlier, run = Run(caching=True), Run(depth=2, caching=True)
+    request = Request(id=3, prompt_token_ids=list(range(40)), max_tokens=1, num_prompt_logprobs=0)
+    earlier.add(request)
+    earlier.until()
+    scheduler = run.scheduler
+    for index in range(3):
+        scheduler.remove(index)
+    run.add(request)
+    results = run.backend.step(scheduler.schedule())
+    scheduler._preempt(run.sequences[3])
+    scheduler.cache.scores._entries = earlier.scheduler.cache.scores._entries  # as if a request had overtaken it
+    assert not scheduler.schedule().chunks
+    [update] = scheduler.update(results)
+    assert [score.token_id for score in update.prompt_scores] == list(range(1, 40))

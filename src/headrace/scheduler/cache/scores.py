@@ -27,8 +27,11 @@ class ScoreCache:
         self._awaited: dict[_Key, tuple[TokenSequence, int]] = {}  # from steps under way, with the block's end
 
     def supply(self, sequence: TokenSequence) -> None:
-        """Gives the sequence as many of the scores that it needs next as are kept."""
-        if (count := _num_alternatives(sequence)) is None:
+        """Gives the sequence as many of the scores that it needs next as are kept.
+
+        One that was swapped out during a step gets none yet, since that step will bring it the next ones.
+        """
+        if (count := _num_alternatives(sequence)) is None or sequence.num_computed < sequence.num_begun:
             return
         used = []
         while (key := _next_key(sequence)) and (entry := self._entries.get(key)) and entry[0] >= count:
