@@ -80,7 +80,9 @@ def test_each_format_gives_its_values(tmp_path, original, case):
         assert drift < 2 * abs(logprobs(twin, dtype="auto", quantization="int8") - expected).mean()
 
 
-@pytest.mark.parametrize(("case", "tp", "ep"), [("int4 sm80", 2, 1), ("int8 sm90", 2, 2), ("awq", 2, 1), ("fp8", 4, 2)])
+@pytest.mark.parametrize(
+    ("case", "tp", "ep"), [("int4 sm100", 2, 1), ("int8 sm90", 2, 2), ("awq", 2, 1), ("fp8", 4, 2)]
+)
 def test_experts(tmp_path, original, case, tp, ep):
     folder, twin = written(tmp_path, original("qwen2-moe"), *DENSE_CASES[case][:2], tp, ep=ep)
     assert abs(logprobs(folder) - logprobs(twin)).max() < 1e-4

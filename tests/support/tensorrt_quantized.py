@@ -54,7 +54,7 @@ def _input_scales(w, seed):
 def weight_only(bits, layout):
     def write(w, module, seed):
         levels, scales, values = _rounded(w, bits, w.shape[1], torch.float16)
-        packed = cutlass(levels, bits, "sm80" if layout == "sm90" and module == "experts" else layout)
+        packed = cutlass(levels, bits, "sm80" if module == "experts" else layout)
         return {"weight": packed, "per_channel_scale": scales[:, 0]}, values
 
     return write

@@ -66,7 +66,7 @@ class QuantizedRank:
         self._stacked = {scope for scope in self._modules if len(tensors[f"{scope}.weight"].shape) == 3}
 
     def packed_matrices(self) -> Iterator[PackedMatrix]:
-        """Apart from experts, which Hopper's converters lay out as Ampere's do."""
+        """Apart from experts, which are laid out for Ampere on every GPU."""
         plain = (modules[0] for scope, modules in self._modules.items() if scope not in self._stacked)
         return (module.packed for module in plain if module.packed)
 
@@ -79,7 +79,7 @@ class QuantizedRank:
                 put(result, name, tensor)
         for scope, modules in self._modules.items():
             if scope in self._stacked:
-                experts = [module.planes(lambda: layout().replace("sm90", "sm80")) for module in modules]
+                experts = [module.planes(lambda: "sm80") for module in modules]
                 planes = {plane: stack(scope, [one[plane] for one in experts]) for plane in experts[0]}
             else:
                 planes = modules[0].planes(layout)
