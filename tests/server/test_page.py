@@ -461,7 +461,7 @@ def check_that_nothing_is_lost(tab, cause):
 
 def test_blocked_storage_is_reported_and_loses_nothing(open_tab):
     tab = open_tab(
-        script="""for (const name of ["localStorage", "sessionStorage", "indexedDB"]) {
+        script="""for (const name of ["localStorage", "sessionStorage", "indexedDB", "BroadcastChannel"]) {
             Object.defineProperty(window, name, { get() { throw new DOMException("", "SecurityError"); } });
         }"""
     )
@@ -490,6 +490,7 @@ def test_every_file_is_served_without_a_key_under_a_strict_policy(server):
         response = server.http.get("/" + file.name.removesuffix("index.html"), headers={"x-api-key": ""})
         assert response.content == file.read_bytes()
         assert response.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
+        assert response.headers["x-dns-prefetch-control"] == "off"
     assert server.http.post("/markdown", json={"texts": []}, headers={"x-api-key": ""}).status_code == 401
 
 

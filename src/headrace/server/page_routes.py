@@ -40,6 +40,7 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
+    "X-DNS-Prefetch-Control": "off",  # or a browser would look up the host of each link that a model writes
     "Cache-Control": "no-cache",  # or after an upgrade a browser could mix the modules of two versions
 }
 _FILES = {

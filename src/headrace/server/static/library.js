@@ -11,8 +11,13 @@ const conversations = new Map();
 const unsaved = new Set();
 const unreadable = new Map(); // records by id, which are left as they are
 const listeners = [];
-const otherTabs = new BroadcastChannel("headrace");
 let queue = Promise.resolve();
+let otherTabs = { postMessage() {} };
+try {
+  otherTabs = new BroadcastChannel("headrace");
+} catch {
+  // Firefox refuses where storage is blocked, and then there is nothing to tell other tabs.
+}
 
 export const onChange = (listener) => listeners.push(listener);
 export const has = (conversation) => conversations.get(conversation.id) === conversation;
