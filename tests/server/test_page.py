@@ -21,6 +21,9 @@ KEY = (
     """sessionStorage.getItem("headrace.key") ?? sessionStorage.setItem("headrace.key", '{"version":1,"value":"k"}')"""
 )
 LASTING_UNDO = "{ const start = setTimeout; window.setTimeout = (call, ms) => (ms >= 10_000 ? 0 : start(call, ms)); }"
+COPY_IMAGE = """(bytes) => navigator.clipboard.write([
+    new ClipboardItem({ "image/png": new Blob([Uint8Array.from(bytes)], { type: "image/png" }) }),
+])"""
 # The first release's stored conversation, which every later one has to open.
 VERSION_1 = {
     "version": 1,
@@ -233,12 +236,18 @@ def test_export_delete_undo_and_import(tab):
     expect(tab.notices).to_contain_text("2 conversations in chats.json cannot be read")
     import_file("\ufeff" + exported.replace("\n", "\r\n"))
     expect(tab.listed).to_have_text(["Café", "Kept"])
+    for said in "Deleted 1 conversation.", "Deleted 2 conversations.":
+        tab.listed.last.hover()
+        tab.button("Delete").click()
+        expect(tab.page.locator("#toast")).to_contain_text(said)
+    tab.button("Undo").click()
+    expect(tab.listed).to_have_text(["Café", "Kept"])
     tab.listed.first.click()
     expect(tab.answers).to_have_text(["One"])
     expect(tab.box).to_have_value("Later")
 
 
-def test_the_picker_and_images(tab):
+def test_the_picker_and_images(tab, tmp_path):
     kinds = {"embedder": ["embedding"], "m": ["completion"], "eyes": ["completion", "vision"]}
     models = [{"id": name, "capabilities": kind} for name, kind in kinds.items()]
     tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
@@ -269,6 +278,25 @@ def test_the_picker_and_images(tab):
     tab.ask("And now?", "No")
     assert tab.sent() == ["[An image was left out.]\n\nLook", "Seen", "And now?"]
 
+    picker.select_option("eyes")
+    tab.button("New chat").click()
+    tab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    tab.page.evaluate(COPY_IMAGE, list(png(1)))
+    tab.page.locator("#scroller").press("Control+v")
+    (dropped := tmp_path / "dropped.png").write_bytes(png(2))
+    devtools = tab.page.context.new_cdp_session(tab.page)
+    drag = {"x": 700, "y": 300, "data": {"items": [], "files": [str(dropped)], "dragOperationsMask": 1}}
+    for kind in "dragEnter", "dragOver", "drop":
+        devtools.send("Input.dispatchDragEvent", drag | {"type": kind})
+    expect(tab.page.locator("#attachments img")).to_have_count(2)
+    tab.steer(model="m")  # which refuses them
+    tab.ask("These")
+    expect(tab.ending).to_contain_text("takes only text")
+    assert [part["type"] for part in tab.sent()[0]] == ["image_url", "image_url", "text"]
+    tab.replay(event("Fine") + DONE)
+    tab.ask("Never mind")
+    assert tab.sent() == ["[An image was left out.]\n\nThese\n\nNever mind"]
+
 
 def test_a_message_that_fails_or_is_stopped_early_stays_beside_the_new_text(tab):
     held = tab.hold()
@@ -280,8 +308,9 @@ def test_a_message_that_fails_or_is_stopped_early_stays_beside_the_new_text(tab)
     expect(tab.box).to_have_value("New text")
     tab.send("Stopped")
     tab.box.fill("Newer text")
-    tab.button("Stop").click()
+    tab.button("Stop").dblclick()
     expect(tab.ending).to_contain_text("Stopped before the answer began")
+    expect(tab.box).to_be_focused()
     expect(tab.questions).to_have_text(["Fails", "Stopped"])
     tab.say("Both")
     tab.button("Try again").click()

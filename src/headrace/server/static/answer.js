@@ -48,6 +48,7 @@ async function run(conversation, redone, onProgress) {
     ending = await writeWhatFits(conversation, redone, onProgress);
   } catch (error) {
     ending = controller.signal.aborted ? { state: "stopped" } : { state: "failed", error: error.message };
+    if (error.status === 400) ending.isRefused = true;
     if (error.code === "invalid_api_key") showSettings(true, "key");
   }
   clearInterval(saving);

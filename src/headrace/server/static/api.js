@@ -2,9 +2,9 @@
 import { explainRefusal, keyHeaders } from "./api_key.js";
 
 export class ApiError extends Error {
-  constructor(message, code) {
+  constructor(message, code, status) {
     super(message);
-    this.code = code;
+    Object.assign(this, { code, status });
   }
 }
 
@@ -19,7 +19,7 @@ async function call(path, body, signal) {
   if (response.status === 401) throw new ApiError(explainRefusal(), "invalid_api_key");
   const { error } = (await response.json().catch(() => null)) ?? {};
   const message = error?.message ?? `The server answered with status ${response.status}. Check that Headrace is running.`;
-  throw new ApiError(message, response.status === 413 ? "request_too_large" : error?.code);
+  throw new ApiError(message, response.status === 413 ? "request_too_large" : error?.code, response.status);
 }
 
 const unreadable = () => new ApiError("The server's reply cannot be read. Check for a proxy in between.", "unreadable");

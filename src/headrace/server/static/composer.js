@@ -85,13 +85,14 @@ byId("stop").addEventListener("click", () => conversation.running?.controller.ab
 box.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) conversation.running?.controller.abort();
 });
+byId("composer").addEventListener("click", (event) => event.target.closest("button, input") || focus());
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", (event) => {
   take(event.target.files);
   event.target.value = "";
 });
 // Office programs put a picture of the copied text beside it, and the text is what is meant.
-box.addEventListener("paste", (event) => {
+addEventListener("paste", (event) => {
   const { files, types } = event.clipboardData;
   if (!files.length || (types.includes("text/html") && event.clipboardData.getData("text/plain"))) return;
   event.preventDefault();

@@ -40,7 +40,7 @@ export function messagesFor(turns, imageUrls, model) {
   const messages = systemMessage() ? [{ role: "system", content: systemMessage() }] : [];
   let unanswered = [];
   for (const turn of turns.filter((turn) => turn.reply.state !== "oversized")) {
-    unanswered.push(turn.question);
+    unanswered.push(turn);
     if (!turn.reply.content && turn !== turns.at(-1)) continue;
     messages.push({ role: "user", content: contentOf(unanswered, can(model, "vision") ? imageUrls : new Map()) });
     if (turn.reply.content) messages.push({ role: "assistant", content: turn.reply.content });
@@ -49,11 +49,13 @@ export function messagesFor(turns, imageUrls, model) {
   return messages;
 }
 
-function contentOf(questions, imageUrls) {
-  const images = questions.flatMap((question) => question.images);
-  const urls = images.map((image) => imageUrls.get(image.id)).filter(Boolean);
-  const remark = urls.length < images.length ? "[An image was left out.]" : "";
-  const text = [remark, ...questions.map((question) => question.content)].filter(Boolean).join("\n\n");
+// The images of a question that the server refused are left out, or every later question would be refused for them too.
+function contentOf(turns, imageUrls) {
+  const imagesOf = (some) => some.flatMap((turn) => turn.question.images);
+  const accepted = turns.filter(({ reply }) => reply.content || !reply.isRefused);
+  const urls = imagesOf(accepted).map((image) => imageUrls.get(image.id)).filter(Boolean);
+  const remark = urls.length < imagesOf(turns).length ? "[An image was left out.]" : "";
+  const text = [remark, ...turns.map((turn) => turn.question.content)].filter(Boolean).join("\n\n");
   if (!urls.length) return text;
   return [...urls.map((url) => ({ type: "image_url", image_url: { url } })), ...(text ? [{ type: "text", text }] : [])];
 }

@@ -24,6 +24,7 @@ export function resolve(subject) {
   problems.delete(subject);
 }
 
+// Returns a function that tells whether it is still shown.
 export function toast(text, undo) {
   const node = byId("toast");
   const undoOnce = () => {
@@ -38,6 +39,8 @@ export function toast(text, undo) {
   node.replaceChildren(text, ...(undo ? [button("Undo", undoOnce)] : []));
   clearTimeout(toastTimer);
   toastTimer = setTimeout(expire, TOAST_MS);
+  const { firstChild } = node;
+  return () => firstChild.isConnected;
 }
 
 export const clearToast = () => byId("toast").replaceChildren();

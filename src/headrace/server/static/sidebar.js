@@ -9,6 +9,7 @@ import { toast } from "./notices.js";
 const isNarrow = matchMedia("(max-width: 56rem)");
 let rows = new Map(); // by conversation
 let current = null;
+let lastDeletion = null; // {restorers, wasOpen, isOffered}
 
 export function showDrawer(isOpen) {
   const wasOpen = byId("chat").inert;
@@ -65,15 +66,21 @@ function createRow(conversation) {
   return row;
 }
 
+// A deletion joins one that can still be undone, since it takes the place of its offer.
 async function remove(conversations) {
-  const wasOpen = conversations.includes(current) && current;
+  let wasOpen = conversations.includes(current) && current;
   const restorers = await Promise.all(conversations.map(library.remove));
+  if (lastDeletion?.isOffered()) {
+    restorers.push(...lastDeletion.restorers);
+    wasOpen ||= lastDeletion.wasOpen;
+  }
   showDrawer(false);
-  toast(`Deleted ${count(conversations.length, "conversation")}.`, () => {
+  const isOffered = toast(`Deleted ${count(restorers.length, "conversation")}.`, () => {
     for (const restore of restorers) restore();
     if (wasOpen) location.hash = wasOpen.id;
     byId("prompt").focus();
   });
+  lastDeletion = { restorers, wasOpen, isOffered };
   byId("prompt").focus();
 }
 
