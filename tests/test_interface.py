@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import ChainMap
 from importlib import metadata, resources
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from headrace import plugins
 from headrace.cli.main import app
 from headrace.core import ignored_options, pooling
 from headrace.core.options import EngineOptions
-from headrace.server.protocols.routes import ADAPTER_ROUTES, ROUTES
+from headrace.server.protocols.routes import ADAPTER_ROUTES, OLLAMA_ROUTES, ROUTES
 
 PINNED = Path(__file__).with_name("interface.txt")
 RESULTS = (pooling.EmbeddingOutput, pooling.ClassificationOutput, pooling.ScoringOutput, pooling.RewardOutput)
@@ -39,12 +40,13 @@ def signature(name, function):
 
 def members(kind, *, constructed=True):
     name = kind.__name__
-    yield f"class {name}({', '.join(base.__name__ for base in kind.__bases__ if base is not object)})"
+    mixins = [base for base in kind.__mro__ if base.__name__.endswith("Methods")]  # only their members are public
+    yield f"class {name}({', '.join(base.__name__ for base in kind.__bases__ if base not in (object, *mixins))})"
     if constructed and "__init__" in vars(kind):
         yield from signature(name, kind.__init__)
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     yield from (f"{name}.{field}" for field in fields if not constructed)
-    for member, value in vars(kind).items():
+    for member, value in ChainMap(*map(vars, (kind, *mixins))).items():
         if member == "from_engine_args":
             yield from signature(f"{name}.{member}", value.__func__)
         if member[0] != "_" and member not in fields and not isinstance(value, classmethod):
@@ -74,7 +76,7 @@ def command_line():
 
     def flags(command):
         return {
-            "/".join([*one.opts, *one.secondary_opts])
+            "/".join([*one.opts, *one.secondary_opts] if one.name != "models" else ["model"])
             + ("" if one.hidden or one.default is None else f"={one.default}")
             for one in command.params
         }
@@ -92,14 +94,15 @@ def command_line():
 def http_interface(server):
     for path, methods in server.http.get("/openapi.json").json()["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
-    for path, route in (ROUTES | ADAPTER_ROUTES).items():
+    for path, route in (ROUTES | ADAPTER_ROUTES | OLLAMA_ROUTES).items():
         yield from (f"POST {path} {field.alias or name}" for name, field in route.body_type.model_fields.items())
     metrics = re.findall(r"^# TYPE (vllm:.*)", server.http.get("/metrics").text, re.M)
     yield from (f"metric {line}" for line in metrics if "_created " not in line)  # those are the library's
 
 
 def test_the_interface_is_the_pinned_one(qwen, tiny, tmp_path):
-    with Server(tiny("qwen2"), "--enable-lora", "--lora-root", tmp_path, "--batch-dir", tmp_path / "b") as server:
+    flags = "--enable-lora", "--lora-root", tmp_path, "--batch-dir", tmp_path / "b"
+    with Server(tiny("qwen2"), *flags, "--enable-sleep-mode", "--weights-root", tmp_path) as server:
         lines = sorted({*python_interface(qwen), *command_line(), *http_interface(server)})
     (actual := tmp_path / PINNED.name).write_text("\n".join(lines) + "\n")
     pinned = set(PINNED.read_text().splitlines())

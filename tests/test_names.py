@@ -17,7 +17,7 @@ ALLOWED = re.compile(
     r"|qwen_type|rope_gpt_neox"  # TensorRT-LLM's own words
     r"|is_original_qwen3_reranker"  # an override in vLLM's scripts, which any family may have
     r"|sentence_[\w-]+_config\.json|sbert_ce_\w+"  # sentence-transformers' own, which serve any family
-    r"|o?llama\.cpp|[oO]llama|exllama"
+    r"|o?llama\.cpp|[oO]llama|OLLAMA|exllama"
 )
 # GGUF, transformers and the tokenizers library name their kinds of tokenizer after families.
 TOKENIZERS = {

@@ -161,7 +161,7 @@ def _described(model: LocalModel) -> LocalModel:
     return replace(
         model,
         problem="",
-        family=fields.get("model_type"),
+        family=outer_type(fields.values),
         task=task,
         num_parameters=count_weights(program),
         context_length=trunk.rotary.context_length,
