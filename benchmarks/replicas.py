@@ -97,7 +97,9 @@ class SimulatedReplica:
 def routing() -> bool:
     """5,000 conversations of 8 turns and up to 4,000 tokens, which share 20 system prompts."""
     rng, running = random.Random(0), deque[tuple[int, int]]()
-    dispatcher: Any = Dispatcher(NUM_SIMULATED, window=1 << 20, by_prefix=True, clock=time.monotonic)
+    dispatcher: Any = Dispatcher(
+        NUM_SIMULATED, window=1 << 20, by_prefix=True, clock=time.monotonic, post=lambda work: None
+    )
     for index in range(NUM_SIMULATED):
         dispatcher.note_start(index, SimulatedReplica(index, running))
     systems = [tokens(rng, 100, 1000) for _ in range(20)]

@@ -8,6 +8,7 @@ from typing import Any
 from headrace.core.request import LogitsProcessor
 
 NUM_BYTES = 32
+BEING_PREPARED = -1  # in place of the length of an output
 _STEPPING, _PREPARING = 0, 2  # where each thread has its request's id plus 1, and then the length of the output
 
 
@@ -16,13 +17,13 @@ class Marks:
         self._numbers = memoryview(mmap.mmap(descriptor, NUM_BYTES)).cast("q")
 
     def read(self) -> dict[int, int]:
-        """By the request's id, the length of its output, or -1 if it was being prepared."""
+        """By the request's id, the length of its output, or BEING_PREPARED."""
         numbers = self._numbers
         return {numbers[at] - 1: numbers[at + 1] for at in (_STEPPING, _PREPARING) if numbers[at]}
 
     @contextmanager
     def preparing(self, request_id: int) -> Iterator[None]:
-        self._numbers[_PREPARING + 1], self._numbers[_PREPARING] = -1, request_id + 1
+        self._numbers[_PREPARING + 1], self._numbers[_PREPARING] = BEING_PREPARED, request_id + 1
         try:
             yield
         finally:

@@ -2,12 +2,15 @@
 
 import random
 from collections import defaultdict
+from concurrent.futures import Future
+from functools import partial
 
 import pytest
 
-from headrace.core.batch import Sample
+from headrace.core.batch import Sample, Sampling
 from headrace.core.request import Request, Update
 from headrace.engine.link import Death
+from headrace.engine.marks import BEING_PREPARED
 from headrace.engine.replicas.dispatcher import Dispatcher
 from headrace.engine.replicas.supervisor import next_delay
 
@@ -16,7 +19,7 @@ LENGTH = 30
 
 class Replica:
     def __init__(self):
-        self.lengths, self.paused = {}, set()
+        self.lengths, self.paused, self.calls = {}, set(), []
 
     def add(self, requests, caller):
         for request in requests:
@@ -31,11 +34,17 @@ class Replica:
         for request_id in request_ids:
             self.lengths.pop(request_id, None)
 
+    def begin_call(self, name):
+        self.calls.append(Future())
+        return self.calls[-1]
+
     @property
     def running(self):
         return {request_id: length for request_id, length in self.lengths.items() if request_id not in self.paused}
 
     def step(self):
+        while self.calls:
+            self.calls.pop().set_result(None)
         for request_id, length in self.running.items():
             self.lengths[request_id] += 1
             if is_last := length + 1 == LENGTH:
@@ -48,25 +57,32 @@ class Fleet:
 
     def __init__(self, count, fate=lambda running: None, window=100):
         self.now, self.fate, self.num_deaths = 0, fate, 0
-        self.dispatcher = Dispatcher(count, window=window, by_prefix=True, clock=lambda: self.now)
+        self.posted = []
+        self.dispatcher = Dispatcher(
+            count, window=window, by_prefix=True, clock=lambda: self.now, post=self.posted.append
+        )
         self.up, self.due = {}, dict.fromkeys(range(count), 0)
         self.outputs, self.ends = defaultdict(list), {}
 
-    def add(self, request_ids):
-        self.dispatcher.add([Request(id=one, prompt_token_ids=[one], max_tokens=LENGTH) for one in request_ids])
+    def add(self, request_ids, n=1):
+        new = partial(Request, prompt_token_ids=[0], max_tokens=LENGTH)
+        self.dispatcher.add([new(id=one, sampling=Sampling(sample_index=one % n)) for one in request_ids])
 
     def tick(self):
         for index in [index for index, when in self.due.items() if when == self.now]:
             self.up[index] = Replica()
             self.dispatcher.note_start(index, self.up[index])
         self.now += 1
-        for index, replica in list(self.up.items()):
-            if death := self.fate(replica.running):
+        while self.posted:
+            self.posted.pop()()
+        news = {index: self.fate(replica.running) or list(replica.step()) for index, replica in self.up.items()}
+        for index, own in news.items():  # which the dispatcher hears of only after all have run
+            if isinstance(own, Death):
                 del self.up[index]
                 self.due[index], self.num_deaths = self.now + 3, self.num_deaths + 1
-                updates = self.dispatcher.note_death(index, death)
+                updates = self.dispatcher.note_death(index, own)
             else:
-                updates = self.dispatcher.take_updates(index, list(replica.step()))
+                updates = self.dispatcher.take_updates(index, own)
             for update in updates:
                 assert update.request_id not in self.ends
                 self.outputs[update.request_id] += [sample.token_id for sample in update.samples]
@@ -111,10 +127,38 @@ def test_a_request_fails_at_its_second_replica_and_its_batch_mates_go_on(count, 
     assert (fleet.failures(range(12)), fleet.num_deaths) == ({7}, 2)
 
 
-def test_two_such_requests_both_fail():
-    fleet = Fleet(3, lambda running: 5 in (running.get(1), running.get(4)) and Death("", is_crash=True))
+@pytest.mark.parametrize("count", [2, 3], ids=["on two replicas at once", "on one"])
+def test_two_such_requests_both_fail_and_no_other(count):
+    fleet = Fleet(count, lambda running: 5 in (running.get(4), running.get(7)) and Death("", is_crash=True))
     fleet.add(range(12))
-    assert fleet.failures(range(12)) == {1, 4}
+    assert fleet.failures(range(12)) == {4, 7}
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_grammar_that_is_compiled_meanwhile_is_not_blamed(is_marked):
+    def fate(running):
+        marks = {1: 0} if is_marked else {}
+        return 1 in running and Death("", True, marks | ({4: BEING_PREPARED} if 4 in running else {}))
+
+    fleet = Fleet(3, fate)
+    fleet.tick()
+    fleet.add(range(6))
+    assert (fleet.failures(range(6)), fleet.num_deaths) == ({1}, 2)
+
+
+def test_a_grammar_that_ends_two_replicas_fails_alone():
+    fleet = Fleet(2, lambda running: 3 in running and Death("", True, {3: BEING_PREPARED}))
+    fleet.add(range(6))
+    assert (fleet.failures(range(6)), fleet.num_deaths) == ({3}, 2)
+
+
+def test_the_completions_of_one_prompt_end_two_replicas_between_them():
+    def fate(running):
+        return next((Death("", True, {one: 3}) for one in range(6, 12) if running.get(one) == 3), None)
+
+    fleet = Fleet(2, fate)
+    fleet.add(range(18), n=6)
+    assert (fleet.failures(range(18)), fleet.num_deaths) == (set(range(6, 12)), 2)
 
 
 def test_one_whose_deaths_look_like_kills_is_stopped_in_the_end():

@@ -63,6 +63,7 @@ class ReplicaClient:
             window=2 * options.total_num_seqs,
             by_prefix=options.enable_prefix_caching,
             clock=time.monotonic,
+            post=self._work.put,
         )
         new_link = _link_maker(options)
         self._supervisors = [Supervisor(index, options, new_link, self) for index in range(options.data_parallel_size)]

@@ -3,13 +3,14 @@
 import contextlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from headrace.core.errors import EngineDeadError
 from headrace.core.request import Request, Update
 from headrace.engine.link import Death
-from headrace.engine.replicas.blame import Record, judge
+from headrace.engine.replicas.blame import Record, Siblings, judge
 from headrace.engine.replicas.router import Router
 
 
@@ -19,6 +20,8 @@ class Replica(Protocol):
     def set_paused(self, request_ids: Sequence[int], is_paused: bool) -> None: ...
 
     def abort(self, request_ids: Sequence[int]) -> None: ...
+
+    def begin_call(self, name: str) -> Future[Any]: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +43,10 @@ class _Flight:
     replica: int | None = None
     is_paused: bool = False
 
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.first.num_cached_tokens if self.first else 0
+
     def resumed(self) -> Request:
         """The prompt's scores came with the first token."""
         if not self.output:
@@ -51,23 +58,37 @@ class Dispatcher:
     """A caller has at most `window` requests on the replicas. Its others wait here, for whichever replica gets free.
 
     Suspects are tried one at a time, on a replica whose other requests are paused, and which gets no new ones.
+    `post` is for any thread, and has the dispatcher's own do some work.
     """
 
-    def __init__(self, num_replicas: int, *, window: int, by_prefix: bool, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        num_replicas: int,
+        *,
+        window: int,
+        by_prefix: bool,
+        clock: Callable[[], float],
+        post: Callable[[Callable[[], object]], None],
+    ) -> None:
         self.router = Router(num_replicas)
         self.num_moved = [0] * num_replicas  # the requests that have outlived each
-        self._window, self._by_prefix, self._clock = window, by_prefix, clock
+        self._window, self._by_prefix, self._clock, self._post = window, by_prefix, clock, post
         self._replicas: dict[int, Replica] = {}  # those that are up
         self._flights: dict[int, _Flight] = {}
         self._due: dict[_Caller, None] = {}  # the callers that may have something to send
         self._suspects: deque[_Flight] = deque()
         self._on_trial: _Flight | None = None
         self._trial_replica: int | None = None
+        self._pausing: Future[Any] = Future()  # has a result once that replica has paused all that it was told to
 
     def add(self, requests: Sequence[Request]) -> None:
         caller = _Caller(requests[0].id)
+        siblings = Siblings()
         for request in sorted(requests, key=lambda request: request.priority):
-            self._flights[request.id] = flight = _Flight(request, caller, Record(request.id))
+            if not request.sampling.sample_index:
+                siblings = Siblings()
+            siblings.request_ids.append(request.id)
+            self._flights[request.id] = flight = _Flight(request, caller, Record(request.id, siblings))
             caller.unsent.append(flight)
         self._due[caller] = None
         self._advance()
@@ -81,11 +102,7 @@ class Dispatcher:
                 self._replicas[replica].set_paused(own, is_paused)
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        flights = self._known(request_ids)
-        for replica, own in _by_replica(flights).items():
-            self._replicas[replica].abort(own)
-        for flight in flights:
-            self._end(flight)
+        self._withdraw(self._known(request_ids))
         self._advance()
 
     def abandon(self) -> list[int]:
@@ -124,10 +141,11 @@ class Dispatcher:
         flights = self._flights_on(index)
         running = [flight for flight in flights if not flight.is_paused]
         if index == self._trial_replica:
-            running = [self._on_trial] if self._on_trial else []
+            running = [self._on_trial] if self._on_trial else running
             self._on_trial = self._trial_replica = None
-        guilty = judge(death, [flight.record for flight in running], self._clock())
-        errors = [self._fail(self._flights[record.request_id], index, death) for record in guilty]
+        present = {flight.record: None for flight in (*running, *self._known(death.marks))}
+        guilty = judge(death, present, self._clock())
+        errors = self._fail(guilty, index, death) if guilty else []
         for flight in reversed(flights):
             if flight.request.id in self._flights:
                 self._take_back(flight)
@@ -135,18 +153,28 @@ class Dispatcher:
         self._advance()
         return errors
 
-    def _fail(self, flight: _Flight, replica: int, death: Death) -> Update:
-        if flight.record.is_suspect:  # which explains the death that the others are suspected of
+    def _fail(self, guilty: Record, replica: int, death: Death) -> list[Update]:
+        if guilty.is_suspect:  # which explains the death that the others are suspected of
             while self._suspects:
                 (other := self._suspects.pop()).record.acquit()
                 self._take_back(other)
-        self._end(flight)
+        flights = self._known(guilty.siblings.request_ids)
+        self._withdraw(flights)
         error = (
             f"This request has ended two replicas, so it is not given to another. {death.reason} "
             "Check its logits processors, grammar and media, or shorten it."
         )
-        num_cached_tokens = flight.first.num_cached_tokens if flight.first else 0
-        return Update(flight.request.id, [], num_cached_tokens, self._clock(), None, "error", error, replica=replica)
+        return [
+            Update(one.request.id, [], one.num_cached_tokens, self._clock(), None, "error", error, replica=replica)
+            for one in flights
+        ]
+
+    def _withdraw(self, flights: list[_Flight]) -> None:
+        for index, own in _by_replica(flights).items():
+            if replica := self._replicas.get(index):
+                replica.abort(own)
+        for flight in flights:
+            self._end(flight)
 
     def _take_back(self, flight: _Flight) -> None:
         self._unassign(flight)
@@ -209,20 +237,28 @@ class Dispatcher:
         if replica is None and self._suspects and self.router.has_open:
             replica = self._trial_replica = self.router.idlest()
             self.router.set_open(replica, False)
-            self._replicas[replica].set_paused([flight.request.id for flight in self._flights_on(replica)], True)
+            self._pause_for_trial(replica, self._flights_on(replica))
         if replica is None:
             return
         if tried:
-            self._replicas[replica].set_paused([tried.request.id], True)
-        if self._suspects:
-            self._on_trial = self._suspects.popleft()
-            self._assign(self._on_trial, replica)
-            self._send(replica, [self._on_trial])
-        else:
+            self._pause_for_trial(replica, [tried])
+        if not self._suspects:
             self._trial_replica = None
             self.router.set_open(replica, True)
             wanted = [flight.request.id for flight in self._flights_on(replica) if not flight.is_paused]
             self._replicas[replica].set_paused(wanted, False)
+        elif self._pausing.done() and not self._pausing.exception():
+            self._on_trial = self._suspects.popleft()
+            self._assign(self._on_trial, replica)
+            self._send(replica, [self._on_trial])
+
+    def _pause_for_trial(self, index: int, flights: list[_Flight]) -> None:
+        """Until the replica has answered, one of these may yet end it, and the next suspect would take the blame."""
+        replica, self._pausing = self._replicas[index], Future()
+        replica.set_paused([flight.request.id for flight in flights], True)
+        with contextlib.suppress(EngineDeadError):
+            self._pausing = replica.begin_call("stats")
+            self._pausing.add_done_callback(lambda _: self._post(self._advance))
 
     def _known(self, request_ids: Iterable[int]) -> list[_Flight]:
         return [self._flights[one] for one in dict.fromkeys(request_ids) if one in self._flights]
