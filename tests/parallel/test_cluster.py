@@ -20,8 +20,8 @@ def works(*command):
     return all(map(shutil.which, ("unshare", "ip", "nsenter"))) and not subprocess.run([*ISOLATED, *command]).returncode
 
 
-def run_scenario(prefix, network, model):
-    command = [*prefix, sys.executable, "-m", "support.cluster", network, model]
+def run_scenario(network, model):
+    command = [*ISOLATED, sys.executable, "-m", "support.cluster", network, model]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HEADRACE_LOG_LEVEL": "INFO"}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=600)
     print(result.stdout)
@@ -29,13 +29,15 @@ def run_scenario(prefix, network, model):
 
 
 def test_on_loopback(tiny):
-    run_scenario(ISOLATED if works("true") else [], "loopback", tiny("qwen2"))
+    if not works("true"):
+        pytest.skip("Ray reaches for outside addresses, and this user cannot make network namespaces to keep it in")
+    run_scenario("loopback", tiny("qwen2"))
 
 
 def test_in_two_namespaces(real):
     if not works("ip", "link", "add", "near", "type", "veth", "peer", "name", "far"):
         pytest.skip("this user cannot make network namespaces, or iproute2 is missing")
-    run_scenario(ISOLATED, "namespaces", real(SMOL))
+    run_scenario("namespaces", real(SMOL))
 
 
 def test_no_cluster_at_the_address(tiny):

@@ -1,6 +1,6 @@
 """Two Ray nodes on this machine, and what must hold on them. tests/parallel/test_cluster.py runs it as a script.
 
-With "namespaces", it must be the root of a network namespace, and puts the second node in another.
+It must be started under `ISOLATED`. With "namespaces", it puts the second node in a further network namespace.
 """
 
 import contextlib
@@ -34,6 +34,8 @@ def ip(*arguments, inside=()):
 class Cluster(contextlib.ExitStack):
     def __init__(self, namespaces):
         super().__init__()
+        links = [name for name, link in psutil.net_if_stats().items() if link.isup]
+        assert links == ["lo"], f"Ray could reach other hosts through {links}. Start this under ISOLATED."
         self.head, self.other = ("10.9.0.1", "10.9.0.2") if namespaces else ("127.0.0.2", "127.0.0.3")
         # Ray's head asks the clouds' metadata services even with its statistics off. This port refuses it.
         closed = self.enter_context(socket.socket())
