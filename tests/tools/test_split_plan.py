@@ -6,6 +6,9 @@ from support.checkpoints import edit_json
 from support.commands import headrace
 
 from headrace import LLM
+from headrace.core.options import EngineOptions
+from headrace.loading.model import Model
+from headrace.tools.split_plan import plan_split
 
 
 def test_the_plan_is_what_loading_gives(tiny, tmp_path):
@@ -21,6 +24,17 @@ def test_the_plan_is_what_loading_gives(tiny, tmp_path):
     assert [rank["kv_cache_tokens"] for rank in plan["ranks"]] == [4096] * 6
     status, text, _ = headrace(*flags)
     assert (status, "tensor_parallel_size 2 or 6" in text) == (0, True)
+
+
+def test_replicas_divide_the_memory(qwen_copy, monkeypatch):
+    def cache_tokens(free_bytes, **options):
+        monkeypatch.setattr("headrace.core.resources.available_memory", lambda: free_bytes)
+        return plan_split(Model(EngineOptions(model=qwen_copy, **options)), None).ranks[0].kv_cache_tokens
+
+    assert cache_tokens(420 << 20) > (alone := cache_tokens(140 << 20)) > 0
+    assert cache_tokens(420 << 20, data_parallel_size=3) == alone
+    assert cache_tokens(140 << 20, data_parallel_size=3, data_parallel_backend="ray") == alone
+    assert "That is one replica. All 3 hold" in headrace("plan", qwen_copy, "-dp", 3)[1]
 
 
 def test_the_plan_counts_exchanged_bytes_and_declared_bits(qwen_copy):

@@ -57,6 +57,9 @@ def plan(
     for row in rows:
         print("  ".join(map(str.rjust, row, widths)))
     print(f"\nAll ranks together receive {sum(rank.bytes_per_token for rank in planned.ranks) / 1e3:,.1f} kB a token.")
+    if (count := planned.num_replicas) > 1:
+        num_bytes = count * sum(rank.weight_bytes + rank.kv_cache_bytes for rank in planned.ranks)
+        print(f"That is one replica. All {count} hold {format_bytes(num_bytes)} of weights and cache.")
     for hint in planned.hints:
         print(f"Hint: {hint}")
 

@@ -43,17 +43,22 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class SplitPlan:
-    ranks: list[RankPlan]
+    ranks: list[RankPlan]  # of each replica
+    num_replicas: int
     hints: list[str]
 
 
 def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
-    """Without `rank_memory` in bytes, all ranks share what this machine has free."""
+    """Without `rank_memory` in bytes, all ranks share what this machine has free. So do replicas, unless on Ray."""
+    num_replicas = model.options.data_parallel_size
+    own_memory = resources.available_memory() // (1 if model.options.has_replicas_on_ray else num_replicas)
     layout, program = Layout.of(model.options, model.program), _estimated_program(model)
     shares, stages = split(program, layout), stage_layers(program, layout)
     weight_bytes, shape = choose_backend(model.options).weight_bytes, model.shape
-    hosts = [(rank_memory, [share]) for share in shares] if rank_memory else [(resources.available_memory(), shares)]
+    hosts = [(rank_memory, [share]) for share in shares] if rank_memory else [(own_memory, shares)]
     hints = list(_hints(model, layout, shares))
+    if model.options.has_replicas_on_ray and not rank_memory:
+        hints.append("Each replica is taken to have a host like this one. --memory-gb plans for other machines.")
     draft = open_draft_model(model)
     tenancies = [
         Tenancy(*hosts[0], weight_bytes, _estimated_program(draft) if draft else None),
@@ -81,7 +86,7 @@ def plan_split(model: Model, rank_memory: int | None) -> SplitPlan:
                 int(4 * sum(_received(op, index, layout) for op in share.ops) / layout.context_size),
             )
         )
-    return SplitPlan(ranks, hints)
+    return SplitPlan(ranks, num_replicas, hints)
 
 
 class _Declared(DummyWeights):
