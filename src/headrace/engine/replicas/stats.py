@@ -7,7 +7,7 @@ from typing import Any
 Stats = Mapping[str, Any]
 
 _SETTINGS = ("num_threads", "num_decode_threads", "num_ranks", "num_recurrent_states")
-_LEVELS = ("num_running", "num_waiting", "kv_cache_tokens_in_use", "tower_weight_bytes")
+_LEVELS = ("num_running", "num_waiting", "kv_cache_tokens_in_use", "tower_weight_bytes", "swap_bytes")
 _SIZES = ("kv_cache_tokens", "weight_bytes")
 _ADDED = ("num_restarts", "num_moved", "replicas")
 
