@@ -17,9 +17,11 @@ from support.workloads import outcomes
 
 from headrace import (
     LLM,
+    EngineArgs,
     EngineDeadError,
     GenerationError,
     HeadraceError,
+    LLMEngine,
     OptionError,
     RequestError,
     SamplingParams,
@@ -123,6 +125,24 @@ def test_requests_outlive_a_rank_of_their_split_replica(model, solo, tmp_path):
     assert not any(process.is_running() for process in processes)
     with pytest.raises(EngineDeadError, match="shut down"):
         llm.generate("A")
+
+
+def test_llm_engine_steps_and_aborts_while_every_replica_dies(model, solo):
+    settings = SamplingParams(**LONG, n=2, prompt_logprobs=0, stop="never said")
+    engine, results = LLMEngine(EngineArgs(str(model), kv_cache_tokens=1024, num_threads=1, data_parallel_size=2)), {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(engine.shutdown)
+        for pid in (processes := pids(engine)):
+            os.kill(pid, signal.SIGSTOP)  # so that no request ends before they do
+        for name in "ABC":
+            engine.add_request(name, name, settings)
+        assert engine.step() == []
+        kill_all(processes)
+        engine.abort_request("B")
+        while engine.has_unfinished_requests():
+            results |= {output.request_id: (output.prompt_logprobs, output.outputs) for output in engine.step()}
+        assert [own["num_assigned"] for own in engine.stats()["replicas"]] == [0, 0]
+    assert results == {one.prompt: (one.prompt_logprobs, one.outputs) for one in solo.generate(["A", "C"], settings)}
 
 
 def test_pooling_waits_for_a_restart_and_refuses_changed_files(tmp_path):
