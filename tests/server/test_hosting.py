@@ -91,14 +91,16 @@ def running(monkeypatch):
     return engines
 
 
-def with_pool(**flags):
+def with_pool(num_replicas=1, **flags):
     """Runs an asynchronous test on a new pool, and checks that closing it ends every engine."""
 
     def decorate(test):
         def run(running):
             async def main():
                 options = ServerOptions(**flags)
-                specs = [ModelSpec(EngineOptions(model=name), options) for name in WEIGHTS]
+                specs = [
+                    ModelSpec(EngineOptions(model=name, data_parallel_size=num_replicas), options) for name in WEIGHTS
+                ]
                 plan = ServingPlan(specs, specs[0].engine, options)
                 pool = ModelPool(catalog.Catalog(plan), plan)
                 await asyncio.wait_for(test(pool, running), 120)
@@ -193,6 +195,13 @@ async def test_an_engine_that_stalls_or_dies_is_replaced(pool, running):
         second.ended.set_result("dead")
         assert (second is not first, second.errors[0].code) == (True, "engine_stopped")
     assert await use(pool, "a") is not second
+
+
+@with_pool(num_replicas=2)
+async def test_replicas_that_are_all_down_keep_their_requests(pool, running):
+    async with pool.lend("small") as first:
+        first.is_stalled = True
+        assert (await use(pool, "small"), first.errors) == (first, [])
 
 
 @with_pool()

@@ -89,7 +89,8 @@ class Resident:
         try:
             if self.served:
                 client = self.served.llm.client
-                (client.check_alive if self.is_pinned else client.check_health)()
+                is_awaited = self.is_pinned or self.entry.spec.engine.data_parallel_size > 1  # replicas start again
+                (client.check_alive if is_awaited else client.check_health)()
         except HeadraceError as error:
             what = "has stalled" if error.code == "engine_stalled" else "has ended, perhaps for lack of memory"
             return f"The engine of {self.entry.name} {what}. The next request loads it again."
