@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import signal
+import threading
 from unittest.mock import Mock
 
 import numpy as np
@@ -45,6 +46,12 @@ def test_replicas_that_start_again_have_the_update(tmp_path):
         restart(0)
         llm.wake_up()
         check_both()
+        for pid in (pids := [one["pid"] for one in replicas()]):
+            os.kill(pid, signal.SIGSTOP)  # so that they die with the call unanswered
+        threading.Timer(0.1, lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]).start()
+        llm.sleep(1)
+        llm.wake_up()
+        assert outcome(llm, "A") == expected
 
 
 def test_a_replica_on_another_host_is_sent_each_update_once(tmp_path, monkeypatch):

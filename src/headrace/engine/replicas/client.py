@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _FAILED_STARTS = 2  # of every replica, after which requests stop waiting for one
+_CALL_ATTEMPTS = 2  # if every replica dies before it answers. No more, since the call may be the cause
 _EXIT_SECONDS = 2.0
 _POLL_SECONDS = 0.1
 _NEEDING_NO_REPLICA = ("stats", "set_thread_share")  # of the calls
@@ -117,18 +118,20 @@ class ReplicaClient:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """On every replica that is up, or else on the first to start. It raises any refusal once all have answered."""
-        self._check_open()
-        while not ((calls := self._ask(partial(self._begin_calls, name, arguments))) or name in _NEEDING_NO_REPLICA):
-            self.check_alive()
-            time.sleep(_POLL_SECONDS)
-        answered = [call for call in calls if not isinstance(call.exception(), EngineDeadError)]
-        results = [call.result() for call in answered]
-        if name in _NEEDING_NO_REPLICA:
-            return dict(self.stats) if name == "stats" else None
-        if not results:
+        for _ in range(_CALL_ATTEMPTS):
             self._check_open()
-            raise self._no_replica()
-        return results[0]
+            begin = partial(self._begin_calls, name, arguments)
+            while not ((calls := self._ask(begin)) or name in _NEEDING_NO_REPLICA):
+                self.check_alive()
+                time.sleep(_POLL_SECONDS)
+            answered = [call for call in calls if not isinstance(call.exception(), EngineDeadError)]
+            results = [call.result() for call in answered]
+            if name in _NEEDING_NO_REPLICA:
+                return dict(self.stats) if name == "stats" else None
+            if results:
+                return results[0]
+        self._check_open()
+        raise self._no_replica()
 
     def updates(self) -> list[Update]:
         check_owner(self._owner)
