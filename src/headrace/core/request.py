@@ -86,9 +86,8 @@ class Request:
     num_virtual_tokens: int = 0  # of a tuned prompt: the leading ones, which the user never sees
     # A beam's prompt may go on from exactly where an earlier beam's ended, even with prefix caching off.
     is_beam: bool = False
-    output_token_ids: tuple[
-        int, ...
-    ] = ()  # that another engine has generated and delivered. This one goes on from them
+    # What another engine has generated and delivered. This one goes on from there.
+    output_token_ids: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)

@@ -56,10 +56,8 @@ class Supervisor:
         self.last_fault = ""
         self._index, self._options, self._new_link, self._fleet = index, options, new_link, fleet
         self._client: ProcessClient | None = None  # also while it loads
-        self._stats: tuple[dict[str, Any], ProcessClient | None] = (
-            {},
-            None,
-        )  # of its dead processes; the one that serves
+        # Those of its dead processes, and the client that serves. They change together, for other threads to read.
+        self._stats: tuple[dict[str, Any], ProcessClient | None] = {}, None
         self._num_restarts = 0
         self._is_closed = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"replica {index}", daemon=True)
