@@ -94,16 +94,29 @@ def test_each_model_answers_as_it_does_alone_and_a_broken_one_says_why(server, e
     assert (len(engines(server)), server.http.get("/health").status_code) == (2, 200)
 
 
-def test_a_batch_has_lines_for_several_models(server):
-    bodies = [{"model": name, "input": "a"} for name in ("embed", "missing", "chat")]
+def start_batch(server, *models):
+    bodies = [{"model": name, "input": "a"} for name in models]
     lines = [json.dumps({"custom_id": body["model"], "url": "/v1/embeddings", "body": body}) for body in bodies]
     file = server.http.post("/v1/files", data={"purpose": "batch"}, files={"file": "\n".join(lines).encode()}).json()
     made = server.post("/v1/batches", input_file_id=file["id"], endpoint="/v1/embeddings", completion_window="24h")
-    batch = wait_for(lambda: (now := server.http.get(f"/v1/batches/{made['id']}").json())["output_file_id"] and now)
+    return f"/v1/batches/{made['id']}"
+
+
+def until(server, path, status):
+    return wait_for(lambda: (now := server.http.get(path).json())["status"] == status and now)
+
+
+def test_a_batch_whose_only_model_is_broken_fails(server):
+    assert "broken cannot be loaded" in str(until(server, start_batch(server, "broken"), "failed")["errors"])
+
+
+def test_a_batch_has_lines_for_several_models(server):
+    batch = until(server, start_batch(server, "broken", "embed", "missing", "chat"), "completed")
+    assert batch["request_counts"] == {"total": 4, "completed": 1, "failed": 3}
     output, errors = (server.http.get(f"/v1/files/{batch[f'{kind}_file_id']}/content") for kind in ("output", "error"))
     assert output.json()["response"]["body"]["data"] == server.post("/v1/embeddings", input="a")["data"]
     codes = {row["custom_id"]: row["error"]["code"] for row in map(json.loads, errors.iter_lines())}
-    assert codes == {"missing": "model_not_found", "chat": "invalid_request_error"}
+    assert codes == {"broken": "model_load_failed", "missing": "model_not_found", "chat": "invalid_request_error"}
 
 
 def test_a_death_ends_only_its_own_requests_and_the_next_load_has_all_that_the_last_had(server, folder, expected):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import filterfalse
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -17,7 +18,7 @@ from headrace.server.batch.background import Background, max_rows
 from headrace.server.batch.input_file import BatchFile
 from headrace.server.batch.journal import Journal, is_error
 from headrace.server.batch.options import BatchOptions
-from headrace.server.batch.run import Run, rows_of
+from headrace.server.batch.run import Run, refused_rows, rows_of
 from headrace.server.batch.store import BatchRecord, BatchStore, FileRecord, new_record_id
 from headrace.server.batch.tally import Tally
 from headrace.server.errors import ApiError
@@ -27,6 +28,10 @@ from headrace.server.options import ServerOptions
 from headrace.server.served_model import ServedModel
 from headrace.server.tenants import tenant_names
 
+T = TypeVar("T")
+Shares = dict[str, set[int] | None]  # the numbers of each model's lines, or None for all
+
+_LOAD_FAILURES = ("model_load_failed", "model_too_large")
 _MAX_RUNNING = 4  # batches of one key. Its others wait, with the status validating
 _RETRY_SECONDS = 30  # as after a full disk
 _SWEEP_SECONDS = 60
@@ -40,7 +45,7 @@ class BatchJobs:
         self._models = models
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_MAX_RUNNING))
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._waits: dict[str, asyncio.Future[object]] = {}  # by batch, what a cancellation interrupts
+        self._waits: dict[str, asyncio.Future[Any]] = {}  # by batch, what a cancellation interrupts
         self._tallies: dict[str, Tally] = {}  # of the batches that run
         self._is_stopped = False
         for record in store.unfinished():  # so that no count falls back while its batch is taken up again
@@ -98,7 +103,8 @@ class BatchJobs:
                     return
                 is_expected = isinstance(error, HeadraceError | OSError)
                 logger.error("%s goes on in %d s. %s", record.id, _RETRY_SECONDS, error, exc_info=not is_expected)
-                await asyncio.sleep(_RETRY_SECONDS)
+                pause = partial(asyncio.sleep, _RETRY_SECONDS)
+                await (pause() if record.status == "cancelling" else self._unless_cancelled(record, pause))
             finally:
                 self._tallies.pop(record.id, None)
         del self._tasks[record.id]
@@ -118,14 +124,30 @@ class BatchJobs:
             await self._unless_cancelled(record, asyncio.Event().wait)
             return await self._publish(record, journal.rows)
         try:
-            shares = await self._lines_by_model(batch, record.endpoint)
+            shares, refusals = await self._lines_by_model(batch, record.endpoint)
         except ApiError as error:
             return self._set_status(record, "failed", error=str(error))
         record.model = model if model and model in names else next(iter(shares))
+        await self._run_shares(record, batch, journal, shares, refusals)
+
+    async def _run_shares(
+        self, record: BatchRecord, batch: BatchFile, journal: Journal, shares: Shares, refusals: dict[int, ApiError]
+    ) -> None:
+        """One model after the other. Lines whose model cannot be had fail, unless finished rows would be lost."""
         runs: list[Run] = []
-        tally = Tally()
+        tally, failure = Tally(), None
         for name, numbers in shares.items():
-            async with self._models.lend(name, is_background=True) as lent:
+            async with contextlib.AsyncExitStack() as loan:
+                try:
+                    lent = await self._borrow(record, name, loan)
+                except ApiError as error:
+                    if error.code not in _LOAD_FAILURES:
+                        raise
+                    failure = error
+                    refusals |= dict.fromkeys(numbers or (), error)
+                    continue
+                if not lent:  # and without their models, nothing tells which rows still hold
+                    return await self._publish(record, journal.rows)
                 served = lent.for_tenant(self.owners.index(record.owner))
                 answer = partial(self.background.answer, served.llm)
                 runs.append(await asyncio.to_thread(Run, batch, journal, served, answer, numbers, tally))
@@ -134,25 +156,34 @@ class BatchJobs:
                 if record.status == "validating":
                     self._set_status(record, "in_progress", num_requests=batch.num_lines)
                 await self._unless_cancelled(record, partial(self._finish, runs[-1], lent))
-        await self._publish(record, partial(rows_of, runs))
+        if failure and journal.num_results > tally.num_results:
+            raise failure
+        if not runs:
+            return self._set_status(record, "failed", error=str(failure))
+        tally.failed += refusals
+        refused = await asyncio.to_thread(refused_rows, batch, refusals) if refusals else {}
+        await self._publish(record, partial(rows_of, runs, refused))
 
-    async def _lines_by_model(self, batch: BatchFile, endpoint: str) -> dict[str, set[int] | None]:
-        """Their numbers, or None for all. A line with an unknown model goes to the first, which refuses it."""
+    async def _borrow(self, record: BatchRecord, name: str, loan: contextlib.AsyncExitStack) -> ServedModel | None:
+        """None if the batch is cancelled first. It may wait for hours, behind another batch."""
+        return self._models.only or await self._unless_cancelled(
+            record, lambda: loan.enter_async_context(self._models.lend(name, is_background=True))
+        )
+
+    async def _lines_by_model(self, batch: BatchFile, endpoint: str) -> tuple[Shares, dict[int, ApiError]]:
+        """Also the refusal of each line whose model is unknown."""
         if only := self._models.only:
-            return {only.model_names[0]: None}
+            return {only.model_names[0]: None}, {}
         shares: defaultdict[str, set[int]] = defaultdict(set)
-        refused: set[int] = set()
-        refusals = []
+        refusals: dict[int, ApiError] = {}
         for asked, numbers in (await asyncio.to_thread(batch.lines_by_model)).items():
             try:
                 shares[(await self._models.card(asked, needed_by(endpoint))).name] |= numbers
             except ApiError as error:
-                refused |= numbers
-                refusals.append(error)
+                refusals |= dict.fromkeys(numbers, error)
         if not shares:
-            raise refusals[0]
-        shares[next(iter(shares))] |= refused
-        return dict(shares)
+            raise refusals[min(refusals)]
+        return dict(shares), refusals
 
     async def _finish(self, run: Run, served: ServedModel) -> None:
         """A batch can take hours, so it gives its model up to a request that needs the memory."""
@@ -167,18 +198,17 @@ class BatchJobs:
             finishing.cancel()
             giving_way.cancel()
 
-    async def _unless_cancelled(self, record: BatchRecord, begin: Callable[[], Awaitable[object]]) -> None:
+    async def _unless_cancelled(self, record: BatchRecord, begin: Callable[[], Awaitable[T]]) -> T | None:
         """Awaits what `begin` returns, but only until the batch is cancelled."""
         if record.status == "cancelling":
-            return
+            return None
         waiting = self._waits[record.id] = asyncio.ensure_future(begin())
         try:
             await asyncio.wait([waiting])
         finally:
             waiting.cancel()
             del self._waits[record.id]
-        if not waiting.cancelled():
-            waiting.result()
+        return None if waiting.cancelled() else waiting.result()
 
     def _read(self, record: BatchRecord) -> BatchFile:
         defaults = {"model": record.default_model} if record.default_model else {}

@@ -1,9 +1,13 @@
 """Gives every line of a batch a row in its journal. `run-batch` and the Batches API both do that."""
 
 import asyncio
+import contextlib
 import re
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 
+import msgspec
+
+from headrace.core.errors import RequestError
 from headrace.core.log import logger
 from headrace.frontend.reply import new_id
 from headrace.server.batch.input_file import BatchFile, Line
@@ -101,7 +105,7 @@ class Run:
 
     async def _run_line(self, line: Line) -> tuple[Json, Length]:
         batch, service = self._batch, self._service
-        row: Json = {"id": new_id("batch_req_"), "custom_id": f"line-{line.number}"}
+        row = _new_row(line)
         request: Json = {}
 
         def prepare() -> Reply | Json:
@@ -114,9 +118,7 @@ class Run:
             reply, job = await self._answer(prepare)
         except Exception as failure:
             service.llm.client.check_alive()  # its death is not this line's fault, so the line is left to do
-            error = ApiError.of(failure)
-            described = {"code": error.code, "message": f"{batch.unit} {line.number}: {error}", "line": line.number}
-            return row | {"response": None, "error": described}, Length()
+            return row | _failed(batch, line, ApiError.of(failure)), Length()
         body = batch.body(line, request)
         is_truncated = body.get("truncate_prompt_tokens") == -1
         if body.get("truncation") == "auto":  # which turns it keeps depends on the context, however few they are
@@ -125,7 +127,29 @@ class Run:
         return row | {"response": response, "error": None}, length_needed(service, job, is_truncated=is_truncated)
 
 
-def rows_of(runs: Sequence[Run]) -> Iterator[bytes]:
+def rows_of(runs: Sequence[Run], refused: Mapping[int, bytes]) -> Iterator[bytes]:
     """Those that are finished, in the order of their lines."""
     owners = {number: run for run in runs for number in run.finished}
-    return (owners[number].row_of(number) for number in sorted(owners))
+    return (refused.get(number) or owners[number].row_of(number) for number in sorted({*owners, *refused}))
+
+
+def refused_rows(batch: BatchFile, refusals: Mapping[int, ApiError]) -> dict[int, bytes]:
+    """By line number, for the lines that no model has seen."""
+    rows = {}
+    for line in batch.lines():
+        if refusal := refusals.get(line.number):
+            row = _new_row(line)
+            with contextlib.suppress(RequestError):
+                if (custom_id := batch.request(line).get("custom_id")) is not None:
+                    row["custom_id"] = custom_id
+            rows[line.number] = msgspec.json.encode(row | _failed(batch, line, refusal)) + b"\n"
+    return rows
+
+
+def _new_row(line: Line) -> Json:
+    return {"id": new_id("batch_req_"), "custom_id": f"line-{line.number}"}
+
+
+def _failed(batch: BatchFile, line: Line, error: ApiError) -> Json:
+    message = f"{batch.unit} {line.number}: {error}"
+    return {"response": None, "error": {"code": error.code, "message": message, "line": line.number}}

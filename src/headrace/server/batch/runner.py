@@ -57,7 +57,7 @@ def run_batch(batch: BatchFile, output_name: str, engine_options: EngineOptions,
             output.write(form.ending())
             outcome = "no row has a result"
         elif has_results or not output.exists():
-            replace_file(output, form.whole(rows_of([run])))
+            replace_file(output, form.whole(rows_of([run], {})))
             outcome = f"{output_name} has the errors"
         else:  # a wrong flag is the likely cause, so an earlier run's work stays
             outcome = f"{output_name} is left as it was"
