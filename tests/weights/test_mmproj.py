@@ -14,6 +14,8 @@ from support.hub import Hub, point_at
 from support.qwen_vl import IMAGE, PARAMS, VIDEO, logprobs_of, picture
 
 from headrace import LLM, ModelError, RequestError
+from headrace.core.options import EngineOptions
+from headrace.server.hosting.capabilities import media_capabilities_without_download
 from headrace.weights.gguf import locate, mmproj_files
 
 MEDIA = {"image": picture(150, 270), "video": [picture(60, 90, seed) for seed in range(3)]}
@@ -161,9 +163,13 @@ def test_the_hub_s_file_is_downloaded_at_the_first_medium(pair, tmp_path, monkey
         point_at(monkeypatch, hub.url)
         with LLM("owner/tiny:F32", tokenizer=str(source), download_dir=str(tmp_path)) as llm:
             llm.generate("Text", PARAMS)
+            options = EngineOptions(model="owner/tiny:F32", tokenizer=str(source), download_dir=str(tmp_path))
+            assert media_capabilities_without_download(options) == ("vision",)  # for a server's /v1/models
             assert hub.downloads == ["Tiny-F32.gguf"]
             assert logprobs_of(llm.generate(PROMPT, PARAMS)[0]) == answer(path, source)
         assert hub.downloads == ["Tiny-F32.gguf", "mmproj-Tiny-F32.gguf"]
+        hub.requests.clear()
+        assert ("vision" in media_capabilities_without_download(options), hub.requests) == (True, [])
 
 
 def test_the_file_is_part_of_the_tower_s_identity(pair, tmp_path):

@@ -40,16 +40,20 @@ class Mmproj:
         return Checkpoint(self.path, tensors, self.model.shape.hidden.size, Scheme("gguf"))
 
 
-def open_mmproj(model: Model, origin: GgufFiles, families: Iterable[TowerFamily]) -> Mmproj | None:
-    """None if no tower serves such a language model. This is what downloads the file."""
-    width = model.shape.hidden.size
-    known = {
+def projectors_for(model: Model, families: Iterable[TowerFamily]) -> dict[str, tuple[TowerFamily, Projector]]:
+    """Those that can serve such a language model, by name."""
+    return {
         projector.name: (family, projector)
         for family in families
         for projector in family.projectors
         if set(projector.language_types) & set(model.family.model_types)
     }
-    if not known:
+
+
+def open_mmproj(model: Model, origin: GgufFiles, families: Iterable[TowerFamily]) -> Mmproj | None:
+    """None if no tower serves such a language model. This is what downloads the file."""
+    width = model.shape.hidden.size
+    if not (known := projectors_for(model, families)):
         return None
     if not (contents := origin.mmproj_contents(model.options.mmproj)):
         raise RequestError(

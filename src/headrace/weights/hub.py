@@ -4,7 +4,8 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -36,6 +37,19 @@ def hub_name(name: str) -> str:
     return re.sub(r"(?i)^(?:https?://)?(?:hf|huggingface)\.co/|:latest$", "", name)
 
 
+_reads_only_cache = ContextVar("reads_only_cache", default=False)
+
+
+@contextlib.contextmanager
+def only_cached() -> Iterator[None]:
+    """A repository that is opened in the block never asks the hub."""
+    token = _reads_only_cache.set(True)
+    try:
+        yield
+    finally:
+        _reads_only_cache.reset(token)
+
+
 class Repository:
     """Asks the hub once whether it is there. Its client would wait for each file, and for minutes for a missing one."""
 
@@ -43,7 +57,7 @@ class Repository:
         self._name, self._revision, self._token = name, revision, token
         self._cache = cache_folder(download_dir)
         self._folder = repository_folder(name, download_dir)
-        self._state: _State | None = None
+        self._state: _State | None = "unreachable" if _reads_only_cache.get() else None
         self._commit: str | None = None
         self._sizes: dict[str, int] | None = None
         self._blobs: dict[str, str] = {}  # their names in the cache, by file

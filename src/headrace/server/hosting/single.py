@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 
 from headrace.core.errors import HeadraceError
-from headrace.loading.model import Model
-from headrace.server.hosting.capabilities import media_capabilities, text_capabilities
+from headrace.server.hosting.capabilities import media_capabilities_without_download, text_capabilities
 from headrace.server.hosting.collection import ModelCard, ModelCollection, engines_memory
 from headrace.server.served_model import ServedModel
 
@@ -76,7 +75,7 @@ class SingleModel(ModelCollection):
     def _capabilities(self) -> tuple[str, ...]:
         facts = self._served.inputs.model
         try:
-            of_media = media_capabilities(Model(facts.options))
-        except HeadraceError:  # its files may have gone since the load
+            of_media = media_capabilities_without_download(facts.options)
+        except (HeadraceError, OSError):  # its files may have gone since the load
             of_media = ()
         return text_capabilities(facts) + of_media
