@@ -136,7 +136,13 @@ def test_bad_calls_change_nothing(server, root, fresh, tmp_path):
     cut.write_bytes(cut.read_bytes()[:-100])
     (root / "empty").mkdir()
     seeded.write_lora(root / "adapter", OLD)
+    (root / "nested").mkdir()
+    (root / "nested" / "shards").symlink_to(root / "half")
+    (root / "parts").mkdir()
+    (root / "parts" / "m-00001-of-00002.gguf").touch()
+    (root / "parts" / "m-00002-of-00002.gguf").symlink_to(outside / "model.safetensors")
     not_inside = (str(outside), f"../{tmp_path.name}/outside", "link", "half", "owner/name", "a\0b", "x" * 300)
+    not_inside += ("nested", "parts/m-00001-of-00002.gguf")
     for path, body, status, message in [
         *(("/update_weights", {"model_path": name}, 400, "--weights-root") for name in not_inside),
         *(("/update_weights", {"model_path": name}, 400, "not been changed") for name in ("cut", "empty", "adapter")),

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from itertools import chain
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -99,10 +98,21 @@ class TrainingRoutes:
 def _inside(root: str, given: str) -> str:
     """Links count as what they lead to. The message is the same whether or not something is there."""
     real_root = Path(os.path.realpath(root))
-    path = real_root / given
-    if not (
-        os.path.exists(path)
-        and all(Path(os.path.realpath(one)).is_relative_to(real_root) for one in chain([path], path.rglob("*")))
-    ):
+    try:
+        path = Path(os.path.realpath(real_root / given))
+    except ValueError:  # no file can have such a name
+        path = None
+    if not (path and path.is_relative_to(real_root) and os.path.exists(path)):
         raise RequestError(f"model_path {show(given)} is not inside the server's --weights-root. Put it there.")
-    return os.path.realpath(path)
+    is_gguf = path.suffix.lower() == ".gguf" and path.is_file()  # whose other parts and draft head lie beside it
+    pending = [path, *(path.parent.glob("*.[gG][gG][uU][fF]") if is_gguf else ())]
+    seen = set()
+    while pending:
+        real = Path(os.path.realpath(one := pending.pop()))
+        if not real.is_relative_to(real_root):
+            link = show(str(one.relative_to(real_root)))
+            raise RequestError(f"{link} is a link that leaves the server's --weights-root. Copy its target there.")
+        if real not in seen:
+            seen.add(real)
+            pending += real.glob("*")
+    return str(path)
