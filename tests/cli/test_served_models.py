@@ -1,6 +1,7 @@
 """What `headrace serve` makes of its arguments and its config file."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import typer
@@ -8,6 +9,7 @@ import typer
 from headrace.cli.arguments import rewrite
 from headrace.cli.main import app
 from headrace.core.errors import OptionError
+from headrace.server import main
 from headrace.server.hosting.catalog import Catalog
 
 FILE = """
@@ -102,6 +104,9 @@ def test_the_ways_to_name_models(plan_of, arguments, text, expected, is_pooled):
         ("a b --served-model-name x x", None, "Two models are named 'x'"),
         ("a b --lora-root .", None, "--enable-lora"),
         ("", "models:", "nothing under"),
+        ("", "model:\nhost: 0.0.0.0", "blank model"),
+        ("", "model: []", "blank model"),
+        ("--model=", None, "model must be"),
         ("", "models: [{seed: 1}]", "without `model:`"),
         ("", "models:\n  a:\n  a:", "'a' twice"),
         ("", "models: {a: {sead: 1}}", "'sead'"),
@@ -119,3 +124,15 @@ def test_a_mistake_is_explained(plan_of, arguments, text, message):
 
     with pytest.raises((OptionError, typer.BadParameter), match=message):
         start()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_local", "warns"), [("", False, True), ("", True, False), ("a b", False, False)]
+)
+def test_offering_every_model_to_other_machines_is_announced(plan_of, monkeypatch, arguments, is_local, warns):
+    monkeypatch.setattr(main, "is_local", lambda _: is_local)
+    monkeypatch.setattr(main, "logger", logger := Mock())
+    monkeypatch.setattr(Catalog, "__init__", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        main._serve_several(plan_of(arguments), None, None)
+    assert logger.warning.called == warns

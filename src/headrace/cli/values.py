@@ -76,6 +76,8 @@ def _by_flag(context: typer.Context, path: Path, settings: dict[str, Any]) -> di
         several = value if isinstance(value, list) else [value]
         if flag.name == "api_key" and not (several and all(several)):
             raise typer.BadParameter(f"{path} has a blank {key}, which would guard nothing. Give one in quotes.")
+        if name == "model" and not (several and all(several)):  # or `serve` would offer all that is on this machine
+            raise typer.BadParameter(f"{path} has a blank {key}. Name one, or take the line out.")
         if value is not None:
             texts[flag.name] = list(map(_as_text, several)) if flag.multiple else _as_text(value)
     return texts

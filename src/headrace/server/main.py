@@ -7,12 +7,13 @@ from pathlib import Path
 
 from headrace.core.collector import collector_paused
 from headrace.core.errors import OptionError
+from headrace.core.log import logger
 from headrace.core.options import EngineOptions
 from headrace.engine.client import RemoteClient
 from headrace.engine.clients import start_client
 from headrace.server.batch.store import BatchStore
 from headrace.server.hosting.specs import ServingPlan
-from headrace.server.listener import check_tls, listening
+from headrace.server.listener import check_tls, is_local, listening
 from headrace.server.options import ServerOptions, ServiceOptions
 
 
@@ -45,6 +46,11 @@ def _serve_one(
 
 def _serve_several(plan: ServingPlan, listener: socket.socket, store: BatchStore | None) -> None:
     plan.check_adapters()
+    if plan.serves_local and not is_local(listener):  # as after `headrace serve $MODEL`, with that variable unset
+        logger.warning(
+            "%s, so other machines are offered EVERY model on this one, Ollama's included. `headrace list` shows them.",
+            "--allow-pull is on" if plan.named else "No model is named",
+        )
     with collector_paused():
         import asyncio
 
