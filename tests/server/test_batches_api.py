@@ -122,7 +122,7 @@ def test_a_batch_makes_way_and_waits_for_its_model(slow_model, tmp_path):
 def test_paused_rows_get_a_turn_on_a_server_that_is_never_idle(monkeypatch):
     monkeypatch.setattr(background, "_MAX_PAUSE_SECONDS", 0.01)
     llm = Mock()
-    llm.inputs.model.options = SimpleNamespace(max_num_seqs=1, backend="cpu")
+    llm.inputs.model.options = SimpleNamespace(max_num_seqs=1, backend="cpu", data_parallel_size=1)
 
     async def run():
         work = background.Background()
