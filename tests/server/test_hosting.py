@@ -280,3 +280,21 @@ def test_counts_add_up_over_loads():
 
     assert added(metrics(2, 7, [1]), metrics(3, 4, [2, 1])) == metrics(5, 4, [3, 1])
     assert added(metrics(2, 7, [1]), []) == metrics(2, 0, [1])
+
+
+def test_newer_files_do_not_replace_a_model_with_updated_weights(running, monkeypatch):
+    local = SimpleNamespace(name="a", location="a", digest="old")
+    monkeypatch.setattr(catalog, "local_models", lambda _: [local])
+
+    async def main():
+        plan = ServingPlan([], EngineOptions(model="a"), ServerOptions())
+        pool = ModelPool(catalog.Catalog(plan), plan)
+        async with pool.lend("a") as updated:
+            updated.controls.is_pinned = True
+        local.digest = "new"
+        await pool.rescan()
+        async with pool.lend("a") as later:
+            assert later is updated
+        await pool.close()
+
+    asyncio.run(main())

@@ -65,6 +65,7 @@ class Catalog:
     def __init__(self, plan: ServingPlan) -> None:
         self.named = [Entry(spec) for spec in plan.named]
         self.entries = self.named  # replaced whole, so any thread may read it
+        self.is_pinned: Callable[[Entry], bool] = lambda entry: False  # then newer files do not take its name
         self._plan, self._download_dir = plan, plan.common.download_dir
         self._reader = ThreadPoolExecutor(1, _THREAD_NAME)
         self._scanning = asyncio.Lock()
@@ -135,15 +136,15 @@ class Catalog:
     async def rescan(self) -> None:
         asked_at = time.monotonic()
         async with self._scanning:
-            if (
-                not self._plan.serves_local or self._scanned_at > asked_at
-            ):  # callers that waited together share one scan
+            # Callers that waited together share one scan.
+            if not self._plan.serves_local or self._scanned_at > asked_at:
                 return
             self._scanned_at = time.monotonic()
             found = await self._read(lambda: local_models(self._download_dir))
-            taken = {folded_name(name) for entry in self.named for name in entry.all_names}
+            kept = [entry for entry in self.entries if entry in self.named or entry.snapshot or self.is_pinned(entry)]
+            taken = {folded_name(name) for entry in kept for name in entry.all_names}
             known = {(entry.name, entry.digest, entry.spec.engine.model): entry for entry in self.entries}
-            self.entries = self.named + [
+            self.entries = kept + [
                 known.get((local.name, local.digest, local.location))
                 or Entry(self._plan.local_spec(local.name, local.location), local.digest)
                 for local in found

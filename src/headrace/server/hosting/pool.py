@@ -37,6 +37,7 @@ class ModelPool(ModelCollection):
         self.summary = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
         self._catalog, self._options = catalog, plan.options
         self._residents: dict[Entry, Resident] = {}  # in the order of their first requests
+        catalog.is_pinned = lambda entry: entry in self._residents and self._residents[entry].is_pinned
         self._stays: set[asyncio.Task[None]] = set()
         self._change = asyncio.Event()
         self._num_cores = resources.usable_cores()
