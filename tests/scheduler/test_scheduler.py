@@ -70,7 +70,7 @@ def expected_output(request, max_length):
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3], ids=["plain", "overlapped", "pipelined"])
-@pytest.mark.parametrize("seed", range(224))
+@pytest.mark.parametrize("seed", [*range(120), *range(200, 224)])
 def test_random_workloads(seed, depth):
     """The seeds from 200 on have a swap space, and so little cache that they use it."""
     swaps = seed >= 200

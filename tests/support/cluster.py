@@ -45,6 +45,7 @@ class Cluster(contextlib.ExitStack):
             os.environ[name] = os.environ[name.upper()] = value
         os.environ |= {
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_health_check_period_ms": "500",  # so that the head soon gives up on a killed node
             "RAY_TMPDIR": self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")),
         }
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

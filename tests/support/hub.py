@@ -20,9 +20,9 @@ def download_or_skip(name, download_dir=None):
     """The model's cached folder. Only a hub that cannot be reached skips the test: any other error fails it."""
     files = ModelFiles(name, download_dir=download_dir)
     try:
-        for filename in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        settings = [filename for filename in files.names() if re.fullmatch(r"[^/]+\.(json|jinja)", filename)]
+        for filename in ("tokenizer.json", "model.safetensors", *settings):
             files.require(filename)
-        files.find("generation_config.json")
         return files.require("config.json").parent
     except ModelError as error:
         if error.code != "hub_unreachable":
