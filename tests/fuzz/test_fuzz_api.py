@@ -204,4 +204,5 @@ def test_the_document_is_valid_and_describes_every_field(servers):
         for name in ("m", "%00", "%ff", "a/b", "%0A") if "get" in item else ():
             assert served.http.get(path.replace("{name}", name)).status_code in (200, 404)
         refused = served.http.put(path.replace("{name}", "m"))
-        assert (refused.status_code, refused.headers["allow"].lower() in item) == (405, True)
+        assert refused.status_code == 405
+        assert refused.headers["allow"].lower().replace("get, head", "get") in item  # a GET route takes HEAD too
