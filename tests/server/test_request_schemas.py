@@ -122,6 +122,6 @@ def test_the_document_has_the_media_type_of_each_route_without_a_body(served):
                 assert list(operation["responses"]["200"]["content"]) == ([sent.split(";")[0]] if sent else [])
 
 
-def test_plain_messages_do_not_import_pydantic():
-    program = f"import sys, headrace.text.messages as m; m.normalize_messages({HI}); print('pydantic' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+def test_plain_messages_do_not_import_pydantic(tiny):
+    program = f"import sys, headrace; headrace.LLM(sys.argv[1]).chat({HI}); print('pydantic' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, tiny("qwen2")], text=True) == "False\n"

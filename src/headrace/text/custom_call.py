@@ -10,10 +10,9 @@ from headrace.text.call_forms import FUNCTION_END, FUNCTION_TAG, PARAMETER_END, 
 from headrace.text.dialects.tool_call import CLOSING, OPENING
 from headrace.text.grammar import Grammars, lark, literal, structured_grammar
 from headrace.text.loose_json import dump
-from headrace.text.message_schema import CUSTOM_INPUT
 from headrace.text.reply_parser import Kind
 from headrace.text.scanner import Scan, Scanner
-from headrace.text.tools import Function
+from headrace.text.tools import CUSTOM_INPUT, Function
 
 _TAIL = f"\n{PARAMETER_END}\n{FUNCTION_END}\n{CLOSING}"
 

@@ -9,8 +9,7 @@ from pydantic_core import PydanticCustomError
 from headrace.core.schema import FirstOf, Items, OrEmpty, Schema, Sized, Unchecked, Verbatim
 from headrace.text.attachments import PART_MODALITIES, LocatedPart, modality_of
 from headrace.text.documents import decode_document, show_document
-
-CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
+from headrace.text.tools import CUSTOM_INPUT
 
 
 class TextPart(Schema):

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.core.errors import RequestError
 
+CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 Schema = Mapping[str, Any]
 
 _MAX_REFERENCES = 16

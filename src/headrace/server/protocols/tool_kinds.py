@@ -14,7 +14,7 @@ from headrace.server import limits
 from headrace.server.protocols.common import Json
 from headrace.server.protocols.fields import FEW_TOOLS, Function, FunctionName, Tool
 from headrace.text.loose_json import parse_json
-from headrace.text.message_schema import CUSTOM_INPUT
+from headrace.text.tools import CUSTOM_INPUT
 
 _OWN_TYPES = ("function", "custom", "namespace", "allowed_tools")
 _ENDINGS = ("", "}", '"}')  # that arguments lack where a limit has cut them short
