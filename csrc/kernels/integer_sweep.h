@@ -8,7 +8,7 @@ namespace headrace::HEADRACE_ISA {
 // Unpacks one group at a time, and sweeps it over many rows, whose totals lie in L1. Weights and scales are then
 // unpacked once, and memory is read at an even pace, where only the first of a panel's tiles would read any. For 16
 // rows on Zen 5, that is 1.5 times as fast as tiles with AVX-512, and 1.15 to 1.45 times with AVX2. On Zen 2
-// it is level with them at 16 rows, and reads a prompt 3.5% slower at 4 bits.
+// it is 3.5% slower than they are at 4 bits.
 template <class Levels, int Parts, class Scales>
 struct IntegerSweep : IntegerProduct<Levels, Parts, Scales> {
   using Arithmetic = typename IntegerSweep::Arithmetic;
